@@ -1,0 +1,81 @@
+"""Redaction, and flags."""
+
+import json
+
+import pytest
+
+import octomind
+from server import KEY
+from wire import call
+
+BODY = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC"
+HEADER = "-----BEGIN PRIVATE " + "KEY-----"
+# Built from halves, so that scanners do not flag this file.
+SECRETS = [
+    "ghp_" + "a1" * 18,
+    "sk-" + "ant-api03-" + "x" * 30,
+    "AKIA" + "A1" * 8,
+    "xoxb-" + "1" * 20,
+    "AIza" + "b" * 35,
+    KEY,
+]
+
+
+def test_credentials_reach_no_model_session_context_or_hook(box, server):
+    lines = [f'token = "{secret}"' for secret in SECRETS] + [
+        "url = 'postgres://app:hunter2@db/x'",
+        f'k = """{HEADER}',
+        BODY,
+        BODY,
+        '-----END PRIVATE KEY-----"""',
+        "last_token = 1",
+    ]
+    box.commit(files={"token.py": "\n".join(lines)})
+    server.script = [
+        "brief",
+        call("read", path="token.py", start=9),
+        call("shell", command="cat token.py; env"),
+        "done",
+    ]
+    task = f"rotate the token {SECRETS[0]}"
+    context = box.run("context", task)
+    assert "12: last_token = 1" in context.out and "postgres://app:[REDACTED" in context.out and "masked" in context.err
+    outputs = [
+        context.out,
+        box.run("hook", stdin=json.dumps({"prompt": task})).out,
+        box.run("run", "--allow", "shell", task).err,
+    ]
+    for output in [*outputs, json.dumps(server.requests), box.sessions()[0].read_text()]:
+        assert "REDACTED" in output
+        assert not [secret for secret in [*SECRETS, "hunter2", BODY] if secret in output]
+
+
+def test_redaction_can_be_turned_off_but_not_for_the_providers_key(box, server):
+    box.pipeline("cat", redact=False)
+    assert box.run("context", f"{SECRETS[0]} {KEY}").out == f"{SECRETS[0]} {octomind.MASK}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "https://example.com:8080/a@b",
+        "postgres://user:${PASSWORD}@db",
+        "task-runner-configuration-v2-file",
+        "sk-learn-is-not-a-token-at-all",
+        f'if line == "{HEADER}":\n    start()',
+        "git@github.com:a/b",
+    ],
+)
+def test_what_only_resembles_a_credential_stays(text):
+    assert octomind.mask(text) == text
+
+
+@pytest.mark.parametrize("task", ["-n is lost", "$(touch pwned) `id` *", "修复登录", "--help me with this"])
+def test_a_lone_argument_is_the_task_and_stays_text(box, task):
+    box.pipeline("cat")
+    assert box.run("context", task, "-q").out == task
+
+
+def test_after_two_dashes_nothing_is_a_flag(box):
+    box.pipeline("cat")
+    assert box.run("-q", "context", "developer", "--", "--help").out == "--help"

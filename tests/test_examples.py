@@ -1,0 +1,94 @@
+"""Every file in examples/ and scripts/, run in a project that has copied them."""
+
+import json
+import shutil
+
+import pytest
+
+from sandbox import PRODUCT, ROOT
+
+
+@pytest.fixture(autouse=True)
+def project(box):
+    files = {"src/login form.rs": "fn login_user() {}\n", "src/debug.rs": "fn debug() {}\n", "README.md": "A demo.\n"}
+    box.commit("Add the form", files | {"login.py": "import os  # TODO: log in\n"})
+    box.write(".git/info/exclude", "/examples\n/scripts\n/octomind.py\n")
+    shutil.copy(PRODUCT, box.root)
+    for folder in "examples", "scripts":
+        shutil.copytree(ROOT / folder, box.root / folder)
+
+
+def example(box, command, name, *args, **options):
+    return box.run(command, "--config", f"examples/{name}.toml", *args, **options)
+
+
+def test_the_context_pipeline_informs_the_refiner_and_the_main_model(box, server):
+    server.script = ["The brief.", "The answer."]
+    done = example(box, "run", "context-pipeline", "developer", "fix the login bug")
+    assert "Step 1/2: detect_files" in done.err and "Step 2/2: git_context" in done.err
+    assert all(
+        words in server.sent()
+        for words in ("fix the login bug", "--- src/login form.rs ---", "Add the form", "The brief.")
+    )
+    assert "debug.rs" not in server.sent() and server.requests[1]["temperature"] == 0.3
+
+
+@pytest.mark.parametrize("task, heading", [("fix the login bug", "Bug"), ("add a debug page", "Feature")])
+@pytest.mark.parametrize("in_git", [True, False])
+def test_the_smart_pipeline_takes_each_branch_and_keeps_the_task(box, task, heading, in_git):
+    if not in_git:
+        shutil.rmtree(box.root / ".git")
+    output = example(box, "context", "smart-pipeline", task).out
+    assert output.startswith(f"{task}\nTYPE:{heading.upper()}\n\n=== {heading} Context ===\n") and "A demo." in output
+
+
+@pytest.mark.parametrize("task", ["-n", "*", "a\\nb %s", "login $(touch made)"])
+def test_the_scripts_keep_any_task_outside_git(box, task):
+    shutil.rmtree(box.root / ".git")
+    output = example(box, "context", "context-pipeline", stdin=task).out
+    assert output.startswith(f"{task}\n\n=== Detected Files ===\n") and "(no history" in output
+    assert ("src/login form.rs" in output) == ("login" in task) and not (box.root / "made").exists()
+
+
+def test_review_diff(box, server):
+    box.write("src/debug.rs", "fn debug() { panic!() }\n")
+    example(box, "run", "review-diff", "reviewer", "Review this diff", "-", stdin=box.git("diff"))
+    assert "+fn debug() { panic!() }" in server.sent() and "=== Detected Files ===\nsrc/debug.rs" in server.sent()
+    assert [tool["function"]["name"] for tool in server.requests[0]["tools"]] == ["read", "search"]
+
+
+def test_lint_each_file(box):
+    output = example(box, "context", "lint-each-file", "fix the login bug").out
+    assert output.startswith("fix the login bug\n") and "login.py:1:8: F401" in output
+
+
+def test_propose_and_check(box, server):
+    server.script = ["Plan A", "No.\nVERDICT: AGAIN", "Plan B", "VERDICT: GO", "Done."]
+    assert example(box, "run", "propose-and-check", "fix the login bug").out == "Done.\n"
+    assert "Plan A" in server.sent(2) and "Plan B" in server.sent(4)
+
+
+def test_python_step(box):
+    assert example(box, "context", "python-step", "fix the login bug").out.endswith(
+        "=== Open Notes ===\nlogin.py:1: import os  # TODO: log in\n"
+    )
+
+
+def test_remote_steps_with_local_stand_ins_for_docker_and_ssh(box):
+    box.script("../bin/docker", 'shift 6; exec "$@"')
+    box.script("../bin/ssh", "exit 255")
+    done = example(box, "context", "remote-steps", "a task", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"})
+    assert done.out.startswith(("a task\nLinux", "a task\nDarwin")) and 'optional step "staging" failed' in done.err
+
+
+def test_pipe_context(box):
+    box.command = ["examples/pipe-context.sh"]
+    assert box.run("fix the login bug", "grep", "-x", "login.py").out == "login.py\n"
+
+
+def test_hook_settings_work_and_survive_a_wrong_path(box):
+    settings = json.loads((ROOT / "examples/hook-settings.json").read_text())
+    box.command = ["sh", "-c", settings["hooks"]["UserPromptSubmit"][0]["hooks"][0]["command"]]
+    event = json.dumps({"prompt": "fix the login bug", "cwd": str(box.root)})
+    assert "login.py" in box.run(stdin=event, env={"CLAUDE_PROJECT_DIR": str(box.root)}).out
+    assert box.run(stdin=event, env={"CLAUDE_PROJECT_DIR": "/no/such"}).out == ""

@@ -1,0 +1,110 @@
+import json
+
+import pytest
+
+from server import KEY, frame
+from wire import Say, call
+
+
+@pytest.fixture(autouse=True)
+def task_goes_straight_to_the_model(bare):
+    pass
+
+
+def delta(finish=None, **fields):
+    return {"choices": [{"delta": fields, "finish_reason": finish}]}
+
+
+def test_an_answer_streams_with_its_usage(box, server, protocol):
+    server.script = [answer := "né\u2028là 🙂 " * 3]
+    done = box.run("run", stdin=b"bad \xff byte")
+    assert done.out == answer + "\n" and "100 in + 10 out tokens" in done.err
+    assert "bad \ufffd byte" in server.sent() and not {"temperature", "top_p", "top_k"} & set(server.requests[0])
+    assert KEY in server.headers[0]["x-api-key" if protocol == "messages" else "Authorization"]
+
+
+def test_calls_make_a_round_trip_with_the_thinking_replayed(box, server, protocol):
+    box.write("a.txt", "alpha")
+    two = Say("Looking.", [("read", {"path": "a.txt"}), ("read", "{not json")], thinks=True)
+    server.script = [two, call("search", query="ALPHA"), "Found."]
+    assert box.run("run", "a task").out == "Looking.\nFound.\n"
+    assert all(words in server.sent() for words in ("1: alpha", "not a valid JSON object", "a.txt:1: alpha"))
+
+
+@pytest.mark.parametrize("stop, words", [("cut", "cut off"), ("refused", "refused")])
+def test_an_unfinished_reply_is_exit_4_and_its_calls_never_run(box, server, protocol, stop, words):
+    server.script = [Say("Half", [("edit", {"path": "new.txt", "old": "", "new": "x"})], stop), "Fine."]
+    done = box.run("run", "--allow", "edit", "-n", "s", "a task", code=4)
+    assert done.out == "Half\n" and words in done.err and not (box.root / "new.txt").exists()
+    assert box.run("run", "-r", "s", "go on").out == "Fine.\n"
+
+
+def test_an_empty_answer_is_no_success(box, server, protocol):
+    server.script = [""]
+    assert "empty answer" in box.run("run", "a task", code=4).err
+
+
+def test_max_tokens_has_each_protocols_name(box, server, protocol, bare):
+    bare(max_tokens=77)
+    box.run("run", "a task")
+    assert server.requests[0]["max_output_tokens" if protocol == "responses" else "max_tokens"] == 77
+
+
+def test_a_session_moves_between_protocols(box, server):
+    for number, protocol in enumerate(["messages", "responses", "chat/completions", "messages"]):
+        server.script = ["x"] * (2 * number) + [call("search", query="q"), f"answer {number}"]
+        box.run("run", "-n", "s", "a task", env=server.env(protocol))
+    assert all(f"answer {number}" in server.sent() for number in range(3))
+    assert "sig1" in server.sent() and "sig3" not in server.sent()
+
+
+def test_events_split_anywhere_with_comments_crlf_and_several_data_lines(box, server):
+    data = ': hello\r\n\r\nevent: x\r\ndata:{"choices": [{"delta":\r\ndata: {"content": "é"}}]}\r\n\r\n'.encode()
+
+    def reply(handler):
+        handler.begin()
+        for byte in data + frame(delta("stop")).rstrip():
+            handler.chunk(bytes([byte]))
+        handler.chunk(b"")
+
+    server.script = [reply]
+    done = box.run("run", "a task")
+    assert done.out == "é\n" and "(estimated)" in done.err
+
+
+def test_gemini_calls_without_index_and_with_a_late_signature(box, server):
+    signature = {"google": {"thought_signature": "abc"}}
+    calls = [{"id": name, "function": {"name": "search", "arguments": '{"query": "q"}'}} for name in "ab"]
+    events = [
+        delta(tool_calls=calls[:1]),
+        delta(tool_calls=[{"extra_content": signature}]),
+        delta("stop", tool_calls=calls[1:]),
+    ]
+    server.script = [lambda handler: handler.stream(events), "done"]
+    box.run("run", "a task")
+    assert [made.get("extra_content") for made in server.requests[1]["messages"][2]["tool_calls"]] == [signature, None]
+
+
+def test_openrouter_reasoning_is_joined_and_its_price_shown(box, server):
+    parts = [{"text": "a"}, {"text": "b"}, {"signature": "s"}]
+    thinking = [delta(reasoning_details=[{"type": "reasoning.text", "index": 0, **part}]) for part in parts]
+    price = {"usage": {"prompt_tokens": 5, "completion_tokens": 5, "cost": 0.0123}}
+    server.script = [lambda h: h.stream([*thinking, price, *h.events(call("search", query="q"))]), "done"]
+    assert "$0.0123" in box.run("run", "a task").err
+    assert server.requests[1]["messages"][2]["reasoning_details"] == [
+        {"type": "reasoning.text", "index": 0, "text": "ab", "signature": "s"}
+    ]
+
+
+def test_deepseek_gets_reasoning_content_even_when_there_was_none(box, server):
+    server.script = [Say(calls=[("search", {"query": "q"})]), "done"]
+    box.run(
+        "run", "-m", "deepseek:m", "a task", env={"DEEPSEEK_API_URL": box.env["MOCK_API_URL"], "DEEPSEEK_API_KEY": KEY}
+    )
+    assert server.requests[1]["messages"][2]["reasoning_content"] == ""
+
+
+def test_a_server_that_does_not_stream(box, server):
+    body = json.dumps({"choices": [{"message": {"content": "Whole."}, "finish_reason": "stop"}]}).encode()
+    server.script = [lambda handler: handler.whole(200, body, {})]
+    assert box.run("run", "a task").out == "Whole.\n"

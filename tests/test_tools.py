@@ -1,0 +1,145 @@
+import os
+import sys
+
+import pytest
+
+from sandbox import PRODUCT
+from wire import Say, call
+
+
+@pytest.fixture
+def use(box, server, bare):
+    """Have the model make one call, and return what it is told."""
+
+    def run(name, allow="edit,shell", **arguments):
+        server.script = ["x"] * len(server.requests) + [call(name, **arguments), "done"]
+        box.run("run", *(["--allow", allow] if allow else []), "a task")
+        return server.requests[-1]["messages"][-1]["content"]
+
+    return run
+
+
+def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol):
+    test = "import unittest, prices\nclass T(unittest.TestCase):\n    def test(_): assert prices.total([2, 3]) == 5\n"
+    box.commit(files={"prices.py": "def total(items):\n    return max(items)\n", "test_prices.py": test})
+    run_tests = call("shell", command=f"{sys.executable} -m unittest")
+    server.script = [
+        "brief",
+        run_tests,
+        call("read", path="prices.py"),
+        call("edit", path="prices.py", old="max(", new="sum("),
+        run_tests,
+        "Fixed.",
+    ]
+    done = box.run("run", "--allow", "edit,shell", "the total is wrong")
+    assert "FAILED (failures=1)" in server.sent(2) and "\nOK\n" in server.sent(5) and "\nOK\n" not in server.sent(4)
+    assert done.out == "Fixed.\n" and "-    return max(items)\n    +    return sum(items)" in done.err
+    assert box.git("status", "--short") == b" M prices.py\n"
+
+
+@pytest.mark.parametrize(
+    "before, old, new, after",
+    [
+        (b"a\r\nb\r\nc", "a\nb", "a\nx\ny", b"a\r\nx\r\ny\r\nc"),
+        (b"a\r\nb\r\n", "\nb", "\nz", b"a\r\nz\r\n"),
+        (b"a\nb\r\nc\n", "b", "x\ny", b"a\nx\r\ny\r\nc\n"),
+        (b"\xef\xbb\xbfcaf\xe9 = 1\n", "= 1", r"= '\1\g<0>'", b"\xef\xbb\xbfcaf\xe9 = '\\1\\g<0>'\n"),
+        (b"keep (.*) drop", " drop", "", b"keep (.*)"),
+    ],
+)
+def test_an_edit_keeps_every_other_byte_and_the_mode(box, use, before, old, new, after):
+    path = box.write("f", before, 0o751)
+    assert use("edit", path="f", old=old, new=new) == "Edited f"
+    assert path.read_bytes() == after and path.stat().st_mode & 0o777 == 0o751
+    assert sorted(os.listdir(box.root)) == ["f", "octomind.toml"]
+
+
+@pytest.mark.parametrize(
+    "path, old, words",
+    [
+        ("f", "x", "more than once"),
+        ("f", "aa", "more than once"),
+        ("f", "missing", "not found"),
+        ("f", "", "exists"),
+        ("nothing", "x", "no such file"),
+        ("../outside", "x", "outside the project"),
+        ("link", "x", "outside the project"),
+        (".git/hooks/pre-commit", "", "inside .git"),
+        ("sub/../.GIT/config", "", "inside .git"),
+        (".env", "", "secrets"),
+        ("f/below", "", "Error"),
+        ("a\0b", "", "not a file name"),
+    ],
+)
+def test_an_edit_that_is_refused_changes_nothing(box, use, path, old, words):
+    box.commit(files={"f": "x x aaa", "../outside": "x"})
+    (box.root / "link").symlink_to("../outside")
+    assert words in use("edit", path=path, old=old, new="changed")
+    assert not [path for path in box.folder.rglob("*") if path.is_file() and path.read_bytes() == b"changed"]
+    assert (box.root / "f").read_text() == "x x aaa"
+
+
+def test_an_empty_old_creates_a_file_and_a_link_inside_stays_a_link(box, use):
+    assert use("edit", path="a/b/new.txt", old="", new="hello\n") == "Created a/b/new.txt"
+    (box.root / "link").symlink_to("a/b/new.txt")
+    use("edit", path="link", old="hello", new="bye")
+    assert (box.root / "link").is_symlink() and (box.root / "a/b/new.txt").read_text() == "bye\n"
+
+
+def test_without_a_terminal_edit_and_shell_need_allow(box, use):
+    assert "--allow edit" in use("edit", allow="shell", path="made", old="", new="x")
+    assert "--allow shell" in use("shell", allow="edit", command="touch made")
+    assert not (box.root / "made").exists()
+
+
+@pytest.mark.parametrize("path", ["octomind.py", "octomind.toml", "step.sh", "tools/step.py", "sub/octomind.toml"])
+def test_allow_edit_alone_does_not_reach_what_octomind_runs(box, use, path):
+    box.pipeline(box.script("step.sh", "cat #mark"), {"command": "python3 tools/step.py", "optional": True})
+    box.write("octomind.py", PRODUCT.read_text())
+    box.write("tools/step.py", "print(input())")
+    box.write("sub/octomind.toml")
+    box.command[1] = "octomind.py"
+    target = box.write(path, (box.root / path).read_text() + "\n#only here\n", 0o755)
+    assert "--allow edit,shell" in use("edit", allow="edit", path=path, old="#only here", new="#changed")
+    assert "#changed" not in target.read_text()
+    assert use("edit", path=path, old="#only here", new="#changed") == f"Edited {path}"
+
+
+def test_read_and_search_keep_the_rules_on_secrets(box, use):
+    box.commit(files={".gitignore": "ignored", "ignored": "word LEAKED", ".env": "word LEAKED", "open": "a word"})
+    assert "ignored" in use("read", path="ignored") and "secrets" in use("read", path=".env")
+    assert "outside" in use("read", path=str(box.write("../outside", "word LEAKED")))
+    assert use("search", query="WORD") == "open:1: a word"
+
+
+def test_output_is_bounded_and_says_how_to_go_on(box, use):
+    box.write("long", "some line\n" * 50_000)
+    assert use("read", path="long", start="7", end=8) == "7: some line\n8: some line\n"
+    outputs = use("read", path="long"), use("search", query="some"), use("shell", command="seq 100000; exit 3")
+    assert all(len(output) < 25_000 for output in outputs)
+    assert "go on with start=" in outputs[0] and "narrow the query" in outputs[1]
+    assert "exited with code 3" in outputs[2] and outputs[2].endswith("\n100000")
+
+
+@pytest.mark.parametrize(
+    "name, arguments, words",
+    [
+        ("write", {}, "unknown tool"),
+        ("read", {}, "path is missing"),
+        ("read", {"path": 3}, "valid string"),
+        ("read", {"path": "a", "lines": 3}, "not a parameter"),
+        ("read", {"path": "a", "start": "x"}, "valid integer"),
+    ],
+)
+def test_a_malformed_call_goes_back_as_an_error(use, name, arguments, words):
+    assert words in use(name, **arguments)
+
+
+def test_a_role_chooses_its_tools(box, server, bare):
+    bare({"tools": False})
+    box.run("run", "a task")
+    bare({"tools": "read"})
+    server.script = ["x", Say(calls=[("shell", {"command": "touch made"})]), "done"]
+    box.run("run", "--allow", "shell", "a task")
+    assert "tools" not in server.requests[0] and len(server.requests[1]["tools"]) == 1
+    assert not (box.root / "made").exists()
