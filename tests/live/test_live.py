@@ -1,0 +1,102 @@
+"""Against a real server: llama.cpp with a 135M model. It proves the plumbing, not the answers."""
+
+import json
+import socket
+import subprocess
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from sandbox import ROOT, wait_until
+from wire import PROTOCOLS
+
+LIVE = ROOT / ".live"
+KEY = "live-test-key"
+
+
+def is_ready(url):
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url + "/health"):
+            return True
+    except OSError:
+        return False
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    if (LIVE / "refused").exists():
+        pytest.skip((LIVE / "refused").read_text())
+    assert (LIVE / "model.gguf").exists(), "run tests/live/setup first"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = f"--host 127.0.0.1 --port {port} --api-key {KEY} -t 1 -c 4096 -np 1 --cache-ram 0 --offline --no-ui"
+    command = [LIVE / "llama/bin/llama-server", "-m", LIVE / "model.gguf", *options.split()]
+    command += ["--no-cache-prompt", "--chat-template-file", Path(__file__).with_name("tools.jinja")]
+    env = {"HOME": str(tmp_path_factory.mktemp("llama")), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=env) as process:
+        try:
+            wait_until(lambda: is_ready(f"http://127.0.0.1:{port}"))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(autouse=True)
+def model(box, llama):
+    box.env |= {
+        "OCTOMIND_MODEL": "local:smollm2",
+        "LOCAL_API_KEY": KEY,
+        "LOCAL_API_URL": f"{llama}/v1/chat/completions",
+    }
+
+
+def test_the_example_pipeline_in_a_clone_of_this_project(box):
+    box.git("-c", "safe.directory=*", "clone", "-q", ROOT, ".")
+    # Greedy and short, and without tools, which this model would call at random.
+    config = (
+        (ROOT / "examples/context-pipeline.toml")
+        .read_text()
+        .replace("temperature = 0.3", "temperature = 0\ntools = false")
+    )
+    refiner = '[[layers]]\nname = "task_refiner"\ntemperature = 0\nsystem_prompt = "Restate the task in one sentence."'
+    box.write("octomind.toml", f"max_tokens = 150\n{config}\n{refiner}")
+    task = "Which licence does this project use?"
+    done = box.run("run", "developer", task, code=(0, 4))  # a model this small may ramble into the limit
+    assert all(
+        words in done.err
+        for words in ("1/2: detect_files", "2/2: git_context", "1/1: refine", "[Model: local:smollm2]")
+    )
+    assert done.out.strip() and "estimated" not in done.err
+    records = map(json.loads, box.sessions()[0].read_text().splitlines())
+    sent = next(record["text"] for record in records if record["type"] == "message")
+    best = sent.partition("=== Detected Files ===\n")[2].partition("\n")[0]
+    assert sent.startswith(task) and box.git("log", "-1", "--format=%s", "--", best).decode() in sent
+    assert sent.partition("=== Refined Task ===\n")[2].strip()
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_an_answer_streams(box, llama, bare, protocol):
+    bare({"system": "", "tools": False, "temperature": 0}, max_tokens=100)
+    events = box.events("run", "What is the capital of France?", env={"LOCAL_API_URL": f"{llama}/v1/{protocol}"})
+    texts = [event["text"] for event in events if event["type"] == "text"]
+    assert len(texts) > 1 and "".join(texts) == events[-1]["text"]
+    assert events[-2]["input_tokens"] > 0 and not events[-2]["estimated"]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_tool_call_makes_its_round_trip(box, llama, bare, protocol):
+    bare({"system": "", "tools": "search", "temperature": 0}, max_tokens=150)
+    box.write("cities.txt", "Paris is sunny.")
+    events = box.events("run", "Call search for Paris.", env={"LOCAL_API_URL": f"{llama}/v1/{protocol}"})
+    [result] = [event for event in events if event["type"] == "tool_result"]
+    assert result["ok"] and "cities.txt:1: Paris is sunny." in result["text"] and events[-1]["type"] == "result"
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_real_failures(box, llama, bare, protocol):
+    box.env["LOCAL_API_URL"] = f"{llama}/v1/{protocol}"
+    bare({"tools": False, "temperature": 0}, max_tokens=3)
+    assert "check LOCAL_API_KEY" in box.run("run", "a task", env={"LOCAL_API_KEY": "wrong"}, code=3).err
+    assert "context is too large" in box.run("run", "many words " * 5000, code=3).err
+    assert "cut off" in box.run("run", "Tell a long story.", code=4).err
