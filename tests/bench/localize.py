@@ -1,0 +1,108 @@
+"""How often `context` finds the file that a real fix changed, and shows the changed lines."""
+
+import argparse
+import functools
+import math
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from multiprocessing import Pool
+
+import tasks
+from measure import OCTOMIND, ROOT, Job, clean_env
+
+
+def words(text):
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)]
+
+
+def plain_bm25(task, tree):
+    """The baseline: BM25 on split identifiers, over source files only."""
+    paths = [path for path in tasks.git(tree, "ls-files", "-z").split("\0") if tasks.is_source(path)]
+    files = {
+        path: Counter(words((tree / path).read_text("utf-8", "replace"))) for path in paths if (tree / path).is_file()
+    }
+    lengths = {path: sum(counts.values()) for path, counts in files.items()}
+    usual, scores = statistics.mean(lengths.values()), Counter()
+    for word in sorted(set(words(task))):
+        holders = {path: counts[word] for path, counts in files.items() if word in counts}
+        rarity = math.log(1 + (len(files) - len(holders) + 0.5) / (len(holders) + 0.5))
+        for path, n in holders.items():
+            scores[path] += rarity * n / (n + 1.2 * (0.25 + 0.75 * lengths[path] / usual))
+    return "\n=== Detected Files ===\n" + "\n".join(path for path, _ in scores.most_common(10))
+
+
+def program(command, task, tree):
+    with tempfile.TemporaryDirectory() as home:
+        output = Job(command, tree, clean_env(home), task.encode()).run().stdout.decode(errors="replace")
+    return output[output.rindex("\n=== Detected Files ===\n") :]
+
+
+METHODS = {
+    "octomind.py": functools.partial(program, [*OCTOMIND, "context", "--no-config"]),
+    "plain BM25": plain_bm25,
+    "detect-files.sh": functools.partial(program, [ROOT / "scripts/detect-files.sh"]),
+}
+
+
+def score(method, task, tree):
+    """The right file's rank; whether the fix is shown, or None without `lines`; and seconds."""
+    start = time.perf_counter()
+    added = METHODS[method](task["task"], tree)
+    seconds = time.perf_counter() - start
+    paths = added.partition("\n\n")[0].split("\n")[2:]
+    rank = paths.index(task["file"]) + 1 if task["file"] in paths else math.inf
+    if not task.get("lines"):
+        return rank, None, seconds
+    lines = (tree / task["file"]).read_text("utf-8", "replace").split("\n")
+    changed = [lines[number - 1].strip() for number in task["lines"] if 0 < number <= len(lines)]
+    return rank, task["file"] in added and any(len(line) >= 12 and line in added for line in changed), seconds
+
+
+def report(label, results):
+    ranks, shown, seconds = zip(*results)
+    shown = [value for value in shown if value is not None]
+    shares = [100 * statistics.mean(rank <= k for rank in ranks) for k in (1, 3, 5)]
+    shares.append(100 * statistics.mean(shown) if shown else math.nan)
+    print(
+        f"{label:28}{len(ranks):6}",
+        *(f"{share:9.1f}" for share in shares),
+        f"{statistics.median(seconds):9.2f}",
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", help="a JSON Lines file, such as tasks.py writes")
+    parser.add_argument("clones", help="a folder with each task's clone or source archive")
+    parser.add_argument("--trees", help="keep the checkouts in this folder, for the next run")
+    parser.add_argument("--method", choices=METHODS, action="append", help="default: all")
+    parser.add_argument("--details", action="store_true", help="each repository's figures, and the misses")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, Pool() as pool:
+        cases = [
+            (task, tasks.check_out(task, options.clones, options.trees or scratch))
+            for task in tasks.load(options.tasks)
+        ]
+        print(f"{'':28} tasks", *(f"{title:>9}" for title in ("Acc@1", "Acc@3", "Acc@5", "fix shown", "median s")))
+        for method in options.method or METHODS:
+            results = pool.starmap(functools.partial(score, method), cases, 1)
+            report(method, results)
+            if options.details:
+                details([task for task, _ in cases], results)
+
+
+def details(all_tasks, results):
+    for name in sorted(set(map(tasks.origin, all_tasks))):
+        report(f"  {name}", [result for task, result in zip(all_tasks, results) if tasks.origin(task) == name])
+    for task, (rank, shown, _) in zip(all_tasks, results):
+        if rank > 5 or shown is False:
+            print(f"miss: {task['id']} rank {rank}, shown {shown}: {task['file']}", file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()
