@@ -4,6 +4,7 @@ import json
 import socket
 import subprocess
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -23,17 +24,17 @@ def is_ready(url):
         return False
 
 
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
+@contextmanager
+def serve(home, *more):
     if (LIVE / "refused").exists():
         pytest.skip((LIVE / "refused").read_text())
     assert (LIVE / "model.gguf").exists(), "run tests/live/setup first"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = f"--host 127.0.0.1 --port {port} --api-key {KEY} -t 1 -c 4096 -np 1 --cache-ram 0 --offline --no-ui"
-    command = [LIVE / "llama/bin/llama-server", "-m", LIVE / "model.gguf", *options.split()]
+    command = [LIVE / "llama/bin/llama-server", "-m", LIVE / "model.gguf", *options.split(), *more]
     command += ["--no-cache-prompt", "--chat-template-file", Path(__file__).with_name("tools.jinja")]
-    env = {"HOME": str(tmp_path_factory.mktemp("llama")), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    env = {"HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=env) as process:
         try:
             wait_until(lambda: is_ready(f"http://127.0.0.1:{port}"))
@@ -42,27 +43,26 @@ def llama(tmp_path_factory):
             process.kill()
 
 
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    with serve(tmp_path_factory.mktemp("llama")) as url:
+        yield url
+
+
 @pytest.fixture(autouse=True)
-def model(box, llama):
-    box.env |= {
-        "OCTOMIND_MODEL": "local:smollm2",
-        "LOCAL_API_KEY": KEY,
-        "LOCAL_API_URL": f"{llama}/v1/chat/completions",
-    }
+def model(box):
+    box.env |= {"OCTOMIND_MODEL": "local:smollm2", "LOCAL_API_KEY": KEY}
 
 
 def test_the_example_pipeline_in_a_clone_of_this_project(box):
-    box.git("-c", "safe.directory=*", "clone", "-q", ROOT, ".")
-    # Greedy and short, and without tools, which this model would call at random.
-    config = (
-        (ROOT / "examples/context-pipeline.toml")
-        .read_text()
-        .replace("temperature = 0.3", "temperature = 0\ntools = false")
-    )
-    refiner = '[[layers]]\nname = "task_refiner"\ntemperature = 0\nsystem_prompt = "Restate the task in one sentence."'
-    box.write("octomind.toml", f"max_tokens = 150\n{config}\n{refiner}")
-    task = "Which licence does this project use?"
-    done = box.run("run", "developer", task, code=(0, 4))  # a model this small may ramble into the limit
+    box.write("../home/.gitconfig", "[safe]\ndirectory = *\n")  # CI's checkout may have another owner
+    box.git("clone", "-q", ROOT, ".")
+    # A model this small calls tools at random and may ramble for ever, so the server allows one sentence.
+    config = (ROOT / "examples/context-pipeline.toml").read_text()
+    box.write("octomind.toml", config.replace("[[roles]]", "[[roles]]\ntools = false"))
+    task = "the retry wait ignores the deadline"
+    with serve(box.home, "--grammar", 'root ::= [A-Z] [a-z ,]{20,200} "."') as url:
+        done = box.run("run", "developer", task, env={"LOCAL_API_URL": f"{url}/v1/chat/completions"})
     assert all(
         words in done.err
         for words in ("1/2: detect_files", "2/2: git_context", "1/1: refine", "[Model: local:smollm2]")
@@ -77,7 +77,7 @@ def test_the_example_pipeline_in_a_clone_of_this_project(box):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_an_answer_streams(box, llama, bare, protocol):
-    bare({"system": "", "tools": False, "temperature": 0}, max_tokens=100)
+    bare({"system": "You are a helpful assistant.", "tools": False, "temperature": 0}, max_tokens=100)
     events = box.events("run", "What is the capital of France?", env={"LOCAL_API_URL": f"{llama}/v1/{protocol}"})
     texts = [event["text"] for event in events if event["type"] == "text"]
     assert len(texts) > 1 and "".join(texts) == events[-1]["text"]
@@ -88,7 +88,9 @@ def test_an_answer_streams(box, llama, bare, protocol):
 def test_a_tool_call_makes_its_round_trip(box, llama, bare, protocol):
     bare({"system": "", "tools": "search", "temperature": 0}, max_tokens=150)
     box.write("cities.txt", "Paris is sunny.")
-    events = box.events("run", "Call search for Paris.", env={"LOCAL_API_URL": f"{llama}/v1/{protocol}"})
+    events = box.events(
+        "run", "Call the function search with query Paris.", env={"LOCAL_API_URL": f"{llama}/v1/{protocol}"}
+    )
     [result] = [event for event in events if event["type"] == "tool_result"]
     assert result["ok"] and "cities.txt:1: Paris is sunny." in result["text"] and events[-1]["type"] == "result"
 
