@@ -168,7 +168,7 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> tuple[dict[st
         name = SHORT_FLAGS.get(name, name)
         if word == "--":
             plain += rest
-        elif word == "-" or not word.startswith("-") or len(name.split()) > 1:
+        elif word == "-" or not word.startswith("-") or (len(word.split()) > 1 and known.get(name) != ""):
             plain.append(word)
         elif name not in known:
             raise OctomindError(unknown("flag", name, known), BAD_USAGE)
@@ -191,14 +191,18 @@ def flag_value(name: str, value: str, default: object) -> str | int:
 
 MASK = "[REDACTED by octomind]"
 KEY_HEADER = r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
+# Data must follow, so code or prose that only names the header is left alone. The body ends at the
+# footer or, in a partial paste, with its last line of base64.
+KEY_BODY = (
+    r"((?=(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]|[\s\S]{0,80}?[A-Za-z0-9+/]{40})"
+    r"(?:(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)|(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+))"
+)
 # Each row: text that a match must hold, a far quicker test than the pattern; then the pattern,
 # whose group is the secret.
 CREDENTIALS = (
-    # The body has a long base64 run, so code that only names the header is left alone.
-    ("PRIVATE KEY", KEY_HEADER + r"((?=(?:(?!-----)[\s\S]){0,200}?[A-Za-z0-9+/]{16})"
-     r"(?:(?:(?!-----)[\s\S]){1,16000}(?=-----END)|[\w+/=\s\\]+))"),
-    ("://", r"://[^\s/:@\"']{0,256}:(?![$%{<*\[])([^\s/\"']{1,256})@(?=[\w\[])"),
-    ("sk-", r"\b(sk-(?=[\w-]{0,60}[0-9A-Z]|ant-|proj-|or-)[\w-]{20,})"),
+    ("PRIVATE KEY", KEY_HEADER + KEY_BODY),
+    ("://", r"://[^\s/:@?#\"']{0,256}:(?![$%{<*\[]|\d+[?#])([^\s/\"']{1,256})@(?!sha256:)(?=[\w\[])"),
+    ("sk-", r"\b(sk-(?=[\w-]{0,60}?[A-Za-z0-9]{16}|ant-|proj-|or-v)[\w-]{20,})"),
     ("k_live_", r"\b([sr]k_live_\w{16,})"),
     ("gh", r"(gh(?<!\wgh)[pousr]_[A-Za-z0-9]{30,})"),
     ("github_pat_", r"(github_pat_\w{22,})"),
@@ -459,8 +463,12 @@ def as_model(value: Any) -> Any:
 
 
 def as_pattern(value: Any) -> Any:
+    if "\b" in as_text(value):
+        raise ValueError(r"""in "double quotes" \b is a backspace; use 'single quotes' instead""")
+    if re.search(r"\[:[a-z]+:\]", value):
+        raise ValueError(r"Python has no classes such as [:digit:]; use \d, \w, \s or a range")
     try:
-        return re.compile(as_text(value), re.MULTILINE)
+        return re.compile(value, re.MULTILINE)
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"is not a valid Python regular expression: {error}") from None
 
@@ -540,7 +548,7 @@ def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     return Leaf(name, flags=flags)
 
 
-def command_leaf(command: str | list[str], folder: str) -> Leaf:
+def command_leaf(command: str | list[str], folder: str, root: str) -> Leaf:
     if isinstance(command, list):
         argv = command
     elif re.fullmatch(r"[\w./:-]+", command) or os.path.isfile(os.path.join(folder, command)):
@@ -549,10 +557,14 @@ def command_leaf(command: str | list[str], folder: str) -> Leaf:
         import shlex
 
         argv = shlex.split(command)
-        if signs := {"|", "||", "&&", ">", ">>", "<"}.intersection(shlex.split(command, posix=False), argv):
-            raise ValueError(f'no shell runs "{min(signs)}"; write ["sh", "-c", "..."]')
+        # A sign that stands bare is meant for a shell; in quotes it is an argument.
+        bare = re.sub(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", "_", command)
+        if sign := re.search(r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+=", bare):
+            raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
     if argv[0].startswith("builtin:"):
         return builtin_leaf(argv[0].partition(":")[2], argv[1:])
+    if folder != root:  # the user's own `python3 step.py` must not run a project's step.py
+        argv = argv[:1] + [path if os.path.isfile(path := os.path.join(folder, word)) else word for word in argv[1:]]
     return Leaf(os.path.basename(argv[0]), tuple(argv), folder=folder)
 
 
@@ -572,7 +584,7 @@ def read_toml(path: str) -> Any:
             raise OctomindError("the file is over the limit of 1 MiB")
         text = data.decode("utf-8-sig")
         # The parser's time and memory grow with the square of a dotted key's length.
-        if re.search(r"(?m)^[ \t\[]*(?:[\w\"' -]+\.){64}[^\n]*[=\]]", text):
+        if text.count(".") > 200 and re.search(r"\.(?: *[\w\"'-]+ *\.){200}", text):
             raise RecursionError
         return toml_parser().loads(text)
     except OSError as error:
@@ -607,6 +619,7 @@ class Loader:
     def __init__(self, root: str) -> None:
         self.config = Config(root, [], {}, {}, {}, {}, {})
         self.problems: list[str] = []
+        self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
         self.path = self.folder = ""
         self.add("defaults", DEFAULTS, root)
@@ -639,9 +652,11 @@ class Loader:
                     valid[key] = keys[key](value)
                 except ValueError as error:
                     self.problems.append(f"{where}: {key}: {error}")
+            elif keys is TOP_KEYS and key in ("pipeline", "workflow") and isinstance(value, str):
+                self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
             elif guess := nearest(key, keys, 0.85):
                 self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
-            elif key in SETTINGS and keys is not ROLE_KEYS:
+            elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
                 self.problems.append(f"{where}: {key}: move it above the file's first [[heading]]")
             else:
                 self.unsupported.setdefault(self.path, {})[key] = None
@@ -657,6 +672,8 @@ class Loader:
                 self.problems.append(f"{where}: duplicate name; rename or remove one of the two")
             elif "name" not in table and not name:
                 self.problems.append(f'{where}: add name = "..."')
+            elif "name" not in table and name in ("octomind", "config"):
+                self.notices.append(f'{where} is named after its file; for the default role, add name = "developer"')
             seen.add(name)
             yield name, table, where
 
@@ -701,7 +718,9 @@ class Loader:
             if leaf_key == "layer":
                 return Leaf(target, where=where)
             try:
-                return command_leaf(target, self.folder)._replace(timeout=values["timeout"], where=where)
+                return command_leaf(target, self.folder, self.config.root)._replace(
+                    timeout=values["timeout"], where=where
+                )
             except (ValueError, OctomindError) as error:
                 self.problems.append(f"{where}: command: {error}")
                 return Leaf("", flags={})
@@ -745,6 +764,8 @@ class Loader:
         if self.unsupported:
             found = (f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items())
             scope.warn(f"ignoring keys that are not supported: {'; '.join(found)}")
+        for notice in self.notices:
+            scope.warn(notice)
         if self.problems:
             raise OctomindError("\n".join(dict.fromkeys(self.problems)), BAD_USAGE)
         return self.config
@@ -976,9 +997,10 @@ def run_program(argv: Sequence[str], folder: str, cwd: str, scope: Scope, text: 
         raise Expired(stderr)
     if failure := done.failure():
         fault = why_not_runnable(name, path)  # `#!/usr/bin/env bash\r` starts, then exits 127
-        raise OctomindError(fault or f"{name} {failure}\n{stderr}".rstrip())
+        said = stderr or ("" if done.stopped else decode(done.stdout[-STDERR_TAIL // 4 :]))  # as linters do
+        raise OctomindError(fault or f"{name} {failure}\n{said}".rstrip())
     if done.stopped:
-        scope.warn(f"{name} left a background process running; it was stopped after {LINGER:g}s")
+        scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if stderr:
         scope.emit("stderr", text=stderr)
     return decode(done.stdout)
@@ -1187,6 +1209,7 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
 # ======================================================================================================================
 
 MAX_RANKED_FILE = 2 * MIB
+HISTORY_DEPTH = 1000  # commits
 SECRET_PATH = (
     r"(?i)(?:^|/)(?:\.env(?![^/]*(?:example|sample|template|dist)[^/]*$)|\.ssh/|(?:"
     r"id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?|\.(?:netrc|pgpass|pypirc|git-credentials))$)"
@@ -1209,7 +1232,7 @@ class Unreadable(Exception):
 
 
 class Commit(NamedTuple):
-    line: str  # hash, date and subject
+    label: str  # hash and date
     subject: str
     paths: list[str]
 
@@ -1301,6 +1324,8 @@ class Project:
     def list_folder(self, folder: str) -> Iterator[tuple[str, int]]:
         try:
             listed = self.git("ls-files", "-z", "--cached", "--others", "--exclude-standard", folder=folder)
+            if listed == "./\0":
+                raise Unreadable("a submodule's .git is damaged")
             paths = [folder + path for path in dict.fromkeys(listed.split("\0")) if path]
         except Unreadable as error:
             if self.to_top or folder:
@@ -1321,6 +1346,8 @@ class Project:
         above = self.to_top[::-1] or [self.config.root]
         base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
         shared = os.path.join(user_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
+        with suppress(Unreadable):  # this works even in a folder that git refuses
+            shared = self.git("config", "--path", "core.excludesFile").rstrip("\n")
         sources = [(shared, 0), (above[0] + "/.git/info/exclude", 0)]
         sources += [(folder + "/.gitignore", depth) for depth, folder in enumerate(above[:-1])]
         inherited = [rule for path, depth in sources for rule in ignore_rules(os.fsencode(path), base[:depth])]
@@ -1393,31 +1420,25 @@ class Project:
         return mask(text, self.config.settings["redact"])
 
     @cached_property
-    def commits(self) -> str:
-        """Hashes of the latest commits. The bound keeps a file that never changes cheap."""
+    def history(self) -> list[Commit]:
+        """The latest commits, newest first. Plumbing commands, which the user's settings do not reach."""
         try:
-            return self.git("rev-list", "--no-merges", "--max-count=1000", "HEAD", "--")
-        except Unreadable:  # no commits, or no git, which listing the files reports
-            return ""
-
-    def history(self, paths: Sequence[str]) -> list[Commit]:
-        """Recent commits that touch these paths, newest first."""
-        if not self.commits:
+            hashes = self.git("rev-list", "--no-merges", f"--max-count={HISTORY_DEPTH}", "HEAD", "--")
+        except Unreadable:  # no commits; or no git, which listing the files reports
             return []
+        options = ["--stdin", "--always", "-r", "-z", "--relative", "--name-only", "--encoding=UTF-8"]
         try:
-            log = self.git(
-                "diff-tree", "--stdin", "-r", "-z", "--root", "--relative", "--name-only",
-                "--encoding=UTF-8", "--format=%x00%x00%H %as %s", "--", *paths, stdin=self.commits,
-            )  # fmt: skip
+            # The oldest commit of a shallow clone only seems to add every file.
+            options += ["--root"] * ("false" in self.git("rev-parse", "--is-shallow-repository"))
+            log = self.git("diff-tree", *options, "--format=%x00%x00%H %as %s", stdin=hashes)
         except Unreadable as error:
             self.scope.warn(f"no history: {error}")
             return []
         commits = []
-        for entry in log.split("\0\0")[1:]:
+        for entry in filter(None, log.split("\0\0")):
             head, _, names = entry.strip("\0").partition("\0\n")
             digest, date, subject = (head + "  ").split(" ", 2)
-            subject = one_line(mask(subject, self.config.settings["redact"]), 100)
-            commits.append(Commit(f"{digest[:8]} {date} {subject}", subject, names.split("\0")))
+            commits.append(Commit(f"{digest[:8]} {date}", subject.strip(), names.split("\0") if names else []))
         return commits
 
 
@@ -1427,20 +1448,32 @@ class Project:
 
 # What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
-    "title in text": 1.0,
-    "task in text": 2.0,
-    "title in path": 1.0,
-    "task in path": 1.0,
-    "path quoted": 2.0,
-    "test": -2.0,
-    "docs": -2.0,
-    "data": -2.0,
-    "generated": -3.0,
-    "kind asked for": 1.5,
+    # Measured for every file.
+    "title in text": 1.2,
+    "task in text": 0.8,
+    "task in path": 1.8,
+    "file named": 2.8,
+    "module or frame": 0.7,
+    "kind asked for": 0.3,
+    # Measured for the shortlist.
+    "title in blocks": 1.5,
+    "task in a block": 1.6,
+    "task in names": 1.0,
+    "defines a name": 3.0,
+    "word pairs": 3.5,
+    "terms together": 0.8,
+    "commit subjects": 1.5,
+    "changed lately": 1.2,
+    # Set by rule, not fitted: source comes first unless the task asks for another kind.
+    "data": -2.5,
+    "docs": -4.5,
+    "test": -5.0,
+    "generated": -7.0,
 }
 SHORTLIST = 30
+CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
-BLOCK_LINES = 30
+BLOCK_LINES = 20
 # The first kind whose pattern fits a path. All else is source, so no language needs listing.
 KINDS = {
     "generated": r"/(?:vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist"
@@ -1454,10 +1487,10 @@ KINDS = {
 }
 # Words in a task's first line that make it a task about that kind of file.
 ASKS_FOR = {
-    "generated": r"vendor|third.party|generated|lock ?file|translation|minified",
-    "test": r"\b(?:tests?|specs?|testing|flaky|coverage)\b",
-    "docs": r"\b(?:docs?|document\w*|readme|changelog|guide|tutorial|manual|typos?|examples?|bench\w*)\b",
-    "data": r"\b(?:ci|workflows?|config\w*|settings?|dependenc\w+|bump|yaml|json|toml)\b",
+    "generated": r"\b(?:vendored|third.party|lock ?file|minified|generated (?:code|file))",
+    "test": r"\b(?:tests?|specs?|testing|flaky)\b",
+    "docs": r"\b(?:docs?|documentation|^document|readme|changelog|guide|tutorial|typos?|examples?|benchmarks?)\b",
+    "data": r"\b(?:ci|workflows?|config|configuration|dependenc(?:y|ies)|bump|yaml|toml)\b",
 }
 BINARY_PATH = r"(?i)\.(?:png|jpe?g|gif|ico|webp|pdf|zip|gz|jar|woff2?|ttf|mo|pyc|so|dll|exe|mp[34])$"
 FILLER = """a about after all also am an and any are as at be because been before bug but by can
@@ -1465,9 +1498,15 @@ could did do does doesn don e for from fix fixed fixes g had has have how i if i
 just like me more my no not of on only or our please s should so some t than that the their them
 then there these they this to too us was we were what when where which while who why will with would
 you your"""
+ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
+CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
+STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
 WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
-ENDING = r"(?<=...)(?:(?:at|iz|is)?(?:ations?|ions?|ing|ed|ers?|ors?|es?)|i(?:es|ed|er)|l?y|(?<!s)s)$"
+ENDING = (
+    r"(?<=...)(?:i[sz](?:ations?|ing|e[sdr]?|ers)|at(?:ions?|ing|e[sd]?|ors?)|ional"
+    r"|(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?)$"
+)
 MODIFIER = (
     r"(?:(?:export|default|pub|pub\(\w+\)|public|private|protected|internal|static|async|abstract"
     r"|final|sealed|partial|unsafe|const|local|open|override|data|typedef|declare) +)*"
@@ -1525,11 +1564,12 @@ class Query(dict[bytes, tuple[str, ...]]):
 
     def __init__(self, task: str) -> None:
         self.source, self.stems, self.parts = task, Stems(), re.compile(WORD_PART).findall
-        # Of a pasted log, the ends say the most.
-        task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]
-        self.text = re.sub(r"(?m)<!--[^<]*?-->|^\s*[-*] \[[ xX]\].*", "", task).strip() or task
+        task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]  # a log's ends say most
+        self.text = re.sub(ISSUE_TEMPLATE, "", task).strip() or task
         self.headline = self.text.partition("\n")[0]
-        self.title, self.task = self.weigh(self.headline), self.weigh(self.text)
+        self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)
+        self.task = self.weigh(self.task_terms(self.text))
+        self.outlines: dict[str, Outline] = {}
         starts = dict[str, list[str]]()
         for term in self.task:
             starts.setdefault(term[0], []).append(term[1:4])
@@ -1538,6 +1578,7 @@ class Query(dict[bytes, tuple[str, ...]]):
         self.may_match = re.compile(encode("|".join(choices)) or b"(?!)").search
 
     def split(self, word: bytes) -> list[str]:
+        """The stems of a word's parts and, last, of the whole: QuerySet meets query_set."""
         text, terms = word[:200].decode("utf-8", "replace"), list[str]()
         if not word.isascii():
             text, terms = foreign_terms(text)
@@ -1546,12 +1587,18 @@ class Query(dict[bytes, tuple[str, ...]]):
             parts.append("".join(parts))
         return [*map(self.stems.__getitem__, parts), *terms]
 
-    def weigh(self, text: str) -> dict[str, float]:
-        filler = {self.stems[word] for word in FILLER.split() if len(word) < 4} | set(FILLER.split())
+    def task_terms(self, text: str) -> list[str]:
+        filler = set(FILLER.split())
         words = [word for word in words_in(text) if decode(word).lower() not in filler]
-        counts = Counter(term for word in words for term in self.split(word))
+        return [term for word in words for term in self.split(word) if term not in filler and len(encode(term)) > 1]
+
+    def weigh(self, terms: Sequence[str]) -> dict[str, float]:
+        """A term weighs more for coming early, often, in the title, or written as code."""
+        code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
+        first = {term: at for at, term in reversed(list(enumerate(terms)))}
         return {
-            term: 1 + math.log(count) for term, count in counts.items() if term not in filler and len(encode(term)) > 1
+            term: (1 + math.log(n) + 1.5 * (term in self.title) + 0.5 * (term in code)) / (1 + first[term] / 80)
+            for term, n in Counter(terms).items()
         }
 
     def __missing__(self, word: bytes) -> tuple[str, ...]:
@@ -1561,11 +1608,19 @@ class Query(dict[bytes, tuple[str, ...]]):
         self[word] = terms
         return terms
 
-    def terms(self, words: Iterable[bytes]) -> Iterator[str]:
-        return chain.from_iterable(filter(None, map(self.__getitem__, words)))
+    def terms(self, data: bytes) -> list[str]:
+        words = data.translate(WORD_BYTES).split()
+        return list(chain.from_iterable(filter(None, map(self.__getitem__, words))))
 
-    def count(self, data: bytes) -> Counter[str]:
-        return Counter(self.terms(data.translate(WORD_BYTES).split()))
+    def pair_worth(self, rare: Mapping[str, float], pair: Iterable[bytes]) -> float:
+        return sum(rare.get(term, 0) for word in pair for term in self[word][-1:])
+
+    def outline(self, text: str) -> Outline:
+        if text not in self.outlines:
+            blocks = split_blocks(text)
+            terms = [self.terms(encode(block.text)) for block in blocks]
+            self.outlines[text] = Outline(blocks, terms, [self.terms(encode(block.name)) for block in blocks])
+        return self.outlines[text]
 
 
 def rarity(documents: Collection[Collection[str]]) -> dict[str, float]:
@@ -1577,10 +1632,26 @@ def weighted(terms: Mapping[str, float], rare: Mapping[str, float]) -> dict[str,
     return {term: weight * rare[term] for term, weight in terms.items() if term in rare}
 
 
-def bm25(counts: Mapping[str, int], worth: Mapping[str, float], length: float = 1.0) -> float:
-    """Okapi BM25. `length` is the document's, as a multiple of the usual one."""
-    damping = 1.2 * (0.25 + 0.75 * length)
+def bm25(counts: Mapping[str, float], worth: Mapping[str, float], length: float = 1, slope: float = 0.75) -> float:
+    """Okapi BM25. `length` is the document's, as a multiple of the usual one; `slope` is BM25's b."""
+    damping = 1.2 * (1 - slope + slope * length)
     return sum([worth[term] * n / (n + damping) for term, n in counts.items() if term in worth])
+
+
+def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(items, items[1:])
+
+
+def scaled(values: Mapping[Any, float], half: float = 0) -> dict[Any, float]:
+    """Values above 0 on a scale up to 1: as a share of the best, or with 0.5 at `half`."""
+    top = max(values.values(), default=0)
+    return {key: value / (value + half if half else top) for key, value in values.items() if value}
+
+
+def shared_out(finds: Mapping[Any, Collection[Any]], worth: Callable[[Any], float]) -> dict[Any, float]:
+    """Each find's worth, split among those that have it. fsum, as a set has no fixed order."""
+    holders = Counter(chain.from_iterable(finds.values()))
+    return {path: math.fsum(worth(find) / holders[find] for find in own) for path, own in finds.items()}
 
 
 class Block(NamedTuple):
@@ -1590,6 +1661,14 @@ class Block(NamedTuple):
     end: int
     name: str  # with its enclosing definitions: "Session.save"
     text: str
+
+
+class Outline(NamedTuple):
+    """A file's blocks and, for each, the task's terms in its text and in its name."""
+
+    blocks: list[Block]
+    terms: list[list[str]]
+    name_terms: list[list[str]]
 
 
 def definitions(text: str) -> Iterator[tuple[int, int, str]]:
@@ -1620,28 +1699,28 @@ def split_blocks(text: str) -> list[Block]:
     return blocks
 
 
-def quoted_paths(task: str, paths: Iterable[str]) -> list[list[str]]:
-    """For each file or module that the task names, in order, the paths that fit it best."""
-    by_name = dict[str, list[str]]()
+def quoted_paths(task: str, paths: Iterable[str], modules_too: bool) -> dict[str, float]:
+    """The files that a task names. The more it names, or the more files fit a name, the less each gets."""
+    by_name, by_module = dict[str, list[str]](), dict[str, list[str]]()
     for path in paths:
-        name = path.rpartition("/")[2]
-        by_name.setdefault(name, []).append(path)
-    modules = dict[str, list[str]]()
-    for name, group in by_name.items():
-        modules.setdefault(name.partition(".")[0], []).extend(group)
-    found = []
-    for mention in re.findall(r"[\w@./\\+-]+", task):
-        names = re.split(r"[/\\]", mention.rstrip(".-"))
-        if names[-1] in by_name and not (names[-1].islower() and names[-1].isalpha() and len(names) == 1):
-            found.append(best_fits(names[:-1], by_name[names[-1]], 0))
-        elif "." in mention:
+        by_name.setdefault(name := path.rpartition("/")[2], []).append(path)
+        by_module.setdefault(name.partition(".")[0], []).append(path)
+    groups = set()
+    for mention in set(re.findall(r"[\w@./\\+-]+", task)):
+        *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
+        if name in by_name and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
+            groups.add(best_fits(folders, by_name[name], 0))
+        elif name in ("README", "CHANGELOG"):
+            groups.add(best_fits(folders, by_module.get(name, []), 0))
+        elif modules_too:
             names = re.split(r"[./\\]", mention)[:12]
-            fits = (best_fits(names[:at], modules.get(names[at], []), 1) for at in range(len(names) - 1, 0, -1))
-            found.append(next(filter(None, fits), []))
-    return [group for group in found if group]
+            fits = (best_fits(names[:at], by_module.get(names[at], []), 1) for at in range(len(names) - 1, 0, -1))
+            groups.add(next(filter(None, fits), ()))
+    ordered = sorted(filter(None, groups), key=len, reverse=True)
+    return {path: 1 / len(group) / math.sqrt(len(ordered)) for group in ordered for path in group}
 
 
-def best_fits(folders: list[str], paths: list[str], least: int) -> list[str]:
+def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ...]:
     """The paths whose folders end most like these, if at least `least` of them agree."""
     fits = {}
     for path in paths:
@@ -1649,104 +1728,7 @@ def best_fits(folders: list[str], paths: list[str], least: int) -> list[str]:
         shared = len(os.path.commonprefix([own, folders[::-1]]))
         fits[path] = shared + (0.5 if shared == len(own) else 0)
     best = max([least, *fits.values()])
-    return [path for path in paths if fits[path] == best]
-
-
-class Ranking:
-    """Scores all files cheaply, then reads a shortlist closely."""
-
-    def __init__(self, project: Project, query: Query) -> None:
-        self.project, self.query = project, query
-        self.signals: dict[str, dict[str, float]] = {}
-        quoted = quoted_paths(query.text, project.sizes)
-        self.quoted = {path: 1 / len(group) for group in sorted(quoted, key=len, reverse=True) for path in group}
-        own = {project.relative(os.fsencode(path)) for path in (__file__, *project.config.files)}
-        own = {path for path in own | {CONFIG_NAME} if os.path.basename(path) not in query.text}
-        self.kinds = kinds_of([path for path in project.sizes if path not in own])
-        self.asked = {kind for kind, words in ASKS_FOR.items() if re.search(words, query.headline.lower())}
-        self.score_paths()
-        self.counts = self.scan()
-        self.score_texts()
-        self.score_kinds()
-        self.shortlist = self.best()[:SHORTLIST]
-        self.read_closely(quoted)
-
-    def add(self, name: str, values: Mapping[str, float]) -> None:
-        """Record a signal as a share of its best value, so that weights suit any repository."""
-        top = max(values.values(), default=0)
-        self.signals[name] = {path: value / top for path, value in values.items() if value}
-
-    def best(self) -> list[str]:
-        scores = dict.fromkeys(self.matching, 0.0)
-        for name, values in self.signals.items():
-            weight = WEIGHTS[name]
-            for path, value in values.items():
-                scores[path] += weight * value
-        return sorted(scores, key=lambda path: (-round(scores[path], 9), path))
-
-    def reasons(self, path: str) -> str:
-        parts = {name: WEIGHTS[name] * values[path] for name, values in self.signals.items() if path in values}
-        ordered = sorted(parts.items(), key=lambda part: -abs(part[1]))
-        return f"{sum(parts.values()):.1f} = " + ", ".join(
-            f"{name} {value:+.1f}" for name, value in ordered if abs(value) >= 0.05
-        )
-
-    def score_paths(self) -> None:
-        words = encode("\0".join(self.kinds)).translate(b"\0" + WORD_BYTES[1:]).split(b"\0")
-        terms = {path: dict.fromkeys(self.query.terms(own.split()), 1) for path, own in zip(self.kinds, words)}
-        rare = rarity(terms.values())
-        for name, wanted in ("title", self.query.title), ("task", self.query.task):
-            worth = weighted(wanted, rare)
-            self.add(f"{name} in path", {path: bm25(own, worth) for path, own in terms.items() if own})
-        self.signals["path quoted"] = {path: share for path, share in self.quoted.items() if path in self.kinds}
-
-    def scan(self) -> dict[str, Counter[str]]:
-        """Count the task's terms in all source, and in other files as far as that can pay."""
-        sizes, by_title = self.project.sizes, self.signals["title in path"]
-        is_binary = re.compile(BINARY_PATH).search
-        readable = [path for path in self.kinds if sizes[path] <= MAX_RANKED_FILE and not is_binary(path)]
-        first = {path for path in readable if self.kinds[path] == "source" or self.quoted.get(path, 0) > 0.2}
-        others = [path for path in readable if path not in first]
-        others.sort(key=lambda path: (-by_title.get(path, 0), self.kinds[path] not in self.asked, sizes[path]))
-        room = max(SCAN_BUDGET - sum(sizes[path] for path in first), SCAN_BUDGET // 8)
-        for path in others:
-            if (room := room - sizes[path]) > 0:
-                first.add(path)
-        counts = {path: self.query.count(data) for path, data in self.contents(sorted(first))}
-        found = set[str]().union(*counts.values())
-        if missing := [encode(term) for term in self.query.title if term not in found][:4]:
-            for path, data in self.contents(path for path in others if path not in first):
-                if any(map(data.lower().__contains__, missing)):
-                    counts[path] = self.query.count(data)
-        return counts
-
-    def contents(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-        for path in paths:
-            with suppress(Unreadable):
-                data = self.project.read(path)
-                if looks_generated(data):
-                    self.kinds[path] = "generated"
-                yield path, data
-
-    def score_texts(self) -> None:
-        sizes = self.project.sizes
-        usual = sum(sizes[path] for path in self.counts) / max(1, len(self.counts)) or 1
-        self.rare = rarity(self.counts.values())
-        for name, wanted in ("title", self.query.title), ("task", self.query.task):
-            worth = weighted(wanted, self.rare)
-            self.add(
-                f"{name} in text",
-                {path: bm25(counts, worth, sizes[path] / usual) for path, counts in self.counts.items()},
-            )
-
-    def score_kinds(self) -> None:
-        self.matching = set[str]().union(*self.signals.values())
-        for kind in KINDS:
-            self.signals[kind] = {path: 1 for path in self.matching if self.kinds[path] == kind}
-        self.signals["kind asked for"] = {path: 1 for path in self.matching if self.kinds[path] in self.asked}
-
-    def read_closely(self, quoted: list[list[str]]) -> None:
-        pass
+    return tuple(path for path in paths if fits[path] == best)
 
 
 def kinds_of(paths: Sequence[str]) -> dict[str, str]:
@@ -1758,6 +1740,162 @@ def looks_generated(data: bytes) -> bool:
     head = data[:400].lower()
     marked = b"generated" in head and (b"do not edit" in head or b"@generated" in head or b"auto-generated" in head)
     return marked or len(data) > 5000 and data.count(b"\n", 0, 5000) < 5
+
+
+class Ranking:
+    """Scores all files cheaply, then reads a shortlist closely."""
+
+    def __init__(self, project: Project, query: Query) -> None:
+        self.project, self.query = project, query
+        self.signals: dict[str, Mapping[str, float]] = {}
+        own = {CONFIG_NAME, *(project.relative(os.fsencode(path)) for path in (__file__, *project.config.files))}
+        unasked = {path for path in own if os.path.basename(path) not in query.text}
+        self.kinds = kinds_of([path for path in project.sizes if path not in unasked])
+        self.asks = {kind: found[0] for kind in KINDS if (found := re.search(ASKS_FOR[kind], query.headline.lower()))}
+        self.score_paths()
+        self.score_texts(self.scan())
+        # A file's text stands in for the closer signals until those are known.
+        self.shortlist = self.best({"title in text": 3.5, "task in text": 3.5})[:SHORTLIST]
+        texts = self.shortlist_texts()
+        self.score_blocks({path: query.outline(text) for path, text in texts.items()})
+        self.score_phrases(texts)
+        self.score_history()
+
+    def add(self, name: str, values: Mapping[str, float], half: float = 0) -> None:
+        self.signals[name] = scaled(values, half)
+
+    def best(self, weights: Mapping[str, float] = WEIGHTS) -> list[str]:
+        scores = dict[str, float]()
+        for name, values in self.signals.items():
+            weight = weights.get(name, WEIGHTS[name])
+            scores.update({path: scores.get(path, 0) + weight * value for path, value in values.items()})
+        return sorted(scores, key=lambda path: (-round(scores[path], 9), path))
+
+    def reasons(self, path: str) -> str:
+        parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
+        names = sorted((name for name in parts if abs(parts[name]) >= 0.05), key=lambda name: -abs(parts[name]))
+        return f"{sum(parts.values()):.1f} = " + ", ".join(f"{name} {parts[name]:+.1f}" for name in names)
+
+    def score_paths(self) -> None:
+        terms = {path: dict.fromkeys(self.query.terms(encode(path)), 1) for path in self.kinds}
+        worth = weighted(self.query.task, rarity(terms.values()))
+        self.add("task in path", {path: bm25(own, worth) for path, own in terms.items() if own})
+        # A stack passes through many innocent files; a file that a person names is rarely one.
+        self.signals["file named"] = quoted_paths(re.sub(STACK_FRAME, "", self.query.text), self.kinds, False)
+        self.signals["module or frame"] = quoted_paths(self.query.text, self.kinds, True)
+
+    def scan(self) -> dict[str, Counter[str]]:
+        """Count the task's terms in all source, and in other files as far as that can pay."""
+        sizes, by_path, named = self.project.sizes, self.signals["task in path"], self.signals["file named"]
+        is_binary = re.compile(BINARY_PATH).search
+        readable = [path for path in self.kinds if sizes[path] <= MAX_RANKED_FILE and not is_binary(path)]
+        chosen = {path for path in readable if self.kinds[path] == "source" or named.get(path, 0) > 0.2}
+        others = [path for path in readable if path not in chosen]
+        others.sort(key=lambda path: (-by_path.get(path, 0) - (self.kinds[path] in self.asks), sizes[path]))
+        room = max(SCAN_BUDGET - sum(sizes[path] for path in chosen), SCAN_BUDGET / (2 if self.asks else 8))
+        chosen.update(path for path in others if (room := room - sizes[path]) > 0)
+        counts = {path: Counter(self.query.terms(data)) for path, data in self.contents(sorted(chosen))}
+        found = set[str]().union(*counts.values())
+        if missing := [encode(term) for term in self.query.title if term not in found][:3]:
+            for path, data in self.contents(path for path in others if path not in chosen):
+                if any(map(data.lower().__contains__, missing)):
+                    counts[path] = Counter(self.query.terms(data))
+        return counts
+
+    def contents(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+        for path in paths:
+            with suppress(Unreadable):
+                data = self.project.read(path)
+                if looks_generated(data):
+                    self.kinds[path] = "generated"
+                yield path, data
+
+    def score_texts(self, counts: Mapping[str, Counter[str]]) -> None:
+        sizes = self.project.sizes
+        usual = sum(sizes[path] for path in counts) / max(1, len(counts)) or 1
+        self.rare = rarity(counts.values())
+        self.title, self.task = weighted(self.query.title, self.rare), weighted(self.query.task, self.rare)
+        for name, worth in ("title in text", self.title), ("task in text", self.task):
+            self.add(name, {path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
+        self.score_kinds([own for path, own in counts.items() if self.kinds[path] == "source"])
+
+    def score_kinds(self, sources: Sequence[Counter[str]]) -> None:
+        asked = dict.fromkeys(KINDS, 0.0)
+        for kind, word in self.asks.items():
+            # In a test runner's own repository, "test" is the subject and not a kind of file.
+            term = stem(word)
+            asked[kind] = max(0, 1 - 3 * sum(term in own for own in sources) / (len(sources) + 20))
+        titled = quoted_paths(self.query.headline, self.signals["file named"], False)
+        matching = {path for values in self.signals.values() for path in values if self.kinds[path] != "source"}
+        wanted = {path: max(asked[self.kinds[path]], titled.get(path, 0)) for path in matching}
+        self.signals["kind asked for"] = wanted
+        for kind in KINDS:
+            self.signals[kind] = {path: 1 - wanted[path] for path in matching if self.kinds[path] == kind}
+
+    def shortlist_texts(self) -> dict[str, str]:
+        texts, room = {}, CLOSE_BUDGET
+        for path in self.shortlist:
+            with suppress(Unreadable):
+                if self.project.sizes[path] <= room:
+                    texts[path] = self.project.text(path)
+                    room -= self.project.sizes[path]
+        return texts
+
+    def score_blocks(self, outlines: Mapping[str, Outline]) -> None:
+        by_title, by_task, by_names, defined = {}, {}, {}, {}
+        mentioned = set(re.findall(r"\w+", self.query.text))
+        for path, outline in outlines.items():
+            # A block's name says more than its body, so it counts twice more.
+            blocks = [
+                (Counter(terms + 2 * named), len(block.text) / 800) for block, terms, named in zip(*outline) if terms
+            ]
+            scores = sorted((bm25(counts, self.title, length, 0.4) for counts, length in blocks), reverse=True)
+            by_title[path] = sum(score / place for place, score in enumerate(scores[:4], 1))
+            by_task[path] = max((bm25(counts, self.task, length, 0.4) for counts, length in blocks), default=0)
+            names = dict.fromkeys(block.name.rpartition(".")[2] for block in outline.blocks)
+            by_names[path] = bm25(Counter(self.query.terms(encode(" ".join(names)))), self.task, len(names) / 20)
+            defined[path] = mentioned.intersection(names)
+        self.add("title in blocks", by_title)
+        self.add("task in a block", by_task)
+        self.add("task in names", by_names)
+        self.add("defines a name", shared_out(defined, self.name_worth), 12)
+        self.score_neighbours(outlines)
+
+    def name_worth(self, name: str) -> float:
+        terms = self.query[encode(name)] or ("",)
+        return self.task.get(terms[-1], 0) * (1 if len(terms) > 1 else 0.5)  # one part may be a plain word
+
+    def score_neighbours(self, outlines: Mapping[str, Outline]) -> None:
+        """Terms that follow each other in the task, and in a file with no other term between."""
+        wanted = {(one, two) for one, two in pairs(self.query.terms(encode(self.query.text))) if one != two}
+        found = {
+            path: Counter(map(" ".join, filter(wanted.__contains__, pairs(list(chain(*outline.terms))))))
+            for path, outline in outlines.items()
+        }
+        rare, sizes = rarity(found.values()), self.project.sizes
+        self.add("terms together", {path: bm25(own, rare, sizes[path] / 30_000, 0.5) for path, own in found.items()})
+
+    def score_phrases(self, texts: Mapping[str, str]) -> None:
+        """Exact runs of words, which is how a quoted message or line of code is found."""
+        wanted = set(pairs(words_in(self.query.text.lower())))
+        found = {path: wanted.intersection(pairs(words_in(text.lower()))) for path, text in texts.items()}
+        worths = shared_out(found, partial(self.query.pair_worth, self.rare))
+        self.add("word pairs", {path: worth / (0.5 + len(texts[path]) / 60_000) for path, worth in worths.items()}, 20)
+
+    def score_history(self) -> None:
+        history = self.project.history
+        subjects = [dict.fromkeys(self.query.terms(encode(commit.subject)), 1) for commit in history]
+        worth = weighted(self.query.task, rarity(subjects))
+        likeness = [bm25(terms, worth, len(commit.subject) / 50, 0.3) for terms, commit in zip(subjects, history)]
+        top = max(likeness, default=0) or 1
+        alike, lately = dict.fromkeys(self.shortlist, 0.0), dict.fromkeys(self.shortlist, 0.0)
+        for age, commit in enumerate(history):
+            # A sweeping commit, such as an import, says nothing about any one file.
+            for path in alike.keys() & commit.paths if len(commit.paths) <= 50 else ():
+                alike[path] += (likeness[age] / top) ** 3 / len(commit.paths) / (1 + age / 200)
+                lately[path] += (age < 30) / (1 + age) / math.sqrt(len(commit.paths))
+        self.add("commit subjects", {path: math.sqrt(value) for path, value in alike.items()})
+        self.add("changed lately", {path: math.sqrt(value) for path, value in lately.items()})
 
 
 # ======================================================================================================================
@@ -1817,9 +1955,9 @@ def split_sections(text: str) -> tuple[str, list[str] | None]:
     task = text[: starts[0]] if starts and text[: starts[0]].strip() else text
     if FILES not in last:
         return task, None
-    end = next((start for start in starts if start > last[FILES].start()), len(text))
-    lines = text[last[FILES].end() : end].replace("\r\n", "\n").split("\n")
-    return task, [line for line in lines if line.strip() and line != NO_MATCH]
+    # The list ends at any heading, a user's too.
+    listed = re.split(r"\n=== .* ===\r?(?:\n|\Z)", text[last[FILES].end() :], maxsplit=1)[0]
+    return task, [line for line in listed.replace("\r\n", "\n").split("\n") if line.strip() and line != NO_MATCH]
 
 
 def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX_LINE) -> str:
@@ -1835,21 +1973,24 @@ def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX
     return "".join(lines)
 
 
-def block_worths(blocks: Sequence[Block], query: Query) -> list[float]:
-    """How likely each of one file's blocks is to be the one that matters. They add up to 1."""
-    counts = [query.count(encode(block.text)) for block in blocks]
-    names = [query.count(encode(block.name)) for block in blocks]
+def block_chances(path: str, outline: Outline, query: Query) -> list[float]:
+    """How likely each of a file's blocks is to be the one that matters. They add up to 1."""
+    blocks, counts, names = outline.blocks, list(map(Counter, outline.terms)), list(map(Counter, outline.name_terms))
     rare = rarity([{**count, **name} for count, name in zip(counts, names)])
-    scores = [0.0] * len(blocks)
-    for terms in query.title, query.task:
-        worth = weighted(terms, rare)
-        for documents in counts, names:
-            values = [bm25(own, worth) for own in documents]
-            top = max(values) or 1
-            scores = [score + value / top for score, value in zip(scores, values)]
-    odds = [math.exp(1.5 * score) * len(block.text) for score, block in zip(scores, blocks)]
-    total = sum(odds) or 1
-    return [chance / total for chance in odds]
+    worth, wanted = weighted(query.task, rare), set(pairs(words_in(query.text.lower())))
+    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
+    by_name = scaled({at: bm25(own, worth) for at, own in enumerate(names)})
+    phrases = {at: wanted.intersection(pairs(words_in(blocks[at].text.lower()))) for at in by_text}
+    by_phrase = scaled(shared_out(phrases, partial(query.pair_worth, rare)), 10)
+    cited = re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text)
+    odds = []
+    for at, block in enumerate(blocks):
+        score = 3.2 * by_text.get(at, 0) + 1.4 * by_name.get(at, 0) + 2 * by_phrase.get(at, 0)
+        score += max(by_text.get(at - 1, 0), by_text.get(at + 1, 0))  # a fix is often next door
+        score += 3 * any(block.start < int(line) <= block.end for line in cited)
+        odds.append(math.exp(score) * (1 + min(len(block.text), MAX_LINE * BLOCK_LINES)) ** 0.7)
+    total = sum(odds)
+    return [own / total for own in odds]
 
 
 def draw_excerpt(path: str, blocks: Sequence[Block], shown: Mapping[int, str]) -> str:
@@ -1903,9 +2044,11 @@ class Gatherer:
         for path in paths if flags["--explain"] else ():
             project.scope.emit("notice", message=f"{show_path(path)}: {ranking.reasons(path)}")
         if not paths:
+            remedy = (
+                "name a file, a function or an error message" if project.sizes else "is it empty, or ignored by git?"
+            )
             project.scope.warn(
-                f"no file matches the task among the {len(project.sizes):,} in {self.config.root}; "
-                "name a file, a function or an error message"
+                f"no file matches the task among the {len(project.sizes):,} in {self.config.root}; {remedy}"
             )
         return "\n".join(map(show_path, paths)) or NO_MATCH
 
@@ -1923,16 +2066,16 @@ class Gatherer:
         if listed is None:
             listed = list(map(show_path, Ranking(project, query).best()[:10]))
         paths = self.paths_in(project, listed[:MAX_EXCERPTED_FILES])
-        blocks, reasons = dict[str, list[Block]](), dict[str, str]()
+        outlines, reasons = dict[str, Outline](), dict[str, str]()
         for path in paths:
             try:
-                blocks[path] = split_blocks(project.text(path))
+                outlines[path] = query.outline(project.text(path))
             except Unreadable as error:
                 reasons[path] = str(error)
         budget = int(min(flags["--tokens"], self.most_tokens) * 4) - len(CODE) - 4
         note_room = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
-        shown = self.choose(blocks, query, budget - note_room)
-        body = "".join(draw_excerpt(path, blocks[path], shown[path]) for path in paths if path in shown)
+        shown = self.choose(outlines, query, budget - note_room)
+        body = "".join(draw_excerpt(path, outlines[path].blocks, shown[path]) for path in paths if path in shown)
         left = [f"{show_path(path)} ({reasons.get(path, 'no room')})" for path in paths if path not in shown]
         if len(listed) > MAX_EXCERPTED_FILES:
             left.insert(0, f"{len(listed) - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}")
@@ -1940,16 +2083,16 @@ class Gatherer:
             body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
         return body.rstrip("\n") or "(no files to show)"
 
-    def choose(self, blocks: Mapping[str, list[Block]], query: Query, room: int) -> dict[str, dict[int, str]]:
+    def choose(self, outlines: Mapping[str, Outline], query: Query, room: int) -> dict[str, dict[int, str]]:
         """Fill the room with the blocks that are worth the most for their size."""
         offers = []
-        for rank, (path, own) in enumerate(blocks.items(), 1):
-            for at, worth in enumerate(block_worths(own, query)):
-                size = min(len(own[at].text), MAX_LINE * (own[at].end - own[at].start)) + 40
+        for rank, (path, own) in enumerate(outlines.items(), 1):
+            for at, (block, worth) in enumerate(zip(own.blocks, block_chances(path, own, query))):
+                size = min(len(block.text), MAX_LINE * (block.end - block.start)) + 40
                 offers.append((-round(worth / rank**1.5 / size, 15), rank, at, path))
         shown = dict[str, dict[int, str]]()
         for _, _, at, path in sorted(offers):
-            block = blocks[path][at]
+            block = outlines[path].blocks[at]
             framing = len(gap_mark(block)) + (0 if path in shown else len(show_path(path)) + 46)
             if min(len(block.text), MAX_LINE) + framing <= room:
                 text = numbered(block.start + 1, block.text, query)
@@ -1964,13 +2107,16 @@ class Gatherer:
         except Unreadable as error:
             return f"(no history: {error if project.to_top else 'not a git repository'})"
         paths = [path for path in self.paths_in(project, (listed or [])[:10]) if path in project.sizes]
-        history = project.history(paths)
-        if not paths and history:
-            lines += ["Latest commits:", *(f"  {commit.line}" for commit in history[:5])]
+        changes = []
         for path in paths:
-            if own := [f"  {commit.line}" for commit in history if path in commit.paths]:
-                lines += [f"--- {show_path(path)} ---", *own[:3]]
-        return "\n".join(lines)
+            if own := [commit for commit in project.history if path in commit.paths]:
+                changes += [f"--- {show_path(path)} ---", *map(self.commit_line, own[:3])]
+        if not changes and (latest := [commit for commit in project.history if commit.paths] or project.history):
+            changes = ["Latest commits:", *map(self.commit_line, latest[:5])]
+        return "\n".join(lines + changes)
+
+    def commit_line(self, commit: Commit) -> str:
+        return f"  {commit.label} {one_line(mask(commit.subject, self.config.settings['redact']), 100)}"
 
     def project_context(self, project: Project, *_: object) -> str:
         lines = [f"Languages: {languages(project.sizes) or 'none recognised'}"]
@@ -1986,7 +2132,7 @@ class Gatherer:
 def git_status(project: Project, most: int = 15) -> list[str]:
     head, *entries = project.git(
         "status", "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames",
-        "--untracked-files=normal", "--ignore-submodules=dirty", "--", ".",
+        "--untracked-files=normal", "--ignore-submodules=untracked", "--", ".",
     ).split("\0")[:-1]  # fmt: skip
     branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
     branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
@@ -2078,6 +2224,10 @@ class Call(NamedTuple):
     id: str
     name: str
     arguments: str  # JSON as the model wrote it, perhaps invalid
+
+    def valid_arguments(self) -> dict[str, Any]:
+        """For the history, which servers parse: one bad call would fail every later request."""
+        return json_object(self.arguments) or {}
 
 
 class Message(NamedTuple):
@@ -2178,8 +2328,7 @@ class ChatCompletions(Protocol):
         replay = dict(message.replay or {})
         extras = replay.pop("extra_content", {})
         for call in message.calls:
-            # Servers parse the history's arguments, and would refuse every later request.
-            arguments = call.arguments if json_object(call.arguments) is not None else "{}"
+            arguments = to_json(call.valid_arguments())
             written = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
             extra = {"extra_content": extras[call.id]} if call.id in extras else {}
             entry.setdefault("tool_calls", []).append({**written, **extra})
@@ -2218,7 +2367,8 @@ class ChatCompletions(Protocol):
             key for key, part in reversed(self.parts.items())
             if index in (None, part["index"]) and (not call_id or part.get("id") in (None, call_id))
         )  # fmt: skip
-        key = next(fitting, len(self.parts))
+        starts = function.get("name") and index is None and not call_id
+        key = len(self.parts) if starts else next(fitting, len(self.parts))
         fields = {"id": call_id, "name": function.get("name"), "extra": delta.get("extra_content")}
         self.parts.setdefault(key, {"index": index}).update({k: v for k, v in fields.items() if v})
         arguments = function.get("arguments")
@@ -2282,7 +2432,7 @@ class Messages(Protocol):
             ]
         blocks: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text.strip() else []
         return blocks + [
-            {"type": "tool_use", "id": legal(call.id), "name": call.name, "input": json_object(call.arguments) or {}}
+            {"type": "tool_use", "id": legal(call.id), "name": call.name, "input": call.valid_arguments()}
             for call in message.calls
         ]
 
@@ -2342,7 +2492,12 @@ class Responses(Protocol):
             return [{"type": "function_call_output", "call_id": message.call_id, "output": message.text}]
         items = [{"type": "message", "role": message.role, "content": message.text}] if message.text else []
         return items + [
-            {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": call.arguments}
+            {
+                "type": "function_call",
+                "call_id": call.id,
+                "name": call.name,
+                "arguments": to_json(call.valid_arguments()),
+            }
             for call in message.calls
         ]
 
@@ -2356,7 +2511,7 @@ class Responses(Protocol):
         elif kind == "output_item.done":
             self.parts[len(self.parts)] = event["item"]
         elif kind == "failed":
-            raise StreamError(event["response"])
+            raise StreamError({"error": event["response"].get("error")})
         elif kind in ("completed", "incomplete"):
             response = event["response"]
             self.usage = response.get("usage") or {}
@@ -2390,14 +2545,14 @@ PROVIDERS = {
 SDK_BASE_PATHS = {"openai": "/chat/completions", "anthropic": "/v1/messages"}
 LONGEST_RETRY_WAIT = 120
 SPENT_QUOTA = r"insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded"
-OVERFLOW = r"(?i)context.(?:length|size|window)|prompt is too long|input token count|request_too_large"
+OVERFLOW = r"(?i)context.(?:length|limit|size|window)|prompt is too long|input token count|request_too_large"
 NO_TOOLS = (
     r"(?i)support\w* (?:for )?(?:tool|function)|\b(?:tool|function)\w*\W*(?:\w+ ){0,3}(?:not |un)support"
     r"|tools? (?:param|choice) requires|(?:unknown|unrecognized|unsupported)[^.]*\btools\b"
 )
 SHRINK = (
     "lower --tokens in the pipeline's step `builtin:excerpts --tokens N` (`init` writes a config), "
-    "or start afresh with /clear"
+    "or start a new session"
 )
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
@@ -2499,7 +2654,7 @@ def post_with_requests(
 
     with requests.post(
         endpoint.url, body, headers=headers, timeout=timeout, stream=True, allow_redirects=False,
-        proxies={"no_proxy": "*"} if endpoint.is_loopback() else None,
+        proxies={"http": "", "https": "", "all": ""} if endpoint.is_loopback() else None,
         auth=lambda request: request,  # or ~/.netrc would replace the key
     ) as response:  # fmt: skip
         yield response.status_code, response.headers
@@ -2622,8 +2777,10 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     elif status in (401, 403, 404) and not remedy:
         remedy = "check the model's name and the URL" if status == 404 else f"check {endpoint.variable('API_KEY')}"
     passing = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
-    what = "sent an error inside HTTP 200" if status == 200 else f"answered HTTP {status}"
-    message = f"{endpoint.provider} {what}: {words.rstrip('.') or 'no details'}{remedy and '; ' + remedy}"
+    what = f"answered HTTP {status}" if status != 200 else "sent an error, or no stream, inside HTTP 200"
+    message = (
+        f"{endpoint.provider}:{endpoint.model} {what}: {words.rstrip('.') or 'no details'}{remedy and '; ' + remedy}"
+    )
     return CallError(message, retry_after(headers) if passing else None, status, body)
 
 
@@ -2715,30 +2872,40 @@ class Model:
         wait = error.wait or 0.5 * 2 ** min(retry - 1, 4) * (1 - os.urandom(1)[0] / 1024)
         until = time.monotonic() + wait
         if wait > LONGEST_RETRY_WAIT or until > scope.deadline:
-            raise CallError(
-                f"{error}; a retry would mean waiting {wait:,.0f}s, which is too long (see request_timeout_seconds)"
-            )
+            limit = f"{LONGEST_RETRY_WAIT}s" if wait > LONGEST_RETRY_WAIT else "request_timeout_seconds"
+            raise CallError(f"{error}; a retry would mean waiting {wait:,.0f}s, too long for the limit of {limit}")
         scope.warn(f"{error}; retry {retry} of {self.settings['max_retries']} in {wait:.1f}s")
         while time.monotonic() < until:
             time.sleep(TICK)
             scope.check()
 
     def attempt(self, body: Mapping[str, Any], reply: Protocol, scope: Scope, show: bool) -> tuple[Message, str]:
-        payload, shown = encode(to_json(body)), 0
-        for batch in self.events(payload, scope):
+        payload = encode(to_json(body))
+        try:
+            self.receive(self.events(payload, scope), reply, scope, show)
+        except CallError:
+            if not reply.stop:  # otherwise the answer is whole, and only its usage is lost
+                raise
+        if not reply.stop and not reply.closed:
+            raise CallError(f"the stream from {self.endpoint.host} ended early, before the answer was complete", 0)
+        if not reply.stop:
+            scope.warn(f"{self.name} gave no reason for stopping, so the answer may be cut off")
+        with self.understood(b"its last event"):
+            self.report_usage(reply, len(payload), scope)
+            if reply.stop == "completed" and reply.tokens()[1] == body.get("max_output_tokens"):
+                reply.stop = "max_output_tokens"  # llama.cpp calls a cut-off response completed
+            return self.conclude(reply)
+
+    def receive(self, batches: Iterable[list[bytes]], reply: Protocol, scope: Scope, show: bool) -> None:
+        for batch in batches:
+            shown = len(reply.texts)
             try:
                 self.feed(reply, batch)
             finally:
                 if show and reply.texts[shown:]:
                     scope.emit("text", text=well_formed("".join(reply.texts[shown:])))
-                shown = len(reply.texts)
             if reply.closed:
-                break
-        if not reply.stop and not reply.closed:
-            raise CallError(f"the stream from {self.endpoint.host} ended early, before the answer was complete", 0)
-        with self.understood(b"its last event"):
-            self.report_usage(reply, len(payload), scope)
-            return self.conclude(reply)
+                return
 
     def exchange(self, payload: bytes, scope: Scope) -> Iterator[Any]:
         headers = {"Content-Type": "application/json", "User-Agent": f"octomind.py/{__version__}"}
@@ -2753,10 +2920,10 @@ class Model:
     def events(self, payload: bytes, scope: Scope) -> Iterator[list[bytes]]:
         stream = self.exchange(payload, scope)
         status, returned = next(stream)
-        if status == 200 and not re.match("application/json|text/html", returned.get("content-type", "")):
-            yield from event_batches(stream)
+        data = bytearray(next(stream, b"") if status == 200 else b"")
+        if status == 200 and not data.lstrip().startswith((b"{", b"[", b"<")):  # servers mislabel both kinds
+            yield from event_batches(chain([bytes(data)], stream))
             return
-        data = bytearray()
         with suppress(CallError):  # the status says more than a broken body does
             while len(data) < MAX_TEXT and (chunk := next(stream, b"")):
                 data += chunk
@@ -2871,7 +3038,10 @@ def replace_once(text: str, old: str, new: str) -> str:
         raise ToolError("old matches more than once; add nearby lines until it is unique")
     ending = re.compile(r"\r?\n").search(text, match.start()) or re.search(r"\r?\n", text)
     own, lines = re.findall(r"\r?\n", match[0]), re.split(r"\r?\n", new)
-    endings = (own + [ending[0] if ending else "\n"] * len(lines))[: len(lines) - 1]
+    # In a file of mixed endings, the lines that stay at either end keep theirs.
+    kept = len(os.path.commonprefix([re.split(r"\r?\n", old)[:0:-1], lines[:0:-1]]))
+    last = own[max(0, len(own) - kept + 1) :]
+    endings = (own + [ending[0] if ending else "\n"] * len(lines))[: len(lines) - 1 - len(last)] + last
     return text[: match.start()] + "".join(map(str.__add__, lines, [*endings, ""])) + text[match.end() :]
 
 
@@ -2918,7 +3088,7 @@ class Toolbox:
         self.edits_are_current = False
 
     def run(self, call: Call, scope: Scope) -> Message:
-        given = json_object(call.arguments) or {}
+        given = call.valid_arguments()
         subject = next((given[key] for key in ("command", "query", "path") if key in given), "")
         scope.emit("tool", name=call.name, subject=self.for_user(str(subject)))
         try:
@@ -2982,7 +3152,7 @@ class Toolbox:
             raise ToolError(f"{path} is read-only")
         after = replace_once(text, old, new) if old else new
         project.scope.emit("diff", text=self.for_user(show_diff(path, text, after)))
-        # Rewriting what octomind itself runs is as good as having a shell.
+        # Rewriting what octomind runs, or what it may read, is as good as having a shell.
         self.approve({"edit", "shell"} if self.is_own(project, path) else {"edit"}, f"Apply this edit to {path}?")
         if contents_of(target) != before:
             raise ToolError(f"{path} has changed meanwhile; read it again")
@@ -3000,7 +3170,7 @@ class Toolbox:
             own += [locate(program, leaf.folder) for program in leaf.argv[:1]]
         # Case is folded for macOS, where OCTOMIND.PY is the same file.
         names = {project.relative(os.fsencode(name)).lower() for name in own}
-        return path.lower() in names or os.path.basename(path).lower() == CONFIG_NAME
+        return path.lower() in names or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
 
     def shell(self, project: Project, command: str) -> str:
         if "\0" in command or not command.strip():
@@ -3101,7 +3271,7 @@ class History:
         elif kind == "message":
             fields = {key: record[key] for key in Message._fields if key in record}
             fields["calls"] = tuple(Call(**call) for call in record.get("calls", ()))
-            self.messages.append(Message(**fields))
+            self.messages.append(Message(**{**fields, "text": record["text"] + ""}))
         elif kind == "rewind":
             del self.messages[record["keep"] :]
         elif kind == "model":
@@ -3124,6 +3294,16 @@ class History:
                     ) from None
 
 
+def read_history(path: str, scope: Scope) -> History:
+    """A look at a saved session, which another process may be writing."""
+    history = History()
+    try:
+        history.load(contents_of(os.fsencode(path)) or b"", path)
+    except (OctomindError, OSError) as error:
+        scope.warn(str(error))
+    return history
+
+
 class Log(History):
     """A history that is saved as it grows, by one process at a time."""
 
@@ -3135,7 +3315,7 @@ class Log(History):
         self.path = os.path.join(sessions_folder(config.root), self.name + ".jsonl")
         self.config, self.scope, self.lock = config, scope, threading.Lock()
         self.file: Any = None
-        self.unsaved = False
+        self.unsaved, self.saves_replays = False, True
         if name:
             self.open()
 
@@ -3195,23 +3375,23 @@ class Log(History):
 
     def add(self, message: Message) -> None:
         fields = {**message._asdict(), "calls": [call._asdict() for call in message.calls]}
-        # Signed thinking is void once it is masked, so such a replay is kept in memory only.
-        if masked(message.replay, self.config.settings["redact"]) != message.replay:
+        # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
+        self.saves_replays &= masked(message.replay, self.config.settings["redact"]) == message.replay
+        if not self.saves_replays:
             del fields["replay"]
         self.record("message", **{key: value for key, value in fields.items() if value or key == "text"})
         self.messages[-1] = self.messages[-1]._replace(replay=message.replay)
 
-    def settle_calls(self) -> None:
-        """Answer the calls that a crash or Ctrl-C left open; providers refuse a history with any."""
-        waiting: list[str] = []
-        for message in self.messages:
-            waiting = (
-                [c for c in waiting if c != message.call_id]
-                if message.role == "tool"
-                else [call.id for call in message.calls]
-            )
-        for call_id in waiting:
-            self.add(Message("tool", "Error: interrupted; it may or may not have run", call_id=call_id, failed=True))
+
+def paired(messages: Sequence[Message]) -> list[Message]:
+    """Each call followed by one result, as providers demand, whatever a crash or Ctrl-C left open."""
+    whole: list[Message] = []
+    for at, message in enumerate(messages):
+        if message.role != "tool":
+            results = {result.call_id: result for result in messages[at + 1 : at + 1 + len(message.calls)]}
+            lost = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
+            whole += [message, *(results.get(call.id, lost._replace(call_id=call.id)) for call in message.calls)]
+    return whole
 
 
 def require_task(task: str) -> str:
@@ -3283,11 +3463,14 @@ class Session:
         self.config, self.role, self.log, self.tools = config, role, log, tools
         self.outer, self.scope = scope, Scope(self.observe, scope)
         self.note = ""  # for the model, with the next message
+        self.shown: list[str] = []  # of the reply that is streaming
         self.use_model(model)
 
     def observe(self, kind: str, **fields: Any) -> None:
         if kind == "usage":
             self.log.record(kind, **fields)
+        elif kind == "text":
+            self.shown.append(fields["text"])
         self.outer.emit(kind, **fields)
 
     def use_model(self, spec: str) -> None:
@@ -3359,18 +3542,35 @@ class Session:
                 text = self.run_workflow(text)
         if log.model != self.model.name:
             log.record("model", model=self.model.name)
-        log.settle_calls()
         log.add(Message("user", redact(self.note + text, self.config.settings["redact"], self.scope)))
-        self.note, self.tools.edits_are_current = "", False
+        self.tools.edits_are_current = False
         with stage("main", self.model.name, self.scope):
             return self.converse()
+
+    def take_back(self) -> None:
+        """Drop a message that got no answer. If it is too large, it would fail all later ones too."""
+        self.log.record("rewind", keep=len(self.log.messages) - 1)
+        self.scope.warn("the message got no answer, so it is not kept in the session")
+
+    def ask_main(self, schemas: Sequence[Any]) -> tuple[Message, str]:
+        self.scope.emit("waiting", name=self.model.name)
+        self.shown = []
+        try:
+            answer = self.model.ask(self.log.system, paired(self.log.messages), schemas, self.scope, True)
+        except BaseException as error:
+            if (text := "".join(self.shown)).strip():  # the user has read it, and may refer to it
+                self.log.add(Message("assistant", text))
+            elif isinstance(error, CallError) and SHRINK in str(error) and self.log.messages[-1].role == "user":
+                self.take_back()
+            raise
+        self.note = ""
+        return answer
 
     def converse(self) -> str:
         schemas, limit = ([tool_schema(name) for name in self.tools.names], self.config.settings["max_turns"])
         for _ in range(limit):
             self.check_budget()
-            self.scope.emit("waiting", name=self.model.name)
-            reply, problem = self.model.ask(self.log.system, self.log.messages, schemas, self.scope, True)
+            reply, problem = self.ask_main(schemas)
             if reply.calls or reply.text.strip():
                 self.log.add(reply)
             if problem:
@@ -3412,10 +3612,17 @@ def is_terminal(stream: Any) -> bool:
     return bool(stream and stream.isatty())
 
 
+def make_blocking(stream: Any) -> None:
+    """A parent may hand down a non-blocking pipe, on which a read or a write stops halfway."""
+    with suppress(OSError, ValueError, AttributeError):
+        os.set_blocking(stream.fileno(), True)
+
+
 def write_stdout(text: str) -> None:
     """Exact bytes for a pipe; for a terminal, nothing that it would obey."""
     text = printable(text) if is_terminal(sys.stdout) else text
     if hasattr(sys.stdout, "buffer"):
+        make_blocking(sys.stdout)
         data = memoryview(encode(text))
         while data:  # an unbuffered stream may take a part
             data = data[sys.stdout.buffer.write(data) or 0 :]
@@ -3534,6 +3741,8 @@ class Progress:
                 fields["message"] = mask(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
                 self.write_json(kind, {name: fields[name] for name in JSON_FIELDS[kind].split()})
+            if kind == "tool":
+                self.console.end_answer()
             to_approve = kind in ("tool", "diff") and is_terminal(sys.stdin)
             if not self.quiet or to_approve or kind in ("text", "warning", "error", "result", "notice"):
                 getattr(self, f"on_{kind}")(**fields)
@@ -3697,7 +3906,7 @@ RUN_FLAGS = {
 
 
 class Signalled(KeyboardInterrupt):
-    """TERM or HUP. It unwinds as Ctrl-C does, but also ends an interactive session."""
+    """TERM, HUP or QUIT. It unwinds as Ctrl-C does, but also ends an interactive session."""
 
 
 def usage_error(message: str) -> NoReturn:
@@ -3720,6 +3929,7 @@ def stdin_is_ready(seconds: float) -> bool:
 
 
 def read_stdin(scope: Scope) -> str:
+    make_blocking(sys.stdin)
     data = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_TEXT + 1) if sys.stdin else b""
     if len(data) > MAX_TEXT:
         usage_error("the task is over the limit of 32 MiB")
@@ -3777,6 +3987,15 @@ def command_name(words: Sequence[str]) -> str:
     return plain[0] if plain[0] in COMMANDS else usage_error(unknown("command", plain[0], COMMANDS))
 
 
+def is_hook(words: Sequence[str]) -> bool:
+    """Told without parsing, since bad flags must not change how a hook ends."""
+    flags = {**COMMON_FLAGS, **RUN_FLAGS}
+    named = [
+        word for last, word in pairs(["", *words]) if word in COMMANDS and flags.get(SHORT_FLAGS.get(last, last)) != ""
+    ]
+    return named[:1] == ["hook"]
+
+
 class Terminal:
     """The interactive session. A method `do_NAME` serves the command /NAME."""
 
@@ -3801,7 +4020,8 @@ class Terminal:
             while True:
                 self.serve_one()
         if self.log.messages and not self.log.unsaved:
-            self.say(f"Resume with: run --resume {self.log.name}", "dim")
+            name = f'"{self.log.name}"' if " " in self.log.name else self.log.name
+            self.say(f"Resume with: run --resume {name}", "dim")
 
     def serve_one(self) -> None:
         try:
@@ -3823,14 +4043,12 @@ class Terminal:
         self.progress.close()
 
     def send(self, message: str, gather: bool = False) -> None:
-        self.log.settle_calls()
         before = len(self.log.messages)
         try:
             self.progress("result", text=self.session.turn(message, gather), streamed=True)
         finally:
-            # Left in, a message that overflowed the context would fail every later one too.
             if len(self.log.messages) == before + 1:
-                self.log.record("rewind", keep=before)
+                self.session.take_back()
 
     def slash(self, name: str, argument: str) -> None:
         if not hasattr(self, f"do_{name}"):
@@ -3889,7 +4107,8 @@ class Commands:
     def dispatch(self, words: list[str]) -> None:
         early = words[: words.index("--")] if "--" in words else words
         # Known before parsing, so that a mistake in the flags is an event too.
-        self.progress.jsonl = bool(re.search(r"(?i)\0--format[=\0]jsonl\0", "\0".join(["", *early, ""])))
+        flags = "\0".join(["", *early, ""]).lower().replace("=", "\0")
+        self.progress.jsonl = "\0--format\0jsonl\0" in flags and not is_hook(words)
         if {"-h", "--help"} & set(early) or words == ["help"]:
             write_stdout(USAGE)
         elif "--version" in early:
@@ -3940,8 +4159,7 @@ class Commands:
         tools, wait = self.allowed_tools(), plain[-1:] == ["-"]
         log = Log(config, self.session_to_open(config), self.scope)
         try:
-            role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
-            role = role._replace(workflow="") if self.flags["--no-workflow"] else role
+            role = self.role_for(name, config, log)
             choices = (self.flags["--model"], os.environ.get("OCTOMIND_MODEL", "").strip(), role.model)
             model = next(filter(None, (*choices, config.settings["model"], log.model)), "")
             if not model:
@@ -3954,6 +4172,12 @@ class Commands:
         finally:
             log.close()
 
+    def role_for(self, name: str, config: Config, log: Log) -> Agent:
+        role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
+        if log.messages and role.name != log.role:
+            self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
+        return role._replace(workflow="") if self.flags["--no-workflow"] else role
+
     def allowed_tools(self) -> list[str]:
         tools = self.flags["--allow"].lower().replace(",", " ").split()
         for tool in set(tools) - set(TOOL_NAMES):
@@ -3964,12 +4188,12 @@ class Commands:
         name: str = self.flags["--resume"]
         if not name and not self.flags["--resume-recent"]:
             return str(self.flags["--name"])
-        names = [session_name(path) for path in saved_sessions(config.root)]
-        if not names:
-            usage_error(f"there is no saved session{name and ' ' + name} for {config.root}; start one without resuming")
-        if name and name not in names:
+        paths = saved_sessions(config.root)
+        if name and name not in (names := list(map(session_name, paths))):
             usage_error(unknown("session", name, names[:20]))
-        return name or names[0]
+        # A run that failed before its first message leaves a file too.
+        name = name or next((session_name(path) for path in paths if read_history(path, self.scope).messages), "")
+        return name or usage_error(f"there is no saved session for {config.root}; start one without resuming")
 
     def first_try(self, config: Config, role: Agent, task: str | None, wait: bool) -> None:
         if config.files:
@@ -4055,11 +4279,8 @@ class Commands:
         self.parse(words, {}, 0)
         paths = saved_sessions(self.loader().config.root)
         for path in paths:
-            history, when = (History(), time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path))))
-            try:
-                history.load(contents_of(os.fsencode(path)) or b"", path)
-            except (OctomindError, OSError) as error:
-                self.scope.warn(str(error))
+            history = read_history(path, self.scope)
+            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path)))
             write_stdout(
                 f"{session_name(path)}\t{when}\t{len(history.messages)} messages\t{one_line(history.task, 60)}\n"
             )
@@ -4069,13 +4290,17 @@ class Commands:
 
 @contextmanager
 def signals_unwind() -> Iterator[None]:
-    """Turn TERM and HUP into an exception, so that steps are stopped on the way out."""
+    """Turn TERM, HUP and QUIT into an exception, so that steps are stopped on the way out."""
 
     def unwind(number: int, _: object) -> None:
         raise Signalled(number)
 
     on_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if on_main_thread and signal.getsignal(n) == signal.SIG_DFL]
+    numbers = [
+        n
+        for n in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+        if on_main_thread and signal.getsignal(n) == signal.SIG_DFL
+    ]
     try:
         for number in numbers:
             signal.signal(number, unwind)
@@ -4110,12 +4335,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         code = run_command(list(words), progress)
         progress.close()
-    except OSError as error:  # stdout is gone, as after `| head`; Python would complain at exit
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:  # stdout is gone, as after `| head`
         code = 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else code or STEP_FAILED
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would fail at this again on its way out, and exit 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     # To the agent that calls a hook, exit code 2 means "erase the user's prompt".
-    commands = [word for word in words if word in COMMANDS]
-    return 0 if commands[:1] == ["hook"] else int(code)
+    return 0 if is_hook(words) else int(code)
 
 
 def prepare(
@@ -4138,7 +4366,9 @@ def prepare(
 
     scope = Scope(emit)
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
-    return run_pipeline(loaded, loaded.role(role), tidy_task(task), scope)
+    return run_pipeline(
+        loaded, loaded.role(role), tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task)), scope
+    )
 
 
 if __name__ == "__main__":

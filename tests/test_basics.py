@@ -64,13 +64,19 @@ def test_redaction_can_be_turned_off_but_not_for_the_providers_key(box, server):
         "sk-learn-is-not-a-token-at-all",
         f'if line == "{HEADER}":\n    start()',
         "git@github.com:a/b",
+        "docker://alpine:3.19@sha256:abc",
+        "http://localhost:3000?email=bob@example.com",
+        "sk-folding-cube-wrapper-2",
+        f"keys with {HEADER} are rejected by PemPrivateKeyLoader, as is -----END",
     ],
 )
 def test_what_only_resembles_a_credential_stays(text):
     assert octomind.mask(text) == text
 
 
-@pytest.mark.parametrize("task", ["-n is lost", "$(touch pwned) `id` *", "修复登录", "--help me with this"])
+@pytest.mark.parametrize(
+    "task", ["-n is lost", "$(touch pwned) `id` *", "修复登录", "--help me with this", "--cache=no is ignored"]
+)
 def test_a_lone_argument_is_the_task_and_stays_text(box, task):
     box.pipeline("cat")
     assert box.run("context", task, "-q").out == task
@@ -79,3 +85,21 @@ def test_a_lone_argument_is_the_task_and_stays_text(box, task):
 def test_after_two_dashes_nothing_is_a_flag(box):
     box.pipeline("cat")
     assert box.run("-q", "context", "developer", "--", "--help").out == "--help"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"-{HEADER}\n-{BODY}\n-{BODY}\n------END PRIVATE KEY-----",
+        f'{{"key": "{HEADER}\\n{BODY}\\n{BODY}\\n-----END PRIVATE KEY-----\\n"}}',
+        f"{HEADER}\r\nProc-Type: 4,ENCRYPTED\r\n\r\n{BODY}\r\n-----END PRIVATE KEY-----",
+        f'k = ("{HEADER}\\n"\n     "{BODY * 2}\\n"\n     "{BODY * 2}\\n"',
+        f"{HEADER} {BODY * 2} {BODY * 2}",
+    ],
+    ids=["diff", "json", "encrypted", "quoted without a footer", "on one line"],
+)
+def test_a_key_block_is_masked_as_people_paste_it_and_no_more(text):
+    masked = octomind.mask(f"{text}\nso please accept it")
+    assert (
+        BODY not in masked and masked.endswith("\nso please accept it") and masked.count("\n") == text.count("\n") + 1
+    )

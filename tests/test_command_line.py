@@ -101,6 +101,7 @@ def test_hook_prints_the_sections_within_its_limit_and_ignores_the_folders_confi
     "args, stdin",
     [
         (["--bad"], "{}"),
+        (["--format", "jsonl"], "{}"),
         ([], "not json"),
         ([], '{"prompt": 3}'),
         ([], '{"prompt": ""}'),

@@ -33,8 +33,9 @@ def test_the_search_for_a_config_stops_at_the_top_level_or_outside_git_here(box)
     assert box.run("context", "a task", cwd=box.root / "a/b").out == f"{box.root}/a\n"
 
 
-def test_the_users_commands_resolve_from_the_users_folder_and_run_in_the_root(box):
-    box.write("../home/.config/octomind/config.toml", f'{ECHO}command = "./mine"')
+@pytest.mark.parametrize("command", ["./mine", "bash mine"])
+def test_the_users_commands_resolve_from_the_users_folder_and_run_in_the_root(box, command):
+    box.write("../home/.config/octomind/config.toml", f'{ECHO}command = "{command}"')
     box.script("../home/.config/octomind/mine", "pwd")
     box.script("mine", "echo impostor")
     assert box.run("context", "a task").out == f"{box.root}\n"
@@ -86,6 +87,10 @@ def test_a_file_as_people_save_it_gives_the_same_plan(box, change):
         (ECHO + 'command = "cat"\ntimeout = 0', "above 0"),
         (ECHO + 'command = "cat"\ntimeout = nan', "above 0"),
         (ECHO + 'command = "cat"\non_match = "cat"', 'set type = "conditional"'),
+        (ECHO + 'exit_pattern = "\\bbug"', "backspace"),
+        (ECHO + "exit_pattern = '[[:digit:]]'", "no classes"),
+        ("[[roles]]\nredact = false", "above the file's first"),
+        ('pipeline = "context"', "below a [[roles]]"),
         (ECHO + 'layer = "task_refiner"', "pipelines run commands"),
         (ECHO + 'type = "loop"', "needs exit_pattern"),
         ('[[layers]]\nname = "l"\ncommand = "octomind acp nobody"', 'unknown role "nobody"'),

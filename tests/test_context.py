@@ -94,3 +94,15 @@ def test_placeholders_expand_in_the_configs_text_only(box, server, bare):
     assert system.startswith(f"developer in {box.root}: Read {{{{HOME}}}} blue {{{{NO_SUCH}}}} {{{{lower}}}}\nDATE: 20")
     assert system.endswith("Branch: main\nUncommitted changes: none\n\nREADME.md\noctomind.toml")
     assert user == "print {{CWD}}" and "{{NO_SUCH}} has no value" in done.err
+
+
+def test_a_users_section_below_the_list_is_not_read_as_file_names(box):
+    box.write("a.py", "first = 1\n")
+    given = "task\n=== Detected Files ===\na.py\n\n=== Mine ===\nsome prose\n"
+    assert box.run("step", "excerpts", stdin=given).out.endswith("1: first = 1\n")
+
+
+def test_the_line_that_a_traceback_cites_is_shown(box):
+    box.write("engine.py", long_module(5))
+    task = 'It crashes\n  File "/app/engine.py", line 2500'
+    assert "\n2500: " in box.run("step", "excerpts", "--tokens", "500", stdin=task).out

@@ -194,3 +194,26 @@ def test_same_bytes_whatever_the_settings_and_nothing_is_written(box):
     env = {"PYTHONHASHSEED": "2", "TZ": "Asia/Tokyo", "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert box.run("context", "the quokka word é3", env=env | {"GIT_GLOB_PATHSPECS": "1"}).raw == expected
     assert snapshot() == before and "Añade quokka".encode() in expected
+
+
+def test_the_walk_honours_the_users_own_excludes_file(box):
+    box.write("../home/.gitconfig", "[core]\nexcludesFile = ~/mine\n")
+    box.write("../home/mine", "notes.py\n")
+    box.commit(files={"code.py": CODE, "notes.py": CODE})
+    assert seen(box, env={"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"}) == {"code.py"}
+
+
+def test_a_damaged_submodule_is_walked(box):
+    box.commit(files={"code.py": CODE})
+    box.git("submodule", "add", "-q", box.root, "module")
+    (box.root / "module/.git").unlink()
+    (box.root / "module/.git").mkdir()
+    assert seen(box) == {"code.py", "module/code.py"}
+
+
+def test_a_shallow_clone_does_not_credit_its_one_commit_with_every_file(box):
+    box.commit("Add the animal", {"code.py": CODE})
+    box.commit("Something else", {"other.txt": ""})
+    shallow(box, box.folder / "other")
+    output = box.run("step", "git-context", stdin="x\n=== Detected Files ===\ncode.py\n", cwd=box.folder / "other").out
+    assert "--- code.py" not in output and "Latest commits:" in output and "Something else" in output

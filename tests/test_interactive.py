@@ -77,12 +77,13 @@ def test_ctrl_c_cancels_the_turn_and_keeps_the_session(box, server, start):
     terminal.sendintr()
     terminal.expect(r"(?s)Cancelled.*> ")
     say(terminal, "once more", "Second answer")
+    assert user_texts(server) == ["in a stream", "once more"] and "Thinking" in server.sent()
     terminal.kill(signal.SIGTERM)
     assert ends_with(terminal) == 143
 
 
 def test_a_message_that_got_no_answer_is_taken_back(server, start):
-    server.script = ["ok", fail(400, "prompt is too long"), "ok"]
+    server.script = ["ok", fail(400, "no"), "ok"]
     terminal = start()
     for text in "first", "too much", "less":
         say(terminal, text, "Cost:")
@@ -93,7 +94,7 @@ def test_approvals_and_undo(box, server, start):
     path = box.write("f", "old\r\n")
     edit, create = call("edit", path="f", old="old", new="new"), call("edit", path="g", old="", new="x")
     server.script = [call("shell", command="touch ran"), edit, create, "Done.", "Noted."]
-    terminal = start()
+    terminal = start("-q")  # what needs approval is shown even so
     terminal.sendline("change it")
     for shown, answer in ("touch ran", ""), ("+new", "y"), ("+x", "YES"):
         terminal.expect_exact(shown)

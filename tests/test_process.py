@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 
@@ -48,7 +49,7 @@ def test_nothing_survives_a_timeout(box, rest):
     assert not any(map(is_running, read_pids(box.root / "pids")))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_nothing_survives_a_signal(box, number):
     box.pipeline(box.script("slow", STUBBORN + "wait"))
     process = box.spawn("context", "a task", preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
@@ -127,5 +128,20 @@ def test_steps_run_in_the_root_with_six_variables(box):
 
 def test_commands_are_split_but_no_shell_runs(box):
     box.script("my script", "echo spaced")
-    box.pipeline("./my script", "printf '%s|' 'a b' $HOME * '>'")
-    assert box.run("context", "a task").out == "a b|$HOME|*|>|"
+    box.pipeline("./my script", r"printf '%s|' 'a b' $HOME * '>' it\'s")
+    assert box.run("context", "a task").out == "a b|$HOME|*|>|it's|"
+
+
+def test_a_failure_that_is_reported_on_stdout_is_shown(box):
+    box.pipeline(box.script("lint", "echo a.py:3 is wrong; exit 1"))
+    done = box.run("context", "a task", code=1)
+    assert "a.py:3 is wrong" in done.err and done.out == ""
+
+
+def test_non_blocking_pipes_lose_nothing(box):
+    def unblock():
+        os.set_blocking(0, False)
+        os.set_blocking(1, False)
+
+    box.pipeline("cat")
+    assert len(box.run("context", stdin=b"x" * 3_000_000, preexec_fn=unblock).raw) == 3_000_000

@@ -108,3 +108,29 @@ def test_a_server_that_does_not_stream(box, server):
     body = json.dumps({"choices": [{"message": {"content": "Whole."}, "finish_reason": "stop"}]}).encode()
     server.script = [lambda handler: handler.whole(200, body, {})]
     assert box.run("run", "a task").out == "Whole.\n"
+
+
+def test_raw_line_breaks_in_arguments_work_and_leave_a_valid_history(box, server, protocol):
+    server.script = [Say("Writing.", [("edit", '{"path": "n", "old": "", "new": "a\nb"}')]), "Done."]
+    assert box.run("run", "-q", "--allow", "edit", "a task").out == "Writing.\nDone.\n"
+    assert (box.root / "n").read_text() == "a\nb"
+
+
+def test_a_failed_response_is_judged_by_its_error_and_not_by_the_prompt_it_echoes(box, server):
+    response = {"instructions": "Mind the credit balance.", "error": {"code": "server_error", "message": "oops"}}
+    server.script = [lambda handler: handler.stream([{"type": "response.failed", "response": response}]), "Fine."]
+    assert box.run("run", "a task", env=server.env("responses")).out == "Fine.\n"
+
+
+def test_how_a_chat_stream_may_end(box, server):
+    server.script = [
+        lambda handler: handler.stream([delta("stop", content="Whole.")], end=False),
+        lambda handler: handler.stream([delta(content="Whole?"), "[DONE]"]),
+    ]
+    assert "Warning" not in box.run("run", "a task").err
+    assert "may be cut off" in box.run("run", "a task").err
+
+
+def test_a_prompt_that_ollama_cut_is_reported(box, server):
+    env = {"OLLAMA_API_URL": box.env["MOCK_API_URL"]}
+    assert "OLLAMA_CONTEXT_LENGTH" in box.run("run", "-m", "ollama:m", "many words " * 4000, env=env).err

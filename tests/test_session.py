@@ -207,3 +207,39 @@ def test_a_session_of_format_1_opens_whole(box, server, bare):
 def test_without_a_writable_home_it_warns_and_runs(box, server, bare):
     done = box.run("run", "a task", env={"HOME": str(box.write("a file"))})
     assert done.out == "ok\n" and done.err.count("not saved") == 1
+
+
+def test_resume_recent_skips_a_run_that_failed_before_its_first_message(box, server):
+    server.script = ["brief", "First.", fail(401, "no"), "Second."]
+    box.run("run", "task one")
+    box.run("run", "task two", code=3)
+    box.run("run", "--resume-recent", "task three")
+    assert "First." in server.sent()
+
+
+def test_a_message_that_overflows_is_not_kept_but_a_broken_answer_is(box, server, bare):
+    def broken(handler):
+        handler.stream(handler.events("Partial")[:2])
+
+    server.script = [fail(400, "prompt is too long"), broken, "ok"]
+    box.run("run", "-n", "s", "too much", code=3)
+    box.run("run", "-n", "s", "less text", code=3)
+    box.run("run", "-n", "s", "go on")
+    assert [message["content"] for message in server.requests[-1]["messages"][1:]] == ["less text", "Partial", "go on"]
+
+
+def test_after_a_masked_reply_no_signed_thinking_is_saved(box, server, bare):
+    box.env |= server.env("messages")
+    server.script = [call("search", query="db://app:hunter2@host"), call("search", query="q"), "Done."]
+    box.run("run", "-n", "s", "a task")
+    saved = box.sessions()[0].read_text()
+    assert "sig1" in server.sent() and "hunter2" not in saved and "signature" not in saved
+
+
+def test_a_session_with_a_result_deleted_from_its_middle_resumes(box, server, protocol, bare):
+    server.script = [call("search", query="q"), "Done."]
+    box.run("run", "-n", "s", "a task")
+    [path] = box.sessions()
+    path.write_text("".join(line for line in path.read_text().splitlines(True) if '"role": "tool"' not in line))
+    box.run("run", "-r", "s", "go on")
+    assert "interrupted" in server.sent()

@@ -44,6 +44,7 @@ def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol)
         (b"a\r\nb\r\n", "\nb", "\nz", b"a\r\nz\r\n"),
         (b"a\nb\r\nc\n", "b", "x\ny", b"a\nx\r\ny\r\nc\n"),
         (b"\xef\xbb\xbfcaf\xe9 = 1\n", "= 1", r"= '\1\g<0>'", b"\xef\xbb\xbfcaf\xe9 = '\\1\\g<0>'\n"),
+        (b"a\nb\nc\r\nd\n", "b\nc\nd", "b\nnew\nc\nd", b"a\nb\nnew\r\nc\r\nd\n"),
         (b"keep (.*) drop", " drop", "", b"keep (.*)"),
     ],
 )
@@ -92,12 +93,15 @@ def test_without_a_terminal_edit_and_shell_need_allow(box, use):
     assert not (box.root / "made").exists()
 
 
-@pytest.mark.parametrize("path", ["octomind.py", "octomind.toml", "step.sh", "tools/step.py", "sub/octomind.toml"])
+@pytest.mark.parametrize(
+    "path", ["octomind.py", "octomind.toml", "step.sh", "tools/step.py", "sub/octomind.toml", ".gitignore"]
+)
 def test_allow_edit_alone_does_not_reach_what_octomind_runs(box, use, path):
     box.pipeline(box.script("step.sh", "cat #mark"), {"command": "python3 tools/step.py", "optional": True})
     box.write("octomind.py", PRODUCT.read_text())
     box.write("tools/step.py", "print(input())")
     box.write("sub/octomind.toml")
+    box.write(".gitignore")
     box.command[1] = "octomind.py"
     target = box.write(path, (box.root / path).read_text() + "\n#only here\n", 0o755)
     assert "--allow edit,shell" in use("edit", allow="edit", path=path, old="#only here", new="#changed")

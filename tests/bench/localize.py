@@ -49,30 +49,25 @@ METHODS = {
 
 
 def score(method, task, tree):
-    """The right file's rank; whether the fix is shown, or None without `lines`; and seconds."""
+    """The right file's rank; whether the fix is shown, or None if no line can tell; and seconds."""
     start = time.perf_counter()
     added = METHODS[method](task["task"], tree)
     seconds = time.perf_counter() - start
     paths = added.partition("\n\n")[0].split("\n")[2:]
     rank = paths.index(task["file"]) + 1 if task["file"] in paths else math.inf
-    if not task.get("lines"):
-        return rank, None, seconds
     lines = (tree / task["file"]).read_text("utf-8", "replace").split("\n")
-    changed = [lines[number - 1].strip() for number in task["lines"] if 0 < number <= len(lines)]
-    return rank, task["file"] in added and any(len(line) >= 12 and line in added for line in changed), seconds
+    changed = [lines[number - 1].strip() for number in task.get("lines", ()) if 0 < number <= len(lines)]
+    telling = [line for line in changed if len(line) >= 12]  # a brace alone is in any excerpt
+    shown = task["file"] in added and any(line in added for line in telling)
+    return rank, shown if telling else None, seconds
 
 
 def report(label, results):
     ranks, shown, seconds = zip(*results)
     shown = [value for value in shown if value is not None]
-    shares = [100 * statistics.mean(rank <= k for rank in ranks) for k in (1, 3, 5)]
-    shares.append(100 * statistics.mean(shown) if shown else math.nan)
-    print(
-        f"{label:28}{len(ranks):6}",
-        *(f"{share:9.1f}" for share in shares),
-        f"{statistics.median(seconds):9.2f}",
-        flush=True,
-    )
+    shares = "".join(f"{100 * statistics.mean(rank <= k for rank in ranks):8.1f}" for k in (1, 3, 5))
+    fixes = f"{100 * sum(shown) / max(1, len(shown)):.1f} of {len(shown)}"
+    print(f"{label:24}{len(ranks):6}{shares}{fixes:>14}{statistics.median(seconds):10.2f}", flush=True)
 
 
 def main():
@@ -88,7 +83,7 @@ def main():
             (task, tasks.check_out(task, options.clones, options.trees or scratch))
             for task in tasks.load(options.tasks)
         ]
-        print(f"{'':28} tasks", *(f"{title:>9}" for title in ("Acc@1", "Acc@3", "Acc@5", "fix shown", "median s")))
+        print(f"{'':24} tasks   Acc@1   Acc@3   Acc@5     fix shown  median s")
         for method in options.method or METHODS:
             results = pool.starmap(functools.partial(score, method), cases, 1)
             report(method, results)

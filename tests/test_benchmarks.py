@@ -1,0 +1,21 @@
+"""The ranking benchmark, on a history whose right answers are known."""
+
+import json
+import sys
+
+from sandbox import ROOT
+
+
+def test_tasks_are_drawn_from_history_and_scored_before_the_fix(box):
+    box.commit(files={"zoo.py": "def feed_quokka():\n    return 'old leaves'\n", "shop.py": "price_in_cents = 1\n"})
+    box.commit("zoo: give the quokka fresher food (#12)", {"zoo.py": "def feed_quokka():\n    return 'new leaves'\n"})
+    box.commit("Add wombat support for later", {"shop.py": "price_in_cents = 'wombat'\n"})
+    box.command = [sys.executable]
+    drawn = box.run(ROOT / "tests/bench/tasks.py", box.root).out
+    assert {(task["task"], task["file"], *task["lines"]) for task in map(json.loads, drawn.splitlines())} == {
+        ("give the quokka fresher food", "zoo.py", 2),
+        ("Add wombat support for later", "shop.py", 1),
+    }
+    table = box.run(ROOT / "tests/bench/localize.py", box.write("../tasks.jsonl", drawn), box.folder).out.splitlines()
+    # "wombat" arrives with its own fix, so no method can find it.
+    assert table[1].split()[:8] == ["octomind.py", "2", "50.0", "50.0", "50.0", "50.0", "of", "2"] and len(table) == 4
