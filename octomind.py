@@ -49,7 +49,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple, NoReturn
 
@@ -1292,6 +1292,8 @@ class Project:
         self.scope = scope
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)
+        self.untracked: set[str] = set()  # filled with `sizes`, which spares git a second walk
+        self.real_folders = {"": True}
 
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
@@ -1323,15 +1325,15 @@ class Project:
 
     def list_folder(self, folder: str) -> Iterator[tuple[str, int]]:
         try:
-            listed = self.git("ls-files", "-z", "--cached", "--others", "--exclude-standard", folder=folder)
-            if listed == "./\0":
+            listed = self.git("ls-files", "-zt", "--cached", "--others", "--exclude-standard", folder=folder)
+            if listed[2:] == "./\0":
                 raise Unreadable("a submodule's .git is damaged")
-            paths = [folder + path for path in dict.fromkeys(listed.split("\0")) if path]
+            paths = {folder + entry[2:]: entry[0] for entry in listed.split("\0")[:-1]}
         except Unreadable as error:
             if self.to_top or folder:
                 self.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
-            paths = list(self.walk(folder))
-        self.scope.check()
+            paths = dict.fromkeys(self.walk(folder), "")
+        self.untracked.update(path for path, tag in paths.items() if tag == "?")
         for path in paths:
             try:
                 status = os.lstat(self.full(path))
@@ -1384,10 +1386,6 @@ class Project:
             raise Unreadable("inside .git")
         return path
 
-    @cached_property
-    def real_folders(self) -> dict[str, bool]:
-        return {"": True}
-
     def is_real_folder(self, folder: str) -> bool:
         """Git still lists a tracked file after a link has replaced one of its folders."""
         if folder not in self.real_folders:
@@ -1400,7 +1398,7 @@ class Project:
         self.scope.check()
         if path not in self.sizes or not self.is_real_folder(path.rpartition("/")[0]):
             there = os.path.lexists(self.full(path))
-            raise Unreadable("ignored, or not a regular file" if there else "no such file")
+            raise Unreadable("ignored, secret, or not a regular file" if there else "no such file")
         if self.sizes[path] > limit:
             raise Unreadable(f"over {limit // MIB} MiB")
         try:
@@ -1449,32 +1447,35 @@ class Project:
 # What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
-    "title in text": 1.2,
-    "task in text": 0.8,
-    "task in path": 1.8,
-    "file named": 2.8,
+    "title in text": 0.3,
+    "task in text": 1.0,
+    "task in path": 1.9,
+    "file named": 2.0,
     "module or frame": 0.7,
-    "kind asked for": 0.3,
     # Measured for the shortlist.
-    "title in blocks": 1.5,
+    "title in blocks": 1.9,
     "task in a block": 1.6,
-    "task in names": 1.0,
-    "defines a name": 3.0,
-    "word pairs": 3.5,
-    "terms together": 0.8,
-    "commit subjects": 1.5,
-    "changed lately": 1.2,
+    "task in names": 0.5,
+    "code in names": 0.8,
+    "defines a name": 2.0,
+    "defines a method": 1.5,
+    "word pairs": 3.0,
+    "terms together": 0.9,
+    "commit subjects": 1.6,
+    "changed lately": 1.1,
+    "changed together": 0.7,
     # Set by rule, not fitted: source comes first unless the task asks for another kind.
+    "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
     "test": -5.0,
     "generated": -7.0,
 }
-SHORTLIST = 30
+SHORTLIST = 40
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
 BLOCK_LINES = 20
-# The first kind whose pattern fits a path. All else is source, so no language needs listing.
+# The first kind whose pattern fits a path's folder or its name. All else is source, so no language needs listing.
 KINDS = {
     "generated": r"/(?:vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist"
     r"|generated|site-packages|__snapshots__)/|(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py"
@@ -1568,6 +1569,7 @@ class Query(dict[bytes, tuple[str, ...]]):
         self.text = re.sub(ISSUE_TEMPLATE, "", task).strip() or task
         self.headline = self.text.partition("\n")[0]
         self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)
+        self.code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
         self.task = self.weigh(self.task_terms(self.text))
         self.outlines: dict[str, Outline] = {}
         starts = dict[str, list[str]]()
@@ -1594,10 +1596,9 @@ class Query(dict[bytes, tuple[str, ...]]):
 
     def weigh(self, terms: Sequence[str]) -> dict[str, float]:
         """A term weighs more for coming early, often, in the title, or written as code."""
-        code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
         first = {term: at for at, term in reversed(list(enumerate(terms)))}
         return {
-            term: (1 + math.log(n) + 1.5 * (term in self.title) + 0.5 * (term in code)) / (1 + first[term] / 80)
+            term: (1 + math.log(n) + 1.5 * (term in self.title) + 0.5 * (term in self.code)) / (1 + first[term] / 80)
             for term, n in Counter(terms).items()
         }
 
@@ -1731,9 +1732,15 @@ def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ..
     return tuple(path for path in paths if fits[path] == best)
 
 
-def kinds_of(paths: Sequence[str]) -> dict[str, str]:
-    tests = [(kind, re.compile(pattern).search) for kind, pattern in KINDS.items()]
-    return {path: next((kind for kind, fits in tests if fits("/" + path)), "source") for path in paths}
+def kinds_of(paths: Iterable[str]) -> dict[str, str]:
+    names, tests = [*KINDS, "source"], [re.compile(pattern).search for pattern in KINDS.values()]
+
+    @cache  # folders and file names both repeat
+    def first_fit(part: str) -> int:
+        return next((at for at, fits in enumerate(tests) if fits(part)), len(tests))
+
+    parts = ((path, *f"/{path}".rpartition("/")) for path in paths)
+    return {path: names[min(first_fit(folder + "/"), first_fit("/" + name))] for path, folder, _, name in parts}
 
 
 def looks_generated(data: bytes) -> bool:
@@ -1750,16 +1757,22 @@ class Ranking:
         self.signals: dict[str, Mapping[str, float]] = {}
         own = {CONFIG_NAME, *(project.relative(os.fsencode(path)) for path in (__file__, *project.config.files))}
         unasked = {path for path in own if os.path.basename(path) not in query.text}
-        self.kinds = kinds_of([path for path in project.sizes if path not in unasked])
+        self.kinds = kinds_of(path for path in project.sizes if path not in unasked)
         self.asks = {kind: found[0] for kind in KINDS if (found := re.search(ASKS_FOR[kind], query.headline.lower()))}
         self.score_paths()
         self.score_texts(self.scan())
         # A file's text stands in for the closer signals until those are known.
         self.shortlist = self.best({"title in text": 3.5, "task in text": 3.5})[:SHORTLIST]
         texts = self.shortlist_texts()
-        self.score_blocks({path: query.outline(text) for path, text in texts.items()})
+        outlines = {path: query.outline(text) for path, text in texts.items()}
+        self.score_blocks(outlines)
+        self.score_names(outlines)
+        self.score_neighbours(outlines)
         self.score_phrases(texts)
-        self.score_history()
+        # A sweeping commit, such as an import, says nothing about any one file.
+        history = [commit for commit in project.history if 0 < len(commit.paths) <= 50]
+        self.score_history(history)
+        self.score_companions(history)
 
     def add(self, name: str, values: Mapping[str, float], half: float = 0) -> None:
         self.signals[name] = scaled(values, half)
@@ -1817,6 +1830,11 @@ class Ranking:
         self.title, self.task = weighted(self.query.title, self.rare), weighted(self.query.task, self.rare)
         for name, worth in ("title in text", self.title), ("task in text", self.task):
             self.add(name, {path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
+        uses, holders = Counter[str](), Counter(chain.from_iterable(counts.values()))
+        for own in counts.values():
+            uses.update(own)
+        # A term that files repeat is a subject of the code; one that they use once is just English.
+        self.topical = {term: worth * math.log(1 + uses[term] / holders[term]) for term, worth in self.task.items()}
         self.score_kinds([own for path, own in counts.items() if self.kinds[path] == "source"])
 
     def score_kinds(self, sources: Sequence[Counter[str]]) -> None:
@@ -1842,24 +1860,29 @@ class Ranking:
         return texts
 
     def score_blocks(self, outlines: Mapping[str, Outline]) -> None:
-        by_title, by_task, by_names, defined = {}, {}, {}, {}
-        mentioned = set(re.findall(r"\w+", self.query.text))
+        by_title, by_task = {}, {}
         for path, outline in outlines.items():
             # A block's name says more than its body, so it counts twice more.
-            blocks = [
-                (Counter(terms + 2 * named), len(block.text) / 800) for block, terms, named in zip(*outline) if terms
-            ]
+            blocks = [(Counter(terms + 2 * named), len(block.text) / 800) for block, terms, named in zip(*outline)]
             scores = sorted((bm25(counts, self.title, length, 0.4) for counts, length in blocks), reverse=True)
             by_title[path] = sum(score / place for place, score in enumerate(scores[:4], 1))
-            by_task[path] = max((bm25(counts, self.task, length, 0.4) for counts, length in blocks), default=0)
-            names = dict.fromkeys(block.name.rpartition(".")[2] for block in outline.blocks)
-            by_names[path] = bm25(Counter(self.query.terms(encode(" ".join(names)))), self.task, len(names) / 20)
-            defined[path] = mentioned.intersection(names)
+            by_task[path] = max(bm25(counts, self.topical, length, 0.4) for counts, length in blocks)
         self.add("title in blocks", by_title)
         self.add("task in a block", by_task)
-        self.add("task in names", by_names)
-        self.add("defines a name", shared_out(defined, self.name_worth), 12)
-        self.score_neighbours(outlines)
+
+    def score_names(self, outlines: Mapping[str, Outline]) -> None:
+        full = {path: [block.name for block in outline.blocks] for path, outline in outlines.items()}
+        names = {path: dict.fromkeys(name.rpartition(".")[2] for name in own) for path, own in full.items()}
+        counts = {path: Counter(self.query.terms(encode(" ".join(own)))) for path, own in names.items()}
+        code = {term: worth for term, worth in self.task.items() if term in self.query.code}
+        for name, worth in ("task in names", self.task), ("code in names", code):
+            self.add(name, {path: bm25(own, worth, len(names[path]) / 20) for path, own in counts.items()})
+        words, titled = set(re.findall(r"\w+", self.query.text)), re.findall(r"\w+", self.query.headline)[:40]
+        self.add(
+            "defines a name", shared_out({path: words & own.keys() for path, own in names.items()}, self.name_worth), 12
+        )
+        methods = {*re.findall(r"\b\w+\.\w+", self.query.text), *(f"{one}.{two}" for one in titled for two in titled)}
+        self.add("defines a method", {path: 1 for path, own in full.items() if methods.intersection(own)})
 
     def name_worth(self, name: str) -> float:
         terms = self.query[encode(name)] or ("",)
@@ -1882,20 +1905,29 @@ class Ranking:
         worths = shared_out(found, partial(self.query.pair_worth, self.rare))
         self.add("word pairs", {path: worth / (0.5 + len(texts[path]) / 60_000) for path, worth in worths.items()}, 20)
 
-    def score_history(self) -> None:
-        history = self.project.history
+    def score_history(self, history: Sequence[Commit]) -> None:
         subjects = [dict.fromkeys(self.query.terms(encode(commit.subject)), 1) for commit in history]
         worth = weighted(self.query.task, rarity(subjects))
         likeness = [bm25(terms, worth, len(commit.subject) / 50, 0.3) for terms, commit in zip(subjects, history)]
         top = max(likeness, default=0) or 1
         alike, lately = dict.fromkeys(self.shortlist, 0.0), dict.fromkeys(self.shortlist, 0.0)
         for age, commit in enumerate(history):
-            # A sweeping commit, such as an import, says nothing about any one file.
-            for path in alike.keys() & commit.paths if len(commit.paths) <= 50 else ():
+            for path in alike.keys() & commit.paths:
                 alike[path] += (likeness[age] / top) ** 3 / len(commit.paths) / (1 + age / 200)
                 lately[path] += (age < 30) / (1 + age) / math.sqrt(len(commit.paths))
         self.add("commit subjects", {path: math.sqrt(value) for path, value in alike.items()})
         self.add("changed lately", {path: math.sqrt(value) for path, value in lately.items()})
+
+    def score_companions(self, history: Sequence[Commit]) -> None:
+        """Files that tend to change in the same commits as the best three so far."""
+        leaders = {path: 1 / place for place, path in enumerate(self.best()[:3], 1)}
+        together, changes = dict.fromkeys(self.shortlist, 0.0), dict.fromkeys(self.shortlist, 2.0)
+        for commit in history:
+            pull = sum(leaders.get(path, 0) for path in commit.paths)
+            for path in together.keys() & commit.paths:
+                together[path] += max(0, pull - leaders.get(path, 0)) / len(commit.paths)
+                changes[path] += 1 / len(commit.paths)
+        self.add("changed together", {path: value / math.sqrt(changes[path]) for path, value in together.items()})
 
 
 # ======================================================================================================================
@@ -1931,6 +1963,7 @@ TEST_COMMANDS = (
     ("mix.exs", "", "mix test"),
     ("Package.swift", "", "swift test"),
 )
+TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.\w+)?|test\.sh)|tests/run"
 LANGUAGES = (
     "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
     "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
@@ -2130,18 +2163,14 @@ class Gatherer:
 
 
 def git_status(project: Project, most: int = 15) -> list[str]:
-    head, *entries = project.git(
-        "status", "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames",
-        "--untracked-files=normal", "--ignore-submodules=untracked", "--", ".",
-    ).split("\0")[:-1]  # fmt: skip
+    options = "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames", "-uno"
+    head, *entries = project.git("status", *options, "--ignore-submodules=untracked", "--", ".").split("\0")[:-1]
     branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
     branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
     prefix = decode(os.fsencode(project.config.root[len(project.to_top[-1]) + 1 :] + "/")) if project.to_top else ""
-    changes = [
-        f"  {entry[:2]} {show_path(entry[3:].removeprefix(prefix) or './')}"
-        for entry in entries
-        if not re.search(SECRET_PATH, entry[3:])
-    ]
+    states = [(entry[:2], entry[3:].removeprefix(prefix)) for entry in entries if not re.search(SECRET_PATH, entry[3:])]
+    states += [("??", path) for path in project.sizes if path in project.untracked]
+    changes = [f"  {state} {show_path(path)}" for state, path in states]
     more = [f"  and {len(changes) - most:,} more"] if len(changes) > most else []
     return [f"Branch: {branch}", f"Uncommitted changes:{'' if changes else ' none'}", *changes[:most], *more]
 
@@ -2170,12 +2199,7 @@ def test_commands(project: Project) -> list[str]:
     for lock, manager in ("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"):
         if lock in project.sizes:
             commands = [f"{manager} test" if command == "npm test" else command for command in commands]
-    scripts = [
-        path
-        for path in project.sizes
-        if re.fullmatch(r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.\w+)?|test\.sh)|tests/run", path)
-    ]
-    return list(dict.fromkeys(commands + scripts))
+    return list(dict.fromkeys([*commands, *filter(re.compile(TEST_SCRIPT).fullmatch, project.sizes)]))
 
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
@@ -2554,6 +2578,7 @@ SHRINK = (
     "lower --tokens in the pipeline's step `builtin:excerpts --tokens N` (`init` writes a config), "
     "or start a new session"
 )
+REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
     **dict.fromkeys(
@@ -2711,7 +2736,7 @@ def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     for chunk in chain(chunks, [b"\n\n"]):
         pending += chunk
         if size + len(pending) > MAX_TEXT + MIB:
-            raise OctomindError("the model's reply is over the limit of 32 MiB", INCOMPLETE)
+            raise OctomindError(REPLY_TOO_LARGE, INCOMPLETE)
         if b"\n" not in chunk:
             continue
         whole, _, pending = pending.rpartition(b"\n")
@@ -2955,7 +2980,7 @@ class Model:
                     raise StreamError(event)
                 reply.feed(event)
             if reply.size > MAX_TEXT:
-                raise OctomindError("the model's reply is over the limit of 32 MiB", INCOMPLETE)
+                raise OctomindError(REPLY_TOO_LARGE, INCOMPLETE)
             if reply.closed:
                 return
 
@@ -3122,7 +3147,7 @@ class Toolbox:
         if not query.strip():
             raise ToolError("the query is empty")
         itself = project.relative(os.fsencode(__file__))
-        hits, wanted, kinds = list[str](), query.lower(), kinds_of(list(project.sizes))
+        hits, wanted, kinds = list[str](), query.lower(), kinds_of(project.sizes)
         for path in sorted(kinds, key=lambda path: (kinds[path] != "source", kinds[path] == "generated")):
             with suppress(Unreadable):
                 if wanted in decode(project.read(path)).lower() and path != itself:
