@@ -1474,6 +1474,7 @@ WEIGHTS = {
 SHORTLIST = 40
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
+OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
 BLOCK_LINES = 20
 # The first kind whose pattern fits a path's folder or its name. All else is source, so no language needs listing.
 KINDS = {
@@ -1503,6 +1504,7 @@ ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
 CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
+LOWER_CASE = bytes(range(256)).lower()
 WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
 ENDING = (
     r"(?<=...)(?:i[sz](?:ations?|ing|e[sdr]?|ers)|at(?:ions?|ing|e[sd]?|ors?)|ional"
@@ -1521,13 +1523,19 @@ ASSIGNED_DEFINITION = r"(?<=\n)(?:export )?(?:const |let |var )?(?:[\w.]{1,80}\.
 # C and its kin have no keyword: a name, parameters, then a brace.
 BRACED_DEFINITION = (
     r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new)\b)"
-    r"(?=\w)(?:[\w:<>\[\],*&?. ]{0,160}[ *&:~])?(\w+)(?:<[^\n(]{0,80}>)? ?"
-    r"\((?![^)\n]{0,200}function)[^;{}'\"]{0,400}\)[^;{}()=\n]{0,80}(?:\n[ \t]{0,12})?\{"
+    r"(?=\w)(?:[\w:<>\[\],*&?. ]{0,160}[ *&:~])?(?!func(?:tion)?\b)(\w+)(?:<[^\n(]{0,80}>)? ?"
+    r"\([^;{}()'\"]{0,400}(?:\([^;{}()]{0,80}\)[^;{}()'\"]{0,200}){0,6}\)[^;{}()=\n]{0,80}(?:\n[ \t]{0,12})?\{"
 )
+TOP_LEVEL_CODE = r"(?<=\n)(?=[\w.]{1,80}\(|if )()"  # it has no name, but it ends the last definition
 
 
 def words_in(text: str) -> list[bytes]:
     return encode(text).translate(WORD_BYTES).split()
+
+
+def folded(data: bytes) -> bytes:
+    """Text in which a plain search finds "login", whether it is written LogIn or log_in."""
+    return data.translate(LOWER_CASE, b"_")
 
 
 def stem(word: str) -> str:
@@ -1604,7 +1612,7 @@ class Query(dict[bytes, tuple[str, ...]]):
 
     def __missing__(self, word: bytes) -> tuple[str, ...]:
         terms: tuple[str, ...] = ()
-        if self.may_match(word.lower()) or not word.isascii():
+        if self.may_match(folded(word)) or not word.isascii():
             terms = tuple(filter(self.task.__contains__, self.split(word)))
         self[word] = terms
         return terms
@@ -1677,6 +1685,7 @@ def definitions(text: str) -> Iterator[tuple[int, int, str]]:
     forms = f"{ASSIGNED_DEFINITION}|{MODIFIER}{KEYWORD_DEFINITION}"
     if text.count("{\n") > text.count(":\n"):
         forms += "|" + BRACED_DEFINITION
+    forms += "|" + TOP_LEVEL_CODE
     text, line, seen = "\n" + text, 0, 0
     for match in re.finditer(rf"\n([ \t]{{0,8}})(?![ \t\n])(?:{forms})", text):
         line, seen = line + text.count("\n", seen, match.start()), match.start()
@@ -1688,9 +1697,11 @@ def split_blocks(text: str) -> list[Block]:
     starts, enclosing = {0: ""}, list[tuple[int, str]]()
     for line, indent, name in definitions(text):
         enclosing = [*(outer for outer in enclosing if outer[0] < indent), (indent, name)]
+        if line > 1 and not lines[line - 1] and lines[line - 2].endswith("*/"):
+            line -= 1
         while line not in starts and lines[line - 1].lstrip().startswith(("#", "/", "*", "@", "--")):
             line -= 1  # comments and decorators go with what follows them
-        starts[line] = ".".join([name for _, name in enclosing])
+        starts[line] = ".".join([name for _, name in enclosing if name])
     blocks, edges = [], sorted(starts)
     for first, last in zip(edges, [*edges[1:], len(lines)]):
         size = math.ceil((last - first) / math.ceil((last - first) / BLOCK_LINES))
@@ -1801,27 +1812,35 @@ class Ranking:
         """Count the task's terms in all source, and in other files as far as that can pay."""
         sizes, by_path, named = self.project.sizes, self.signals["task in path"], self.signals["file named"]
         is_binary = re.compile(BINARY_PATH).search
-        readable = [path for path in self.kinds if sizes[path] <= MAX_RANKED_FILE and not is_binary(path)]
+        readable = [path for path in self.kinds if 0 < sizes[path] <= MAX_RANKED_FILE and not is_binary(path)]
         chosen = {path for path in readable if self.kinds[path] == "source" or named.get(path, 0) > 0.2}
         others = [path for path in readable if path not in chosen]
         others.sort(key=lambda path: (-by_path.get(path, 0) - (self.kinds[path] in self.asks), sizes[path]))
         room = max(SCAN_BUDGET - sum(sizes[path] for path in chosen), SCAN_BUDGET / (2 if self.asks else 8))
-        chosen.update(path for path in others if (room := room - sizes[path]) > 0)
-        counts = {path: Counter(self.query.terms(data)) for path, data in self.contents(sorted(chosen))}
+        chosen.update(path for path in others if (room := room - sizes[path] - OPENING_COST) > 0)
+        counts = self.count(sorted(chosen), self.query.task, True)
         found = set[str]().union(*counts.values())
-        if missing := [encode(term) for term in self.query.title if term not in found][:3]:
-            for path, data in self.contents(path for path in others if path not in chosen):
-                if any(map(data.lower().__contains__, missing)):
-                    counts[path] = Counter(self.query.terms(data))
+        if missing := [term for term in self.query.title if term not in found][:3]:
+            rest = self.count([path for path in others if path not in chosen], missing, not "".join(missing).isascii())
+            counts.update({path: own for path, own in rest.items() if own})
         return counts
 
-    def contents(self, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    def count(self, paths: Iterable[str], needed: Iterable[str], any_alphabet: bool) -> dict[str, Counter[str]]:
+        """Each file's terms. Looking for those `needed` first spares most files the splitting.
+
+        That look is sure only in ASCII: elsewhere a term's bytes vary with case and accents.
+        """
+        counts, needles = {}, list(map(encode, needed))
         for path in paths:
-            with suppress(Unreadable):
+            try:
                 data = self.project.read(path)
-                if looks_generated(data):
-                    self.kinds[path] = "generated"
-                yield path, data
+            except Unreadable:
+                continue
+            if looks_generated(data):
+                self.kinds[path] = "generated"
+            promising = (any_alphabet and not data.isascii()) or any(map(folded(data).__contains__, needles))
+            counts[path] = Counter(self.query.terms(data) if promising else ())
+        return counts
 
     def score_texts(self, counts: Mapping[str, Counter[str]]) -> None:
         sizes = self.project.sizes
@@ -4397,4 +4416,10 @@ def prepare(
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    import gc
+
+    # Little here forms a cycle, and looking for some, during a scan and at exit, costs a tenth of a run.
+    gc.set_threshold(100_000)
+    exit_code = main()
+    gc.freeze()
+    sys.exit(exit_code)

@@ -74,6 +74,20 @@ def test_in_a_large_tree_a_word_that_no_source_has_is_still_found(box):
 
 
 @pytest.mark.parametrize(
+    "task, path, text",
+    [
+        ("login", "a.py", "log_in()"),
+        ("queryset", "a.py", "query_set = 1"),
+        ("resume", "a.md", "Résumé"),
+        ("wrong words\nоплата", "a.md", "ОПЛАТА"),
+    ],
+)
+def test_a_file_whose_only_match_is_spelled_otherwise(box, task, path, text):
+    box.commit(files={path: text, "b.py": "pass"})
+    assert box.detect(task) == [path]
+
+
+@pytest.mark.parametrize(
     "text, names",
     [
         ("class A:\n    @x\n    async def b(self):\n        c(1)\nD = 1\n", ["A", "A.b", "D"]),
@@ -81,6 +95,8 @@ def test_in_a_large_tree_a_word_that_no_source_has_is_still_found(box):
         ("impl<T> Show for Box<T> {\n    pub(crate) fn show(&self) {\n    }\n}\n", ["Box", "Box.show"]),
         ("static int *\nparse(char *s,\n      int n)\n{\n  while (n) {\n  }\n}\n", ["", "parse"]),
         ("export class A {\n  private async go(x: T): Promise<U> {\n    run(function () {\n", ["A", "A.go"]),
+        ("var a = 1;\n/*\n */\n\nres.go = function () {\n};\ndescribe('x', function () {\n", ["a", "go", ""]),
+        ("func A() {\n\tcopy(a, b)\n\tif c(d) {\n\t}\n\tRun: func(e E) {\n", ["A"]),
         ("module M\n  def self.call(env)\n  end\nend\n", ["M", "M.call"]),
     ],
 )
