@@ -1,8 +1,17 @@
+import signal
+
 import pytest
 
 from sandbox import Sandbox
 from server import ModelServer
 from wire import PROTOCOLS
+
+
+def pytest_configure():
+    # Under `&` or nohup these are ignored, and children would inherit that. A handler is not inherited.
+    for number in signal.SIGINT, signal.SIGQUIT, signal.SIGHUP:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def test_nothing_survives_a_timeout(box, rest):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT])
 def test_nothing_survives_a_signal(box, number):
     box.pipeline(box.script("slow", STUBBORN + "wait"))
-    process = box.spawn("context", "a task", preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+    process = box.spawn("context", "a task")
     pids = read_pids(box.root / "pids")
     process.send_signal(number)
     assert number.name in process.communicate()[1].decode()

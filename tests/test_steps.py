@@ -79,7 +79,7 @@ def test_one_failure_stops_the_other_lanes(box):
 def test_ctrl_c_stops_nested_lanes(box):
     each = {"type": "foreach", "parse_pattern": r"\w+", "jobs": 2, "substeps": [sh("echo $$ >> pids; exec sleep 300")]}
     box.pipeline({"type": "parallel", "substeps": [each, each], "optional": True})
-    process = box.spawn("context", "a b c", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    process = box.spawn("context", "a b c")
     read_pids(box.root / "pids", 4)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
