@@ -1524,7 +1524,8 @@ ASSIGNED_DEFINITION = r"(?<=\n)(?:export )?(?:const |let |var )?(?:[\w.]{1,80}\.
 BRACED_DEFINITION = (
     r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new)\b)"
     r"(?=\w)(?:[\w:<>\[\],*&?. ]{0,160}[ *&:~])?(?!func(?:tion)?\b)(\w+)(?:<[^\n(]{0,80}>)? ?"
-    r"\([^;{}()'\"]{0,400}(?:\([^;{}()]{0,80}\)[^;{}()'\"]{0,200}){0,6}\)[^;{}()=\n]{0,80}(?:\n[ \t]{0,12})?\{"
+    r"\([^;{}()'\"]{0,400}(?:\([^;{}()]{0,80}\)[^;{}()'\"]{0,200}){0,6}\)"
+    r"(?![^{\n]{0,80}(?:&&|\|\|))[^;{}()=\n]{0,80}(?:\n[ \t]{0,12})?\{"  # not the end of a long condition
 )
 TOP_LEVEL_CODE = r"(?<=\n)(?=[\w.]{1,80}\(|if )()"  # it has no name, but it ends the last definition
 
@@ -2930,6 +2931,9 @@ class Model:
         except CallError:
             if not reply.stop:  # otherwise the answer is whole, and only its usage is lost
                 raise
+        finally:
+            if reply.size and not (reply.stop or reply.closed):  # cancelled or broken, but paid for all the same
+                self.report_estimate(reply, len(payload), scope)
         if not reply.stop and not reply.closed:
             raise CallError(f"the stream from {self.endpoint.host} ended early, before the answer was complete", 0)
         if not reply.stop:
@@ -3005,14 +3009,19 @@ class Model:
 
     def report_usage(self, reply: Protocol, request_size: int, scope: Scope) -> None:
         (sent, written), cost = map(int, reply.tokens()), reply.usage.get("cost")
-        if estimated := not (sent or written):
-            sent, written = request_size // 4, math.ceil(reply.size / 4)
         price = cost if isinstance(cost, (int, float)) else None
-        scope.emit("usage", model=self.name, input_tokens=sent, output_tokens=written, estimated=estimated, cost=price)
+        if not (sent or written):
+            self.report_estimate(reply, request_size, scope, price)
+            return
+        scope.emit("usage", model=self.name, input_tokens=sent, output_tokens=written, estimated=False, cost=price)
         # Ollama cuts a prompt that is too long without a word; only its count gives that away.
         if self.endpoint.provider in ("ollama", "local") and request_size > max(16_000, 6 * sent):
             lost = f"{self.name} read only {sent:,} tokens of about {request_size // 4:,}"
             scope.warn(f"{lost}; raise OLLAMA_CONTEXT_LENGTH, or {SHRINK}")
+
+    def report_estimate(self, reply: Protocol, request_size: int, scope: Scope, price: float | None = None) -> None:
+        sent, written = request_size // 4, math.ceil(reply.size / 4)
+        scope.emit("usage", model=self.name, input_tokens=sent, output_tokens=written, estimated=True, cost=price)
 
     def conclude(self, reply: Protocol) -> tuple[Message, str]:
         text, (calls, replay) = well_formed("".join(reply.texts)), reply.finish()
@@ -3565,7 +3574,8 @@ class Session:
         reply, problem = self.layer_models[layer.name].ask(
             self.expand(layer.system, layer), [message], (), scope, False
         )
-        if problem:
+        if problem or not reply.text.strip():
+            problem = problem or "the model answered only with a tool call, and a layer has no tools"
             raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
         return reply.text
 
@@ -4356,6 +4366,8 @@ def signals_unwind() -> Iterator[None]:
 
 def run_command(words: list[str], progress: Progress) -> int:
     try:
+        if os.name != "posix":
+            raise OctomindError("octomind.py needs Linux or macOS; on Windows, run it inside WSL", BAD_USAGE)
         with signals_unwind():
             Commands(progress).dispatch(words)
         return 0

@@ -75,7 +75,7 @@ def test_ctrl_c_cancels_the_turn_and_keeps_the_session(box, server, start):
     terminal.sendline("in a stream")
     terminal.expect_exact("Thinking")
     terminal.sendintr()
-    terminal.expect(r"(?s)Cancelled.*> ")
+    terminal.expect(r"(?s)Cancelled.*out tokens \(estimated\).*> ")
     say(terminal, "once more", "Second answer")
     assert user_texts(server) == ["in a stream", "once more"] and "Thinking" in server.sent()
     terminal.kill(signal.SIGTERM)

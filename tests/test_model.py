@@ -73,7 +73,7 @@ def test_a_stream_that_ends_early_fails_and_is_not_replayed(box, server, protoco
     server.script = [reply]
     done = box.run("run", "a task", code=3)
     assert done.out == "Partial\n" and ("it broke" if ending == "error" else "ended early") in done.err
-    assert len(server.requests) == 1
+    assert len(server.requests) == 1 and "out tokens (estimated)" in done.err
 
 
 def test_keep_alives_do_not_defeat_the_deadline(box, server, bare):

@@ -97,6 +97,7 @@ def test_a_file_whose_only_match_is_spelled_otherwise(box, task, path, text):
         ("export class A {\n  private async go(x: T): Promise<U> {\n    run(function () {\n", ["A", "A.go"]),
         ("var a = 1;\n/*\n */\n\nres.go = function () {\n};\ndescribe('x', function () {\n", ["a", "go", ""]),
         ("func A() {\n\tcopy(a, b)\n\tif c(d) {\n\t}\n\tRun: func(e E) {\n", ["A"]),
+        ("func A() {\n\tif b := c(); b != nil &&\n\t\tlen(b.d) > 0 && b.e {\n", ["A"]),
         ("module M\n  def self.call(env)\n  end\nend\n", ["M", "M.call"]),
     ],
 )

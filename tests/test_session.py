@@ -88,7 +88,9 @@ def test_a_layer_borrows_a_role_and_has_parameters(box, server):
     assert second["model"] == "main" and "top_p" not in second
 
 
-@pytest.mark.parametrize("reply, code", [(fail(400, "no"), 3), (Say("Half", stop="cut"), 4)])
+@pytest.mark.parametrize(
+    "reply, code", [(fail(400, "no"), 3), (Say("Half", stop="cut"), 4), (call("search", query="q"), 4)]
+)
 def test_a_failed_layer_ends_the_run_unless_it_is_optional(box, server, reply, code):
     server.script = [reply, reply, "done"]
     workflow(box, [{"layer": "task_refiner"}])

@@ -89,6 +89,12 @@ def test_installed(box, server, source, extras):
         assert "pip install requests" in box.run("run", "a task", env={"OCTOMIND_HTTP": "requests"}, code=2).err
 
 
+def test_windows_is_refused_with_the_remedy(box):
+    pretend = "import os, sys, octomind; os.name = 'nt'; sys.exit(octomind.main())"
+    box.command = [sys.executable, "-c", pretend]
+    assert "WSL" in box.run("context", "a task", env={"PYTHONPATH": str(PRODUCT.parent)}, code=2).err
+
+
 def test_a_pipeline_imports_no_http_or_tls(box):
     box.commit(files={"login.py": ""})
     box.run("init")
