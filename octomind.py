@@ -2075,12 +2075,13 @@ class Gatherer:
         self.project = None
 
     def run(self, leaf: Leaf, text: str, scope: Scope) -> str:
-        heading, gather = {
+        steps: dict[str, tuple[str, Callable[..., str]]] = {
             "detect-files": (FILES, self.detect_files),
             "excerpts": (CODE, self.excerpts),
             "git-context": (CHANGES, self.git_context),
             "project-context": (PROJECT, self.project_context),
-        }[leaf.name]
+        }
+        heading, gather = steps[leaf.name]
         with self.lock:
             self.project = project = self.project or Project(self.config, scope)
             project.scope = scope
