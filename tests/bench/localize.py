@@ -15,23 +15,37 @@ import tasks
 from measure import OCTOMIND, ROOT, Job, clean_env
 
 
-def words(text):
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", text)]
+@functools.cache
+def terms(identifier):
+    """Its parts without their endings, and the whole of it if it has several."""
+    parts = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", identifier)
+    stems = [re.sub(r"(?<=...)(ing|ed|es?|(?<!s)s)$", "", part.lower()) for part in parts]
+    return [*stems, identifier.lower()] if len(stems) > 1 else stems
+
+
+def count_terms(text):
+    counts = Counter()
+    for identifier, n in Counter(re.findall(r"\w+", text)).items():
+        for term in terms(identifier):
+            counts[term] += n
+    return counts
 
 
 def plain_bm25(task, tree):
-    """The baseline: BM25 on split identifiers, over source files only."""
+    """The baseline: BM25 on each source file's path and text."""
     paths = [path for path in tasks.git(tree, "ls-files", "-z").split("\0") if tasks.is_source(path)]
     files = {
-        path: Counter(words((tree / path).read_text("utf-8", "replace"))) for path in paths if (tree / path).is_file()
+        path: count_terms(path + "\n" + (tree / path).read_text("utf-8", "replace"))
+        for path in paths
+        if (tree / path).is_file()
     }
     lengths = {path: sum(counts.values()) for path, counts in files.items()}
     usual, scores = statistics.mean(lengths.values()), Counter()
-    for word in sorted(set(words(task))):
-        holders = {path: counts[word] for path, counts in files.items() if word in counts}
+    for term, repeats in count_terms(task).items():
+        holders = {path: counts[term] for path, counts in files.items() if term in counts}
         rarity = math.log(1 + (len(files) - len(holders) + 0.5) / (len(holders) + 0.5))
         for path, n in holders.items():
-            scores[path] += rarity * n / (n + 1.2 * (0.25 + 0.75 * lengths[path] / usual))
+            scores[path] += repeats * rarity * n / (n + 1.2 * (0.25 + 0.75 * lengths[path] / usual))
     return "\n=== Detected Files ===\n" + "\n".join(path for path, _ in scores.most_common(10))
 
 
