@@ -1580,6 +1580,7 @@ class Query(dict[bytes, tuple[str, ...]]):
         self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)
         self.code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
         self.task = self.weigh(self.task_terms(self.text))
+        self.word_pairs = set(pairs(words_in(self.text.lower())))
         self.outlines: dict[str, Outline] = {}
         starts = dict[str, list[str]]()
         for term in self.task:
@@ -1621,6 +1622,10 @@ class Query(dict[bytes, tuple[str, ...]]):
     def terms(self, data: bytes) -> list[str]:
         words = data.translate(WORD_BYTES).split()
         return list(chain.from_iterable(filter(None, map(self.__getitem__, words))))
+
+    def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
+        """Words that stand side by side both in the task and in this text."""
+        return self.word_pairs.intersection(pairs(words_in(text.lower())))
 
     def pair_worth(self, rare: Mapping[str, float], pair: Iterable[bytes]) -> float:
         return sum(rare.get(term, 0) for word in pair for term in self[word][-1:])
@@ -1920,8 +1925,7 @@ class Ranking:
 
     def score_phrases(self, texts: Mapping[str, str]) -> None:
         """Exact runs of words, which is how a quoted message or line of code is found."""
-        wanted = set(pairs(words_in(self.query.text.lower())))
-        found = {path: wanted.intersection(pairs(words_in(text.lower()))) for path, text in texts.items()}
+        found = {path: self.query.shared_pairs(text) for path, text in texts.items()}
         worths = shared_out(found, partial(self.query.pair_worth, self.rare))
         self.add("word pairs", {path: worth / (0.5 + len(texts[path]) / 60_000) for path, worth in worths.items()}, 20)
 
@@ -2030,10 +2034,10 @@ def block_chances(path: str, outline: Outline, query: Query) -> list[float]:
     """How likely each of a file's blocks is to be the one that matters. They add up to 1."""
     blocks, counts, names = outline.blocks, list(map(Counter, outline.terms)), list(map(Counter, outline.name_terms))
     rare = rarity([{**count, **name} for count, name in zip(counts, names)])
-    worth, wanted = weighted(query.task, rare), set(pairs(words_in(query.text.lower())))
+    worth = weighted(query.task, rare)
     by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
     by_name = scaled({at: bm25(own, worth) for at, own in enumerate(names)})
-    phrases = {at: wanted.intersection(pairs(words_in(blocks[at].text.lower()))) for at in by_text}
+    phrases = {at: query.shared_pairs(blocks[at].text) for at in by_text}
     by_phrase = scaled(shared_out(phrases, partial(query.pair_worth, rare)), 10)
     cited = re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text)
     odds = []
@@ -4011,6 +4015,10 @@ def prompt(text: str) -> str:
     return input()
 
 
+def configured_model(config: Config, role: Agent) -> str:
+    return os.environ.get("OCTOMIND_MODEL", "").strip() or role.model or str(config.settings["model"])
+
+
 def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
     def describe(leaf: Leaf) -> str:
         if leaf.flags is None:
@@ -4158,6 +4166,7 @@ class Commands:
     def __init__(self, progress: Progress) -> None:
         self.progress, self.scope = progress, Scope(progress)
         self.flags: dict[str, Any] = {}
+        self.waits = False  # for stdin, as a last argument "-" asks
 
     def dispatch(self, words: list[str]) -> None:
         early = words[: words.index("--")] if "--" in words else words
@@ -4175,7 +4184,8 @@ class Commands:
 
     def parse(self, words: Sequence[str], own: Mapping[str, Any], most: int) -> list[str]:
         self.flags, plain = parse_flags(words, {**COMMON_FLAGS, **own})
-        if len(plain) > most + (plain[-1:] == ["-"]):
+        self.waits = plain[-1:] == ["-"]
+        if len(plain) > most + self.waits:
             usage_error(f'unexpected argument "{plain[most]}"' + ("; put the task in quotes" if most == 2 else ""))
         if self.flags.get("--format", "").lower() not in ("", "plain", "jsonl"):
             usage_error(unknown("format", self.flags["--format"], ("plain", "jsonl")))
@@ -4189,7 +4199,7 @@ class Commands:
         return read_config(os.getcwd(), os.fsdecode(encode(self.flags["--config"])), not self.flags["--no-config"])
 
     def role_and_task(self, plain: list[str], config: Config) -> tuple[str, str | None]:
-        plain = plain[:-1] if plain[-1:] == ["-"] else plain
+        plain = plain[:-1] if self.waits else plain
         if len(plain) == 1 and plain[0] not in config.roles:
             # Some languages are written without spaces.
             if not plain[0] or re.search(r"[^!-~]", plain[0]):
@@ -4197,9 +4207,12 @@ class Commands:
             usage_error(f"{unknown('role', plain[0], config.roles)} (a one-word task goes after the role)")
         return plain[0] if plain else "", plain[1] if plain[1:] else None
 
-    def full_task(self, task: str | None, wait: bool) -> str:
-        if wait or not is_terminal(sys.stdin):
-            if task is None or wait or not sys.stdin or stdin_is_ready(PIPE_PATIENCE):
+    def can_prompt(self) -> bool:
+        return is_terminal(sys.stdin) and not self.waits
+
+    def full_task(self, task: str | None) -> str:
+        if not self.can_prompt():
+            if task is None or self.waits or not sys.stdin or stdin_is_ready(PIPE_PATIENCE):
                 piped = tidy_task(read_stdin(self.scope))
                 return "\n\n".join(text for text in (tidy_task(task or ""), piped) if text.strip())
             self.scope.warn(
@@ -4211,19 +4224,18 @@ class Commands:
         plain = self.parse(words, RUN_FLAGS, 2)
         config = self.loader().finish(self.scope)
         name, task = self.role_and_task(plain, config)
-        tools, wait = self.allowed_tools(), plain[-1:] == ["-"]
+        tools = self.allowed_tools()
         log = Log(config, self.session_to_open(config), self.scope)
         try:
             role = self.role_for(name, config, log)
-            choices = (self.flags["--model"], os.environ.get("OCTOMIND_MODEL", "").strip(), role.model)
-            model = next(filter(None, (*choices, config.settings["model"], log.model)), "")
+            model = self.flags["--model"] or configured_model(config, role) or log.model
             if not model:
-                return self.first_try(config, role, task, wait)
+                return self.first_try(config, role, task)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
             session = Session(config, role, model, log, Toolbox(config, role.tools, tools, ask), self.scope)
-            if task is None and is_terminal(sys.stdin) and not wait:
+            if task is None and self.can_prompt():
                 return Terminal(session, self.progress).run()
-            self.progress("result", text=session.turn(self.full_task(task, wait)), streamed=True)
+            self.progress("result", text=session.turn(self.full_task(task)), streamed=True)
         finally:
             log.close()
 
@@ -4250,14 +4262,14 @@ class Commands:
         name = name or next((session_name(path) for path in paths if read_history(path, self.scope).messages), "")
         return name or usage_error(f"there is no saved session for {config.root}; start one without resuming")
 
-    def first_try(self, config: Config, role: Agent, task: str | None, wait: bool) -> None:
+    def first_try(self, config: Config, role: Agent, task: str | None) -> None:
         if config.files:
             usage_error(f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}")
-        if task is None and is_terminal(sys.stdin) and not wait:
+        if task is None and self.can_prompt():
             self.progress.console.say("No model is set. Type a task to see the context that one would get.")
             with suppress(EOFError):
                 task = read_message()
-        self.progress("result", text=run_pipeline(config, role, self.full_task(task, wait), self.scope))
+        self.progress("result", text=run_pipeline(config, role, self.full_task(task), self.scope))
         self.progress(
             "notice", message=f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}."
         )
@@ -4274,7 +4286,7 @@ class Commands:
         config = self.loader().finish(self.scope)
         name, task = self.role_and_task(plain, config)
         role = config.role(name or DEFAULT_ROLE)
-        self.progress("result", text=run_pipeline(config, role, self.full_task(task, plain[-1:] == ["-"]), self.scope))
+        self.progress("result", text=run_pipeline(config, role, self.full_task(task), self.scope))
 
     def do_step(self, words: list[str]) -> None:
         name = next((word for word in words if word in BUILTIN_FLAGS), "")
@@ -4298,7 +4310,7 @@ class Commands:
                 ("workflow", role.workflow, config.workflows),
             ):
                 lines += [f"  {kind}: {name or 'none'}", *plan_lines(flows.get(name, ()), "    ")]
-            model = os.environ.get("OCTOMIND_MODEL") or role.model or config.settings["model"]
+            model = configured_model(config, role)
             lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(role.tools) or 'none'}"]
         write_stdout("\n".join(lines) + "\n")
 
@@ -4368,7 +4380,7 @@ def signals_unwind() -> Iterator[None]:
 def run_command(words: list[str], progress: Progress) -> int:
     try:
         if os.name != "posix":
-            raise OctomindError("octomind.py needs Linux or macOS; on Windows, run it inside WSL", BAD_USAGE)
+            usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
         with signals_unwind():
             Commands(progress).dispatch(words)
         return 0
