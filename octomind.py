@@ -9,6 +9,12 @@ Copy this file into a repository. It needs Python 3.9 or later and no package.
 
 As a library it offers the names in `__all__`, which later releases keep working. Every other
 name is private. Each section below has one job and uses only the sections above it.
+Search for a name and a colon, such as "# Ranking:", to get to one:
+
+    running steps     Basics, Config, Process, Steps
+    finding the code  Files, Ranking, Context
+    asking a model    Placeholders, Protocols, Model, Tools, Log, Session
+    facing the user   Progress, Command line
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -1955,7 +1961,7 @@ class Ranking:
 
 
 # ======================================================================================================================
-# Context: the built-in steps, and the placeholders in prompts
+# Context: the built-in steps
 # ======================================================================================================================
 
 FILES, CODE, CHANGES, PROJECT = (f"=== {name} ===" for name in ("Detected Files", "Code", "Recent Changes", "Project"))
@@ -1963,7 +1969,6 @@ HEADING = f"(?:{FILES}|{CODE}|{CHANGES}|{PROJECT})"
 NO_MATCH = "(no file matches the task)"
 MAX_LINE = 240
 MAX_EXCERPTED_FILES = 50
-KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
 INSTRUCTION_FILES = ("AGENTS.md", "INSTRUCTIONS.md")
 # Each row: a file in the root, a pattern that it must hold, and the command that this implies.
 TEST_COMMANDS = (
@@ -2225,6 +2230,13 @@ def test_commands(project: Project) -> list[str]:
         if lock in project.sizes:
             commands = [f"{manager} test" if command == "npm test" else command for command in commands]
     return list(dict.fromkeys([*commands, *filter(re.compile(TEST_SCRIPT).fullmatch, project.sizes)]))
+
+
+# ======================================================================================================================
+# Placeholders: the {{NAME}} marks in prompts
+# ======================================================================================================================
+
+KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
 
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
@@ -3279,7 +3291,7 @@ def around(line: str, wanted: str) -> str:
 
 
 # ======================================================================================================================
-# Session: the append-only log, and the way from a task to an answer
+# Log: sessions saved as append-only files
 # ======================================================================================================================
 
 SESSION_FORMAT = 1
@@ -3450,6 +3462,11 @@ def paired(messages: Sequence[Message]) -> list[Message]:
             lost = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
             whole += [message, *(results.get(call.id, lost._replace(call_id=call.id)) for call in message.calls)]
     return whole
+
+
+# ======================================================================================================================
+# Session: the way from a task to an answer
+# ======================================================================================================================
 
 
 def require_task(task: str) -> str:
