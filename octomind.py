@@ -1453,23 +1453,21 @@ class Project:
 # What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
-    "title in text": 0.3,
-    "task in text": 1.0,
-    "task in path": 1.9,
-    "file named": 2.0,
-    "module or frame": 0.7,
+    "title in text": 0.4,
+    "task in text": 0.2,
+    "task in path": 1.6,
+    "file named": 1.9,
+    "module or frame": 0.6,
     # Measured for the shortlist.
-    "title in blocks": 1.9,
-    "task in a block": 1.6,
-    "task in names": 0.5,
-    "code in names": 0.8,
-    "defines a name": 2.0,
-    "defines a method": 1.5,
+    "title in blocks": 1.7,
+    "task in a block": 1.7,
+    "task in names": 1.1,
+    "defines a name": 2.8,
+    "defines a method": 1.4,
     "word pairs": 3.0,
     "terms together": 0.9,
     "commit subjects": 1.6,
-    "changed lately": 1.1,
-    "changed together": 0.7,
+    "changed lately": 1.2,
     # Set by rule, not fitted: source comes first unless the task asks for another kind.
     "kind asked for": 0.5,
     "data": -2.5,
@@ -1793,9 +1791,7 @@ class Ranking:
         self.score_neighbours(outlines)
         self.score_phrases(texts)
         # A sweeping commit, such as an import, says nothing about any one file.
-        history = [commit for commit in project.history if 0 < len(commit.paths) <= 50]
-        self.score_history(history)
-        self.score_companions(history)
+        self.score_history([commit for commit in project.history if 0 < len(commit.paths) <= 50])
 
     def add(self, name: str, values: Mapping[str, float], half: float = 0) -> None:
         self.signals[name] = scaled(values, half)
@@ -1905,9 +1901,7 @@ class Ranking:
         full = {path: [block.name for block in outline.blocks] for path, outline in outlines.items()}
         names = {path: dict.fromkeys(name.rpartition(".")[2] for name in own) for path, own in full.items()}
         counts = {path: Counter(self.query.terms(encode(" ".join(own)))) for path, own in names.items()}
-        code = {term: worth for term, worth in self.task.items() if term in self.query.code}
-        for name, worth in ("task in names", self.task), ("code in names", code):
-            self.add(name, {path: bm25(own, worth, len(names[path]) / 20) for path, own in counts.items()})
+        self.add("task in names", {path: bm25(own, self.task, len(names[path]) / 20) for path, own in counts.items()})
         words, titled = set(re.findall(r"\w+", self.query.text)), re.findall(r"\w+", self.query.headline)[:40]
         self.add(
             "defines a name", shared_out({path: words & own.keys() for path, own in names.items()}, self.name_worth), 12
@@ -1947,17 +1941,6 @@ class Ranking:
                 lately[path] += (age < 30) / (1 + age) / math.sqrt(len(commit.paths))
         self.add("commit subjects", {path: math.sqrt(value) for path, value in alike.items()})
         self.add("changed lately", {path: math.sqrt(value) for path, value in lately.items()})
-
-    def score_companions(self, history: Sequence[Commit]) -> None:
-        """Files that tend to change in the same commits as the best three so far."""
-        leaders = {path: 1 / place for place, path in enumerate(self.best()[:3], 1)}
-        together, changes = dict.fromkeys(self.shortlist, 0.0), dict.fromkeys(self.shortlist, 2.0)
-        for commit in history:
-            pull = sum(leaders.get(path, 0) for path in commit.paths)
-            for path in together.keys() & commit.paths:
-                together[path] += max(0, pull - leaders.get(path, 0)) / len(commit.paths)
-                changes[path] += 1 / len(commit.paths)
-        self.add("changed together", {path: value / math.sqrt(changes[path]) for path, value in together.items()})
 
 
 # ======================================================================================================================
