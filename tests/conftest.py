@@ -16,7 +16,9 @@ def pytest_configure():
 
 @pytest.fixture
 def box(tmp_path):
-    return Sandbox(tmp_path.resolve())
+    sandbox = Sandbox(tmp_path.resolve())
+    yield sandbox
+    assert not sandbox.end_leftovers(), "the test left a process behind"
 
 
 @pytest.fixture

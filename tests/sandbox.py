@@ -1,9 +1,12 @@
 """A throwaway project and home folder in which octomind.py runs as a real process."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pexpect
@@ -22,6 +25,7 @@ class Sandbox:
         self.env = {"PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin", "HOME": str(self.home)}
         self.env |= {"LANG": "C.UTF-8", "GIT_CONFIG_NOSYSTEM": "1", "PYTHONDONTWRITEBYTECODE": "1"}
         self.command = [sys.executable, str(PRODUCT)]
+        self.terminals = []
 
     def write(self, name, content="", mode=0o644):
         path = self.root / name
@@ -78,9 +82,21 @@ class Sandbox:
     def terminal(self, *args, env=None):
         env = self.env | {"TERM": "xterm"} | (env or {})
         program, *words = [*self.command, *args]
-        return pexpect.spawn(
-            program, words, cwd=self.root, env=env, encoding="utf-8", timeout=PATIENCE, dimensions=(40, 200)
-        )
+        options = {"encoding": "utf-8", "timeout": PATIENCE, "dimensions": (40, 200)}
+        self.terminals.append(pexpect.spawn(program, words, cwd=self.root, env=env, **options))
+        return self.terminals[-1]
+
+    def end_leftovers(self):
+        """Close the terminals, then kill and name whatever still runs in this folder (on Linux)."""
+        for terminal in self.terminals:
+            terminal.close(force=True)
+        left = []
+        for process in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if (process / "cwd").readlink().is_relative_to(self.folder) and int(process.name) != os.getpid():
+                    left.append((process / "cmdline").read_bytes())
+                    os.kill(int(process.name), signal.SIGKILL)
+        return left
 
     def sessions(self):
         return sorted(self.home.glob(".local/state/octomind/*/*.jsonl"))

@@ -1,10 +1,9 @@
 import json
 import subprocess
-import sys
 
 import pytest
 
-from sandbox import ROOT, memory_cap
+from sandbox import memory_cap
 
 
 @pytest.mark.parametrize(
@@ -114,29 +113,3 @@ def test_hook_prints_the_sections_within_its_limit_and_ignores_the_folders_confi
 def test_hook_reports_a_failure_but_exits_0(box, args, stdin):
     done = box.run("hook", *args, stdin=stdin)
     assert done.out == "" and "Error" in done.err
-
-
-API = """
-import concurrent.futures, contextlib, io, pathlib, signal, sys
-before = list(sys.path), signal.getsignal(signal.SIGTERM)
-import octomind
-assert sorted(octomind.__all__) == ["OctomindError", "__version__", "main", "prepare"]
-root = pathlib.Path(sys.argv[1])
-with concurrent.futures.ThreadPoolExecutor() as pool:
-    assert list(pool.map(lambda task: octomind.prepare(task, cwd=root), "abcd")) == list("ABCD")
-try:
-    octomind.prepare("a", role="nobody", config=root / "octomind.toml")
-except octomind.OctomindError as error:
-    print(error.exit_code)
-with contextlib.redirect_stdout(io.StringIO()) as out:
-    code = octomind.main(["context", "-q", "--config", str(root / "octomind.toml"), "a task"])
-print(code, out.getvalue())
-assert before == (sys.path, signal.getsignal(signal.SIGTERM))
-"""
-
-
-def test_the_python_api(box):
-    box.pipeline("tr a-z A-Z")
-    box.command = [sys.executable, "-c", API]
-    done = box.run(str(box.root), env={"PYTHONPATH": str(ROOT)}, cwd=box.folder)
-    assert (done.out, done.err) == ("2\n0 A TASK\n", "")

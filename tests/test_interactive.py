@@ -120,3 +120,21 @@ def test_welcome_ctrl_d_and_resume(box, server, bare, start):
     assert ends_with(terminal) == 0 and "--resume s" in terminal.before
     say(start("--resume-recent"), "second", "Cost:")
     assert user_texts(server) == ["first", "second"]
+
+
+def test_undo_takes_back_one_turn_once_and_tells_the_model_once(box, server, start):
+    path = box.write("f", "one")
+    server.script = [
+        call("edit", path="f", old="one", new="two"),
+        "A.",
+        call("edit", path="f", old="two", new="three"),
+        "B.",
+    ]
+    terminal = start("--allow", "edit")
+    for text in "first", "second":
+        say(terminal, text, "Cost:")
+    say(terminal, "/undo", "Restored f")
+    say(terminal, "/undo", "No edits to undo")
+    for text in "third", "fourth":
+        say(terminal, text, "Cost:")
+    assert path.read_text() == "two" and ["undid" in text for text in user_texts(server)] == [False, False, True, False]

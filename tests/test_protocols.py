@@ -134,3 +134,8 @@ def test_how_a_chat_stream_may_end(box, server):
 def test_a_prompt_that_ollama_cut_is_reported(box, server):
     env = {"OLLAMA_API_URL": box.env["MOCK_API_URL"]}
     assert "OLLAMA_CONTEXT_LENGTH" in box.run("run", "-m", "ollama:m", "many words " * 4000, env=env).err
+
+
+def test_the_gathered_context_is_marked_for_anthropics_cache(box, server):
+    box.run("run", "a task", env=server.env("messages"))
+    assert server.requests[0]["messages"][0]["content"][0]["cache_control"] == {"type": "ephemeral"}

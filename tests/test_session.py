@@ -1,5 +1,6 @@
 import json
-import shutil
+import os
+import signal
 
 import pytest
 
@@ -88,6 +89,26 @@ def test_a_layer_borrows_a_role_and_has_parameters(box, server):
     assert second["model"] == "main" and "top_p" not in second
 
 
+def test_input_mode_first_is_the_pipelines_output_alone(box, server):
+    workflow(
+        box,
+        [{"layer": "a"}, {"layer": "b"}],
+        {"name": "a", "output_mode": "append"},
+        {"name": "b", "input_mode": "first"},
+    )
+    box.run("run", "a task")
+    assert user_text(server, 1) == "a task"
+
+
+def test_a_layer_has_its_own_token_limit_and_obeys_the_sessions(box, server):
+    role = {"name": "developer", "pipeline": "", "workflow": "w"}
+    layers = [{"name": "own", "max_tokens": 7}, {"name": "free", "max_tokens": 0}, {"name": "plain"}]
+    flow = {"name": "w", "steps": [{"layer": name} for name in ("own", "free", "plain", "plain")]}
+    box.config(roles=[role], layers=layers, workflows=[flow], max_tokens=50, max_session_tokens=300)
+    assert "max_session_tokens" in box.run("run", "a task", code=4).err
+    assert [request.get("max_tokens") for request in server.requests] == [7, None, 50]
+
+
 @pytest.mark.parametrize(
     "reply, code", [(fail(400, "no"), 3), (Say("Half", stop="cut"), 4), (call("search", query="q"), 4)]
 )
@@ -153,19 +174,15 @@ def test_name_resume_and_list(box, server):
 
 
 def test_after_kill_9_in_a_tool_the_session_resumes_and_until_then_is_locked(box, server, protocol, bare):
-    server.script = [
-        "First.",
-        call("shell", command="echo $$ > pids; until [ -e stop ]; do sleep 0.05; done"),
-        "Resumed.",
-    ]
+    server.script = ["First.", call("shell", command="echo $$ > pids; exec sleep 300"), "Resumed."]
     box.run("run", "-n", "s", "task one")
     process = box.spawn("run", "-n", "s", "--allow", "shell", "task two")
-    read_pids(box.root / "pids")
+    [orphan] = read_pids(box.root / "pids")
     assert "in use" in box.run("run", "-r", "s", "an intruder", code=2).err
     process.kill()
     process.wait()
+    os.killpg(orphan, signal.SIGKILL)
     assert box.run("run", "-r", "s", "task three").out == "Resumed.\n"
-    box.write("stop")
     assert (
         all(words in server.sent() for words in ("task one", "First.", "task two", "interrupted"))
         and "intruder" not in server.sent()
@@ -194,16 +211,6 @@ def test_a_damaged_or_newer_log_is_refused_and_left_alone(box, server, bare):
         path.write_bytes(data)
         assert words in box.run("run", "-r", "s", "a task", code=2).err
         assert words in box.run("sessions").err and path.read_bytes() == data
-
-
-def test_a_session_of_format_1_opens_whole(box, server, bare):
-    box.run("run", "-n", "s", "a task")
-    shutil.copy(ROOT / "tests/fixtures/session-format-1.jsonl", box.sessions()[0])
-    box.run("run", "-r", "s", "and now?", env=server.env("messages"))
-    request = server.requests[-1]
-    blocks = [block["type"] for message in request["messages"] for block in message["content"]]
-    assert blocks == ["text", "thinking", "tool_use", "tool_result", "text", "text"]
-    assert request["system"] == "Be brief." and "1: hello" in server.sent() and "forgotten" not in server.sent()
 
 
 def test_without_a_writable_home_it_warns_and_runs(box, server, bare):

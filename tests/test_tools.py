@@ -147,3 +147,27 @@ def test_a_role_chooses_its_tools(box, server, bare):
     box.run("run", "--allow", "shell", "a task")
     assert "tools" not in server.requests[0] and len(server.requests[1]["tools"]) == 1
     assert not (box.root / "made").exists()
+
+
+def test_the_masks_marker_is_never_written_over_a_credential(box, use):
+    path = box.write("f", "a = 1\n")
+    assert "hidden credential" in use("edit", path="f", old="1", new="'[REDACTED by octomind]'")
+    assert path.read_text() == "a = 1\n"
+
+
+def test_a_file_that_changes_while_the_user_decides_is_left_alone(box, server, bare):
+    path = box.write("f", "old\n")
+    server.script = [call("edit", path="f", old="old", new="new"), "done"]
+    terminal = box.terminal("run", "a task")
+    terminal.expect_exact("[y/N")
+    path.write_text("old\nmine\n")
+    terminal.sendline("y")
+    terminal.expect_exact("Cost:")
+    assert path.read_text() == "old\nmine\n" and "changed meanwhile" in server.sent()
+
+
+def test_a_failed_result_is_flagged_to_the_model_and_in_the_events(box, server, bare):
+    server.script = [Say(calls=[("read", {"path": "gone"}), ("read", {"path": "octomind.toml"})]), "done"]
+    events = box.events("run", "a task", env=server.env("messages"))
+    assert [event["ok"] for event in events if event["type"] == "tool_result"] == [False, True]
+    assert [block["is_error"] for block in server.requests[1]["messages"][-1]["content"]] == [True, False]
