@@ -1,11 +1,13 @@
 """Redaction, and flags."""
 
 import json
+import sys
 
 import pytest
 
 import octomind
-from server import KEY
+from sandbox import PRODUCT
+from server import KEY, fail
 from wire import call
 
 BODY = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC"
@@ -103,3 +105,21 @@ def test_a_key_block_is_masked_as_people_paste_it_and_no_more(text):
     assert (
         BODY not in masked and masked.endswith("\nso please accept it") and masked.count("\n") == text.count("\n") + 1
     )
+
+
+def test_prepare_masks_a_key_in_the_error_of_a_failing_step(box):
+    box.pipeline(["sh", "-c", "echo $MOCK_API_KEY >&2; exit 1"])
+    box.command = [
+        sys.executable,
+        "-c",
+        "import octomind\ntry: octomind.prepare('a')\nexcept Exception as e: print(repr(e))",
+    ]
+    printed = box.run(env={"MOCK_API_KEY": KEY, "PYTHONPATH": str(PRODUCT.parent)}).out
+    assert octomind.MASK in printed and KEY not in printed
+
+
+@pytest.mark.parametrize("key", ["lm-studio", "not-needed", "sk-no-key-required", "ollama", "token-abc123"])
+def test_a_well_known_stand_in_for_a_key_is_no_secret(box, server, bare, key):
+    server.script = [fail(404, f"no model {key}")]
+    done = box.run("run", "-m", f"mock:{key}/m", f"set up {key}", env={"MOCK_API_KEY": key}, code=3)
+    assert "REDACTED" not in done.err + server.sent() + box.sessions()[0].read_text()

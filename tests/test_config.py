@@ -156,7 +156,7 @@ def test_init_equals_the_defaults_and_never_overwrites(box):
 
 
 KEYS = st.sampled_from(
-    sorted({*octomind.TOP_KEYS, *octomind.ROLE_KEYS, *octomind.LAYER_KEYS, *octomind.step_keys("command")})
+    sorted({*octomind.TOP_KEYS, *octomind.ROLE_KEYS, *octomind.LAYER_KEYS, *octomind.step_keys(str)})
 )
 WORDS = st.sampled_from(
     [*octomind.STEP_TYPES, "cat", "builtin:", "builtin:excerpts -", "'", "''", "(", "a{9999999999}", "\0", ""]

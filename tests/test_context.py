@@ -106,3 +106,13 @@ def test_the_line_that_a_traceback_cites_is_shown(box):
     box.write("engine.py", long_module(5))
     task = 'It crashes\n  File "/app/engine.py", line 2500'
     assert "\n2500: " in box.run("step", "excerpts", "--tokens", "500", stdin=task).out
+
+
+def test_built_in_steps_see_what_a_lane_wrote_after_another_lane_had_looked(box):
+    late = box.script("late", "until [ -e ../looked ]; do sleep 0.02; done; echo 'quokka = 1' > made.py")
+    look = {"type": "loop", "exit_pattern": "", "substeps": [{"command": "sleep 0.2"}, {"command": "echo the quokka"}]}
+    look["substeps"] += [{"command": "builtin:project-context"}]
+    box.script("../bin/git", f'/usr/bin/git "$@"; [[ $* = *ls-files* ]] && touch {box.folder}/looked; exit 0')
+    box.commit()
+    box.pipeline({"type": "parallel", "substeps": [{"command": late}, look]}, "builtin:detect-files")
+    assert "\nmade.py\n" in box.run("context", "a task", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"}).out

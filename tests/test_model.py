@@ -197,3 +197,9 @@ def test_a_proxy_is_used_but_never_for_loopback(box, secure):
         assert box.run("run", "a task", env=env | {"MOCK_API_URL": "https://model.invalid/v1/messages"}).out == "ok\n"
         proxy.shutdown()
     assert tunnels == ["model.invalid:443"]
+
+
+def test_a_passing_failure_that_mentions_tools_does_not_switch_them_off(box, server):
+    server.script = [fail(503, "No provider that supports tools is up", SOON), "Fine."]
+    box.run("run", "a task")
+    assert "tools" in server.requests[1]

@@ -1,11 +1,12 @@
 import os
 import signal
 import subprocess
+import sys
 
 import pexpect
 import pytest
 
-from sandbox import is_running, memory_cap, read_pids
+from sandbox import PRODUCT, is_running, memory_cap, read_pids
 
 STUBBORN = "trap '' TERM; sleep 300 & echo $! $$ > pids; "
 
@@ -132,10 +133,22 @@ def test_commands_are_split_but_no_shell_runs(box):
     assert box.run("context", "a task").out == "a b|$HOME|*|>|it's|"
 
 
-def test_a_failure_that_is_reported_on_stdout_is_shown(box):
-    box.pipeline(box.script("lint", "echo a.py:3 is wrong; exit 1"))
+def test_a_failure_shows_what_was_said_on_both_streams(box):
+    box.pipeline(box.script("lint", "echo a.py:3 is wrong; echo a mere warning >&2; exit 1"))
     done = box.run("context", "a task", code=1)
-    assert "a.py:3 is wrong" in done.err and done.out == ""
+    assert "a.py:3 is wrong" in done.err and "a mere warning" in done.err and done.out == ""
+
+
+def test_a_signal_in_the_middle_of_a_start_leaves_nothing(box):
+    interrupt = "started = P.__init__; P.__init__ = lambda *a, **k: (started(*a, **k), os.kill(os.getpid(), 15))[0]"
+    box.pipeline("sleep 300")
+    box.command = [
+        sys.executable,
+        "-c",
+        f"import os, octomind; from subprocess import Popen as P; {interrupt}; exit(octomind.main())",
+    ]
+    box.run("context", "a task", env={"PYTHONPATH": str(PRODUCT.parent)}, code=143)
+    assert not box.end_leftovers()
 
 
 def test_non_blocking_pipes_lose_nothing(box):

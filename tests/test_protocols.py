@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+import octomind
 from server import KEY, frame
 from wire import Say, call
 
@@ -139,3 +140,36 @@ def test_a_prompt_that_ollama_cut_is_reported(box, server):
 def test_the_gathered_context_is_marked_for_anthropics_cache(box, server):
     box.run("run", "a task", env=server.env("messages"))
     assert server.requests[0]["messages"][0]["content"][0]["cache_control"] == {"type": "ephemeral"}
+
+
+def test_two_calls_with_one_id_each_get_their_own_result(box, server, protocol):
+    box.commit(files={"a": "alpha", "b": "beta"})
+    two = Say(calls=[("read", {"path": "a"}), ("read", {"path": "b"})])
+    server.script = [lambda h: h.stream(json.loads(json.dumps(h.events(two)).replace("call_1_1", "call_1_0"))), "done"]
+    box.run("run", "a task")
+    assert server.sent().index("1: alpha") < server.sent().index("1: beta") and server.sent().count("call_1_0") == 2
+
+
+def piece(index=None, id=None, name=None, arguments=""):
+    return {"index": index, "id": id, "function": {"name": name, "arguments": arguments}}
+
+
+@pytest.mark.parametrize(
+    "pieces, calls",
+    [
+        ([piece(0, "x", "a", "{"), piece(1, "y", "b", "{"), piece(0, arguments="}"), piece(1, arguments="}")], "ab"),
+        ([piece(0, "x", "a", "{}"), piece(0, "y", "b", "{"), piece(0, arguments="}")], "ab"),
+        ([piece(name="a", arguments="{"), piece(arguments="}"), piece(name="b", arguments="{}")], "ab"),
+        ([piece(0, name="a", arguments="{}"), piece(0, name="b", arguments="{}")], "ab"),
+        ([piece(0, name="a", arguments="{}"), piece(0, name="a"), piece(0, arguments="{}")], "aa"),
+        ([piece(0, "x", "a", "{}"), piece(0, "x", "b", "{}")], "ab"),
+        ([piece(0, "x", "a", "{"), piece(0, "x", "a", "}"), piece(0, "x", "a")], "a"),
+    ],
+    ids=["interleaved", "one index", "no index", "one index, no ids", "name first", "one id", "all repeated"],
+)
+def test_which_call_a_streamed_piece_belongs_to(pieces, calls):
+    reply = octomind.ChatCompletions()
+    for own in pieces:
+        reply.feed(delta(tool_calls=[own]))
+    reply.finish()
+    assert [(made.name, made.arguments) for made in reply.calls] == [(name, "{}") for name in calls]

@@ -252,3 +252,10 @@ def test_a_session_with_a_result_deleted_from_its_middle_resumes(box, server, pr
     path.write_text("".join(line for line in path.read_text().splitlines(True) if '"role": "tool"' not in line))
     box.run("run", "-r", "s", "go on")
     assert "interrupted" in server.sent()
+
+
+def test_a_refined_task_that_begins_like_the_task_arrives_whole(box, server):
+    workflow(box, [{"layer": "task_refiner"}])
+    server.script = ["Fix the login bugs in auth.py", "done"]
+    box.run("run", "Fix the login bug")
+    assert user_text(server, 1) == "Fix the login bug\n\n=== Refined Task ===\nFix the login bugs in auth.py"

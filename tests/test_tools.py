@@ -171,3 +171,14 @@ def test_a_failed_result_is_flagged_to_the_model_and_in_the_events(box, server, 
     events = box.events("run", "a task", env=server.env("messages"))
     assert [event["ok"] for event in events if event["type"] == "tool_result"] == [False, True]
     assert [block["is_error"] for block in server.requests[1]["messages"][-1]["content"]] == [True, False]
+
+
+@pytest.mark.parametrize("git", [True, False])
+def test_edit_does_not_create_what_it_could_never_touch_again(box, use, git):
+    box.write(".gitignore", "build/\n*.log\n!keep.log\n")
+    if git:
+        box.commit()
+    for path in "build/new/a.py", "sub/a.log":
+        assert "would ignore" in use("edit", path=path, old="", new="x") and not (box.root / path).exists()
+    for path in "keep.log", ":(odd)*":
+        assert use("edit", path=path, old="", new="x") == f"Created {path}"

@@ -23,7 +23,7 @@ def observe(task, tree):
     """For each shortlisted file, the fitted signals and the sum of the others; and the right row."""
     scope = octomind.Scope(lambda *_, **__: None)
     project = octomind.Project(octomind.Loader(str(tree.resolve())).config, scope)
-    ranking = octomind.Ranking(project, octomind.Query(task["task"]))
+    ranking = octomind.rank(project, octomind.Query(task["task"]))
     if task["file"] not in ranking.shortlist:
         return None
     columns = {name: [values.get(path, 0) for path in ranking.shortlist] for name, values in ranking.signals.items()}
