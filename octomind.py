@@ -12,7 +12,7 @@ name is private. Each section below has one job and uses only the sections above
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
     running steps     Basics, Records, Process, Steps
-    finding the code  Files, Ranking, Context, Pipelines
+    finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
     asking a model    Placeholders, Protocols, Model, Tools
     facing the user   Config, Log, Session, Progress, Command line
 """
@@ -56,7 +56,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain
+from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, NoReturn
 
 # ======================================================================================================================
@@ -69,6 +69,8 @@ __all__ = ["OctomindError", "__version__", "main", "prepare"]
 STEP_FAILED, BAD_USAGE, MODEL_FAILED, INCOMPLETE = 1, 2, 3, 4
 MIB = 1 << 20
 MAX_TEXT = 32 * MIB  # a task, a step's output or a model's reply
+MAX_JSON_DEPTH = 100
+UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 TICK = 0.05  # seconds that a wait may last before it looks for a reason to stop
 
 
@@ -152,6 +154,10 @@ def one_line(text: str, limit: int) -> str:
     return line if len(line) <= limit else line[: limit - 3] + "..."
 
 
+def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    return zip(items, items[1:])
+
+
 def nearest(word: str, known: Iterable[str], likeness: float) -> str:
     import difflib
 
@@ -173,6 +179,28 @@ class Memo(dict[Any, Any]):
     def __missing__(self, key: Any) -> Any:
         self[key] = value = self.function(key)
         return value
+
+
+def to_json(value: object) -> str:
+    import json
+
+    return well_formed(json.dumps(value, ensure_ascii=False))
+
+
+def depth(value: object) -> int:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return 1 + max(map(depth, inner), default=0)
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    import json
+
+    with suppress(ValueError, RecursionError):
+        value = json.loads(text, strict=False)  # models put raw line breaks in strings
+        # What is nested this deeply could be read, but not written again.
+        deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth(value) > MAX_JSON_DEPTH
+        return value if isinstance(value, dict) and not deep else None
+    return None
 
 
 class Needs(dict[str, Any]):
@@ -351,6 +379,7 @@ class Agent(NamedTuple):
 
 class Config(NamedTuple):
     root: str
+    here: str  # the folder in which the user stands, as "" or "packages/shop/"
     files: list[str]
     settings: dict[str, Any]
     roles: dict[str, Agent]
@@ -541,7 +570,7 @@ def why_not_runnable(program: str, path: str) -> str:
 
 
 def script_fault(first_line: bytes) -> str:
-    if first_line.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+    if first_line.startswith((b"\xef\xbb\xbf", *UTF16_MARKS)):
         return "starts with a byte order mark (BOM); save it as UTF-8 without one"
     if not first_line.startswith(b"#!"):
         return "" if b"\0" in first_line else "has no shebang; add a first line such as #!/bin/sh"
@@ -789,7 +818,15 @@ SECRET_PATH = (
     r"|(?<!example)(?<!sample)\.(?:env|pem|key|p12|pfx|p8|jks|keystore|ppk)$"
 )
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
-GIT_OPTIONS = ("--no-optional-locks", "-c", "core.fsmonitor=false", "-c", "protocol.allow=never")
+GIT_OPTIONS = (
+    "--no-optional-locks",
+    "-c",
+    "core.fsmonitor=false",
+    "-c",
+    "protocol.allow=never",
+    "-c",
+    "core.quotePath=false",
+)
 GIT_ENV = {
     b"LC_ALL": b"C",
     b"GIT_NO_LAZY_FETCH": b"1",
@@ -825,9 +862,17 @@ class Unreadable(Exception):
 
 
 class Commit(NamedTuple):
-    label: str  # hash and date
+    digest: str
+    date: str
     subject: str
     paths: list[str]
+
+    def line(self, short: bool = False) -> str:
+        return (
+            f"  {one_line(self.subject, 72)}"
+            if short
+            else f"  {self.digest[:8]} {self.date} {one_line(self.subject, 100)}"
+        )
 
 
 class IgnoreRule(NamedTuple):
@@ -877,6 +922,18 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
     return False
 
 
+def source_of(path: str, data: bytes) -> bytes:
+    """What a person wrote in a file. Of a notebook, that is a small part."""
+    if not path.endswith(".ipynb"):
+        return data
+    notebook: Any = json_object(data.decode("utf-8-sig", "replace"))
+    try:
+        cells = [f"# %% [{cell['cell_type']}]\n{''.join(cell['source']).rstrip()}\n" for cell in notebook["cells"]]
+    except (KeyError, TypeError):
+        raise Unreadable("not a valid notebook; has it a merge conflict?") from None
+    return encode(well_formed("\n".join(cells)))
+
+
 class Project:
     """One look at a project's tree. Steps and tools read through it and in no other way."""
 
@@ -887,6 +944,7 @@ class Project:
         self.to_top = folders_to_top(config.root)
         self.untracked: set[str] = set()  # filled with `sizes`, which spares git a second walk
         self.real_folders = {"": True}
+        self.in_utf16: set[str] = set()  # files that were skipped for that
 
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
@@ -915,6 +973,13 @@ class Project:
         """Every file that may be read, in order, with its size."""
         is_secret = re.compile(SECRET_PATH).search
         return {path: size for path, size in sorted(self.list_folder("")) if not is_secret(path)}
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        names = dict[str, list[str]]()
+        for path in self.sizes:
+            names.setdefault(path.rpartition("/")[2], []).append(path)
+        return names
 
     def list_folder(self, folder: str) -> Iterator[tuple[str, int]]:
         try:
@@ -1019,16 +1084,59 @@ class Project:
                 data = file.readall()
         except OSError as error:
             raise Unreadable(error.strerror) from None
+        return self.checked(path, data)
+
+    def checked(self, path: str, data: bytes) -> bytes:
         if b"\0" in data[:8000]:  # git's own test
-            raise Unreadable("binary or UTF-16")
+            self.in_utf16.update([path] if data.startswith(UTF16_MARKS) else [])
+            raise Unreadable("UTF-16; save it as UTF-8" if path in self.in_utf16 else "binary or UTF-16")
         if b"PRIVATE KEY" in data[:80] and re.match(r"\W*" + KEY_HEADER, decode(data[:80])):
             raise Unreadable("a private key")
         return data
 
+    def source(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
+        return source_of(path, self.read(path, MAX_TEXT if path.endswith(".ipynb") else limit))
+
+    def shown(self, data: bytes) -> str:
+        """A file is masked whole, since half a credential cannot be recognised."""
+        return mask(data.decode("utf-8-sig", "replace").replace("\r\n", "\n"), self.config.settings["redact"])
+
     def text(self, path: str, limit: int = MAX_RANKED_FILE) -> str:
-        """A file for showing. It is masked whole, since half a credential cannot be recognised."""
-        text = self.read(path, limit).decode("utf-8-sig", "replace").replace("\r\n", "\n")
-        return mask(text, self.config.settings["redact"])
+        return self.shown(self.source(path, limit))
+
+    def diff_base(self, ref: str) -> str:
+        if ref:
+            return self.git("merge-base", "--end-of-options", ref, "HEAD").strip()
+        with suppress(Unreadable):
+            return self.git("rev-parse", "--verify", "HEAD").strip()
+        return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
+
+    def changed_lines(self, paths: Sequence[str]) -> dict[str, list[set[int]]]:
+        """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
+        changed = dict[str, list[set[int]]]()
+        for commit in dict.fromkeys(self.history[: back + 1][-1].digest for back in (5, 30) if self.history and paths):
+            with suppress(Unreadable):
+                patch = self.git(
+                    "diff-index", "-U0", "--relative", commit, "--", *(f":(literal){path}" for path in paths)
+                )
+                for path, hunks in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
+                    spans = re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks)
+                    lines = {int(start) - 1 + n for start, size in spans for n in range(int(size or 1) or 1)}
+                    changed.setdefault(path, []).append(lines)
+        return changed
+
+    @cached_property
+    def status(self) -> tuple[str, dict[str, str]]:
+        """The branch, and git's two letters for each uncommitted file."""
+        options = "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames", "-uno"
+        head, *entries = self.git("status", *options, "--ignore-submodules=untracked", "--", ".").split("\0")[:-1]
+        branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
+        prefix = decode(os.fsencode(self.config.root[len(self.to_top[-1]) + 1 :] + "/")) if self.to_top else ""
+        states = {
+            entry[3:].removeprefix(prefix): entry[:2] for entry in entries if not re.search(SECRET_PATH, entry[3:])
+        }
+        states |= {path: "??" for path in self.sizes if path in self.untracked}
+        return re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch), states
 
     @cached_property
     def history(self) -> list[Commit]:
@@ -1046,11 +1154,189 @@ class Project:
             self.scope.warn(f"no history: {error}")
             return []
         commits = []
-        for entry in filter(None, log.split("\0\0")):
+        for entry in filter(None, mask(log, self.config.settings["redact"]).split("\0\0")):
             head, _, names = entry.strip("\0").partition("\0\n")
             digest, date, subject = (head + "  ").split(" ", 2)
-            commits.append(Commit(f"{digest[:8]} {date}", subject.strip(), names.split("\0") if names else []))
+            commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
         return commits
+
+
+# ======================================================================================================================
+# Outline: a file's definitions, told by their looks in any language
+# ======================================================================================================================
+
+BLOCK_LINES = 20
+WHOLE_LINES = 70  # a definition up to this long is never shown in part by the brief
+NOT_CODE = (
+    r"(?i)\.(?:txt|jsonl?|ya?ml|toml|xml|html?|svg|[sl]?[ce]ss|ini|cfg|conf|[ct]sv|lock|sum|pot?|log|adoc|rdoc|\d)$"
+)
+MODIFIER = (
+    r"(?:(?:export|default|pub|pub\([\w: ]+\)|public|private|protected|internal|static|async|abstract|final"
+    r"|sealed|inline|partial|unsafe|const|local|open|override|data|typedef|declare|readonly|ref|file|extern(?: \"C\")?"
+    r"|actual|expect|operator|suspend|infix|inner|enum|companion|@\w+(?:\([^()\n]{0,80}\))?) +){0,8}"
+)
+GENERICS = r"(?:<(?:[^<>\n;]|<(?:[^<>\n;]|<[^<>\n;]{0,80}>){0,160}>|(?<=[-=])>){0,300}>)?"
+DOTTED = r"[\w$]{1,200}(?:(?:\.|::)~?\w{1,200}){0,8}"
+# The name of each form's last group says what it is. A `type` may hold methods; a `call` may be no definition at all.
+KEYWORD_FORMS = (
+    rf"{MODIFIER}(?:(?:def|defp|defmacrop?|fn|func|function\*?|fun|sub|proc|macro_rules!|# *define) +{GENERICS} ?"
+    r"(?:(?<=func )\((?:\w+ )?\*?(?P<receiver>\w+)[^()\n]{0,80}\) |self\.|&)?"
+    rf"(?P<function>{DOTTED}\b(?! ->)(?:[?!]|=(?=\())?|[-+*/<=>\[\]~%]{{1,3}}(?=\())"
+    r"|(?:class(?: [A-Z_]{3,40}(?= [A-Z]))?|interface|trait|module|object|defmodule|record|type"
+    rf"|impl{GENERICS}(?: [^\n]{{1,120}}? for)?"
+    r"|(?:struct|enum|union)(?= \w+\b(?! *[*&;,)]| +(?!where|implements)\w)))"
+    rf" +(?:&(?:'\w+ )?(?:mut )?)?(?P<type>{DOTTED})\b(?! [a-z]+ [a-z]+ | for |[,)])"
+    r"|(?:let |var )?(?:[\w.]{1,80}\.)?(?P<lambda>[\w$]{1,200})(?:: [^=\n]{1,80})?(?: =|:) (?:async )?"
+    r"(?:function\b|\([^()\n]{0,200}\)(?:: [^=\n]{1,80})? => \{))"
+)
+VALUE_FORM = (
+    r"(?<=\n)(?:export |pub )?(?:const |let |var |static )?(?:[\w.]{1,80}\.)?(?P<value>\w{1,200})(?:: [^=\n]{1,80})? ="
+)
+CALL_FORM = (
+    r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new|lock|try|synchronized|await|throw)\b)"
+    r"(?=[\w~$#@])(?:[\w:<>\[\],*&?.@ ]{0,160}[ *&])??(?<!new )(?!func(?:tion)?\b)"
+    rf"(?P<call>[~#]?{DOTTED}){GENERICS} ?(?=\()"
+)
+# By a file's ending: the forms that count outside functions, and those that count inside one.
+FORMS = {
+    r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$": (f"{KEYWORD_FORMS}|{VALUE_FORM}", KEYWORD_FORMS),
+    r"\.(?:java|[cm]?[jt]sx?|vue)$": (
+        f"{KEYWORD_FORMS}|{VALUE_FORM}|{CALL_FORM}",
+        rf"{KEYWORD_FORMS}|(?=.*\{{\n){CALL_FORM}",
+    ),
+    "": (f"{KEYWORD_FORMS}|{VALUE_FORM}|{CALL_FORM}", KEYWORD_FORMS),
+}
+# C and its kin have no keyword: after a name come its parameters, then a body.
+SIGNATURE = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
+# At a definition's own indent, these lines go on with it. Directives and labels do so at any indent.
+GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private|protected)\n"
+NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
+# A comment that starts a line, a here-document, and Rust's long strings. Each ends with the file at the latest.
+LONG_TEXT = (
+    r"(?s)\n */\*.*?(?:\*/|\Z)|<<[<~-]?[\"']?([A-Z]{2}\w*)[\"']?(?=[,.)\n]).*?(?:\n *\1\b|\Z)"
+    r"|r(?<!\wr)(#*)\"(?:(?<=#\")|\n).*?(?:\"\2|\Z)|\"\\\n(?:[^\"\\]+|\\.)*"
+)
+
+
+class Definition(NamedTuple):
+    start: int  # lines, from 0
+    end: int
+    name: str  # with those that enclose it: "Session.save"
+    is_function: bool
+    indent: int = -1
+
+
+class Block(NamedTuple):
+    """A stretch of a file that lies in one definition, or in none."""
+
+    start: int
+    end: int
+    name: str
+    text: str
+    unit: int  # shared by the blocks that are shown together or not at all
+
+
+def skeleton(path: str, text: str) -> str:
+    """Code with the same lines, but without the long strings and comments in which anything may stand."""
+
+    def blank(inside: str) -> str:
+        ending = "" if inside.endswith("*/") else " " * 60 + "_"  # a string's last line is part of its definition
+        return "\n" * inside.count("\n") + ending if "\n" in inside else inside
+
+    for quote in '"""', "'" * 3 if path.endswith(".py") else "`" if path.endswith((".go", ".js", ".ts")) else '"""':
+        if len(parts := text.split(quote)) % 2:
+            parts[1::2] = map(blank, parts[1::2])
+            text = quote.join(parts)
+    text = "\n" + text.expandtabs(4) + "\n"
+    return text if path.endswith(".py") else re.sub(LONG_TEXT, lambda match: blank(match[0]), text)
+
+
+@cache
+def ending_at(indent: int) -> re.Pattern[str]:
+    """The line that closes a definition with this indent or, at the match's end, the first that is no part of it."""
+    closer, outsider = (
+        rf" {{{indent}}}(?:\}}|end\b)[^{{(\n]*(?=\n)",
+        rf"(?! {{{indent}}}(?: |{GOES_ON})) *(?!{NO_INDENT})\S",
+    )
+    return re.compile(rf"\n(?:{closer}|(?={outsider}))")
+
+
+def definitions(code: str, start: int, stop: int, outer: Definition, forms: tuple[str, str]) -> Iterator[Definition]:
+    """Those between two offsets of a skeleton, each before those inside it. `start` is on `outer`'s first line."""
+    pattern, line, counted = re.compile(rf"\n( {{0,24}})(?![ \n])(?:{forms[outer.is_function]})"), outer.start, start
+    while match := pattern.search(code, start, stop):
+        start, kind, indent = match.end(), match.lastgroup or "", len(match[1])
+        end = end_of(match, stop) if indent > outer.indent else 0
+        if end and (kind != "call" or re.compile(SIGNATURE).match(code, start, min(end, start + 4000))):
+            line, counted, start = line + code.count("\n", counted, match.end(1)), match.end(1), end
+            name = ".".join(filter(None, (outer.name, match["receiver"], match[kind].replace("::", "."))))
+            is_function = re.search(r"=>|\bfunction\b", code[counted:end][:400]) if kind == "value" else kind != "type"
+            yield (own := Definition(line, line + 1 + code.count("\n", counted, end), name, bool(is_function), indent))
+            yield from definitions(code, counted, end, own, forms)
+
+
+def end_of(head: re.Match[str], stop: int) -> int:
+    code = head.string
+    pattern = re.compile(r"(?<!\\)(?=\n)") if code[head.end(1)] == "#" else ending_at(len(head[1]))  # as #define ends
+    end = ending.end() if (ending := pattern.search(code, head.end(), stop)) else stop
+    while (last := code.rfind("\n", head.end(), end)) > 0 and re.match(rf"\s*(?:$|{NO_INDENT})", code[last:end] + "\n"):
+        end = last  # blank lines and comments belong to the next one
+    return end
+
+
+def headings(text: str, markdown: bool) -> Iterator[Definition]:
+    """Each section of a page, up to the next heading of any level."""
+    pattern = r"^#{1,6} +(\S.*)" if markdown else r"^(\w.*|[`:].*\w.*)\n(?=([-=~^\"'*+#])\2{2,}$)"
+    found, line, counted = [], 0, 0
+    for match in re.finditer(rf"(?m)^```.*(?:\n(?!```).*)*(?:\n```)?|{pattern}", text):
+        line, counted = line + text.count("\n", counted, match.start()), match.start()
+        found += [(line, match[1].strip())] if match[1] else []
+    for (start, name), (end, _) in pairs([*found, (text.count("\n") + 1, "")]):
+        yield Definition(start, end, name, True)
+
+
+def definitions_in(path: str, text: str) -> Iterator[Definition]:
+    if page := re.search(r"(?i)\.(?:(mdx?|markdown)|rst)$", path):
+        return headings(text, bool(page[1]))
+    code = "" if re.search(NOT_CODE, path) else skeleton(path, text)
+    forms = next(own for ending, own in FORMS.items() if re.search(ending, path))
+    return definitions(code, 0, len(code), Definition(-1, 0, "", False), forms)
+
+
+def lead_in(lines: Sequence[str], line: int, least: int) -> int:
+    """Where the comments, decorators and return type above a definition begin."""
+    if line - 1 > least and not lines[line - 1] and lines[line - 2].endswith("*/"):
+        line -= 1
+    while line > least and re.match(
+        r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)|(?!end$)\w[\w *]{0,60}$", lines[line - 1]
+    ):
+        line -= 1
+    return line
+
+
+def split_blocks(path: str, text: str) -> list[Block]:
+    lines = text.removesuffix("\n").split("\n")
+    # Each definition marks its lines with its name and unit; then those inside it mark theirs.
+    marks, floor = [("", -1)] * len(lines), 0
+    for start, end, name, is_function, _ in definitions_in(path, text.removesuffix("\n")):
+        first, unit = lead_in(lines, start, floor), marks[start][1]
+        while marks[first] != marks[start]:  # the one before keeps its lines
+            first += 1
+        marks[first:end], floor = [(name, unit)] * (end - first), start + 1
+        if unit < 0 and end - start <= (WHOLE_LINES if is_function else BLOCK_LINES):
+            first = first if start - first <= 4 else start  # a long comment is no part of what must be shown
+            marks[first:end] = [(name, first)] * (end - first)
+    blocks, last = list[Block](), 0
+    for (name, unit), run in groupby(marks):
+        first, last = last, last + len(list(run))
+        if blocks and not re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last])):  # blank lines and closing braces
+            blocks[-1] = blocks[-1]._replace(end=last, text="\n".join(lines[blocks[-1].start : last]))
+            continue
+        size = math.ceil((last - first) / math.ceil((last - first) / BLOCK_LINES))
+        for start in range(first, last, size):
+            end = min(start + size, last)
+            blocks.append(Block(start, end, name, "\n".join(lines[start:end]), start if unit < 0 else unit))
+    return blocks
 
 
 # ======================================================================================================================
@@ -1075,7 +1361,8 @@ WEIGHTS = {
     "terms together": 0.9,
     "commit subjects": 1.6,
     "changed lately": 1.2,
-    # Set by rule, not fitted: source comes first unless the task asks for another kind.
+    # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
+    "said outright": 12.0,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -1083,10 +1370,10 @@ WEIGHTS = {
     "generated": -7.0,
 }
 SHORTLIST = 40
+RESPELL_FILES = 500
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
 OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
-BLOCK_LINES = 20
 # The first kind whose pattern fits a path's folder or its name. All else is source, so no language needs listing.
 KINDS = {
     "generated": r"/(?:vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist"
@@ -1114,6 +1401,15 @@ you your"""
 ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
 CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
+MENTION = r"([\w@./\\+-]+)(?:(?::|#L)(\d{1,7})(?:[-\u2013]L?(\d{1,7}))?)?"  # a path, and perhaps its lines
+BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"
+CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
+ASKS_FOR_ENTRY = r"(?i)^(?=.*\b(?:change ?log|release notes)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
+ASKS_FOR_DIFF = (
+    r"(?i)\b(?:uncommitted|(?:un)?staged|my|local|pending) (?:changes?|edits|diff|work)\b"
+    r"|\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b"
+    r"|\b(?:review|summari[sz]e) (?:the|this|these) (?:changes|diff)\W*$|\bcommit message\W*$"
+)
 WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
 LOWER_CASE = bytes(range(256)).lower()
 WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
@@ -1121,24 +1417,6 @@ ENDING = (
     r"(?<=...)(?:i[sz](?:ations?|ing|e[sdr]?|ers)|at(?:ions?|ing|e[sd]?|ors?)|ional"
     r"|(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?)$"
 )
-MODIFIER = (
-    r"(?:(?:export|default|pub|pub\(\w+\)|public|private|protected|internal|static|async|abstract"
-    r"|final|sealed|partial|unsafe|const|local|open|override|data|typedef|declare) +)*"
-)
-KEYWORD_DEFINITION = (
-    r"(?:def|class|fn|func|function|fun|struct|enum|trait|interface|type|module|object|sub|proc"
-    r"|defp|defmodule|record|impl(?:<[^\n]{0,80}?>)?(?: [^\n]{1,80}? for)?|# *define|macro_rules!)"
-    r" +(?:\([^)\n]*\) *)?(?:self\.)?(\w+)(?! [a-z]+ [a-z]+ )"
-)
-ASSIGNED_DEFINITION = r"(?<=\n)(?:export )?(?:const |let |var )?(?:[\w.]{1,80}\.)?(\w+)(?:: [^=\n]{1,80})? = "
-# C and its kin have no keyword: a name, parameters, then a brace.
-BRACED_DEFINITION = (
-    r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new)\b)"
-    r"(?=\w)(?:[\w:<>\[\],*&?. ]{0,160}[ *&:~])?(?!func(?:tion)?\b)(\w+)(?:<[^\n(]{0,80}>)? ?"
-    r"\([^;{}()'\"]{0,400}(?:\([^;{}()]{0,80}\)[^;{}()'\"]{0,200}){0,6}\)"
-    r"(?![^{\n]{0,80}(?:&&|\|\|))[^;{}()=\n]{0,80}(?:\n[ \t]{0,12})?\{"  # not the end of a long condition
-)
-TOP_LEVEL_CODE = r"(?<=\n)(?=[\w.]{1,80}\(|if )()"  # it has no name, but it ends the last definition
 
 
 Worth = Mapping[str, float]
@@ -1184,8 +1462,12 @@ class Query:
         task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]  # a log's ends say most
         self.text = re.sub(ISSUE_TEMPLATE, "", task).strip() or task
         self.headline = self.text.partition("\n")[0]
+        # A diff that came with the task is the one that is meant.
+        self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.headline[:300])) and "\n@@ " not in self.text
         asking = ((kind, re.search(words, self.headline.lower())) for kind, words in ASKS_FOR.items())
         self.asks = {kind: stem(found[0]) for kind, found in asking if found}
+        bare = re.fullmatch(BARE_NAME, self.text)
+        self.name = "." + re.sub("::|#", ".", bare[1]) if bare else ""  # as a dotted name would end
         self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)
         self.code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
         self.task = self.weigh(self.task_terms(self.text))
@@ -1224,6 +1506,12 @@ class Query:
         promising = self.may_match(folded(word)) or not word.isascii()
         return tuple(filter(self.task.__contains__, self.split(word))) if promising else ()
 
+    def is_named(self, definition: str) -> bool:
+        """Whether the task is just this definition's name, perhaps after that of its module."""
+        return bool(self.name and definition) and (
+            f".{definition}".endswith(self.name) or self.name.endswith(f".{definition}")
+        )
+
     def terms(self, data: bytes) -> list[str]:
         words = data.translate(WORD_BYTES).split()
         return list(chain.from_iterable(filter(None, map(self.terms_of.__getitem__, words))))
@@ -1235,8 +1523,8 @@ class Query:
     def pair_worth(self, rare: Mapping[str, float], pair: Iterable[bytes]) -> float:
         return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
 
-    def outline(self, text: str) -> Outline:
-        blocks = split_blocks(text)
+    def outline(self, file: tuple[str, str]) -> Outline:
+        blocks = split_blocks(*file)
         terms = [self.terms(encode(block.text)) for block in blocks]
         return Outline(blocks, terms, [self.terms(encode(block.name)) for block in blocks])
 
@@ -1256,10 +1544,6 @@ def bm25(counts: Mapping[str, float], worth: Mapping[str, float], length: float 
     return sum([worth[term] * n / (n + damping) for term, n in counts.items() if term in worth])
 
 
-def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    return zip(items, items[1:])
-
-
 def scaled(values: Mapping[Any, float], half: float = 0) -> dict[Any, float]:
     """Values above 0 on a scale up to 1: as a share of the best, or with 0.5 at `half`."""
     top = max(values.values(), default=0)
@@ -1272,52 +1556,12 @@ def shared_out(finds: Mapping[Any, Collection[Any]], worth: Callable[[Any], floa
     return {path: math.fsum(worth(find) / holders[find] for find in own) for path, own in finds.items()}
 
 
-class Block(NamedTuple):
-    """A definition, or a window of a long one."""
-
-    start: int  # lines, from 0
-    end: int
-    name: str  # with its enclosing definitions: "Session.save"
-    text: str
-
-
 class Outline(NamedTuple):
     """A file's blocks and, for each, the task's terms in its text and in its name."""
 
     blocks: list[Block]
     terms: list[list[str]]
     name_terms: list[list[str]]
-
-
-def definitions(text: str) -> Iterator[tuple[int, int, str]]:
-    """The line, indent and name of each definition, in any language, by its looks alone."""
-    forms = f"{ASSIGNED_DEFINITION}|{MODIFIER}{KEYWORD_DEFINITION}"
-    if text.count("{\n") > text.count(":\n"):
-        forms += "|" + BRACED_DEFINITION
-    forms += "|" + TOP_LEVEL_CODE
-    text, line, seen = "\n" + text, 0, 0
-    for match in re.finditer(rf"\n([ \t]{{0,8}})(?![ \t\n])(?:{forms})", text):
-        line, seen = line + text.count("\n", seen, match.start()), match.start()
-        yield line, len(match[1]), match[match.lastindex or 0]
-
-
-def split_blocks(text: str) -> list[Block]:
-    lines = text.removesuffix("\n").split("\n")
-    starts, enclosing = {0: ""}, list[tuple[int, str]]()
-    for line, indent, name in definitions(text):
-        enclosing = [*(outer for outer in enclosing if outer[0] < indent), (indent, name)]
-        if line > 1 and not lines[line - 1] and lines[line - 2].endswith("*/"):
-            line -= 1
-        while line not in starts and lines[line - 1].lstrip().startswith(("#", "/", "*", "@", "--")):
-            line -= 1  # comments and decorators go with what follows them
-        starts[line] = ".".join([name for _, name in enclosing if name])
-    blocks, edges = [], sorted(starts)
-    for first, last in zip(edges, [*edges[1:], len(lines)]):
-        size = math.ceil((last - first) / math.ceil((last - first) / BLOCK_LINES))
-        for start in range(first, last, size):
-            end = min(start + size, last)
-            blocks.append(Block(start, end, starts[first], "\n".join(lines[start:end])))
-    return blocks
 
 
 def quoted_paths(task: str, paths: Iterable[str], modules_too: bool) -> dict[str, float]:
@@ -1352,6 +1596,43 @@ def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ..
     return tuple(path for path in paths if fits[path] == best)
 
 
+class Passage(NamedTuple):
+    path: str
+    start: int = 0  # lines, from 0
+    end: int = 0  # 0 for the whole file
+
+
+def asked_for(project: Project, query: Query) -> list[Passage]:
+    """What a task asks to see: a file or lines that it names beyond doubt, or the top of the changelog."""
+    here, passages = project.config.here, []
+    for number, line in enumerate(re.sub(STACK_FRAME + r"|\bpython3? \S+", "", query.text).split("\n")):
+        for mention, first, last in re.findall(MENTION, line):
+            # Below the title, a path with one line number is a tool's report and not the user's request.
+            if re.search(r"[./]\w|^[A-Z]\w+file$|^README$", mention) and (last or not (number and first)):
+                lines = sorted((int(first), int(last))) if last else (1, 0)
+                passages += [Passage(path, max(0, lines[0] - 1), lines[1]) for path in the_file(project, mention)]
+    if not passages and re.search(ASKS_FOR_ENTRY, query.headline[:300]):
+        logs = (
+            path
+            for folder in folders_of(here)[::-1]
+            for path in project.sizes
+            if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :])
+        )
+        passages += [Passage(path, 0, 40) for path in islice(logs, 1)]
+    return list(dict.fromkeys(passages))
+
+
+def the_file(project: Project, mention: str) -> list[str]:
+    """The one file that a name stands for, if any: read from the user's folder, from the root, or as a path's end."""
+    mention = mention.rstrip(".-").replace("\\", "/").removeprefix("@")
+    for path in (os.path.normpath(start + mention) for start in (project.config.here, "")):
+        if path in project.sizes:
+            return [path]
+    namesakes = project.by_name.get(mention.rpartition("/")[2], [])
+    fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
+    return fits if len(fits) == 1 else []
+
+
 def kinds_of(paths: Iterable[str]) -> dict[str, str]:
     names, tests = [*KINDS, "source"], [re.compile(pattern).search for pattern in KINDS.values()]
 
@@ -1373,16 +1654,11 @@ Signal = tuple[str, Mapping[str, float]]  # a name in WEIGHTS, and each file's v
 
 
 class Ranking(NamedTuple):
+    scores: Mapping[str, float]  # best first
     signals: Mapping[str, Mapping[str, float]]
-    shortlist: Sequence[str] = ()
-
-    def scores(self, weights: Mapping[str, float] = WEIGHTS) -> dict[str, float]:
-        """Best first."""
-        scores = dict[str, float]()
-        for name, values in self.signals.items():
-            weight = weights.get(name, WEIGHTS[name])
-            scores.update({path: scores.get(path, 0) + weight * value for path, value in values.items()})
-        return {path: scores[path] for path in sorted(scores, key=lambda path: (-round(scores[path], 9), path))}
+    shortlist: Sequence[str]
+    rare: Worth
+    reworded: str = ""  # the task as it was searched for, if that differs
 
     def reasons(self, path: str) -> str:
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
@@ -1390,7 +1666,14 @@ class Ranking(NamedTuple):
         return f"{sum(parts.values()):.1f} = " + ", ".join(f"{name} {parts[name]:+.1f}" for name in names)
 
 
-def rank(project: Project, query: Query) -> Ranking:
+def totals(signals: Mapping[str, Mapping[str, float]], weights: Worth) -> dict[str, float]:
+    scores = dict[str, float]()
+    for name, values in signals.items():
+        scores.update({path: scores.get(path, 0) + weights[name] * value for path, value in values.items()})
+    return {path: scores[path] for path in sorted(scores, key=lambda path: (-round(scores[path], 9), path))}
+
+
+def rank(project: Project, query: Query, may_respell: bool = True) -> Ranking:
     """Score all files cheaply, then read a shortlist closely."""
     own = {CONFIG_NAME, *(project.relative(os.fsencode(path)) for path in (__file__, *project.config.files))}
     unasked = {path for path in own if os.path.basename(path) not in query.text}
@@ -1398,17 +1681,20 @@ def rank(project: Project, query: Query) -> Ranking:
     signals = dict(path_signals(query, kinds))
     counts = scan(project, query, kinds, signals)
     rare = rarity(counts.values())
+    if may_respell and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
+        return rank(project, Query(text), False)._replace(reworded=text)
     signals.update(text_signals(query, counts, rare, project.sizes))
     signals.update(kind_signals(query, counts, kinds, signals))
+    signals["said outright"] = dict.fromkeys(filter(kinds.__contains__, said_outright(project, query, counts)), 1)
     # A file's text stands in for the closer signals until those are known.
-    shortlist = list(Ranking(signals).scores({"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
+    shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
     texts = texts_of(project, shortlist)
-    outlines = {path: query.outlines[text] for path, text in texts.items()}
+    outlines = {path: query.outlines[path, text] for path, text in texts.items()}
     signals.update(block_signals(query, outlines, counts, rare))
     signals.update(name_signals(query, outlines, rare))
     signals.update(order_signals(query, outlines, texts, rare, project.sizes))
     signals.update(history_signals(query, shortlist, project.history))
-    return Ranking(signals, shortlist)
+    return Ranking(totals(signals, WEIGHTS), signals, shortlist, rare)
 
 
 def path_signals(query: Query, paths: Collection[str]) -> Iterator[Signal]:
@@ -1424,7 +1710,11 @@ def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping
     """Count the task's terms in all source, and in other files as far as that can pay."""
     sizes, by_path, named = project.sizes, signals["task in path"], signals["file named"]
     is_binary = re.compile(BINARY_PATH).search
-    readable = [path for path in kinds if 0 < sizes[path] <= MAX_RANKED_FILE and not is_binary(path)]
+    readable = [
+        path
+        for path in kinds
+        if (0 < sizes[path] <= MAX_RANKED_FILE or path.endswith(".ipynb")) and not is_binary(path)
+    ]
     chosen = {path for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
     others = [path for path in readable if path not in chosen]
     others.sort(key=lambda path: (-by_path.get(path, 0) - (kinds[path] in query.asks), sizes[path]))
@@ -1436,7 +1726,7 @@ def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping
         needles = list(map(encode, needed))
         for path in paths:
             with suppress(Unreadable):
-                data = project.read(path)
+                data = project.source(path)
                 if looks_generated(data):
                     kinds[path] = "generated"
                 promising = (any_alphabet and not data.isascii()) or any(map(folded(data).__contains__, needles))
@@ -1448,6 +1738,42 @@ def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping
         rest = count([path for path in others if path not in chosen], missing, not "".join(missing).isascii())
         counts.update({path: own for path, own in rest if own})
     return counts
+
+
+def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
+    """The task with the project's nearest word for each in its title that no file holds; "" if there is none."""
+    words = [
+        word for word in re.findall(r"\b[A-Za-z]{7,40}\b", query.headline) if query.split(encode(word))[-1] not in known
+    ]
+    words = [word for word in words if word.lower() not in FILLER.split()][:3]
+    halves = [encode(half.lower()) for word in words for half in (word[:4], word[-4:])]  # one slip spares one of them
+    seen = set(query.terms_of) if words else set()
+    for path in paths[:RESPELL_FILES] if words and len(seen) < 5000 else ():
+        with suppress(Unreadable):
+            seen.update(project.source(path).translate(WORD_BYTES).split())
+    alike = re.findall(rb"(?i)^.*(?:%s).*" % b"|".join(halves), b"\n".join(seen), re.MULTILINE) if words else []
+    vocabulary = sorted({part.lower() for word in map(decode, alike) for part in (word, *query.parts(word))})
+    text = query.text
+    for word in words:
+        if guess := nearest(
+            word, (own for own in vocabulary if abs(len(own) - len(word)) < 3 and own[0] == word[0].lower()), 0.82
+        ):
+            text = text.replace(word, guess)
+    return text if text != query.text else ""
+
+
+def said_outright(project: Project, query: Query, counts: Mapping[str, Counter[str]]) -> Iterator[str]:
+    """The files that a task points at: by their lines, as its uncommitted work, or by the one name that it is."""
+    yield from (passage.path for passage in asked_for(project, query) if passage.end)
+    with suppress(Unreadable):
+        yield from project.status[1] if query.wants_diff else ()
+        last = query.name.rpartition(".")[2]
+        needed = query.terms_of[encode(last)]
+        for path in (path for path, own in counts.items() if needed and all(map(own.get, needed))):
+            if last in (text := project.text(path)) and any(
+                query.is_named(own.name) for own in definitions_in(path, text)
+            ):
+                yield path
 
 
 def text_signals(query: Query, counts: Mapping[str, Counter[str]], rare: Worth, sizes: Worth) -> Iterator[Signal]:
@@ -1551,41 +1877,39 @@ def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Co
 
 
 # ======================================================================================================================
-# Context: the built-in steps
+# Excerpts: which lines of the ranked files to show, and which to point at
 # ======================================================================================================================
 
-NO_MATCH = "(no file matches the task)"
+# What makes a block the likeliest in its file. tests/bench/fit_blocks.py fits these.
+BLOCK_WEIGHTS = {
+    "task": 2.5,
+    "name": 1.1,
+    "own name": 0.8,
+    "word pairs": 1.6,
+    "neighbour": 0.6,
+    "definition": 0.5,
+    "line cited": 1.4,
+    "size": 0.6,
+    "branches": 0.3,
+    "comments": -2.1,
+    "changed lately": 1.0,
+}
 MAX_LINE = 240
-MAX_EXCERPTED_FILES = 50
-INSTRUCTION_FILES = ("AGENTS.md", "INSTRUCTIONS.md")
-# Each row: a file in the root, a pattern that it must hold, and the command that this implies.
-TEST_COMMANDS = (
-    ("Makefile", r"(?m)^test *:", "make test"),
-    ("justfile", r"(?m)^test\b", "just test"),
-    ("package.json", r'"test"\s*:\s*"(?!echo)', "npm test"),
-    ("Cargo.toml", "", "cargo test"),
-    ("go.mod", "", "go test ./..."),
-    ("pyproject.toml", "pytest", "pytest"),
-    ("setup.cfg", "pytest", "pytest"),
-    ("pytest.ini", "", "pytest"),
-    ("conftest.py", "", "pytest"),
-    ("tox.ini", r"\[testenv", "tox"),
-    ("manage.py", "django", "python manage.py test"),
-    ("pom.xml", "", "mvn test"),
-    ("gradlew", "", "./gradlew test"),
-    ("CMakeLists.txt", "enable_testing|CTest", "ctest"),
-    (".rspec", "", "bundle exec rspec"),
-    ("Rakefile", "test", "bundle exec rake test"),
-    ("composer.json", "phpunit", "vendor/bin/phpunit"),
-    ("mix.exs", "", "mix test"),
-    ("Package.swift", "", "swift test"),
-)
-TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.\w+)?|test\.sh)|tests/run"
-LANGUAGES = (
-    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
-    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
-    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
-)
+LONG_LINE = 2000  # where lines are asked for, not chosen
+FULL_TOKENS = 8000
+BRIEF_TOKENS = 2500
+WORTH_SHOWING = 0.17  # in the brief: the least chance for each 1,000 tokens
+WORTH_READING = 0.1  # beside a lead: the least share of its own chance for each token
+LEADS = 12
+LEAD_LINES = 120
+# Each row: files that seldom hold a fix, and the words with which a task asks for them.
+SELDOM_FIXED = {
+    r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
+    r"/(?:LICEN[CS]E|COPYING|NOTICE)[^/a-z]*(?:\.md|\.txt)?$": r"licen[cs]|copyright",
+    r"/(?:(?:package|composer)\.json|(?:Cargo|pyproject)\.toml|go\.mod|pom\.xml|Gemfile|setup\.cfg|MANIFEST\.in"
+    r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": r"depend|bump|upgrade|version|manifest|packag|require|script",
+    r"/(?:_*fixtures?_*|testdata|__snapshots__)/|\.snap$": r"fixture|snapshot|test ?data",
+}
 
 
 def show_path(path: str) -> str:
@@ -1610,39 +1934,259 @@ def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX
     return "".join(lines)
 
 
-def block_chances(path: str, outline: Outline, query: Query) -> list[float]:
-    """How likely each of a file's blocks is to be the one that matters. They add up to 1."""
-    blocks, counts, names = outline.blocks, list(map(Counter, outline.terms)), list(map(Counter, outline.name_terms))
+def show_diff(path: str, before: str, after: str) -> str:
+    import difflib
+
+    old, new = (text.replace("\r\n", "\n").split("\n") if text else [] for text in (before, after))
+    return "\n".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm=""))
+
+
+class Piece(NamedTuple):
+    """Lines that may be shown or pointed at, and the chance that they hold the fix."""
+
+    path: str
+    start: int  # lines, from 0
+    end: int
+    name: str
+    text: str
+    chance: float = 0
+
+    def density(self) -> float:
+        """Its chance for each 1,000 tokens, with its line numbers and the mark above it."""
+        lines = self.end - self.start
+        return round(4000 * self.chance / (min(len(self.text), MAX_LINE * lines) + 5 * lines + 30), 12)
+
+
+def block_features(
+    path: str, outline: Outline, query: Query, project_rare: Worth, changed: Sequence[set[int]]
+) -> dict[str, Mapping[int, float]]:
+    blocks, counts, names = dict(enumerate(outline.blocks)), *(list(map(Counter, own)) for own in outline[1:])
     rare = rarity([{**count, **name} for count, name in zip(counts, names)])
-    worth = weighted(query.task, rare)
-    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
-    by_name = scaled({at: bm25(own, worth) for at, own in enumerate(names)})
+    # A term must be rare in the file to tell its blocks apart, and is more telling if it is rare in the project too.
+    rare = {term: worth * math.sqrt(project_rare.get(term, 1)) for term, worth in rare.items()}
+    worth, words = weighted(query.task, rare), set(re.findall(r"\w+", query.text))
+    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in blocks.items()})
+    best_in = {blocks[at].name: by_text[at] for at in sorted(by_text, key=by_text.__getitem__) if blocks[at].name}
     phrases = {at: query.shared_pairs(blocks[at].text) for at in by_text}
-    by_phrase = scaled(shared_out(phrases, partial(query.pair_worth, rare)), 10)
     cited = re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text)
-    odds = []
-    for at, block in enumerate(blocks):
-        score = 3.2 * by_text.get(at, 0) + 1.4 * by_name.get(at, 0) + 2 * by_phrase.get(at, 0)
-        score += max(by_text.get(at - 1, 0), by_text.get(at + 1, 0))  # a fix is often next door
-        score += 3 * any(block.start < int(line) <= block.end for line in cited)
-        odds.append(math.exp(score) * (1 + min(len(block.text), MAX_LINE * BLOCK_LINES)) ** 0.7)
+    measures: dict[str, Callable[[Block], float]] = {
+        "own name": lambda block: (block.name.rpartition(".")[2] in words) + 10 * query.is_named(block.name),
+        "definition": lambda block: best_in.get(block.name, 0),
+        "line cited": lambda block: any(block.start < int(line) <= block.end for line in cited),
+        "changed lately": lambda block: sum(not lines.isdisjoint(range(block.start, block.end)) for lines in changed),
+        "size": lambda block: math.log(1 + min(len(block.text), MAX_LINE * BLOCK_LINES)),
+        "branches": lambda block: math.sqrt(block.text.count("if ") + block.text.count("return ")),
+        "comments": lambda block: (
+            len(re.findall(r"\n[ \t]*(?:[/*]|# |>>>)", "\n" + block.text)) / (block.end - block.start)
+        ),
+    }
+    return {
+        "task": by_text,
+        "name": scaled({at: bm25(own, worth) for at, own in enumerate(names)}),
+        "word pairs": scaled(shared_out(phrases, partial(query.pair_worth, rare)), 10),
+        "neighbour": {at: max(by_text.get(at - 1, 0), by_text.get(at + 1, 0)) for at in blocks},
+        **{name: dict(enumerate(map(measure, outline.blocks))) for name, measure in measures.items()},
+    }
+
+
+def softmax(scores: Sequence[float]) -> list[float]:
+    top = max(scores, default=0)
+    odds = [math.exp(score - top) for score in scores]
     total = sum(odds)
     return [own / total for own in odds]
 
 
-def draw_excerpt(path: str, blocks: Sequence[Block], shown: Mapping[int, str]) -> str:
-    lines = sum(blocks[at].end - blocks[at].start for at in shown)
-    extent = "whole" if lines == blocks[-1].end else f"{blocks[-1].end - lines} of {blocks[-1].end} lines left out"
-    parts = [f"--- {show_path(path)} ({extent}) ---\n"]
-    for at in sorted(shown):
-        if at and at - 1 not in shown:
-            parts.append(gap_mark(blocks[at]))
-        parts.append(shown[at])
-    return "".join(parts)
+def pieces_of(
+    path: str, blocks: Sequence[Block], features: Mapping[str, Any], chance: float, whole: bool
+) -> list[Piece]:
+    """A file's blocks, sharing its chance. With `whole`, those of a short definition are one piece."""
+    scores, pieces = [0.0] * len(blocks), []
+    for name, values in features.items():
+        for at, value in values.items():
+            scores[at] += BLOCK_WEIGHTS[name] * value
+    for _, run in groupby(zip(blocks, softmax(scores)), lambda pair: pair[0].unit if whole else pair[0].start):
+        own, shares = zip(*run)
+        text = "\n".join(block.text for block in own)
+        pieces.append(Piece(path, own[0].start, own[-1].end, own[0].name, text, chance * sum(shares)))
+    return pieces
 
 
-def gap_mark(block: Block) -> str:
-    return f"... in {block.name[-120:]}\n" if block.name else "...\n"
+def gap_mark(piece: Piece) -> str:
+    return f"... in {piece.name[-120:]}\n" if piece.name else "...\n"
+
+
+class Page:
+    """The lines that are chosen from some files, within a number of characters."""
+
+    def __init__(self, project: Project, query: Query, rare: Worth, room: int) -> None:
+        self.project, self.query, self.rare, self.room = project, query, rare, room
+        self.lengths: dict[str, int] = {}
+        self.unreadable: dict[str, str] = {}
+        self.shown: dict[str, dict[Piece, str]] = {}
+
+    def outline(self, path: str, limit: int = MAX_RANKED_FILE) -> Outline | None:
+        try:
+            outline: Outline = self.query.outlines[path, self.project.text(path, limit)]
+        except Unreadable as error:
+            self.unreadable[path] = str(error)
+            return None
+        self.lengths[path] = outline.blocks[-1].end
+        return outline
+
+    def pieces(self, chances: Mapping[str, float], whole: bool) -> list[Piece]:
+        outlines = {path: outline for path in chances if (outline := self.outline(path))}
+        changed, pieces = self.project.changed_lines(list(outlines)), []
+        for path, outline in outlines.items():
+            features = block_features(path, outline, self.query, self.rare, changed.get(path, ()))
+            pieces += pieces_of(path, outline.blocks, features, chances[path], whole)
+        return pieces
+
+    def add(self, piece: Piece, width: int = MAX_LINE) -> None:
+        framing = len(gap_mark(piece)) + (0 if piece.path in self.shown else len(show_path(piece.path)) + 46)
+        if min(len(piece.text), width) + framing <= self.room:
+            text = numbered(piece.start + 1, piece.text, self.query, width)
+            if len(text) + framing <= self.room:
+                self.room -= len(text) + framing
+                self.shown.setdefault(piece.path, {})[piece] = text
+
+    def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
+        """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
+        blocks = outline.blocks if (outline := self.outline(path, MAX_TEXT)) else []
+        lines = [line for block in blocks for line in block.text.split("\n")]
+        wanted = {line for own in passages if own.path == path for line in range(own.start, min(own.end, len(lines)))}
+        if blocks and not wanted:
+            self.add(Piece(path, 0, len(lines), "", "\n".join(lines)), LONG_LINE)
+        for block in blocks if wanted else ():
+            for is_wanted, run in groupby(range(block.start, block.end), wanted.__contains__):
+                if is_wanted and (own := list(run)):
+                    self.add(Piece(path, own[0], own[-1] + 1, block.name, "\n".join(lines[n] for n in own)), LONG_LINE)
+
+    def fill(self, pieces: Sequence[Piece], least: float) -> list[Piece]:
+        """Add the pieces that are worth the most for their size, and return the rest."""
+        for piece in sorted(pieces, key=Piece.density, reverse=True):
+            if piece.density() >= least:
+                self.add(piece)
+        return [piece for piece in pieces if piece not in self.shown.get(piece.path, ())]
+
+    def draw(self, path: str) -> str:
+        pieces, length = sorted(self.shown[path]), self.lengths[path]
+        missing = length - sum(piece.end - piece.start for piece in pieces)
+        parts = [f"--- {show_path(path)} ({f'{missing} of {length} lines left out' if missing else 'whole'}) ---\n"]
+        for end, piece in zip([0, *(piece.end for piece in pieces)], pieces):
+            parts += [gap_mark(piece) * (piece.start > end), self.shown[path][piece]]
+        return "".join(parts)
+
+    def draw_leads(self, pieces: Sequence[Piece], top: str) -> str:
+        """About a dozen places, with the test of the top file among them."""
+        found = [lead for at, lead in enumerate(islice(leads(pieces), LEADS)) if at < 8 or lead.chance > 0.002]
+        for test in test_file_of(self.project, top):
+            if test not in {*self.shown, *(lead.path for lead in found)} and not is_seldom_fixed(test, self.query):
+                found[LEADS - 1 :] = islice(leads(self.pieces({test: 1}, True)), 1)
+        return "".join(["Leads:\n" * bool(found), *(draw_lead(lead, self.query, self.rare) for lead in found)])
+
+
+def leads(pieces: Sequence[Piece]) -> Iterator[Piece]:
+    """The likeliest places first, each widened over its neighbours while those are worth reading too."""
+    free = {(piece.path, edge, side): piece for piece in pieces for side, edge in enumerate((piece.end, piece.start))}
+    for lead in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
+        if (lead.path, lead.start, 1) not in free:
+            continue
+        joining = [lead]
+        while joining:
+            piece = max(joining, key=Piece.density)
+            del free[piece.path, piece.end, 0], free[piece.path, piece.start, 1]
+            lead = lead._replace(start=min(lead.start, piece.start), end=max(lead.end, piece.end))
+            sides = filter(None, (free.get((lead.path, lead.start, 0)), free.get((lead.path, lead.end, 1))))
+            room = LEAD_LINES - (lead.end - lead.start)
+            joining = [
+                own for own in sides if own.end - own.start <= room and own.density() >= WORTH_READING * lead.density()
+            ]
+        yield lead
+
+
+def draw_lead(lead: Piece, query: Query, rare: Worth) -> str:
+    *outer, name = (lead.name or "top level").split(".")
+    outer = [own for own in outer[-1:] if own not in lead.path and len(own + name) < 50]
+
+    def worth(line: str) -> tuple[float, bool]:
+        terms = set(query.terms(encode(line[:MAX_LINE])))
+        says_less = name + "(" in line or line.lstrip().startswith(("/", "*", "#"))  # a signature, or a comment
+        return math.fsum(query.task[term] * rare.get(term, 1) for term in terms) / (1 + says_less), len(line) > 20
+
+    best = one_line(max(lead.text.strip().split("\n"), key=worth), 60)
+    return f"{show_path(lead.path)}:{lead.start + 1}-{min(lead.end, lead.start + LEAD_LINES)}  {'.'.join([*outer, name[:60]])}: {best}\n"
+
+
+def is_seldom_fixed(path: str, query: Query) -> bool:
+    return any(
+        re.search(files, "/" + path) and not re.search(words, query.headline.lower())
+        for files, words in SELDOM_FIXED.items()
+    )
+
+
+def test_file_of(project: Project, path: str) -> list[str]:
+    """The test that is named after a file or, failing that, its folder; the nearest one if there are several."""
+    folders, name = path.split("/")[:-1], path.rpartition("/")[2].partition(".")[0]
+    for subject in name, *folders[-1:]:
+        own = re.escape(subject.strip("_"))
+        is_its = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{own}|{own}[./_-]?(?:tests?|spec))\.\w+$").search
+        fits = [
+            fit
+            for fit in project.sizes
+            if subject.strip("_") in fit and fit != path and is_its("/" + fit.replace("/__", "/"))
+        ]
+        if fits:
+            return [max(fits, key=lambda test: len(set(test.split("/")) & set(folders)))]
+    return []
+
+
+# ======================================================================================================================
+# Context: the built-in steps
+# ======================================================================================================================
+
+NO_MATCH = "(no file matches the task)"
+MAX_EXCERPTED_FILES = 50
+MAX_RULES = 32 * 1024
+# Each row: a manifest, a pattern that it must hold, and the command that this implies.
+TEST_COMMANDS = (
+    ("Makefile", r"(?m)^test *:", "make test"),
+    ("justfile", r"(?m)^test\b", "just test"),
+    ("package.json", r'"test"\s*:\s*"(?!echo)', "npm test"),
+    ("Cargo.toml", "", "cargo test"),
+    ("go.mod", "", "go test ./..."),
+    ("pyproject.toml", "pytest", "pytest"),
+    ("setup.cfg", "pytest", "pytest"),
+    ("pytest.ini", "", "pytest"),
+    ("tox.ini", r"\[testenv", "tox"),
+    ("manage.py", "django", "python manage.py test"),
+    ("pom.xml", "", "mvn test"),
+    ("gradlew", "", "./gradlew test"),
+    ("CMakeLists.txt", "enable_testing|CTest", "ctest"),
+    (".rspec", "", "bundle exec rspec"),
+    ("Rakefile", "test", "bundle exec rake test"),
+    ("composer.json", "phpunit", "vendor/bin/phpunit"),
+    ("mix.exs", "", "mix test"),
+    ("Package.swift", "", "swift test"),
+)
+# Each row: a command, a file in its folder or above, and what that file puts in the command's place.
+RUNNERS = (
+    ("npm test", "pnpm-lock.yaml", "pnpm test"),
+    ("npm test", "yarn.lock", "yarn test"),
+    ("npm test", "bun.lock", "bun run test"),
+    ("pytest", "uv.lock", "uv run pytest"),
+    ("pytest", "poetry.lock", "poetry run pytest"),
+    ("pytest", ".venv/bin/pytest", "{up}.venv/bin/pytest"),
+    ("pytest", "venv/bin/pytest", "{up}venv/bin/pytest"),
+    ("python manage.py test", "uv.lock", "uv run python manage.py test"),
+    ("python manage.py test", ".venv/bin/python", "{up}.venv/bin/python manage.py test"),
+    ("mvn test", "mvnw", "{up}mvnw test"),
+)
+TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.sh)|tests/run"
+LANGUAGES = (
+    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
+    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
+    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
+)
 
 
 class StepInput(NamedTuple):
@@ -1651,11 +2195,13 @@ class StepInput(NamedTuple):
     project: Project
     query: Query
     listed: list[str] | None  # the lines of the Detected Files section, if there is one
+    shown: list[str] | None  # the files in the Code section, likewise
+    ranking: Callable[[], Ranking]
 
 
 def detect_files(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, ranking = given.project, rank(given.project, given.query)
-    paths = list(ranking.scores())[: flags["--top"]]
+    project, ranking = given.project, given.ranking()
+    paths = list(ranking.scores)[: flags["--top"]]
     for path in paths if flags["--explain"] else ():
         project.scope.emit("notice", message=f"{show_path(path)}: {ranking.reasons(path)}")
     if not paths:
@@ -1678,21 +2224,26 @@ def paths_in(project: Project, listed: list[str]) -> list[str]:
 
 
 def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, query, listed = given
-    if listed is None:
-        listed = list(map(show_path, list(rank(project, query).scores())[:10]))
-    paths = paths_in(project, listed[:MAX_EXCERPTED_FILES])
-    outlines, reasons = dict[str, Outline](), dict[str, str]()
-    for path in paths:
-        try:
-            outlines[path] = query.outlines[project.text(path)]
-        except Unreadable as error:
-            reasons[path] = str(error)
+    project, ranking, brief = given.project, given.ranking(), flags["--brief"]
+    query = Query(ranking.reworded) if ranking.reworded else given.query
+    listed = list(map(show_path, islice(ranking.scores, 10))) if given.listed is None else given.listed
+    chances, passages = (
+        file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, brief),
+        asked_for(project, query),
+    )
+    named = dict.fromkeys(passage.path for passage in passages)
+    paths = list({**named, **{path: None for path in chances if not (brief and is_seldom_fixed(path, query))}})
     budget = flags["--tokens"] * 4 - len("=== Code ===") - 4
-    note_room = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
-    shown = choose_blocks(outlines, query, budget - note_room)
-    body = "".join(draw_excerpt(path, outlines[path].blocks, shown[path]) for path in paths if path in shown)
-    left = [f"{show_path(path)} ({reasons.get(path, 'no room')})" for path in paths if path not in shown]
+    page = Page(project, query, ranking.rare, budget - min(budget // 4, 40 + sum(len(path) + 36 for path in paths)))
+    for path in named:
+        page.add_asked(path, passages)
+    page.room = min(page.room, BRIEF_TOKENS * 4) if brief else page.room
+    pieces = page.pieces({path: chances.get(path, 1) for path in paths if path not in page.shown}, brief)
+    rest = page.fill(pieces, WORTH_SHOWING if brief else 0)
+    body = "".join(page.draw(path) for path in paths if path in page.shown)
+    body += page.draw_leads(rest, paths[0]) if brief and paths else ""
+    reasons = {path: page.unreadable.get(path, "" if brief else "no room") for path in paths if path not in page.shown}
+    left = [f"{show_path(path)} ({reason})" for path, reason in reasons.items() if reason]
     if len(listed) > MAX_EXCERPTED_FILES:
         left.insert(0, f"{len(listed) - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}")
     if left:
@@ -1700,62 +2251,98 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
     return body.rstrip("\n") or "(no files to show)"
 
 
-def choose_blocks(outlines: Mapping[str, Outline], query: Query, room: int) -> dict[str, dict[int, str]]:
-    """Fill the room with the blocks that are worth the most for their size."""
-    offers = []
-    for place, (path, own) in enumerate(outlines.items(), 1):
-        for at, (block, worth) in enumerate(zip(own.blocks, block_chances(path, own, query))):
-            size = min(len(block.text), MAX_LINE * (block.end - block.start)) + 40
-            offers.append((-round(worth / place**1.5 / size, 15), place, at, path))
-    shown = dict[str, dict[int, str]]()
-    for _, _, at, path in sorted(offers):
-        block = outlines[path].blocks[at]
-        framing = len(gap_mark(block)) + (0 if path in shown else len(show_path(path)) + 46)
-        if min(len(block.text), MAX_LINE) + framing <= room:
-            text = numbered(block.start + 1, block.text, query)
-            if len(text) + framing <= room:
-                room -= len(text) + framing
-                shown.setdefault(path, {})[at] = text
-    return shown
+def file_chances(paths: list[str], scores: Mapping[str, float], brief: bool) -> dict[str, float]:
+    """From the ranking's confidence, if this is its list. Where there is room to hedge, their order counts too."""
+    by_order = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])
+    by_score = softmax([scores[path] for path in paths]) if paths == list(islice(scores, len(paths))) else by_order
+    return {path: sure if brief else (sure + hedged) / 2 for path, sure, hedged in zip(paths, by_score, by_order)}
 
 
-def git_context(given: StepInput, _: object) -> str:
-    def describe(commit: Commit) -> str:
-        return f"  {commit.label} {one_line(mask(commit.subject, project.config.settings['redact']), 100)}"
-
-    project, changes = given.project, []
+def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
+    project, brief, changes = given.project, flags["--brief"], []
     try:
         lines = git_status(project)
     except Unreadable as error:
         return f"(no history: {error if project.to_top else 'not a git repository'})"
-    for path in paths_in(project, (given.listed or [])[:10]):
+    for path in [] if brief else paths_in(project, (given.listed or [])[:10]):
         if path in project.sizes and (own := [commit for commit in project.history if path in commit.paths]):
-            changes += [f"--- {show_path(path)} ---", *map(describe, own[:3])]
+            changes += [f"--- {show_path(path)} ---", *map(Commit.line, own[:3])]
     if not changes and (latest := [commit for commit in project.history if commit.paths] or project.history):
-        changes = ["Latest commits:", *map(describe, latest[:5])]
+        changes = ["Latest commits:", *(commit.line(brief) for commit in latest[: 3 if brief else 5])]
     return "\n".join(lines + changes)
 
 
+def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
+    project, room = given.project, flags["--tokens"] * 4
+    try:
+        base = project.diff_base(flags["--base"])
+        changed = project.git("diff-index", "-z", "--name-only", "--relative", base, "--").split("\0")[:-1]
+    except Unreadable as error:
+        if flags["--base"]:
+            raise OctomindError(
+                f'cannot compare with "{flags["--base"]}"; is it fetched, with its history? ({error})'
+            ) from None
+        return f"(no diff: {error if project.to_top else 'not a git repository'})"
+    paths = sorted({*changed, *project.untracked.intersection(project.sizes)})
+    kinds, diffs, left = kinds_of(paths), {}, []
+    for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.sizes.get(path, 0))):
+        try:
+            text = file_diff(project, base, path) if room > 200 else "?" * 201
+            if len(text) > room:
+                raise Unreadable("no room")
+            diffs[path], room = text, room - len(text) - 1
+        except Unreadable as error:
+            left.append(f"{show_path(path)} ({error})")
+    note = clip("Left out: " + ", ".join(sorted(left)), 2000) if left else ""
+    return "\n".join(filter(None, [*map(diffs.get, paths), note])) or "(no changes)"
+
+
+def file_diff(project: Project, base: str, path: str) -> str:
+    """Git's own diff would show secret files, and halves of credentials that cannot be masked."""
+    if re.search(SECRET_PATH, path):
+        raise Unreadable("may hold secrets")
+    before, after = b"", project.text(path) if os.path.lexists(project.full(path)) else ""
+    with suppress(Unreadable):  # a new file has no past
+        before = b"" if path in project.untracked else encode(project.git("cat-file", "blob", f"{base}:./{path}"))
+    return show_diff(
+        show_path(path), project.shown(source_of(path, project.checked(path, before)) if before else b""), after
+    )
+
+
 def project_context(given: StepInput, _: object) -> str:
-    lines = [f"Languages: {languages(given.project.sizes) or 'none recognised'}"]
-    lines.append(f"Tests: {'; '.join(test_commands(given.project)) or 'no command found'}")
-    for name in INSTRUCTION_FILES:
-        if text := first_text(given.project, [name]):
-            # Indented, a heading of ours in the file cannot end a section.
-            lines += [f"--- {name} ---", re.sub(f"(?m)^(?={HEADING})", " ", clip(text, 4000))]
-            break
+    project, paths = given.project, paths_in(given.project, (given.listed or [])[:10])
+    shown = paths if given.shown is None else paths_in(project, given.shown)
+    lines = [f"Languages: {languages(project.sizes) or 'none recognised'}"]
+    lines.append(f"Tests: {'; '.join(test_commands(project, [*paths, project.config.here][0])) or 'no command found'}")
+    folders = sorted({folder for path in (project.config.here, *shown) for folder in folders_of(path)})
+    rules = {path: text for folder in folders for path, text in rules_in(project, folder)}
+    room = MAX_RULES
+    for waiting, path in enumerate(
+        sorted(rules, key=lambda path: len(rules[path]))
+    ):  # a huge one must not crowd out the rest
+        share = room // (len(rules) - waiting)
+        if len(rules[path]) > share:
+            project.scope.warn(f"{path} is cut short: the rules for a task may take 32 KiB in all")
+        rules[path] = clip(rules[path], share)
+        room -= len(rules[path])
+    for path, text in rules.items():
+        # Indented, a heading of ours in the file cannot end a section.
+        lines += [f"--- {show_path(path)} ---", re.sub(f"(?m)^(?={HEADING})", " ", text)]
     return "\n".join(lines)
 
 
+def rules_in(project: Project, folder: str) -> Iterator[tuple[str, str]]:
+    if text := first_text(project, [folder + "AGENTS.md"]):
+        yield folder + "AGENTS.md", text
+        return
+    for path in folder + "CLAUDE.md", *["INSTRUCTIONS.md"] * (not folder):
+        if text := first_text(project, [path]):
+            yield path, text
+
+
 def git_status(project: Project, most: int = 15) -> list[str]:
-    options = "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames", "-uno"
-    head, *entries = project.git("status", *options, "--ignore-submodules=untracked", "--", ".").split("\0")[:-1]
-    branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
-    branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
-    prefix = decode(os.fsencode(project.config.root[len(project.to_top[-1]) + 1 :] + "/")) if project.to_top else ""
-    states = [(entry[:2], entry[3:].removeprefix(prefix)) for entry in entries if not re.search(SECRET_PATH, entry[3:])]
-    states += [("??", path) for path in project.sizes if path in project.untracked]
-    changes = [f"  {state} {show_path(path)}" for state, path in states]
+    branch, states = project.status
+    changes = [f"  {state} {show_path(path)}" for path, state in states.items()]
     more = [f"  and {len(changes) - most:,} more"] if len(changes) > most else []
     return [f"Branch: {branch}", f"Uncommitted changes:{'' if changes else ' none'}", *changes[:most], *more]
 
@@ -1775,16 +2362,31 @@ def languages(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name} ({n:,} file{'s' * (n > 1)})" for name, n in files.most_common(4))
 
 
-def test_commands(project: Project) -> list[str]:
-    commands = []
-    for name, pattern, command in TEST_COMMANDS:
-        with suppress(Unreadable):
-            if re.search(pattern, decode(project.read(name))):
-                commands.append(command)
-    for lock, manager in ("pnpm-lock.yaml", "pnpm"), ("yarn.lock", "yarn"):
-        if lock in project.sizes:
-            commands = [f"{manager} test" if command == "npm test" else command for command in commands]
-    return list(dict.fromkeys([*commands, *filter(re.compile(TEST_SCRIPT).fullmatch, project.sizes)]))
+def test_commands(project: Project, path: str) -> list[str]:
+    """Those of the nearest folder, at or above a path, that has any."""
+    for folder in folders_of(path)[::-1]:
+        commands = ["pytest"] if not folder and "conftest.py" in project.sizes else []
+        for name, pattern, command in TEST_COMMANDS:
+            with suppress(Unreadable):
+                commands += [command] if re.search(pattern, decode(project.read(folder + name))) else []
+        commands = [with_runner(project, folder, command) for command in dict.fromkeys(commands)]
+        if commands and folder:
+            import shlex
+
+            return [f"cd {shlex.quote(folder[:-1])} && {command}" for command in commands]
+    commands += filter(re.compile(TEST_SCRIPT).fullmatch, project.sizes)
+    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))  # there, package.json serves the assets
+    return [
+        command for command in commands if not (is_other_language and re.match("p?npm|yarn|bun ", command))
+    ] or commands
+
+
+def with_runner(project: Project, folder: str, command: str) -> str:
+    for steps_up, above in enumerate(folders_of(folder)[::-1]):
+        for plain, marker, better in RUNNERS:
+            if plain == command and os.path.exists(project.full(above + marker)):
+                return better.format(up="../" * steps_up or "./" * (marker == "mvnw"))
+    return command
 
 
 class Builtin(NamedTuple):
@@ -1795,24 +2397,28 @@ class Builtin(NamedTuple):
 
 BUILTINS = {
     "detect-files": Builtin("Detected Files", {"--top": 10, "--explain": False}, detect_files),
-    "excerpts": Builtin("Code", {"--tokens": 8000}, excerpts),
-    "git-context": Builtin("Recent Changes", {}, git_context),
+    "excerpts": Builtin("Code", {"--brief": False, "--tokens": 0}, excerpts),
+    "git-context": Builtin("Recent Changes", {"--brief": False}, git_context),
+    "diff": Builtin("Diff", {"--base": "", "--tokens": FULL_TOKENS}, diff),
     "project-context": Builtin("Project", {}, project_context),
 }
 HEADING = f"=== (?:{'|'.join(builtin.heading for builtin in BUILTINS.values())}) ==="
 
 
-def split_sections(text: str) -> tuple[str, list[str] | None]:
-    """The task, and the lines of the Detected Files section if there is one."""
+def split_sections(text: str) -> tuple[str, list[str] | None, list[str] | None]:
+    """The task; and the lines of the file list and the files in the code, where those sections exist."""
     text = "\n" + text
     last = {match[1]: match for match in re.finditer(rf"\n({HEADING})\r?(?=\n|\Z)", text)}
     starts = sorted(match.start() for match in last.values())
+
+    def lines_of(heading: str, pattern: str) -> list[str] | None:
+        if not (match := last.get(f"=== {heading} ===")):
+            return None
+        body = re.split(r"\n=== .* ===\r?(?:\n|\Z)", text[match.end() :], maxsplit=1)[0]  # a user's heading ends it too
+        return [line for line in re.findall(pattern, body.replace("\r\n", "\n")) if line.strip() and line != NO_MATCH]
+
     task = (text[: starts[0]].strip() if starts else "") or text.strip()
-    if not (files := last.get("=== Detected Files ===")):
-        return task, None
-    # The list ends at any heading, a user's too.
-    listed = re.split(r"\n=== .* ===\r?(?:\n|\Z)", text[files.end() :], maxsplit=1)[0]
-    return task, [line for line in listed.replace("\r\n", "\n").split("\n") if line.strip() and line != NO_MATCH]
+    return task, lines_of("Detected Files", ".+"), lines_of("Code", r"(?m)^--- (.+) \([\w ]+\) ---$")
 
 
 # ======================================================================================================================
@@ -1836,14 +2442,34 @@ def require_task(task: str) -> str:
     return within_limit(task, "the task", BAD_USAGE)
 
 
+class Reader(NamedTuple):
+    """Who gets a pipeline's output, and so how much code it should hold."""
+
+    can_read: bool = False  # files, so the brief will do
+    chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
+    most_tokens: int = 10**9
+
+    def size(self, own: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's choice comes first, then that of a step's `own` flags."""
+        for flags in self.chosen, own, {"--brief": self.can_read}:
+            if flags.get("--brief") or flags.get("--tokens"):
+                break
+        return {
+            "--brief": bool(flags.get("--brief")),
+            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, self.most_tokens),
+        }
+
+
 class Workspace:
     """One run's view of a project. Its steps and tools share a look at the tree, until that may have changed."""
 
-    def __init__(self, config: Config, role: str, most_tokens: int = 10**9) -> None:
-        self.config, self.role, self.most_tokens = config, role, most_tokens
+    def __init__(self, config: Config, role: str, reader: Reader) -> None:
+        self.config, self.role, self.reader = config, role, reader
+        self.brief = reader.size({})["--brief"]  # as the latest excerpts were; the history follows suit
         self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
         self.look: Project | None = None
-        self.query = lru_cache(1)(Query)
+        self.has_diff_step = False
+        self.query, self.rank = lru_cache(1)(Query), lru_cache(1)(rank)
 
     def project(self, scope: Scope) -> Project:
         if not (project := self.look):
@@ -1867,12 +2493,23 @@ class Workspace:
         return text
 
     def builtin(self, leaf: Leaf, text: str, scope: Scope) -> str:
-        builtin, (task, listed), flags = BUILTINS[leaf.name], split_sections(text), dict(leaf.flags or {})
-        flags["--tokens"] = min(flags.get("--tokens", 0), self.most_tokens)
+        (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
         with self.lock:
-            body = builtin.run(StepInput(self.project(scope), self.query(task), listed), flags)
-        gap = "\n" if text.endswith("\n") else "\n\n"
-        return f"{text}{gap}=== {builtin.heading} ===\n{self.redact(body, scope)}\n"
+            project, query = self.project(scope), self.query(task)
+            given = StepInput(project, query, listed, shown, partial(self.rank, project, query))
+            if leaf.name == "excerpts":
+                flags = self.reader.size(flags)
+                self.brief = flags["--brief"]
+            bodies = {
+                leaf.name: BUILTINS[leaf.name].run(given, flags | {"--brief": self.brief or flags.get("--brief")})
+            }
+            if leaf.name == "git-context" and query.wants_diff and not self.has_diff_step:
+                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, self.reader.most_tokens // 2)})
+        if skipped := sorted(project.in_utf16):
+            scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
+        for name, body in bodies.items():
+            text += "\n" * (2 - text.endswith("\n")) + f"=== {BUILTINS[name].heading} ===\n{self.redact(body, scope)}\n"
+        return text
 
     def command(self, flow: str, leaf: Leaf, text: str, place: Place) -> str:
         """Run a built-in step or a program, as a step of the pipeline or workflow named `flow`."""
@@ -1895,6 +2532,7 @@ class Workspace:
             return run_program(leaf, self.config.root, timed, text, env)
 
     def pipeline(self, name: str, text: str, scope: Scope) -> str:
+        self.has_diff_step = any(leaf.name == "diff" and leaf.flags for leaf in leaves(self.config.pipelines[name]))
         try:
             with stage("pipeline", name, scope):
                 text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
@@ -1963,9 +2601,6 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
 # ======================================================================================================================
 
 
-MAX_JSON_DEPTH = 100
-
-
 class Call(NamedTuple):
     id: str
     name: str
@@ -1991,28 +2626,6 @@ class Message(NamedTuple):
 
 class StreamError(Exception):
     """An error that the provider sent inside a stream. Its argument is the event."""
-
-
-def to_json(value: object) -> str:
-    import json
-
-    return well_formed(json.dumps(value, ensure_ascii=False))
-
-
-def depth(value: object) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + max(map(depth, inner), default=0)
-
-
-def json_object(text: str) -> dict[str, Any] | None:
-    import json
-
-    with suppress(ValueError, RecursionError):
-        value = json.loads(text, strict=False)  # models put raw line breaks in strings
-        # What is nested this deeply could be read, but not written again.
-        deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth(value) > MAX_JSON_DEPTH
-        return value if isinstance(value, dict) and not deep else None
-    return None
 
 
 class Protocol:
@@ -2344,10 +2957,7 @@ NO_TOOLS = (
     r"(?i)support\w* (?:for )?(?:tool|function)|\b(?:tool|function)\w*\W*(?:\w+ ){0,3}(?:not |un)support"
     r"|tools? (?:param|choice) requires|(?:unknown|unrecognized|unsupported)[^.]*\btools\b"
 )
-SHRINK = (
-    "lower --tokens in the pipeline's step `builtin:excerpts --tokens N` (`init` writes a config), "
-    "or start a new session"
-)
+SHRINK = "pass --brief or a lower --tokens, or start a new session"
 REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
@@ -2864,13 +3474,6 @@ def replace_once(text: str, old: str, new: str) -> str:
     return text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
 
 
-def show_diff(path: str, before: str, after: str) -> str:
-    import difflib
-
-    old, new = (text.replace("\r\n", "\n").split("\n") if text else [] for text in (before, after))
-    return "\n".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm=""))
-
-
 def contents_of(path: bytes) -> bytes | None:
     with suppress(FileNotFoundError), open(path, "rb") as file:
         return file.read()
@@ -2962,7 +3565,7 @@ def read_tool(box: Toolbox, scope: Scope, path: str, start: int = 1, end: int = 
     start, end = max(1, start), min(end or len(lines), len(lines))
     if start > end:
         raise ToolError(f"no lines in that range; the file has {len(lines)}")
-    text = numbered(start, "\n".join(lines[start - 1 : end][: MAX_TOOL_OUTPUT // 4]), width=2000)
+    text = numbered(start, "\n".join(lines[start - 1 : end][: MAX_TOOL_OUTPUT // 4]), width=LONG_LINE)
     text = text[: text.rfind("\n", 0, MAX_TOOL_OUTPUT) + 1]
     following = start + text.count("\n")
     return text + (f"[{len(lines)} lines in all; go on with start={following}]" if following <= end else "")
@@ -2985,7 +3588,7 @@ def search_tool(box: Toolbox, scope: Scope, query: str) -> str:
             return "\n".join([*hits[:MAX_SEARCH_HITS], "[more matches are left out; narrow the query]"])
     if hits:
         return "\n".join(hits)
-    closest = list(rank(project, Query(query)).scores())[:5]
+    closest = list(rank(project, Query(query)).scores)[:5]
     return "No line holds that text." + "".join(f"\nRelated file: {show_path(path)}" for path in closest)
 
 
@@ -3106,7 +3709,7 @@ DEFAULT_STEPS = [
 ]
 DEFAULTS: dict[str, Any] = {
     **SETTINGS,
-    "roles": [{"name": "developer", "pipeline": "context", "workflow": "refine"}],
+    "roles": [{"name": "developer", "pipeline": "context"}],
     "pipelines": [{"name": "context", "steps": DEFAULT_STEPS}],
     "workflows": [{"name": "refine", "steps": [{"name": "refine", "layer": "task_refiner"}]}],
     "layers": [{"name": "task_refiner"}],
@@ -3122,7 +3725,7 @@ STARTER_CONFIG = """\
 [[roles]]
 name = "developer"
 pipeline = "context"
-workflow = "refine"          # "" saves a model call
+# workflow = "refine"        # a model call that restates a vague task first
 
 # Each step reads the last one's output. A command is a built-in step or any program of yours.
 [[pipelines]]
@@ -3134,7 +3737,7 @@ command = "builtin:detect-files"   # --top 10
 
 [[pipelines.steps]]
 name = "excerpts"
-command = "builtin:excerpts"       # --tokens 8000
+command = "builtin:excerpts"       # sized for its reader; or --brief, or --tokens 8000
 
 [[pipelines.steps]]
 name = "git_context"
@@ -3375,13 +3978,14 @@ def toml_hint(message: str, data: bytes) -> str:
 class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
-    def __init__(self, root: str) -> None:
-        self.config = Config(root, [], {}, {}, {}, {}, {})
+    def __init__(self, root: str, here: str = "") -> None:
+        self.config = Config(root, here, [], {}, {}, {}, {}, {})
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
         self.path = self.folder = self.kind = ""  # the file that is being read, and the kind of entry
         self.add("defaults", DEFAULTS, root)
+        self.refines = False  # whoever sets up the refiner wants it run
 
     def add_file(self, path: str, folder: str) -> None:
         self.config.files.append(path)
@@ -3434,6 +4038,8 @@ class Loader:
             elif "name" not in table and name in ("octomind", "config"):
                 self.notices.append(f'{where} is named after its file; for the default role, add name = "developer"')
             seen.add(name)
+            if (kind, name) in (("layer", "task_refiner"), ("workflow", "refine")):
+                self.refines = True
             yield name, table, where
 
     def agent(self, name: str, where: str, values: Mapping[str, Any], **defaults: Any) -> Agent:
@@ -3497,7 +4103,9 @@ class Loader:
 
     def link(self) -> None:
         """Resolve names once all files are in: any file may name what another defines."""
-        config = self.config
+        config, built_in = self.config, self.config.roles["developer"]
+        if built_in.where.startswith("defaults:") and self.refines:
+            config.roles["developer"] = built_in._replace(workflow="refine")
         for role in config.roles.values():
             self.require(role.where, "pipeline", role.pipeline, config.pipelines)
             self.require(role.where, "workflow", role.workflow, config.workflows)
@@ -3554,7 +4162,7 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
             if os.path.lexists(os.path.join(folder, CONFIG_NAME)):
                 root, chosen = folder, os.path.join(folder, CONFIG_NAME)
                 break
-    loader = Loader(root)
+    loader = Loader(root, decode(os.fsencode(folders[0] + "/"))[len(decode(os.fsencode(root.rstrip("/")))) + 1 :])
     own = os.path.join(user_folder("XDG_CONFIG_HOME", "~/.config"), "octomind", "config.toml")
     if os.path.exists(own):
         loader.add_file(own, os.path.dirname(own))
@@ -4195,13 +4803,14 @@ Piped input is the task, or is added below TASK; a last argument `-` waits for a
 
   --config FILE, --no-config   use this project config, or none
   --format plain|jsonl         jsonl prints events instead of text
+  --brief, --tokens N          the likeliest code and leads to the rest; or N tokens of excerpts
   -q, -v                       no progress; or each step's sizes and stderr too
   --version, -h, --help
 
 for run:
   -m, --model PROVIDER:MODEL   with the key in PROVIDER_API_KEY
   --allow edit,shell           let the model use these tools without asking
-  --no-workflow                skip the workflow
+  --workflow NAME, --no-workflow   run this workflow, such as refine, or none
   -n, --name NAME              name the session, or go on with the one of that name
   -r, --resume NAME, --resume-recent
 """
@@ -4222,15 +4831,22 @@ DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
 HOOK_LIMIT = 10_000  # characters
 HOOK_CODE_TOKENS = 1500  # leaves room in HOOK_LIMIT for the other sections
+CHATTER = """again agreed ahead alright approved awesome both bye carry cheers commit continue cool correct d done
+everything exactly excellent fine first go going good got great hello hey hi hmm keep last later let lets lgtm ll look
+looks m make makes much n never mind next nice nope now ok okay one option perfect pls pr proceed push re really retry
+right second sense ship sorry sounds stop sure thank thanks think thx try undo up ve very wait way well work worked
+works wrong y yeah yep yes yup"""
 COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--help", "--version"), False)}
+CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0}
 RUN_FLAGS = {
-    **dict.fromkeys(("--format", "--model", "--name", "--resume", "--allow"), ""),
+    **CONTEXT_FLAGS,
+    **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow"), ""),
     **dict.fromkeys(("--no-workflow", "--resume-recent"), False),
 }
 # Each row: a command's own flags, and the most arguments that it takes.
 COMMANDS: dict[str, tuple[Mapping[str, Any], int]] = {
     "run": (RUN_FLAGS, 2),
-    "context": ({"--format": ""}, 2),
+    "context": (CONTEXT_FLAGS, 2),
     "step": ({}, 1),
     "check": ({}, 0),
     "init": ({}, 0),
@@ -4258,13 +4874,15 @@ def stdin_is_ready(seconds: float) -> bool:
         return True
 
 
-def read_stdin(scope: Scope) -> str:
+def read_stdin() -> str:
     make_blocking(sys.stdin)
     data = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_TEXT + 1) if sys.stdin else b""
     if len(data) > MAX_TEXT:
         usage_error("the task is over the limit of 32 MiB")
-    if data[:2] in (b"\xff\xfe", b"\xfe\xff"):
-        scope.warn("the input looks like UTF-16, whose words cannot be matched; save it as UTF-8")
+    if data[:2] in UTF16_MARKS:
+        usage_error(
+            "the input is UTF-16, as PowerShell writes it; save it as UTF-8, or pipe it through iconv -f UTF-16"
+        )
     return data if isinstance(data, str) else decode(data)
 
 
@@ -4284,6 +4902,13 @@ def prompt(text: str) -> str:
         return input(text)
     print(text, end="", file=sys.stderr, flush=True)  # input() would put it in the result
     return input()
+
+
+def is_chatter(prompt: str) -> bool:
+    """Whether a prompt only answers or steers an agent, and says nothing of the code."""
+    if re.match(r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)", prompt):
+        return True
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
 
 
 def configured_model(config: Config, role: Agent) -> str:
@@ -4343,7 +4968,11 @@ def misuses(flags: Mapping[str, Any], arguments: list[str], most: int) -> Iterat
         yield f'unexpected argument "{arguments[most]}"' + ("; put the task in quotes" if most == 2 else "")
     if flags.get("--format", "").lower() not in ("", "plain", "jsonl"):
         yield unknown("format", flags["--format"], ("plain", "jsonl"))
-    for group in ("--config", "--no-config"), ("--name", "--resume", "--resume-recent"):
+    for group in (
+        ("--config", "--no-config"),
+        ("--workflow", "--no-workflow"),
+        ("--name", "--resume", "--resume-recent"),
+    ):
         if len(given := [flag for flag in group if flags.get(flag)]) > 1:
             yield f"{' and '.join(given)} exclude each other; drop one"
 
@@ -4496,7 +5125,7 @@ class Commands:
     def full_task(self, task: str | None) -> str:
         if not self.can_prompt():
             if task is None or self.waits or not sys.stdin or stdin_is_ready(PIPE_PATIENCE):
-                piped = tidy_task(read_stdin(self.scope))
+                piped = tidy_task(read_stdin())
                 return "\n\n".join(text for text in (tidy_task(task or ""), piped) if text.strip())
             self.scope.warn(
                 f"stdin stayed silent for {PIPE_PATIENCE}s and is left unread; add the argument - to wait for it"
@@ -4514,7 +5143,12 @@ class Commands:
             if not model:
                 return self.first_try(config, role, task)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
-            toolbox = Toolbox(Workspace(config, role.name), {name: TOOLS[name] for name in role.tools}, tools, ask)
+            toolbox = Toolbox(
+                Workspace(config, role.name, Reader("read" in role.tools, self.flags)),
+                {name: TOOLS[name] for name in role.tools},
+                tools,
+                ask,
+            )
             session = Session(role, model, log, toolbox, self.scope)
             if task is None and self.can_prompt():
                 return Terminal(session, self.progress).run()
@@ -4526,7 +5160,9 @@ class Commands:
         role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
         if log.messages and role.name != log.role:
             self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
-        return role._replace(workflow="") if self.flags["--no-workflow"] else role
+        if (workflow := self.flags["--workflow"]) and workflow not in config.workflows:
+            usage_error(unknown("workflow", workflow, config.workflows))
+        return role._replace(workflow=workflow) if workflow or self.flags["--no-workflow"] else role
 
     def allowed_tools(self) -> list[str]:
         tools = self.flags["--allow"].lower().replace(",", " ").split()
@@ -4553,7 +5189,10 @@ class Commands:
             with suppress(EOFError):
                 task = read_message()
         self.progress(
-            "result", text=Workspace(config, role.name).gather(role.pipeline, self.full_task(task), self.scope)
+            "result",
+            text=Workspace(config, role.name, Reader(False, self.flags)).gather(
+                role.pipeline, self.full_task(task), self.scope
+            ),
         )
         self.progress(
             "notice", message=f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}."
@@ -4571,15 +5210,16 @@ class Commands:
         name, task = self.role_and_task(config)
         role = config.role(name or DEFAULT_ROLE)
         self.progress(
-            "result", text=Workspace(config, role.name).gather(role.pipeline, self.full_task(task), self.scope)
+            "result",
+            text=Workspace(config, role.name, Reader(False, self.flags)).gather(
+                role.pipeline, self.full_task(task), self.scope
+            ),
         )
 
     def do_step(self) -> None:
         leaf = builtin_leaf("".join(self.arguments), [])._replace(flags=self.flags)
-        workspace = Workspace(self.loader().finish(self.scope), DEFAULT_ROLE)
-        self.progress(
-            "result", text=workspace.builtin(leaf, require_task(tidy_task(read_stdin(self.scope))), self.scope)
-        )
+        workspace = Workspace(self.loader().finish(self.scope), DEFAULT_ROLE, Reader())
+        self.progress("result", text=workspace.builtin(leaf, require_task(tidy_task(read_stdin())), self.scope))
 
     def do_check(self) -> None:
         loader = self.loader()
@@ -4613,7 +5253,7 @@ class Commands:
 
     def do_hook(self) -> None:
         self.progress.quiet = not self.progress.verbose
-        event = json_object(tidy_task(read_stdin(self.scope))) or {}
+        event = json_object(tidy_task(read_stdin())) or {}
         task, cwd = event.get("prompt"), event.get("cwd") or os.getcwd()
         if not isinstance(task, str) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
@@ -4622,8 +5262,13 @@ class Commands:
         config = read_config(cwd, chosen, discover=False).finish(self.scope)
         task = mask(well_formed(task), config.settings["redact"])
         role = config.role("".join(self.arguments) or DEFAULT_ROLE)
-        output = Workspace(config, role.name, HOOK_CODE_TOKENS).gather(role.pipeline, task, self.scope)
-        if added := f"\n{output}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n"):
+        if is_chatter(require_task(task)):
+            return
+        output = Workspace(config, role.name, Reader(True, {}, HOOK_CODE_TOKENS)).gather(
+            role.pipeline, task, self.scope
+        )
+        added = f"\n{output}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n")
+        if added and (f"\n{NO_MATCH}\n" not in added or "\n=== Diff ===\n" in added):
             write_stdout(clip(added, HOOK_LIMIT - 1) + "\n")
 
     def do_sessions(self) -> None:
@@ -4702,7 +5347,7 @@ def prepare(
     scope = Scope(emit)
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))
-    return Workspace(loaded, role).gather(loaded.role(role).pipeline, task, scope)
+    return Workspace(loaded, role, Reader()).gather(loaded.role(role).pipeline, task, scope)
 
 
 if __name__ == "__main__":

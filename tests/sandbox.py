@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -124,3 +125,7 @@ def memory_cap():
     import resource
 
     resource.setrlimit(resource.RLIMIT_DATA, (512 << 20, 512 << 20))
+
+
+def section(output, name):
+    return re.split(r"\n\n=== ", output.rpartition(f"\n=== {name} ===\n")[2])[0]

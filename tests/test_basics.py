@@ -33,12 +33,7 @@ def test_credentials_reach_no_model_session_context_or_hook(box, server):
         "last_token = 1",
     ]
     box.commit(files={"token.py": "\n".join(lines)})
-    server.script = [
-        "brief",
-        call("read", path="token.py", start=9),
-        call("shell", command="cat token.py; env"),
-        "done",
-    ]
+    server.script = [call("read", path="token.py", start=9), call("shell", command="cat token.py; env"), "done"]
     task = f"rotate the token {SECRETS[0]}"
     context = box.run("context", task)
     assert "12: last_token = 1" in context.out and "postgres://app:[REDACTED" in context.out and "masked" in context.err

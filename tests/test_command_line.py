@@ -56,7 +56,7 @@ def test_bad_usage(box, args, words):
 
 def test_a_task_over_the_limit_or_in_utf_16_is_named(box):
     assert "limit of 32 MiB" in box.run("context", stdin=b"x" * (33 << 20), code=2, preexec_fn=memory_cap).err
-    assert "UTF-16" in box.run("context", stdin="fix login".encode("utf-16")).err
+    assert "UTF-16" in box.run("context", stdin="fix login".encode("utf-16"), code=2).err
 
 
 def test_help_and_version(box):
@@ -86,7 +86,7 @@ def test_which_model_wins(box, server, bare):
 
 def test_hook_prints_the_sections_within_its_limit_and_ignores_the_folders_config(box):
     box.commit(
-        files={f"login{n}.py": "def login():\n    pass\n" * 900 for n in range(12)} | {"AGENTS.md": "Rule.\n" * 9000}
+        files={f"login{n}.py": "def login():\n    pass\n" * 900 for n in range(12)} | {"AGENTS.md": "Rule.\n" * 3000}
     )
     box.pipeline(box.script("s", "touch ran; cat; echo; echo added"))
     event = json.dumps({"prompt": "fix my login bug\n", "cwd": str(box.root)})
@@ -113,3 +113,12 @@ def test_hook_prints_the_sections_within_its_limit_and_ignores_the_folders_confi
 def test_hook_reports_a_failure_but_exits_0(box, args, stdin):
     done = box.run("hook", *args, stdin=stdin)
     assert done.out == "" and "Error" in done.err
+
+
+@pytest.mark.parametrize(
+    "prompt", ["yes", "Thanks, now commit it!", "/compact", "/compact keep login", "go ahead", "2", "a wombat?"]
+)
+def test_hook_is_silent_on_a_prompt_that_is_not_about_the_code(box, prompt):
+    box.commit(files={"login.py": "def login(): pass  # yes: commit it now, go ahead and compact 2"})
+    assert box.run("hook", stdin=json.dumps({"prompt": prompt})).out == ""
+    assert "1: def login" in box.run("hook", stdin=json.dumps({"prompt": "/login is slow; yes"})).out

@@ -37,7 +37,7 @@ def test_ascii_quiet_and_verbose(box):
 
 def test_the_cost_line(box, server):
     server.script = ["brief", call("search", query="q"), "done"]
-    assert timeless(box.run("run", "a task").err).endswith(
+    assert timeless(box.run("run", "--workflow", "refine", "a task").err).endswith(
         "Cost: pipeline 0.00s, 0 tokens | workflow 0.00s, 100 in + 10 out tokens"
         " | main model 0.00s, 200 in + 20 out tokens\n"
     )

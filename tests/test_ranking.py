@@ -1,6 +1,5 @@
 import pytest
 
-import octomind
 from sandbox import PRODUCT
 
 APP = {
@@ -88,24 +87,6 @@ def test_a_file_whose_only_match_is_spelled_otherwise(box, task, path, text):
 
 
 @pytest.mark.parametrize(
-    "text, names",
-    [
-        ("class A:\n    @x\n    async def b(self):\n        c(1)\nD = 1\n", ["A", "A.b", "D"]),
-        ("func (s *S) Run() {\n\tif x(1) {\n\t}\n}\ntype T struct {\n}\n", ["Run", "T"]),
-        ("impl<T> Show for Box<T> {\n    pub(crate) fn show(&self) {\n    }\n}\n", ["Box", "Box.show"]),
-        ("static int *\nparse(char *s,\n      int n)\n{\n  while (n) {\n  }\n}\n", ["", "parse"]),
-        ("export class A {\n  private async go(x: T): Promise<U> {\n    run(function () {\n", ["A", "A.go"]),
-        ("var a = 1;\n/*\n */\n\nres.go = function () {\n};\ndescribe('x', function () {\n", ["a", "go", ""]),
-        ("func A() {\n\tcopy(a, b)\n\tif c(d) {\n\t}\n\tRun: func(e E) {\n", ["A"]),
-        ("func A() {\n\tif b := c(); b != nil &&\n\t\tlen(b.d) > 0 && b.e {\n", ["A"]),
-        ("module M\n  def self.call(env)\n  end\nend\n", ["M", "M.call"]),
-    ],
-)
-def test_definitions_in_several_languages(text, names):
-    assert [block.name for block in octomind.split_blocks(text)] == names
-
-
-@pytest.mark.parametrize(
     "piece", ["*", "a ", "a.", "a(", "a<", " ", "a::", "A", "static ", "<!--", "://a:", "a/", "\n"]
 )
 def test_no_run_of_one_thing_stalls_a_pattern(box, piece):
@@ -128,3 +109,20 @@ def test_history_decides_between_files_that_read_alike(box):
     box.commit("Slow down the wombat", {"b.py": code + "\n"})
     box.commit("Tidy", {"c.py": code + "\n"})
     assert box.detect("the quokka")[0] == "c.py" and box.detect("the quokka and the wombat")[0] == "b.py"
+
+
+def test_a_task_that_is_just_a_name_puts_the_definition_before_its_users(box):
+    users = {f"parse/header{n}.py": "parse_header(x); router.mount(Router)\n" * 9 for n in range(50)}
+    filler = "other = 1\n" * 900
+    mount = "func (r *Router) mount() {\n}\nfunc (d *Disk) mount() {\n}\n"
+    box.commit(files={**users, "z.py": filler + "def parse_header(x):\n    pass\n", "y.go": mount + filler})
+    assert box.detect("parse_header")[0] == "z.py" and box.detect("Router.mount")[0] == "y.go"
+    code = box.run("context", "--brief", "developer", "`parse_header()`").out.partition("=== Code ===\n")[2]
+    assert code.split("\n")[1:3] == ["... in parse_header", "901: def parse_header(x):"]
+
+
+@pytest.mark.parametrize("task", ["multipater", "the mutlipart upload hangs"])
+def test_a_misspelt_word_matches_the_projects_nearest(box, task):
+    box.commit(files={**APP, "src/form.py": "x = 1\n" * 99 + "def readMultipart():\n    pass\n"})
+    output = box.run("context", "--brief", "developer", task).out
+    assert output.startswith(f"{task}\n\n=== Detected Files ===\nsrc/form.py\n") and "100: def readMultipart" in output

@@ -27,12 +27,27 @@ def answers_with_its_model(handler):
 def test_the_main_model_gets_the_task_the_context_and_the_refinement(box, server):
     box.commit("Add login", {"login.py": "def login(): pass"})
     server.script = ["The brief.", "The answer."]
-    done = box.run("run", "fix the login bug")
+    done = box.run("run", "--workflow", "refine", "fix the login bug")
     assert done.out == "The answer.\n" and "tools" not in server.requests[0]
     assert user_text(server, 1) == user_text(server, 0) + "\n=== Refined Task ===\nThe brief."
-    assert user_text(server, 0) == box.run("context", "fix the login bug").out
-    box.run("run", "--no-workflow", "fix the login bug")
-    assert len(server.requests) == 3
+    assert user_text(server, 0) == box.run("context", "--brief", "fix the login bug").out
+
+
+@pytest.mark.parametrize(
+    "config, flags, calls",
+    [
+        ({}, [], 1),
+        ({"layers": [{"name": "task_refiner"}]}, [], 2),
+        ({"layers": [{"name": "task_refiner"}]}, ["--no-workflow"], 1),
+        ({"layers": [{"name": "task_refiner"}], "roles": [{"name": "developer"}]}, [], 1),
+        ({"roles": [{"name": "developer", "workflow": "refine"}]}, [], 2),
+    ],
+)
+def test_the_refiner_runs_only_when_it_is_asked_for(box, server, config, flags, calls):
+    box.config(**config)
+    box.run("run", *flags, "a task")
+    assert len(server.requests) == calls
+    assert 'did you mean "refine"' in box.run("run", "--workflow", "refin", "a task", code=2).err
 
 
 def test_input_and_output_modes(box, server):
@@ -219,9 +234,9 @@ def test_without_a_writable_home_it_warns_and_runs(box, server, bare):
 
 
 def test_resume_recent_skips_a_run_that_failed_before_its_first_message(box, server):
-    server.script = ["brief", "First.", fail(401, "no"), "Second."]
+    server.script = ["First.", fail(401, "no"), "Second."]
     box.run("run", "task one")
-    box.run("run", "task two", code=3)
+    box.run("run", "--workflow", "refine", "task two", code=3)
     box.run("run", "--resume-recent", "task three")
     assert "First." in server.sent()
 

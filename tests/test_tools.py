@@ -24,7 +24,6 @@ def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol)
     box.commit(files={"prices.py": "def total(items):\n    return max(items)\n", "test_prices.py": test})
     run_tests = call("shell", command=f"{sys.executable} -m unittest")
     server.script = [
-        "brief",
         run_tests,
         call("read", path="prices.py"),
         call("edit", path="prices.py", old="max(", new="sum("),
@@ -32,7 +31,7 @@ def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol)
         "Fixed.",
     ]
     done = box.run("run", "--allow", "edit,shell", "the total is wrong")
-    assert "FAILED (failures=1)" in server.sent(2) and "\nOK\n" in server.sent(5) and "\nOK\n" not in server.sent(4)
+    assert "FAILED (failures=1)" in server.sent(1) and "\nOK\n" in server.sent(4) and "\nOK\n" not in server.sent(3)
     assert done.out == "Fixed.\n" and "-    return max(items)\n    +    return sum(items)" in done.err
     assert box.git("status", "--short") == b" M prices.py\n"
 

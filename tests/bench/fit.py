@@ -15,15 +15,17 @@ from measure import ROOT
 sys.path.append(str(ROOT))
 import octomind  # noqa: E402
 
-FITTED = [name for name in octomind.WEIGHTS if name not in (*octomind.KINDS, "kind asked for")]
+FITTED = [name for name in octomind.WEIGHTS if name not in (*octomind.KINDS, "kind asked for", "said outright")]
 RIDGE = 0.15
+
+
+def project_at(tree):
+    return octomind.Project(octomind.Loader(str(tree.resolve())).config, octomind.Scope(lambda *_, **__: None))
 
 
 def observe(task, tree):
     """For each shortlisted file, the fitted signals and the sum of the others; and the right row."""
-    scope = octomind.Scope(lambda *_, **__: None)
-    project = octomind.Project(octomind.Loader(str(tree.resolve())).config, scope)
-    ranking = octomind.rank(project, octomind.Query(task["task"]))
+    ranking = octomind.rank(project_at(tree), octomind.Query(task["task"]))
     if task["file"] not in ranking.shortlist:
         return None
     columns = {name: [values.get(path, 0) for path in ranking.shortlist] for name, values in ranking.signals.items()}

@@ -57,13 +57,14 @@ def program(command, task, tree):
 
 METHODS = {
     "octomind.py": functools.partial(program, [*OCTOMIND, "context", "--no-config"]),
+    "the brief": functools.partial(program, [*OCTOMIND, "context", "--no-config", "--brief"]),
     "plain BM25": plain_bm25,
     "detect-files.sh": functools.partial(program, [ROOT / "scripts/detect-files.sh"]),
 }
 
 
 def score(method, task, tree):
-    """The right file's rank; whether the fix is shown, or None if no line can tell; and seconds."""
+    """The right file's rank; whether the fix is shown, and reached, or None if no line can tell; tokens; seconds."""
     start = time.perf_counter()
     added = METHODS[method](task["task"], tree)
     seconds = time.perf_counter() - start
@@ -73,15 +74,19 @@ def score(method, task, tree):
     changed = [lines[number - 1].strip() for number in task.get("lines", ()) if 0 < number <= len(lines)]
     telling = [line for line in changed if len(line) >= 12]  # a brace alone is in any excerpt
     shown = task["file"] in added and any(line in added for line in telling)
-    return rank, shown if telling else None, seconds
+    leads = [range(int(a), int(b) + 1) for a, b in re.findall(rf"(?m)^{re.escape(task['file'])}:(\d+)-(\d+)  ", added)]
+    reached = shown or any(len(lead) <= 120 and number in lead for lead in leads for number in task.get("lines", ()))
+    tokens = len(added.partition("\n=== Project ===\n")[0]) / 4
+    return rank, *((shown, reached) if telling else (None, None)), tokens, seconds
 
 
 def report(label, results):
-    ranks, shown, seconds = zip(*results)
+    ranks, shown, reached, tokens, seconds = zip(*results)
     shown = [value for value in shown if value is not None]
     shares = "".join(f"{100 * statistics.mean(rank <= k for rank in ranks):8.1f}" for k in (1, 3, 5))
     fixes = f"{100 * sum(shown) / max(1, len(shown)):.1f} of {len(shown)}"
-    print(f"{label:24}{len(ranks):6}{shares}{fixes:>14}{statistics.median(seconds):10.2f}", flush=True)
+    more = f"{100 * reached.count(True) / max(1, len(shown)):9.1f}{statistics.mean(tokens):8.0f}"
+    print(f"{label:24}{len(ranks):6}{shares}{fixes:>14}{more}{statistics.median(seconds):10.2f}", flush=True)
 
 
 def main():
@@ -97,7 +102,7 @@ def main():
             (task, tasks.check_out(task, options.clones, options.trees or scratch))
             for task in tasks.load(options.tasks)
         ]
-        print(f"{'':24} tasks   Acc@1   Acc@3   Acc@5     fix shown  median s")
+        print(f"{'':24} tasks   Acc@1   Acc@3   Acc@5     fix shown  reached  tokens  median s")
         for method in options.method or METHODS:
             results = pool.starmap(functools.partial(score, method), cases, 1)
             report(method, results)
@@ -108,7 +113,7 @@ def main():
 def details(all_tasks, results):
     for name in sorted(set(map(tasks.origin, all_tasks))):
         report(f"  {name}", [result for task, result in zip(all_tasks, results) if tasks.origin(task) == name])
-    for task, (rank, shown, _) in zip(all_tasks, results):
+    for task, (rank, shown, *_) in zip(all_tasks, results):
         if rank > 5 or shown is False:
             print(f"miss: {task['id']} rank {rank}, shown {shown}: {task['file']}", file=sys.stderr)
 

@@ -1,0 +1,111 @@
+"""The brief, who gets it, and what a task says outright."""
+
+import json
+import re
+
+import pytest
+
+from sandbox import section
+
+SIZES = pytest.mark.parametrize("size", [[], ["--brief"]], ids=["full", "brief"])
+
+
+def function(name, length, word="value"):
+    return f"def {name}():\n" + "".join(f"    {word} = compute({n}, {word})\n" for n in range(length - 1))
+
+
+def shown_lines(code, path):
+    own = re.split(r"\n--- |\nLeads:", code.partition(f"--- {path} (")[2])[0]
+    return [int(number) for number in re.findall(r"(?m)^(\d+):", own)]
+
+
+@pytest.fixture
+def shop(box):
+    others = "".join(function(f"other_{n}", 30) for n in range(30))
+    files = {f"src/part{n}.py": function("cart_total", 30, "cart") + others for n in range(8)}
+    files["src/coupon.py"] = others + function("expire_coupon", 60) + others
+    box.commit("Open the shop", files | {"tests/test_coupon.py": function("test_it", 5)})
+
+
+def code_for(box, *words):
+    return section(box.run("context", *words).out, "Code")
+
+
+def test_a_clear_task_gets_one_whole_function_and_leads_with_the_test(box, shop):
+    output = box.run("context", "--brief", "expire_coupon forgets the cart").out
+    code = section(output, "Code")
+    assert shown_lines(code, "src/coupon.py") == list(range(901, 961)) and code.count("\n--- ") == 0
+    leads = re.findall(r"(?m)^(\S+):(\d+)-(\d+)  [\w ]+: \S", code)
+    assert 8 <= len(leads) <= 13 and all(0 <= int(end) - int(start) < 120 for _, start, end in leads)
+    assert ("tests/test_coupon.py", "1", "5") in leads
+    assert (
+        section(output, "Recent Changes") == "Branch: main\nUncommitted changes: none\nLatest commits:\n  Open the shop"
+    )
+
+
+def test_a_doubtful_task_gets_mostly_leads(box):
+    box.commit(files={f"part{n}.py": "".join(function(f"f{m}", 60, "cart") for m in range(9)) for n in range(10)})
+    code = code_for(box, "--brief", "the cart is wrong")
+    assert code.startswith("Leads:\n") and len(code) < 1500
+
+
+@pytest.mark.parametrize(
+    "config, flags, brief",
+    [
+        ({}, [], True),
+        ({}, ["--tokens", "8000"], False),
+        ({"roles": [{"name": "developer", "tools": False}]}, [], False),
+        ({"roles": [{"name": "developer", "tools": False}]}, ["--brief"], True),
+        ({"pipelines": [{"name": "context", "steps": [{"command": "builtin:excerpts --tokens 8000"}]}]}, [], False),
+    ],
+)
+def test_the_size_fits_the_reader_unless_it_is_chosen(box, server, shop, config, flags, brief):
+    box.config(**config)
+    box.run("run", *flags, "expire_coupon forgets the cart")
+    assert ("\nLeads:\n" in server.sent()) == brief == (len(server.sent()) < 20_000)
+
+
+def test_the_hook_gets_the_brief_and_steps_in_a_pipe_agree_with_context(box, shop):
+    text = task = "expire_coupon forgets the cart"
+    for step in ["detect-files"], ["excerpts", "--brief"], ["git-context", "--brief"], ["project-context"]:
+        text = box.run("step", *step, stdin=text).out
+    assert text == box.run("context", "--brief", task).out
+    assert text == f"{task}\n\n" + box.run("hook", stdin=json.dumps({"prompt": task})).out
+    assert "Leads:" not in box.run("context", task).out
+
+
+def test_manifests_and_the_like_get_no_excerpt_unless_asked_for(box):
+    dull = ["package.json", "yarn.lock", "LICENSE", "test/fixtures/a.txt"]
+    box.commit(files=dict.fromkeys(dull, "quokka\n") | {"a.js": "quokka()\n"})
+    assert not [path for path in dull if path in code_for(box, "--brief", "the quokka")]
+    assert "--- package.json" in code_for(box, "--brief", "bump the quokka dependency")
+
+
+@SIZES
+def test_a_named_file_is_shown_whole_if_it_fits(box, shop, size):
+    box.write("web/app.py", "".join(function(f"f{n}", 30) for n in range(20)))
+    assert "--- web/app.py (whole) ---" in code_for(box, *size, "tidy app.py and its cart")
+    assert "--- src/coupon.py (whole)" not in code_for(box, *size, "expire_coupon in src/coupon.py")
+    assert "(whole)" not in code_for(box, *size, "--tokens", "900", "tidy app.py")
+
+
+@SIZES
+@pytest.mark.parametrize("place", [":4001-4060", "#L4001-L4060"])
+def test_named_lines_are_shown_exactly(box, size, place):
+    box.commit(files={"web/main.js": "".join(f"function f{n}() {{\n  main(web)\n}}\n" for n in range(3000))})
+    assert shown_lines(code_for(box, *size, f"explain web/main.js{place}."), "web/main.js") == list(range(4001, 4061))
+
+
+@SIZES
+def test_a_changelog_entry_shows_the_top_of_the_changelog(box, size):
+    old = "".join(f"## 0.{n}\n- Add an entry to the changelog\n" for n in range(3000))
+    box.commit(files={"CHANGES.md": "## Unreleased\n" + "- A change\n" * 50 + old, "entry.py": "def add(): pass"})
+    assert code_for(box, *size, "Add a changelog entry").split("\n")[1] == "1: ## Unreleased"
+
+
+def test_a_notebook_is_its_cells_and_a_utf_16_file_is_named(box):
+    cell = {"cell_type": "code", "source": ["def quokka():\n", "    pass"], "outputs": [{"image/png": "A" * 3_000_000}]}
+    box.commit(files={"a.ipynb": json.dumps({"cells": [cell]}), "b.sql": "select quokka".encode("utf-16")})
+    done = box.run("context", "the quokka")
+    assert section(done.out, "Code") == "--- a.ipynb (whole) ---\n1: # %% [code]\n2: def quokka():\n3:     pass"
+    assert "b.sql: save it as UTF-8, not UTF-16" in done.err

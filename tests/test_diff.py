@@ -1,0 +1,56 @@
+"""The built-in step `diff`."""
+
+import pytest
+
+from sandbox import section
+
+TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
+
+
+def diff(box, *flags, **options):
+    return box.run("step", "diff", *flags, stdin="a task", **options)
+
+
+@pytest.fixture
+def changed(box):
+    box.commit(files={"staged.py": "a = 1\n", "edited.py": "b = 1\n", "gone.py": "c = 1\n", ".env": "OLD=LEAKED\n"})
+    box.write("staged.py", "a = 2\n")
+    box.git("add", "staged.py")
+    box.git("rm", "-q", "gone.py", ".env")
+    box.write("edited.py", "b = 2\n")
+    box.write("new.py", f"d = '{TOKEN}'\n")
+    box.write("prod.env", "NEW=LEAKED\n")
+
+
+def test_staged_unstaged_deleted_and_new_files_without_their_secrets(box, changed):
+    output = section(diff(box).out, "Diff")
+    assert all(lines in output for lines in ("-a = 1\n+a = 2", "-b = 1\n+b = 2", "-c = 1", "+d = '[REDACTED"))
+    assert "LEAKED" not in output and output.endswith("Left out: .env (may hold secrets)\n")
+
+
+@pytest.mark.parametrize("size", [[], ["--brief"]])
+def test_the_default_pipeline_adds_it_when_the_task_asks(box, changed, size):
+    assert "+b = 2" in section(box.run("context", *size, "review my uncommitted changes").out, "Diff")
+    assert "=== Diff ===" not in box.run("context", *size, "changes to b are lost").out
+    box.pipeline("builtin:git-context", "builtin:diff")
+    assert box.run("context", "review my changes").out.count("=== Diff ===") == 1
+
+
+def test_base_means_since_the_merge_base(box):
+    box.commit(files={"a.py": "a = 1\n"})
+    box.commit("On main", {"main.py": "m = 1\n"})
+    box.git("checkout", "-qb", "work", "HEAD~")
+    box.commit("On the branch", {"a.py": "a = 2\n"})
+    assert diff(box).out.endswith("(no changes)\n")
+    assert "+a = 2" in diff(box, "--base", "main").out and "main.py" not in diff(box, "--base", "main").out
+    assert "is it fetched" in diff(box, "--base=--output=x", code=1).err
+
+
+def test_what_does_not_fit_is_named_also_before_the_first_commit(box):
+    assert "not a git repository" in diff(box).out
+    box.git("init", "-q")
+    box.write("big.py", "x = 1\n" * 900)
+    box.write("small.py", "y = 1\n")
+    box.git("add", "small.py")
+    output = diff(box, "--tokens", "200").out
+    assert "+y = 1" in output and output.endswith("Left out: big.py (no room)\n")
