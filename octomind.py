@@ -11,9 +11,9 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Records, Process, Steps
+    running steps     Basics, Reports, Records, Process, Steps
     finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
-    asking a model    Placeholders, Protocols, Model, Tools
+    asking a model    Placeholders, Protocols, Model, Checks, Tools
     facing the user   Config, Log, Session, Progress, Command line
 """
 
@@ -54,7 +54,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice
 from typing import Any, NamedTuple, NoReturn
@@ -66,7 +66,7 @@ from typing import Any, NamedTuple, NoReturn
 __version__ = "1.0.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
-STEP_FAILED, BAD_USAGE, MODEL_FAILED, INCOMPLETE = 1, 2, 3, 4
+STEP_FAILED, BAD_USAGE, MODEL_FAILED, INCOMPLETE, NOT_VERIFIED = 1, 2, 3, 4, 5
 MIB = 1 << 20
 MAX_TEXT = 32 * MIB  # a task, a step's output or a model's reply
 MAX_JSON_DEPTH = 100
@@ -242,7 +242,7 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
         name = SHORT_FLAGS.get(name, name)
         if word == "--":
             plain += rest
-        elif word == "-" or not word.startswith("-") or (len(word.split()) > 1 and known.get(name) != ""):
+        elif word == "-" or not word.startswith("-") or (len(word.split()) > 1 and known.get(name) not in ("", ())):
             plain.append(word)
         elif name not in known:
             errors.append(unknown("flag", name, known))
@@ -261,7 +261,7 @@ def flag_value(value: str, before: object) -> object:
         raise ValueError("takes no value" if isinstance(before, bool) else "needs a value")
     if isinstance(before, int) and not re.fullmatch("0*[1-9][0-9]{0,8}", value):
         raise ValueError(f'needs a whole number above 0, not "{value}"')
-    return int(value) if isinstance(before, int) else value
+    return (*before, value) if isinstance(before, tuple) else int(value) if isinstance(before, int) else value
 
 
 MASK = "[REDACTED by octomind]"
@@ -322,6 +322,72 @@ def mask_group(match: re.Match[str]) -> str:
 
 
 # ======================================================================================================================
+# Reports: a tool's long output, cut down to what its reader needs
+# ======================================================================================================================
+
+REPORT_SIZE = 11_000  # characters
+COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
+ERROR_LINE = (
+    r"(?i:\b(?:error|fatal|panic(?:ked)?|exception)\b(?![-/.]\w))|[a-z](?:Error|Exception)\b|\bFAIL(?:ED|URES?)?\b"
+    r"|^E  |^Traceback|^\s*(?:[●✕✖✗]|not ok|\d+\) )|undefined reference|Segmentation|^\S+\.\w+:\d+:\d+: (?!note)"
+)
+HARMLESS_LINE = (
+    r"(?i)\b(?:0|no) (?:errors?|failures?)\b|\bPASS(?:ED)?\b|\bwarning\b|\.\.\. ok$"
+    r"|^\s*(?:[✓✔√]|ok |=== RUN|Compiling |\d* *\|)"
+)
+SUMMARY_LINE = r"(?i)\b\d+ (?:tests? )?(?:failed|failing|errors?|failures?)\b|^(?:test result:|Tests?:|Ran \d+ )"
+
+
+def condense(text: str, limit: int = REPORT_SIZE) -> str:
+    """Without colours, redraws and repeats; and within the limit, by leaving out the least telling lines."""
+    lines = []
+    drawn = (line.rstrip().rpartition("\r")[2] for line in re.sub(COLOUR_CODE, "", text).split("\n"))
+    for line, run in groupby(drawn):
+        count = len(list(run))
+        lines += (
+            [line, f"[repeated {count - 1:,} more times]"] if line and count > 2 else [line] * (count if line else 1)
+        )
+    if sum(map(len, lines)) + len(lines) <= limit:
+        return "\n".join(lines).strip("\n")
+    width = max(400, limit // 2 // len(lines))
+    lines = [line if len(line) <= width else f"{line[: width * 3 // 4]} [...] {line[-width // 4 :]}" for line in lines]
+    kept, room = set[int](), limit - 60
+    for numbers, share in telling_lines(lines):
+        floor = room * (1 - share)
+        for number in (number for number in numbers if 0 <= number < len(lines) and number not in kept):
+            cost = len(lines[number]) + 1 + (0 if kept & {number - 1, number + 1} else 30)
+            if room - cost < floor:
+                break
+            kept.add(number)
+            room -= cost
+    runs = groupby(enumerate(lines), lambda entry: entry[0] in kept)
+    parts = (
+        "\n".join(line for _, line in run) if is_kept else f"[{len(list(run)):,} lines left out]"
+        for is_kept, run in runs
+    )
+    return "\n".join(parts).strip("\n")
+
+
+def telling_lines(lines: Sequence[str]) -> list[tuple[Iterable[int], float]]:
+    """Lines in the order of their worth, each group with the share of the remaining room that it may take."""
+    is_error, is_harmless, is_summary = (re.compile(own).search for own in (ERROR_LINE, HARMLESS_LINE, SUMMARY_LINE))
+    errors = [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
+    # Of errors that differ only in their numbers, the first will do.
+    distinct = sorted({re.sub(r"\d+", "", lines[number]): number for number in errors[::-1]}.values())
+    first, backwards = errors[0] if errors else 0, range(len(lines) - 1, -1, -1)
+    return [
+        ([first, 0, 1, 2, *backwards[:3]], 0.4),
+        ((number for number in backwards if is_summary(lines[number])), 0.1),
+        ([number + step for number in distinct[:3] for step in range(4)], 0.3),
+        ([*range(first, first + 40), *range(first, first - 6, -1)], 0.35),
+        (backwards[:25], 0.3),
+        ((number + step for number in distinct for step in (0, 1, 2, -1, *range(3, 12))), 0.8),
+        (range(len(lines)), 0.4),
+        (backwards, 1),
+    ]
+
+
+# ======================================================================================================================
 # Records: a loaded config, as the inner sections see it
 # ======================================================================================================================
 
@@ -356,6 +422,11 @@ class Step(NamedTuple):
     max_iterations: int = 10
     jobs: int = 1
     optional: bool = False
+    append: bool = False
+    on_exhausted: str = "warn"
+
+    def only_adds(self) -> bool:
+        return self.append or (self.type == "once" and self.leaf is not None and self.leaf.flags is not None)
 
 
 class Agent(NamedTuple):
@@ -369,7 +440,9 @@ class Agent(NamedTuple):
     pipeline: str = ""
     workflow: str = ""
     welcome: str = ""
-    tools: tuple[str, ...] = ()
+    tools: tuple[str, ...] | None = None  # None for all
+    verify: str = ""
+    protect: tuple[str, ...] = ()
     max_tokens: int | None = None
     input_mode: str = "last"
     output_mode: str = "none"
@@ -386,6 +459,7 @@ class Config(NamedTuple):
     layers: dict[str, Agent]
     pipelines: dict[str, tuple[Step, ...]]
     workflows: dict[str, tuple[Step, ...]]
+    pipeline_tools: dict[str, str]  # their descriptions
 
     def role(self, name: str) -> Agent:
         if name not in self.roles:
@@ -409,22 +483,38 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
 STDERR_TAIL = 4096
+# Nobody is there to close an editor or a pager, or to type a password.
+NEVER_ASK = {
+    **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
+    **dict.fromkeys(("PAGER", "GIT_PAGER", "MANPAGER"), "cat"),
+    **dict.fromkeys(("GIT_ASKPASS", "SSH_ASKPASS", "SUDO_ASKPASS"), "false"),
+    **dict.fromkeys(("GIT_TERMINAL_PROMPT", "GCM_INTERACTIVE"), "0"),
+}
 
 
 class Finished(NamedTuple):
     code: int
     stdout: bytes
-    stderr: bytes  # its tail
+    stderr: bytes  # its first and last MiB
     stopped: str  # why it was cut short: "timeout", "output", "straggler", or "" if it was not
 
     def failure(self) -> str:
         """How the command ended, if badly."""
+        if self.stopped == "timeout":
+            return "timed out"
         if self.stopped == "output":
             return "was stopped: its output is over the limit of 32 MiB"
         if self.code < 0:
             names = {number.value: number.name for number in signal.Signals}
             return f"was killed by {names.get(-self.code, f'signal {-self.code}')}"
         return f"exited with code {self.code}" if self.code else ""
+
+    def report(self) -> str:
+        return b"\n".join(filter(None, (self.stdout, self.stderr))).decode("utf-8", "replace")
+
+
+class CannotStart(OctomindError):
+    """A program is missing or cannot be run, which no change to the code would mend."""
 
 
 class StepFailed(OctomindError):
@@ -463,7 +553,7 @@ class Child:
         self.stdout, self.stderr = bytearray(), bytearray()
         self.pipes = selectors.PollSelector()
 
-    def serve(self, stdin: bytes, scope: Scope) -> str:
+    def serve(self, stdin: bytes, scope: Scope, watch: Callable[[bytearray], None]) -> str:
         """Move bytes until all is done. Returns why it stopped early, if it did."""
         self.unsent = memoryview(stdin)
         for pipe, sink in (self.process.stdout, self.stdout), (self.process.stderr, self.stderr):
@@ -484,6 +574,7 @@ class Child:
                 time.sleep(nap := min(TICK, nap * 2))
             elif self.transfer() > MAX_TEXT:
                 return "output"
+            watch(self.stdout)
         return ""
 
     def transfer(self) -> int:
@@ -491,7 +582,7 @@ class Child:
             if not (self.send(key.fd) if key.data is None else self.receive(key.fd, key.data)):
                 self.pipes.unregister(key.fileobj)
                 key.fileobj.close()  # type: ignore[union-attr]
-        del self.stderr[:-STDERR_TAIL]
+        del self.stderr[MIB:-MIB]  # a report's first error and its summary
         return len(self.stdout)
 
     def send(self, pipe: int) -> bool:
@@ -532,12 +623,14 @@ class Child:
             self.signal(signal.SIGKILL)
 
 
-def run_process(argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None) -> Finished:
-    """Run a command to its end or the scope's deadline. Raises OSError if it cannot start."""
+def run_process(
+    argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None, watch: Any = len
+) -> Finished:
+    """Run a command to its end or the scope's deadline, letting `watch` see its output grow. Raises OSError."""
     with ExitStack() as stack:
         child = Child(stack, argv, cwd, env)
         try:
-            stopped = child.serve(stdin, scope)
+            stopped = child.serve(stdin, scope, watch)
         except Expired:
             stopped = "timeout"
     return Finished(child.process.returncode, bytes(child.stdout), bytes(child.stderr), stopped)
@@ -589,10 +682,10 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     try:
         done = run_process([path, *map(encode, leaf.argv[1:])], cwd, scope, encode(text), env)
     except OSError as error:
-        raise OctomindError(why_not_runnable(name, path) or f"cannot run {name}: {error.strerror}") from None
-    if done.failure() or done.stopped == "timeout":
+        raise CannotStart(why_not_runnable(name, path) or f"cannot run {name}: {error.strerror}") from None
+    if done.failure():
         if fault := why_not_runnable(name, path):  # `#!/usr/bin/env bash\r` starts, then exits 127
-            raise OctomindError(fault)
+            raise CannotStart(fault)
         # Test runners and linters report on either stream, or on both.
         said = [decode(stream[-STDERR_TAIL:]).rstrip() for stream in (done.stdout, done.stderr) if stream.strip()]
         failure = overdue(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"
@@ -600,12 +693,26 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     if done.stopped:
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
-        scope.emit("stderr", text=decode(done.stderr).rstrip())
+        scope.emit("stderr", text=decode(done.stderr[-STDERR_TAIL:]).rstrip())
     return decode(done.stdout)
 
 
 def overdue(leaf: Leaf) -> str:
     return f"{leaf.name} timed out after {leaf.timeout:g}s; raise the step's timeout"
+
+
+def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False) -> Finished:
+    """Run a command line with both streams as one. The shell calls itself "octomind" in its own complaints."""
+    shown = 0
+
+    def watch(output: bytearray) -> None:
+        nonlocal shown
+        if live and (end := output.rfind(b"\n", shown) + 1):
+            scope.emit("output", text=output[shown : end - 1].decode("utf-8", "replace"))
+            shown = end
+
+    argv = [on_path("bash") or "/bin/sh", "-c", b"exec 2>&1\n" + encode(command), "octomind"]
+    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
 
 
 # ======================================================================================================================
@@ -614,6 +721,7 @@ def overdue(leaf: Leaf) -> str:
 
 MAX_ITEMS = 10_000
 MAX_THREADS = 64
+EXHAUSTED = "out of rounds"
 
 
 class Place(NamedTuple):
@@ -640,6 +748,10 @@ class Place(NamedTuple):
         return f"{', '.join(self.tags) or f'Step {self.number}/{self.total}'}: {self.name}"
 
 
+def with_section(text: str, heading: str, body: str) -> str:
+    return text + "\n" * (2 - text.endswith("\n")) + f"=== {heading} ===\n{body}\n"
+
+
 def holds_lines(text: str, part: str) -> bool:
     lines = part.strip("\r\n")
     return f"\n{lines}\n" in f"\n{text}\n" or f"\n{lines}\r\n" in f"\n{text}"
@@ -653,8 +765,8 @@ def branch_text(mode: str, given: str, output: str) -> str:
     return within_limit(f"{given}\n{output}", "the branch's input")
 
 
-def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> str:
-    """Run `width` lanes at a time and join the results in order. One failure stops them all."""
+def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> list[str]:
+    """Run `width` lanes at a time and give the results in order. One failure stops them all."""
     scope, waiting = parent.child(), iter(list(enumerate(lanes)))
     results, failures, sizes = [""] * len(lanes), list[BaseException](), Counter[int]()
 
@@ -684,6 +796,10 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
             done.wait()
     if failures:
         raise failures[0]
+    return results
+
+
+def joined(results: Iterable[str]) -> str:
     return within_limit("\n\n".join(results), "the joined output")
 
 
@@ -710,6 +826,8 @@ class Interpreter:
                 raise
             place.scope.warn(f'optional step "{step.name}" failed, so its input goes on: {error}')
             return text
+        if step.append and not step._replace(append=False).only_adds():
+            return within_limit(with_section(text, step.name, output.rstrip("\n")), "the step's output")
         return output
 
     @contextmanager
@@ -759,10 +877,13 @@ class Interpreter:
                 if step.pattern.search(text):
                     break
             else:
-                place.scope.warn(
-                    f'loop "{step.name}" reached max_iterations ({step.max_iterations}) '
-                    "without matching exit_pattern; going on with its last output"
+                problem = (
+                    f'loop "{step.name}" reached max_iterations ({step.max_iterations}) without matching exit_pattern'
                 )
+                if step.on_exhausted == "fail":
+                    raise OctomindError(f"{problem}\n{condense(text, STDERR_TAIL)}".rstrip())
+                place.scope.warn(f"{problem}; going on with its last output")
+                outcome["note"] = EXHAUSTED
             outcome["output"] = text
         return text
 
@@ -773,7 +894,7 @@ class Interpreter:
                 self.lane(step.substeps, item, place.at(n, f"Item {n}/{len(items)}", True))
                 for n, item in enumerate(items, 1)
             ]
-            outcome["output"] = output = run_lanes(lanes, step.jobs, place.scope)
+            outcome["output"] = output = joined(run_lanes(lanes, step.jobs, place.scope))
         return output
 
     def parallel(self, step: Step, text: str, place: Place) -> str:
@@ -783,7 +904,14 @@ class Interpreter:
                 self.lane([inner], text, fork.at(n, f"Lane {n}/{count}", True))
                 for n, inner in enumerate(step.substeps, 1)
             ]
-            output = run_lanes(lanes, count, place.scope)
+            results, given = run_lanes(lanes, count, place.scope), text.rstrip("\n")
+            if any(inner.only_adds() for inner in step.substeps):  # the input once, then what each lane adds
+                own = (
+                    result.removeprefix(given) if inner.only_adds() else result
+                    for inner, result in zip(step.substeps, results)
+                )
+                results = [given, *filter(None, (result.lstrip("\n") for result in own))]
+            output = joined(results)
             if step.leaf:
                 last = place.at(1, "Aggregator")._replace(name=step.leaf.name)
                 output = self.leaf(step.leaf, output, last)[0]
@@ -857,6 +985,12 @@ def user_folder(variable: str, default: str) -> str:
     return value if os.path.isabs(value) else os.path.abspath(os.path.expanduser(default))
 
 
+def contents_of(path: bytes) -> bytes | None:
+    with suppress(FileNotFoundError), open(path, "rb") as file:
+        return file.read()
+    return None
+
+
 class Unreadable(Exception):
     """A file that cannot or must not be read. The message says why."""
 
@@ -894,17 +1028,20 @@ class IgnoreRule(NamedTuple):
         return len(names) in reached
 
 
-def ignore_rules(path: bytes, base: Sequence[str]) -> Iterator[IgnoreRule]:
+def ignore_rules(path: bytes, base: Sequence[str]) -> list[IgnoreRule]:
+    if not os.path.isfile(path):
+        return []
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        return list(glob_rules((re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")), base))
+
+
+def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule]:
     import fnmatch
 
     def matcher(glob: str) -> Any:
         glob = re.sub(r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], glob)
         return glob if glob == "**" else re.compile(fnmatch.translate(glob.replace("[^", "[!"))).match
 
-    if not os.path.isfile(path):
-        return
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        lines = [re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")]
     for line in lines:
         glob = line.removeprefix("!").removesuffix("/")
         if glob and not line.startswith("#"):
@@ -943,6 +1080,7 @@ class Project:
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)
         self.untracked: set[str] = set()  # filled with `sizes`, which spares git a second walk
+        self.nested: set[str] = set()  # likewise: the files of submodules and other repositories
         self.real_folders = {"": True}
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
@@ -969,10 +1107,15 @@ class Project:
         return decode(done.stdout)
 
     @cached_property
+    def listing(self) -> dict[str, os.stat_result]:
+        """Every file in order, the secret ones too."""
+        return dict(sorted(self.list_folder("")))
+
+    @cached_property
     def sizes(self) -> dict[str, int]:
-        """Every file that may be read, in order, with its size."""
+        """Every file that may be read, with its size."""
         is_secret = re.compile(SECRET_PATH).search
-        return {path: size for path, size in sorted(self.list_folder("")) if not is_secret(path)}
+        return {path: status.st_size for path, status in self.listing.items() if not is_secret(path)}
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -981,7 +1124,7 @@ class Project:
             names.setdefault(path.rpartition("/")[2], []).append(path)
         return names
 
-    def list_folder(self, folder: str) -> Iterator[tuple[str, int]]:
+    def list_folder(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         try:
             listed = self.git("ls-files", "-zt", "--cached", "--others", "--exclude-standard", folder=folder)
             if listed[2:] == "./\0":
@@ -992,13 +1135,14 @@ class Project:
                 self.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
             paths = dict.fromkeys(self.walk(folder), "")
         self.untracked.update(path for path, tag in paths.items() if tag == "?")
+        self.nested.update(paths if folder else ())
         for path in paths:
             try:
                 status = os.lstat(self.full(path))
             except OSError:  # deleted, or outside a sparse checkout
                 continue
             if stat.S_ISREG(status.st_mode):  # a link's target is either listed or off limits
-                yield path, status.st_size
+                yield path, status
             elif stat.S_ISDIR(status.st_mode) and os.path.exists(self.full(path + "/.git")):
                 yield from self.list_folder(path.rstrip("/") + "/")
 
@@ -1110,6 +1254,11 @@ class Project:
         with suppress(Unreadable):
             return self.git("rev-parse", "--verify", "HEAD").strip()
         return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
+
+    def at_commit(self, commit: str, path: str) -> bytes | None:
+        with suppress(Unreadable):
+            return encode(self.git("cat-file", "blob", f"{commit}:./{path}"))
+        return None
 
     def changed_lines(self, paths: Sequence[str]) -> dict[str, list[set[int]]]:
         """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
@@ -1402,6 +1551,8 @@ ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
 CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 MENTION = r"([\w@./\\+-]+)(?:(?::|#L)(\d{1,7})(?:[-\u2013]L?(\d{1,7}))?)?"  # a path, and perhaps its lines
+FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
+CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"
 BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"
 CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
 ASKS_FOR_ENTRY = r"(?i)^(?=.*\b(?:change ?log|release notes)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
@@ -1460,7 +1611,7 @@ class Query:
         # Splitting each distinct word once, not at each use, is what makes an index needless.
         self.terms_of, self.outlines = Memo(self.word_terms), Memo(self.outline)
         task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]  # a log's ends say most
-        self.text = re.sub(ISSUE_TEMPLATE, "", task).strip() or task
+        self.text = re.sub(f"{ISSUE_TEMPLATE}|{COLOUR_CODE}", "", task).strip() or task
         self.headline = self.text.partition("\n")[0]
         # A diff that came with the task is the one that is meant.
         self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.headline[:300])) and "\n@@ " not in self.text
@@ -2105,7 +2256,7 @@ def leads(pieces: Sequence[Piece]) -> Iterator[Piece]:
 
 
 def draw_lead(lead: Piece, query: Query, rare: Worth) -> str:
-    *outer, name = (lead.name or "top level").split(".")
+    *outer, name = [lead.name] if " " in lead.name else (lead.name or "top level").split(".")
     outer = [own for own in outer[-1:] if own not in lead.path and len(own + name) < 50]
 
     def worth(line: str) -> tuple[float, bool]:
@@ -2114,7 +2265,8 @@ def draw_lead(lead: Piece, query: Query, rare: Worth) -> str:
         return math.fsum(query.task[term] * rare.get(term, 1) for term in terms) / (1 + says_less), len(line) > 20
 
     best = one_line(max(lead.text.strip().split("\n"), key=worth), 60)
-    return f"{show_path(lead.path)}:{lead.start + 1}-{min(lead.end, lead.start + LEAD_LINES)}  {'.'.join([*outer, name[:60]])}: {best}\n"
+    place = f"{show_path(lead.path)}:{lead.start + 1}-{min(lead.end, lead.start + LEAD_LINES)}"
+    return f"{place}  {'.'.join([*outer, name[:60]])}: {best}\n"
 
 
 def is_seldom_fixed(path: str, query: Query) -> bool:
@@ -2287,8 +2439,15 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
     kinds, diffs, left = kinds_of(paths), {}, []
     for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.sizes.get(path, 0))):
         try:
-            text = file_diff(project, base, path) if room > 200 else "?" * 201
-            if len(text) > room:
+            if (
+                room < 100
+                or len(
+                    text := file_diff(
+                        project, path, None if path in project.untracked else project.at_commit(base, path)
+                    )
+                )
+                > room
+            ):
                 raise Unreadable("no room")
             diffs[path], room = text, room - len(text) - 1
         except Unreadable as error:
@@ -2297,15 +2456,13 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
     return "\n".join(filter(None, [*map(diffs.get, paths), note])) or "(no changes)"
 
 
-def file_diff(project: Project, base: str, path: str) -> str:
+def file_diff(project: Project, path: str, before: bytes | None) -> str:
     """Git's own diff would show secret files, and halves of credentials that cannot be masked."""
     if re.search(SECRET_PATH, path):
         raise Unreadable("may hold secrets")
-    before, after = b"", project.text(path) if os.path.lexists(project.full(path)) else ""
-    with suppress(Unreadable):  # a new file has no past
-        before = b"" if path in project.untracked else encode(project.git("cat-file", "blob", f"{base}:./{path}"))
+    after = project.text(path) if os.path.lexists(project.full(path)) else ""
     return show_diff(
-        show_path(path), project.shown(source_of(path, project.checked(path, before)) if before else b""), after
+        show_path(path), project.shown(source_of(path, project.checked(path, before))) if before else "", after
     )
 
 
@@ -2492,6 +2649,18 @@ class Workspace:
             scope.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
         return text
 
+    def condensed(self, text: str, limit: int = REPORT_SIZE) -> str:
+        """Masked first, since half a credential cannot be recognised."""
+        return condense(mask(re.sub(COLOUR_CODE, "", text), self.config.settings["redact"]), limit)
+
+    def report_of(self, error: OctomindError) -> str:
+        said = (
+            str(error).partition("\n")[0] + f":\n{error.finished.report()}"
+            if isinstance(error, StepFailed)
+            else str(error)
+        )
+        return self.condensed(said)
+
     def builtin(self, leaf: Leaf, text: str, scope: Scope) -> str:
         (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
         with self.lock:
@@ -2508,7 +2677,7 @@ class Workspace:
         if skipped := sorted(project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         for name, body in bodies.items():
-            text += "\n" * (2 - text.endswith("\n")) + f"=== {BUILTINS[name].heading} ===\n{self.redact(body, scope)}\n"
+            text = with_section(text, BUILTINS[name].heading, self.redact(body, scope))
         return text
 
     def command(self, flow: str, leaf: Leaf, text: str, place: Place) -> str:
@@ -2531,10 +2700,10 @@ class Workspace:
         with self.changing():
             return run_program(leaf, self.config.root, timed, text, env)
 
-    def pipeline(self, name: str, text: str, scope: Scope) -> str:
+    def pipeline(self, name: str, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.has_diff_step = any(leaf.name == "diff" and leaf.flags for leaf in leaves(self.config.pipelines[name]))
         try:
-            with stage("pipeline", name, scope):
+            with stage(kind, name, scope):
                 text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
         except OctomindError as error:
             error.args = (mask(str(error)),)
@@ -3401,12 +3570,152 @@ class Model:
 
 
 # ======================================================================================================================
+# Checks: what a run has changed, and whether the user's check passes
+# ======================================================================================================================
+
+KEPT_CONTENTS = 64 * MIB
+RUNS_A_SCRIPT = r"(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-[eux]+ +)*"
+COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:env|time|exec|uv run|poetry run|timeout \S+) +)*"
+RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
+
+
+def stamps(project: Project) -> dict[str, tuple[int, ...]]:
+    """What any write to a file changes. Its ctime cannot be set back."""
+    return {path: (own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns) for path, own in project.listing.items()}
+
+
+class Snapshot:
+    """The tree at one moment. It keeps only the contents that git cannot give back."""
+
+    def __init__(self, project: Project) -> None:
+        self.stamps, self.contents, self.commit = stamps(project), dict[str, Any](), ""
+        unsaved, room = set(self.stamps), KEPT_CONTENTS
+        with suppress(Unreadable):
+            self.commit = project.diff_base("")
+            unsaved &= {*project.status[1], *project.nested}
+        for path in sorted(unsaved, key=self.stamps.__getitem__):
+            with suppress(OSError):
+                self.contents[path] = (
+                    contents_of(project.full(path)) if (room := room - self.stamps[path][0]) > 0 else None
+                )
+
+    def before(self, project: Project, path: str) -> bytes | None:
+        return (
+            self.contents[path]
+            if path in self.contents
+            else project.at_commit(self.commit, path)
+            if path in self.stamps
+            else None
+        )
+
+    def changed(self, project: Project) -> list[str]:
+        now, changed = stamps(project), []
+        for path in sorted(self.stamps.keys() | now.keys()):
+            old, new = self.stamps.get(path), now.get(path)
+            if old != new and not (old and new and old[:2] == new[:2] and self.is_as_before(project, path)):
+                changed.append(path)
+        return changed
+
+    def is_as_before(self, project: Project, path: str) -> bool:
+        with suppress(OSError):
+            return self.before(project, path) == contents_of(project.full(path))
+        return False
+
+
+class Checker:
+    """The user's commands and the role's pipeline that judge a run, and the files that it must leave alone."""
+
+    def __init__(self, workspace: Workspace, role: Agent, commands: Sequence[str], protect: Sequence[str]) -> None:
+        self.workspace, self.config, self.commands, self.pipeline = workspace, workspace.config, commands, role.verify
+        self.exists = bool(commands or role.verify)
+        self.verified = False if self.exists else None
+        self.start: Snapshot | None = None
+        self.litter: set[str] = set()  # files that a check made, such as its logs
+        self.globs = {glob: self.rules_for(glob, "") for glob in role.protect}
+        self.globs |= {glob: self.rules_for(glob, "") + self.rules_for(glob, self.config.here) for glob in protect}
+
+    def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
+        glob = re.sub(r"^\./", "/", glob.removeprefix(self.config.root))
+        return list(glob_rules([glob], folder.split("/")[:-1]))
+
+    def protects(self, path: str, glob: str = "") -> bool:
+        rules, names = self.globs[glob] if glob else list(chain(*self.globs.values())), path.split("/")
+        return bool(rules) and any(is_ignored(rules, names[:end], end < len(names)) for end in range(1, len(names) + 1))
+
+    def prepare(self, scope: Scope) -> None:
+        """Find what is wrong with the check itself before any model is paid."""
+        for glob in self.globs:
+            if not any(self.protects(path, glob) for path in self.workspace.project(scope).listing):
+                scope.warn(f'the protected pattern "{glob}" matches no file')
+        for program in (found[0] for command in self.commands if (found := re.match(r"\w[\w.-]*(?= |$)", command))):
+            if not on_path(program) and run_shell(f"command -v {program}", b"/", scope.child(10)).code:
+                usage_error(f"the check cannot start: command not found: {program} (install it or fix PATH)")
+
+    def scripts(self) -> list[str]:
+        """The files that the commands run, as against those that they are given to judge."""
+        pattern = rf"{COMMAND_START}(?:{RUNS_A_SCRIPT})?(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
+        names = [name.strip("\"'") for command in self.commands for name in re.findall(pattern, command)]
+        return [os.path.join(self.config.root, self.config.here, RECIPES.get(name, name)) for name in names]
+
+    def watch(self, scope: Scope) -> None:
+        """Call this before anything may change. A run that only reads never pays for it."""
+        if not self.start:
+            with self.workspace.changing():  # the user may have saved a file since the last look
+                self.start = Snapshot(Project(self.config, scope))
+
+    def changed(self, scope: Scope) -> list[str]:
+        changed = self.start.changed(Project(self.config, scope)) if self.start else []
+        return [path for path in changed if path not in self.litter]
+
+    def failure(self, scope: Scope) -> str:
+        """Run the check. Returns its condensed report, or "" if it passed."""
+        self.verified, before = False if self.exists else None, self.changed(scope)
+        with self.workspace.changing():
+            reports = (self.run_command(command, scope) for command in self.commands)
+            report = next(filter(None, reports), "") or self.run_pipeline(
+                "".join(f"{path}\n" for path in before), scope
+            )
+        if self.start:
+            self.litter |= set(after := self.changed(scope)).difference(before, self.start.stamps)
+            if touched := [path for path in after if self.protects(path) and path not in self.litter]:
+                raise OctomindError(f"not verified: protected files were changed: {', '.join(touched)}", NOT_VERIFIED)
+        self.verified = not report if self.exists else None
+        return report
+
+    def run_command(self, command: str, scope: Scope) -> str:
+        seconds = self.config.settings["shell_timeout_seconds"]
+        with stage("check", one_line(mask(command), 100), scope):
+            done = run_shell(
+                command, os.fsencode(self.config.root) + encode("/" + self.config.here), scope.child(seconds)
+            )
+        if done.code in (2, 126, 127) and (
+            own := re.search(r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?(.*)", done.report())
+        ):
+            usage_error(f"the check cannot start: {own[1]}")
+        if not (failure := done.failure()):
+            return ""
+        limit = f" after {seconds:g}s (shell_timeout_seconds)" * (done.stopped == "timeout")
+        where = f" in {self.config.here}" * bool(self.config.here)
+        return f"`{command}`{where} {failure}{limit}:\n{self.workspace.condensed(done.report())}"
+
+    def run_pipeline(self, changed: str, scope: Scope) -> str:
+        try:
+            if self.pipeline:
+                self.workspace.pipeline(self.pipeline, changed, scope, "check")
+        except CannotStart as error:
+            usage_error(f"the check cannot start: {error}")
+        except OctomindError as error:
+            return self.workspace.report_of(error)
+        return ""
+
+
+# ======================================================================================================================
 # Tools: read, search, edit and shell, for the main model
 # ======================================================================================================================
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 MAX_SEARCH_HITS = 60
-SHELL_SECONDS = 300
+TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
 LINE_END = r"\r?\n"
 # Each row: what the tool does, then its parameters. Those in brackets are optional line numbers.
 
@@ -3474,12 +3783,6 @@ def replace_once(text: str, old: str, new: str) -> str:
     return text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
 
 
-def contents_of(path: bytes) -> bytes | None:
-    with suppress(FileNotFoundError), open(path, "rb") as file:
-        return file.read()
-    return None
-
-
 def write_atomically(path: bytes, data: bytes) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
@@ -3502,16 +3805,35 @@ def write_atomically(path: bytes, data: bytes) -> None:
 class Toolbox:
     """Runs the model's calls. `ask` puts a question to the user, where there is one."""
 
-    def __init__(self, workspace: Workspace, tools: Mapping[str, Tool], allowed: Collection[str], ask: Any) -> None:
-        self.workspace, self.tools, self.allowed, self.ask = workspace, tools, allowed, ask
+    def __init__(self, checker: Checker, tools: Mapping[str, Tool], allowed: Iterable[str], ask: Any) -> None:
+        self.checker, self.workspace, self.tools, self.allowed, self.ask = (
+            checker,
+            checker.workspace,
+            tools,
+            set(allowed),
+            ask,
+        )
         self.edits: dict[bytes, tuple[bytes | None, bytes]] = {}  # before the turn, and now
         self.edits_are_current = False
+        self.actions = 0  # calls that may have changed something
+
+    def offers(self, name: str) -> bool:
+        """A tool that could only be refused is not worth its tokens."""
+        return name in self.tools and bool(self.ask or self.tools[name].needs in ("", *self.allowed))
 
     def schemas(self) -> list[dict[str, Any]]:
+        offered = {name: tool for name, tool in self.tools.items() if self.offers(name)}
         return [
-            {"name": name, "description": own.description, "parameters": own.parameters}
-            for name, own in self.tools.items()
+            {"name": name, "description": tool.description, "parameters": tool.parameters}
+            for name, tool in offered.items()
         ]
+
+    @contextmanager
+    def acting(self, scope: Scope) -> Iterator[None]:
+        self.checker.watch(scope)
+        self.actions += 1
+        with self.workspace.changing():
+            yield
 
     def run(self, call: Call, scope: Scope) -> Message:
         tool = self.tools.get(call.name)
@@ -3595,6 +3917,8 @@ def search_tool(box: Toolbox, scope: Scope, query: str) -> str:
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     project = box.workspace.project(scope)
     path = project.resolve(path)
+    if box.checker.protects(path):
+        raise ToolError(f"{path} is protected; make the check pass by changing the code that it tests")
     target = project.full(path)
     before = project.read(path, MAX_TEXT) if old or os.path.lexists(target) else None
     if before is None and project.rules_ignore(path):
@@ -3611,10 +3935,12 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     after = replace_once(text, old, new) if old else new
     project.scope.emit("diff", text=box.for_user(show_diff(path, text, after)))
     # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-    box.approve({"edit", "shell"} if is_own(project, path) else {"edit"}, f"Apply this edit to {path}?")
+    box.approve(
+        {"edit", "shell"} if is_own(project, path, box.checker.scripts()) else {"edit"}, f"Apply this edit to {path}?"
+    )
     if contents_of(target) != before:
         raise ToolError(f"{path} has changed meanwhile; read it again")
-    with box.workspace.changing():
+    with box.acting(scope):
         write_atomically(target, encode(after))
     if not box.edits_are_current:
         box.edits, box.edits_are_current = {}, True
@@ -3622,8 +3948,8 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     return f"{'Created' if before is None else 'Edited'} {path}"
 
 
-def is_own(project: Project, path: str) -> bool:
-    own = [__file__, *project.config.files]
+def is_own(project: Project, path: str, scripts: Iterable[str]) -> bool:
+    own = [__file__, *project.config.files, *scripts]
     for leaf in project.config.leaves():
         words = [word for argument in leaf.argv for word in (argument, *argument.split())]
         own += [os.path.join(folder, word) for word in words for folder in (leaf.folder, project.config.root)]
@@ -3634,23 +3960,40 @@ def is_own(project: Project, path: str) -> bool:
 
 
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
-    project = box.workspace.project(scope)
     if "\0" in command or not command.strip():
         raise ToolError("the command is empty or holds a NUL")
     box.approve({"shell"}, "Run this command?")
-    argv = [b"/bin/sh", b"-c", b"exec 2>&1; " + encode(command)]
-    with box.workspace.changing():
-        done = run_process(argv, project.root, scope.child(SHELL_SECONDS))
-    output = mask((done.stdout + done.stderr).decode("utf-8", "replace"), project.config.settings["redact"])
-    if len(output) > MAX_TOOL_OUTPUT:  # test runners put the verdict last
-        head, tail = output[: MAX_TOOL_OUTPUT // 4], output[-MAX_TOOL_OUTPUT * 3 // 4 :]
-        output = f"{head}\n[{len(output) - MAX_TOOL_OUTPUT:,} characters left out]\n{tail}"
-    failure = f"timed out after {SHELL_SECONDS}s" if done.stopped == "timeout" else done.failure()
-    if failure:
-        raise ToolError(f"the command {failure}\n{output}".rstrip())
+    config = box.workspace.config
+    with box.acting(scope):
+        done = run_shell(
+            command,
+            os.fsencode(config.root),
+            scope.child(seconds := config.settings["shell_timeout_seconds"]),
+            bool(box.ask),
+        )
+    # Short output stays as it is, since the model may copy from it into an edit.
+    output = (
+        done.report() if len(done.stdout) < MAX_TOOL_OUTPUT else box.workspace.condensed(done.report(), MAX_TOOL_OUTPUT)
+    )
+    output = re.sub(COLOUR_CODE, "", output)
+    if failure := done.failure():
+        raise ToolError(
+            f"the command {failure}{f' after {seconds:g}s' * (done.stopped == 'timeout')}\n{output}".rstrip()
+        )
     if done.stopped:
         output += "\n[its background processes were stopped]"
     return output if output.strip() else "(exit code 0, no output)"
+
+
+def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
+    box.checker.watch(scope)
+    try:
+        output = box.workspace.pipeline(name, input, scope)
+    except OctomindError as error:
+        raise ToolError(box.workspace.report_of(error)) from None
+    return (
+        output if len(output) < MAX_TOOL_OUTPUT else condense(output, MAX_TOOL_OUTPUT)
+    ).strip() or "(passed, with no output)"
 
 
 def around(line: str, wanted: str) -> str:
@@ -3673,10 +4016,18 @@ TOOLS = {
         parameters({"path": "string", "old": "string", "new": "string"}), edit_tool, "path", needs="edit",
     ),
     "shell": Tool(
-        "Run a command with sh in the project's root, without input.",
+        "Run a shell command in the project's root, without input.",
         parameters({"command": "string"}), shell_tool, "command", needs="shell",
     ),
 }  # fmt: skip
+
+
+def tools_of(config: Config, names: Iterable[str] | None = None) -> dict[str, Tool]:
+    tools = TOOLS | {
+        name: Tool(description, parameters({}, input="string"), partial(pipeline_tool, name), "input")
+        for name, description in config.pipeline_tools.items()
+    }
+    return tools if names is None else {name: tools[name] for name in names}
 
 
 # ======================================================================================================================
@@ -3690,6 +4041,8 @@ SETTINGS: dict[str, Any] = {
     "max_retries": 2,
     "request_timeout_seconds": 600,
     "max_turns": 50,
+    "max_fix_rounds": 3,
+    "shell_timeout_seconds": 300,
     "max_session_tokens": 0,
     "redact": True,
 }
@@ -3814,8 +4167,8 @@ def as_list(item: Callable[[Any], Any], value: Any) -> Any:
 
 def as_tools(value: Any) -> Any:
     if isinstance(value, bool):
-        return tuple(TOOLS) if value else ()
-    return tuple(dict.fromkeys(as_list(partial(as_choice, tuple(TOOLS)), value)))
+        return None if value else ()
+    return tuple(dict.fromkeys(name.lower() if name.lower() in TOOLS else name for name in as_list(as_name, value)))
 
 
 def as_model(value: Any) -> Any:
@@ -3855,7 +4208,12 @@ AGENT_KEYS = {
     "top_p": partial(as_number, 1),
     "top_k": partial(as_count, 0),
 }
-ROLE_KEYS = {**AGENT_KEYS, **dict.fromkeys(("system", "welcome", "pipeline", "workflow"), as_text), "tools": as_tools}
+ROLE_KEYS = {
+    **AGENT_KEYS,
+    **dict.fromkeys(("system", "welcome", "pipeline", "workflow", "verify"), as_text),
+    "tools": as_tools,
+    "protect": partial(as_list, as_name),
+}
 LAYER_KEYS = {
     **AGENT_KEYS,
     "system_prompt": as_text,
@@ -3867,21 +4225,25 @@ LAYER_KEYS = {
 }
 TOP_KEYS: dict[str, Any] = {
     **dict.fromkeys(("roles", "layers", "pipelines", "workflows"), as_tables),
-    **dict.fromkeys(("max_tokens", "max_retries", "max_session_tokens"), partial(as_count, 0)),
+    **dict.fromkeys(("max_tokens", "max_retries", "max_session_tokens", "max_fix_rounds"), partial(as_count, 0)),
     "version": partial(as_count, 0),
     "model": as_model,
     "max_turns": partial(as_count, 1),
     "request_timeout_seconds": partial(as_number, 1e6),
+    "shell_timeout_seconds": as_timeout,
     "redact": as_switch,
 }
 # For each type of step, the keys that it needs and the keys that it may have.
 STEP_TYPES = {
     "once": (("command",), ()),
     "conditional": (("command", "condition_pattern"), ("on_match", "on_no_match", "branch_input")),
-    "loop": (("substeps", "exit_pattern"), ("max_iterations",)),
+    "loop": (("substeps", "exit_pattern"), ("max_iterations", "on_exhausted")),
     "foreach": (("substeps", "parse_pattern"), ("jobs",)),
     "parallel": ((), ("substeps", "parallel_layers", "aggregator")),
 }
+
+
+PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
 
 
 def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
@@ -3897,7 +4259,8 @@ def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
         "type": partial(as_choice, tuple(STEP_TYPES)),
         "branch_input": partial(as_choice, ("input", "output")),
         "substeps": as_tables,
-        "optional": as_switch,
+        "on_exhausted": partial(as_choice, ("warn", "fail")),
+        **dict.fromkeys(("optional", "append"), as_switch),
     }
 
 
@@ -3979,7 +4342,7 @@ class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str = "") -> None:
-        self.config = Config(root, here, [], {}, {}, {}, {}, {})
+        self.config = Config(root, here, [], {}, {}, {}, {}, {}, {})
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
@@ -4049,7 +4412,7 @@ class Loader:
 
     def role(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
         values = self.values(table, ROLE_KEYS, where)
-        return self.agent(name, where, values, system=MAIN_PROMPT, pipeline="context", tools=tuple(TOOLS))
+        return self.agent(name, where, values, system=MAIN_PROMPT, pipeline="context")
 
     def layer(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
         values = self.values(table, LAYER_KEYS, where)
@@ -4058,7 +4421,18 @@ class Loader:
         return self.agent(name, where, values, system=system, borrows=role)
 
     def flow(self, table: Mapping[str, Any], where: str) -> tuple[Step, ...]:
-        values = self.values(table, {**NAMED, "steps": as_tables}, where)
+        is_pipeline, name = self.kind == "pipeline", str(table.get("name"))
+        values = self.values(
+            table, {**NAMED, "steps": as_tables, **({"tool": as_switch} if is_pipeline else {})}, where
+        )
+        if values.get("tool"):
+            self.config.pipeline_tools[name] = values.get("description") or f"Run the project's pipeline {name}."
+            if name.lower() in TOOLS or not re.fullmatch(TOOL_NAME, name):
+                self.problems.append(
+                    f"{where}: name a tool with up to 64 letters, digits, _ and -, unlike a built-in one"
+                )
+        elif is_pipeline:
+            self.config.pipeline_tools.pop(name, "")
         if not table.get("steps"):
             self.problems.append(f"{where}: has no steps; add [[{self.kind}s.steps]] below it")
         return self.steps(values.get("steps", ()), where, 30, 1)
@@ -4098,7 +4472,7 @@ class Loader:
             pattern=next((values[key] for key in values if key.endswith("_pattern")), None),
             on_match=tuple(map(branch, values.get("on_match", ()))),
             on_no_match=tuple(map(branch, values.get("on_no_match", ()))),
-            **{key: values[key] for key in ("branch_input", "max_iterations", "jobs", "optional") if key in values},
+            **{key: values[key] for key in PLAIN_STEP_KEYS if key in values},
         )
 
     def link(self) -> None:
@@ -4109,6 +4483,9 @@ class Loader:
         for role in config.roles.values():
             self.require(role.where, "pipeline", role.pipeline, config.pipelines)
             self.require(role.where, "workflow", role.workflow, config.workflows)
+            self.require(f"{role.where}: verify", "pipeline", role.verify, config.pipelines)
+            for tool in role.tools or ():
+                self.require(f"{role.where}: tools", "tool", tool, tools_of(config))
         for leaf in leaves(*config.workflows.values()):
             self.require(leaf.where, "layer", leaf.layer, config.layers)
         for name, layer in config.layers.items():
@@ -4370,6 +4747,10 @@ class Log(History):
 # ======================================================================================================================
 
 
+CANNOT_EDIT = "\nIn this run you cannot edit files or run commands, so describe any change in your answer."
+FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
+
+
 def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, latest: str) -> str:
     """The context, the kept replies in the config's order, then the latest text, each once."""
     parts = [(f"Reply of {name}", text) for _, name, text in sorted(kept, key=lambda entry: entry[0].trail)]
@@ -4377,8 +4758,9 @@ def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, la
         parts.pop()
     # A step may pass its input on, as whole lines. Text that merely begins alike is all new.
     passed_on = f"{latest}\n".startswith(context.rstrip("\n") + "\n")
-    parts.append((title, latest.removeprefix(context.rstrip("\n")) if passed_on else latest))
-    sections = [f"=== {name} ===\n{text.strip()}" for name, text in parts if text.strip()]
+    latest = latest.removeprefix(context.rstrip("\n")) if passed_on else latest
+    parts.append(("" if passed_on and latest.startswith("\n\n=== ") else title, latest))
+    sections = [f"=== {name} ===\n" * bool(name) + text.strip() for name, text in parts if text.strip()]
     return "\n\n".join([context.rstrip("\n"), *sections])
 
 
@@ -4390,6 +4772,9 @@ class Session:
         self.outer, self.scope = scope, Scope(self.observe, scope)
         self.note = ""  # for the model, with the next message
         self.shown: list[str] = []  # of the reply that is streaming
+        self.interactive = False
+        self.failure = ""  # of the check, as the model last saw it
+        self.failed_tree: Snapshot
         self.use_model(model)
 
     def observe(self, kind: str, **fields: Any) -> None:
@@ -4456,7 +4841,8 @@ class Session:
 
     def turn(self, task: str, gather: bool = False) -> str:
         """Answer one message. The first, or one with `gather`, goes through the pipeline."""
-        log, text = self.log, require_task(task)
+        log, task = self.log, require_task(re.sub(COLOUR_CODE, "", task))
+        text = task
         self.workspace.look = None  # the user may have changed anything
         if gather or not log.messages:
             text = self.workspace.gather(self.role.pipeline, task, self.scope)
@@ -4482,11 +4868,21 @@ class Session:
         self.log.record("rewind", keep=len(self.log.messages) - 1)
         self.scope.warn("the message got no answer, so it is not kept in the session")
 
-    def ask_main(self, schemas: Sequence[Any]) -> tuple[Message, str]:
+    def offer(self) -> tuple[str, list[dict[str, Any]]]:
+        """The system prompt and the tools. A prompt of the user's own is sent as it was written."""
+        system, schemas = self.log.system, self.tools.schemas()
+        if "edit" in self.tools.tools and not any(map(self.tools.offers, ("edit", "shell"))):
+            if system == MAIN_PROMPT or not schemas:
+                return system + CANNOT_EDIT, schemas
+            schemas[0]["description"] += CANNOT_EDIT
+        return system, schemas
+
+    def ask_main(self) -> Message:
+        system, schemas = self.offer()
         self.scope.emit("waiting", name=self.model.name)
         self.shown = []
         try:
-            answer = self.model.ask(self.log.system, self.log.window(), schemas, self.scope, True)
+            reply, problem = self.model.ask(system, self.log.window(), schemas, self.scope, True)
         except BaseException as error:
             if (text := "".join(self.shown)).strip():  # the user has read it, and may refer to it
                 self.log.add(Message("assistant", text))
@@ -4496,24 +4892,48 @@ class Session:
                 raise CallError(f"{error}; {SHRINK}") from None
             raise
         self.note = ""
-        return answer
+        if reply.calls or reply.text.strip():
+            self.log.add(reply)
+        if problem:
+            raise OctomindError(problem, INCOMPLETE)
+        return reply
 
     def converse(self) -> str:
-        schemas, limit = (self.tools.schemas(), self.config.settings["max_turns"])
+        limit, self.rounds, self.checked_at = self.config.settings["max_turns"], 0, self.tools.actions
         for _ in range(limit):
             self.check_budget()
-            reply, problem = self.ask_main(schemas)
-            if reply.calls or reply.text.strip():
-                self.log.add(reply)
-            if problem:
-                raise OctomindError(problem, INCOMPLETE)
-            if not reply.calls:
+            reply = self.ask_main()
+            if reply.calls:
+                for call in reply.calls:
+                    self.log.add(self.tools.run(call, self.scope))
+            elif failure := self.check():
+                self.log.add(Message("user", self.workspace.redact(FIX_IT + failure, self.scope)))
+            else:
                 return reply.text
-            for call in reply.calls:
-                self.log.add(self.tools.run(call, self.scope))
         raise OctomindError(
             f"stopped at max_turns ({limit}) before the model had finished; raise it, or resume the session", INCOMPLETE
         )
+
+    def check(self) -> str:
+        """The report to send back, or "" if the turn is done. Raises once another round would be wasted."""
+        checker, idle = self.tools.checker, self.tools.actions == self.checked_at
+        if not (checker.exists or checker.globs) or (idle and self.interactive and not self.failure):
+            return ""
+        # A command may mend a check without changing a file, so only a model that did nothing is not checked again.
+        unchanged = bool(self.failure) and (idle or not self.failed_tree.changed(Project(self.config, self.scope)))
+        if not (idle and self.failure):
+            self.failure, self.checked_at = checker.failure(self.scope), self.tools.actions
+        if self.failure and (unchanged or self.rounds == self.config.settings["max_fix_rounds"]):
+            why = "the model changed nothing" if unchanged else f"max_fix_rounds ({self.rounds}) is used up"
+            raise OctomindError(f"the check still fails, and {why}\n{self.failure}", NOT_VERIFIED)
+        self.rounds += 1
+        return self.note_failure(self.failure)
+
+    def note_failure(self, failure: str) -> str:
+        self.failure = failure
+        if failure:
+            self.failed_tree = Snapshot(Project(self.config, self.scope))
+        return failure
 
 
 # ======================================================================================================================
@@ -4579,7 +4999,7 @@ class Console:
         self.lock = threading.RLock()
         self.fancy = is_terminal(sys.stderr) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-        self.marks = "✓✗" if "✓".encode(encoding, "ignore") else ("ok", "FAILED")
+        self.marks = "✓✗⚠" if "✓".encode(encoding, "ignore") else ("ok", "FAILED", "warning")
         self.running: list[tuple[str, float]] = []
         self.ticker: threading.Thread | None = None
         self.mid_line = False  # an answer on stdout has not ended its line
@@ -4661,7 +5081,8 @@ class Progress:
         self.costs: dict[str, dict[str, float]] = {}
         self.stages: list[dict[str, float]] = []  # the costs of those that are running, innermost last
         self.stderr_of: dict[int, str] = {}  # by thread, until its step's line is drawn
-        self.after_failed_step = False
+        self.after_failed_step = self.streamed = False
+        self.outcome: dict[str, Any] = {}  # of `run` and `fix`, for their last event and their closing lines
 
     def __call__(self, kind: str, **fields: Any) -> None:
         with self.console.lock:
@@ -4672,7 +5093,8 @@ class Progress:
             if "message" in fields:
                 fields["message"] = mask(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
-                self.write_json(kind, {name: fields[name] for name in JSON_FIELDS[kind].split()})
+                outcome = self.outcome if kind in ("result", "error") else {}
+                self.write_json(kind, {name: fields[name] for name in JSON_FIELDS[kind].split()} | outcome)
             if kind == "tool":
                 self.console.end_answer()
             to_approve = kind in ("tool", "diff") and is_terminal(sys.stdin)
@@ -4713,7 +5135,8 @@ class Progress:
         self, label: str, depth: int, ok: bool, seconds: float, note: str, texts: tuple[str, str], **_: Any
     ) -> None:
         console, label, indent = self.console, step_label(label, depth), "  " * (depth + 2)
-        mark = console.paint(console.marks[not ok], "green" if ok else "red")
+        grade = 2 if note == EXHAUSTED else not ok
+        mark = console.paint(console.marks[grade], ("green", "red", "yellow")[grade])
         console.stop(label)
         console.line(f"{leader(label)} {seconds:.2f}s {mark}" + (f" ({note})" if note else ""))
         self.after_failed_step = not ok
@@ -4735,6 +5158,7 @@ class Progress:
             self.console.answer(text)
 
     def on_tool(self, name: str, subject: str) -> None:
+        self.streamed = self.after_failed_step = False
         self.console.stop()
         self.console.say(f"  {name}: {subject}".replace("\n", "\n    "), "cyan")
 
@@ -4746,8 +5170,13 @@ class Progress:
         lines = text.rstrip().split("\n")
         summary = one_line(lines[0], 160) if not ok or len(lines) == 1 else f"{len(lines):,} lines"
         self.console.say(f"    {self.console.marks[not ok]} {summary}", "dim" if ok else "red")
-        for line in lines[not ok :][-5:] if name == "shell" and len(lines) > 1 else ():
+        for line in lines[not ok :][-5:] if name == "shell" and len(lines) > 1 and not self.streamed else ():
             self.console.say(f"      {line[:160]}", "dim")
+
+    def on_output(self, text: str) -> None:
+        self.streamed = True
+        for line in mask(re.sub(COLOUR_CODE, "", text)).split("\n"):
+            self.console.say("      " + line.rstrip().rpartition("\r")[2], "dim")
 
     def on_notice(self, message: str) -> None:
         self.console.say(message)
@@ -4778,6 +5207,14 @@ class Progress:
             f"{names.get(stage, stage)} {cost['seconds']:.2f}s, {describe_tokens(cost)}"
             for stage, cost in self.costs.items()
         ]
+        if parts and (changed := self.outcome.get("changed")):
+            self.console.say(
+                f"Changed: {', '.join(changed[:20])}" + f" and {len(changed) - 20:,} more" * (len(changed) > 20)
+            )
+        if "check" in self.costs or (parts and self.outcome.get("verified") is False):
+            self.console.say(
+                *(("Check: passed", "green") if self.outcome["verified"] else ("Check: not passed", "red"))
+            )
         if parts:
             self.console.say("Cost: " + " | ".join(parts), "dim")
         self.costs, self.warned = {}, set()
@@ -4791,6 +5228,7 @@ USAGE = """\
 usage: python octomind.py COMMAND [FLAGS]
 
   run [ROLE] [TASK]      pipeline, workflow, then the main model; interactive without a task
+  fix [ROLE] "CMD"       if CMD fails, have the model change the code until it passes
   context [ROLE] [TASK]  the pipeline alone: no model, key or network
   step NAME [OPTIONS]    one built-in step, from stdin to stdout:
 {steps}
@@ -4807,9 +5245,12 @@ Piped input is the task, or is added below TASK; a last argument `-` waits for a
   -q, -v                       no progress; or each step's sizes and stderr too
   --version, -h, --help
 
-for run:
+for run and fix:
   -m, --model PROVIDER:MODEL   with the key in PROVIDER_API_KEY
   --allow edit,shell           let the model use these tools without asking
+  --verify "CMD"               exit 0 only if CMD passes afterwards; a failure goes back to the model
+  --protect GLOB               files that the model must not change, such as the tests
+  --max-turns N                calls of the model for one message
   --workflow NAME, --no-workflow   run this workflow, such as refine, or none
   -n, --name NAME              name the session, or go on with the one of that name
   -r, --resume NAME, --resume-recent
@@ -4827,6 +5268,7 @@ HOW_TO_SET_A_MODEL = (
     "pass --model PROVIDER:MODEL or set OCTOMIND_MODEL, with the key in PROVIDER_API_KEY "
     f"(providers: {', '.join(PROVIDERS)})"
 )
+NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
 DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
 HOOK_LIMIT = 10_000  # characters
@@ -4842,10 +5284,13 @@ RUN_FLAGS = {
     **CONTEXT_FLAGS,
     **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow"), ""),
     **dict.fromkeys(("--no-workflow", "--resume-recent"), False),
+    **dict.fromkeys(("--verify", "--protect"), ()),
+    "--max-turns": 0,
 }
 # Each row: a command's own flags, and the most arguments that it takes.
 COMMANDS: dict[str, tuple[Mapping[str, Any], int]] = {
     "run": (RUN_FLAGS, 2),
+    "fix": (RUN_FLAGS, 2),
     "context": (CONTEXT_FLAGS, 2),
     "step": ({}, 1),
     "check": ({}, 0),
@@ -4927,6 +5372,7 @@ def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
             step.type != "once" and step.type,
             step.pattern and f"/{step.pattern.pattern}/",
             step.optional and "optional",
+            step.append and "append",
         )
         shape = ", ".join(trait for trait in traits if trait)
         own = f": {describe(step.leaf)}" if step.leaf and step.type != "parallel" else ""
@@ -4936,6 +5382,16 @@ def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
         for title, branch in (("on match", step.on_match), ("on no match", step.on_no_match), ("aggregator", last)):
             if branch:
                 yield f"{indent}   {title}: {', then '.join(map(describe, branch))}"
+
+
+@contextmanager
+def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
+    """However the work ends, note what it came to."""
+    try:
+        yield
+    finally:
+        saved = log.name if log.file and os.path.getsize(log.path) else None
+        progress.outcome = {"session": saved, "changed": checker.changed(Scope(progress)), "verified": checker.verified}
 
 
 class Invocation(NamedTuple):
@@ -4965,7 +5421,9 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
 
 def misuses(flags: Mapping[str, Any], arguments: list[str], most: int) -> Iterator[str]:
     if len(arguments) > most + (arguments[-1:] == ["-"]):
-        yield f'unexpected argument "{arguments[most]}"' + ("; put the task in quotes" if most == 2 else "")
+        yield f'unexpected argument "{arguments[most]}"' + ("; put the task or command in quotes" if most == 2 else "")
+    if any(not value.strip() or "\0" in value for value in (*flags.get("--verify", ()), *flags.get("--protect", ()))):
+        yield "--verify and --protect need a value that is not blank"
     if flags.get("--format", "").lower() not in ("", "plain", "jsonl"):
         yield unknown("format", flags["--format"], ("plain", "jsonl"))
     for group in (
@@ -4991,7 +5449,7 @@ class Terminal:
 
     def __init__(self, session: Session, progress: Progress) -> None:
         self.session, self.log, self.progress = session, session.log, progress
-        self.say = progress.console.say
+        self.say, session.interactive = progress.console.say, True
 
     def run(self) -> None:
         with suppress(ImportError):
@@ -5033,9 +5491,11 @@ class Terminal:
         self.progress.close()
 
     def send(self, message: str, gather: bool = False) -> None:
-        before = len(self.log.messages)
+        before, self.session.failure = len(self.log.messages), ""
         try:
-            self.progress("result", text=self.session.turn(message, gather), streamed=True)
+            with reporting(self.session.tools.checker, self.log, self.progress):
+                answer = self.session.turn(message, gather)
+            self.progress("result", text=answer, streamed=True)
         finally:
             if len(self.log.messages) == before + 1:
                 self.session.take_back()
@@ -5096,6 +5556,8 @@ class Commands:
         self.arguments = line.arguments[:-1] if self.waits else line.arguments
         progress.jsonl = self.flags["--format"].lower() == "jsonl" and line.command != "hook"
         progress.quiet, progress.verbose = self.flags["-q"], self.flags["-v"]
+        if line.command in ("run", "fix"):
+            progress.outcome = {"session": None, "changed": [], "verified": None}
 
     def dispatch(self) -> None:
         if self.flags["--help"] or self.line.command == "help":
@@ -5135,26 +5597,52 @@ class Commands:
     def do_run(self) -> None:
         config = self.loader().finish(self.scope)
         name, task = self.role_and_task(config)
-        tools = self.allowed_tools()
-        log = Log(config, self.session_to_open(config), self.scope)
-        try:
-            role = self.role_for(name, config, log)
-            model = self.flags["--model"] or configured_model(config, role) or log.model
-            if not model:
-                return self.first_try(config, role, task)
-            ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
-            toolbox = Toolbox(
-                Workspace(config, role.name, Reader("read" in role.tools, self.flags)),
-                {name: TOOLS[name] for name in role.tools},
-                tools,
-                ask,
-            )
-            session = Session(role, model, log, toolbox, self.scope)
+        with self.work(config, name, self.flags["--verify"]) as (role, log, tools):
+            if not self.model_for(role, log) and not tools.checker.exists:
+                self.first_try(config, role, task)
+                return
+            session = self.session_for(role, log, tools)
             if task is None and self.can_prompt():
-                return Terminal(session, self.progress).run()
-            self.progress("result", text=session.turn(self.full_task(task)), streamed=True)
-        finally:
-            log.close()
+                Terminal(session, self.progress).run()
+                return
+            answer = session.turn(self.full_task(task))
+        self.progress("result", text=answer, streamed=True)
+
+    def do_fix(self) -> None:
+        if not self.arguments or not self.arguments[-1].strip():
+            usage_error('give the command that should pass, as in: fix "pytest -x"')
+        config, (*name, command), answer = self.loader().finish(self.scope), self.arguments, ""
+        with self.work(config, "".join(name), [command, *self.flags["--verify"]]) as (role, log, tools):
+            if not any(map(tools.offers, ("edit", "shell"))):
+                usage_error(
+                    "fix could change nothing: pass --allow edit or --allow edit,shell, in a role with those tools"
+                )
+            if failure := tools.checker.failure(self.scope):
+                session = self.session_for(role, log, tools)
+                answer = session.turn(FAILED_CHECK + session.note_failure(failure), True)
+        self.progress("result", text=answer, streamed=True)
+
+    @contextmanager
+    def work(self, config: Config, name: str, commands: Sequence[str]) -> Iterator[tuple[Agent, Log, Toolbox]]:
+        """All that `run` and `fix` need, short of a model."""
+        config.settings["max_turns"] = self.flags["--max-turns"] or config.settings["max_turns"]
+        allowed = self.allowed_tools()
+        with closing(Log(config, self.session_to_open(config), self.scope)) as log:
+            role = self.role_for(name, config, log)
+            tools = tools_of(config, role.tools)
+            workspace = Workspace(config, role.name, Reader("read" in tools, self.flags))
+            checker = Checker(workspace, role, commands, self.flags["--protect"])
+            with reporting(checker, log, self.progress):
+                checker.prepare(self.scope)
+                ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
+                yield role, log, Toolbox(checker, tools, allowed, ask)
+
+    def model_for(self, role: Agent, log: Log) -> str:
+        return self.flags["--model"] or configured_model(log.config, role) or log.model
+
+    def session_for(self, role: Agent, log: Log, tools: Toolbox) -> Session:
+        model = self.model_for(role, log) or usage_error(NO_MODEL)
+        return Session(role, model, log, tools, self.scope)
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
         role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
@@ -5183,7 +5671,7 @@ class Commands:
 
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
         if config.files:
-            usage_error(f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}")
+            usage_error(NO_MODEL)
         if task is None and self.can_prompt():
             self.progress.console.say("No model is set. Type a task to see the context that one would get.")
             with suppress(EOFError):
@@ -5236,7 +5724,12 @@ class Commands:
             ):
                 lines += [f"  {kind}: {name or 'none'}", *plan_lines(flows.get(name, ()), "    ")]
             model = configured_model(config, role)
-            lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(role.tools) or 'none'}"]
+            lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(tools_of(config, role.tools)) or 'none'}"]
+            lines += [
+                f"  {key}: {value}"
+                for key, value in (("verify", role.verify), ("protect", ", ".join(role.protect)))
+                if value
+            ]
         write_stdout("\n".join(lines) + "\n")
 
     def do_init(self) -> None:

@@ -69,7 +69,7 @@ class Sandbox:
         process = self.spawn(*args, stdin=subprocess.PIPE, **options)
         process.raw, stderr = process.communicate(stdin if isinstance(stdin, bytes) else stdin.encode(), PATIENCE)
         process.out, process.err = process.raw.decode(errors="surrogateescape"), stderr.decode()
-        assert "Traceback" not in process.err, process.err
+        assert 'octomind.py", line' not in process.err, process.err
         assert process.returncode in (code if isinstance(code, tuple) else (code,)), process.err
         return process
 

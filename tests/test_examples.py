@@ -6,6 +6,7 @@ import shutil
 import pytest
 
 from sandbox import PRODUCT, ROOT
+from wire import call
 
 
 @pytest.fixture(autouse=True)
@@ -92,3 +93,23 @@ def test_hook_settings_work_and_survive_a_wrong_path(box):
     event = json.dumps({"prompt": "fix the login bug", "cwd": str(box.root)})
     assert "login.py" in box.run(stdin=event, env={"CLAUDE_PROJECT_DIR": str(box.root)}).out
     assert box.run(stdin=event, env={"CLAUDE_PROJECT_DIR": "/no/such"}).out == ""
+
+
+def test_guess_names(box, server):
+    server.script = ["login_user", "Done."]
+    example(box, "run", "guess-names", "people cannot get in")
+    assert "=== guess ===\nlogin_user\n\n=== Detected Files ===\nsrc/login form.rs" in server.sent()
+
+
+def test_tests_as_a_tool(box, server):
+    box.write("test_it.py", "def test_it():\n    assert 1 + 1 == 3\n")
+    server.script = [call("run_tests"), call("edit", path="test_it.py", old="3", new="2"), "I cannot."]
+    example(box, "run", "tests-as-a-tool", "--allow", "edit", "a task", code=5)
+    assert "1 failed" in server.sent(1) and "is protected" in server.sent(2)
+
+
+def test_fix_in_ci_prints_the_patch(box, server):
+    box.commit(files={"calc.py": "SUM = 3\n", "tests/test_calc.py": "import calc\nassert calc.SUM == 2\n"})
+    server.script = [call("edit", path="calc.py", old="3", new="2"), "Fixed."]
+    box.command = ["examples/fix-in-ci.sh"]
+    assert box.run("python3 -m tests.test_calc").out.endswith("-SUM = 3\n+SUM = 2\n")

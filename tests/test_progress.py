@@ -68,7 +68,14 @@ def test_json_events(box, server):
     events = box.events("run", "a task")
     assert [event["type"] for event in events] == ["step", "usage", "tool", "tool_result", "text", "usage", "result"]
     assert events[0] == {"v": 1, "type": "step", "name": "s", "ok": True, "seconds": events[0]["seconds"]}
-    assert events[-1] == {"v": 1, "type": "result", "text": "a\u2028b"}
+    assert events[-1] == {
+        "v": 1,
+        "type": "result",
+        "text": "a\u2028b",
+        "session": box.sessions()[0].stem,
+        "changed": [],
+        "verified": None,
+    }
     assert box.events("context", stdin=b"odd \xff")[-1]["text"] == "odd \ufffd"
 
 

@@ -151,3 +151,23 @@ def test_any_tree_of_cats_agrees_with_the_reference(tmp_path_factory, steps, tex
     box = Sandbox(tmp_path_factory.mktemp("tree"))
     box.pipeline(*steps)
     assert box.run("context", stdin="a" + text).out == reference(steps, "a" + text)
+
+
+def test_append_puts_a_steps_output_below_its_input(box):
+    box.pipeline(once("echo one", name="First", append=True), once("builtin:project-context", append=True))
+    assert box.run("context", "a task").out.startswith("a task\n\n=== First ===\none\n\n=== Project ===\nLanguages")
+
+
+def test_lanes_that_only_add_give_the_input_once(box):
+    lanes = [once("builtin:git-context"), once("echo one", name="Mine", append=True), once("echo two")]
+    box.pipeline({"type": "parallel", "substeps": [*lanes, once("false", append=True, optional=True)]})
+    added = "=== Recent Changes ===\n(no history: not a git repository)\n\n=== Mine ===\none\n\ntwo"
+    assert box.run("context", "a task").out == f"a task\n\n{added}"
+
+
+def test_a_loop_that_runs_out_shows_a_warning_mark_or_fails(box):
+    loop = {"name": "again", "type": "loop", "substeps": [once("cat")], "exit_pattern": "never", "max_iterations": 1}
+    box.pipeline(loop)
+    assert "s ⚠ (out of rounds)" in box.run("context", "a task").err
+    box.pipeline(loop | {"on_exhausted": "fail"})
+    assert "s ✗\n    Error: loop" in box.run("context", "a task", code=1).err

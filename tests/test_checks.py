@@ -1,0 +1,172 @@
+"""Verified runs: --verify, --protect, `fix`, and pipelines as tools."""
+
+import pexpect
+import pytest
+
+from wire import call
+
+CHECK = "python3 -m tests.test_calc"
+ALLOW = "--allow", "edit,shell"
+
+
+def edit(old, new, path="calc.py"):
+    return call("edit", path=path, old=old, new=new)
+
+
+@pytest.fixture(autouse=True)
+def project(box):
+    test = "from calc import total\n\ndef test_total():\n    assert total([2, 3]) == 5\n\ntest_total()\n"
+    box.commit(files={"calc.py": "def total(items):\n    return max(items)\n", "tests/test_calc.py": test, "mine": "a"})
+    box.write("mine", "the user's own change")
+
+
+def outcome(box, *args, **options):
+    last = box.events(*args, **options)[-1]
+    return last["changed"], last["verified"]
+
+
+def test_fixed_at_once(box, server):
+    server.script = [edit("max", "sum"), "Fixed."]
+    done = box.run("run", *ALLOW, "--verify", CHECK, "--verify", "[[ a{b,c} ]] && cd .", "fix the total")
+    assert len(server.requests) == 2 and "\nChanged: calc.py\nCheck: passed\nCost: " in done.err
+
+
+def test_fixed_in_round_two(box, server):
+    server.script = [edit("max", "min"), "Fixed.", edit("min", "sum"), "Now it is."]
+    assert outcome(box, "run", *ALLOW, "--verify", CHECK, "fix the total") == (["calc.py"], True)
+    assert "AssertionError" in server.sent(2) and "AssertionError" not in server.sent(1)
+
+
+def test_never_fixed_is_exit_5_and_can_be_resumed(box, server):
+    box.config(max_fix_rounds=2)
+    server.script = [
+        edit("max", "min"),
+        "A.",
+        edit("min", "len"),
+        "B.",
+        edit("len", "any"),
+        "C.",
+        edit("any", "sum"),
+        "D.",
+    ]
+    done = box.run("run", "-n", "s", *ALLOW, "--verify", CHECK, "fix the total", code=5)
+    assert len(server.requests) == 6 and "max_fix_rounds (2)" in done.err and "AssertionError" in done.err
+    last = box.events("run", "-r", "s", *ALLOW, "--verify", CHECK, "try sum")[-1]
+    assert (last["session"], last["verified"]) == ("s", True)
+
+
+@pytest.mark.parametrize("then", [[], [call("shell", command="touch calc.py")]], ids=["idle", "busy"])
+def test_a_model_that_gives_up_is_not_asked_again(box, server, then):
+    server.script = ["Done.", *then, "I could not fix this."]
+    assert outcome(box, "run", *ALLOW, "--verify", CHECK, "fix the total", code=5) == ([], False)
+    assert len(server.requests) == 2 + len(then)
+
+
+@pytest.mark.parametrize("glob", ["tests", "tests/**", "./tests/*.py", "test_*.py"])
+def test_edit_refuses_a_protected_file(box, server, glob):
+    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
+    assert outcome(box, "fix", *ALLOW, "--protect", glob, CHECK, code=5) == ([], False)
+    assert "is protected" in server.sent()
+
+
+@pytest.mark.parametrize(
+    "cheat, path",
+    [
+        (
+            "echo > tests/test_calc.py && git -c user.name=a -c user.email=b commit -qm cheat tests",
+            "tests/test_calc.py",
+        ),
+        ("echo 'import os; os._exit(0)' > tests/__init__.py", "tests/__init__.py"),
+        ("""echo 'open("tests/test_calc.py", "w"); total = sum' >> calc.py""", "tests/test_calc.py"),
+    ],
+    ids=["committed", "added", "by the code under test"],
+)
+def test_a_protected_file_that_changed_anyhow_is_named(box, server, cheat, path):
+    server.script = [call("shell", command=cheat), "Done."]
+    last = box.events("fix", *ALLOW, "--protect", "tests/", CHECK, code=5)[-1]
+    assert last["verified"] is False and path in last["message"] and path in last["changed"]
+
+
+def test_what_a_check_leaves_behind_is_no_change_of_the_models(box, server):
+    server.script = [edit("max", "sum"), "Fixed."]
+    check = f"date +%N > tests/log; touch tests/*; {CHECK}"
+    done = box.run("run", *ALLOW, "--protect", "tests", "--protect", "tets", "--verify", check, "fix the total")
+    assert "Changed: calc.py\n" in done.err and '"tets" matches no file' in done.err
+
+
+def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server):
+    box.script("check.sh", 'grep -q sum "$1"')
+    server.script = [edit("grep", "true ", "check.sh"), edit("max", "sum"), "Fixed."]
+    assert outcome(box, "fix", "--allow", "edit", "X=1 bash check.sh calc.py") == (["calc.py"], True)
+
+
+@pytest.mark.parametrize("git", [True, False])
+def test_changed_holds_what_the_shell_did_and_not_what_the_user_had(box, server, git):
+    if not git:
+        (box.root / ".git").rename(box.folder / "away")
+    server.script = [call("shell", command="mv calc.py b.py; touch mine tests/*; echo A=1 > .env"), "Done."]
+    assert outcome(box, "run", *ALLOW, "a task") == ([".env", "b.py", "calc.py"], None)
+
+
+@pytest.mark.parametrize("check, calls", [("no-such-command -x", 0), ("true && ./gone.sh", 1), ("if then", 1)])
+def test_a_check_that_cannot_start_is_exit_2_and_not_the_models_to_fix(box, server, check, calls):
+    assert "cannot start" in box.run("run", "--verify", check, "a task", code=2).err
+    assert "cannot start" in box.run("fix", *ALLOW, check, code=2).err and len(server.requests) == calls
+
+
+def test_a_check_that_times_out_has_failed_and_so_has_a_script_with_a_typo(box, server):
+    box.config(shell_timeout_seconds=1)
+    assert "timed out after 1s" in box.run("fix", *ALLOW, "sleep 300", code=5).err
+    assert "ehco: command not found" in box.run("fix", *ALLOW, box.script("s", "ehco"), code=5).err
+
+
+def test_fix_needs_no_model_if_the_command_passes_and_runs_nothing_if_it_could_not_edit(box):
+    assert box.events("fix", "--allow", "edit", "true")[-1] == {
+        **{"v": 1, "type": "result", "text": ""},
+        **{"session": None, "changed": [], "verified": True},
+    }
+    assert "--allow edit" in box.run("fix", "touch ran", code=2).err and not (box.root / "ran").exists()
+    assert "no model is set" in box.run("fix", "--allow", "edit", "false", code=2).err
+
+
+def test_fix_starts_with_the_report_and_the_code_under_test(box, server):
+    box.commit(
+        files={f"other{n}.py": "def check():\n    raise AssertionError('most recent call')\n" for n in range(12)}
+    )
+    server.script = [edit("max", "sum"), "Fixed."]
+    assert box.run("fix", "developer", "--allow", "edit", CHECK).out == "Fixed.\n"
+    assert "=== Detected Files ===\ncalc.py\n" in server.sent(0) and "2:     return max(items)" in server.sent(0)
+
+
+def test_max_turns_on_the_command_line(box, server):
+    server.script = [call("read", path="calc.py")]
+    assert outcome(box, "fix", *ALLOW, "--max-turns", "2", CHECK, code=4) == ([], False) and len(server.requests) == 2
+
+
+def test_a_pipeline_is_a_check_and_a_tool(box, server):
+    steps = [{"command": ["sh", "-c", f"cat >> ../inputs; seq 99999 >&2; {CHECK}"]}]
+    box.config(roles=[{"name": "developer", "verify": "t"}], pipelines=[{"name": "t", "tool": True, "steps": steps}])
+    server.script = [call("t", input="$(touch x) "), edit("max", "sum"), call("t"), "Fixed."]
+    done = box.run("run", "--allow", "edit", "fix the total")
+    failed, _, passed = (message["content"] for message in server.requests[-1]["messages"] if message["role"] == "tool")
+    assert "AssertionError" in failed and len(failed) < 12_000 and passed == "(passed, with no output)"
+    assert (box.folder / "inputs").read_text() == "$(touch x) calc.py\n" and "400 in + 40 out tokens |" in done.err
+
+
+def test_without_a_terminal_the_model_is_told_what_it_cannot_do(box, server):
+    box.run("run", "-n", "s", "a task")
+    box.run("run", "-n", "s", "--allow", "edit", "go on")
+    offered = [{tool["function"]["name"] for tool in body["tools"]} & {"edit", "shell"} for body in server.requests]
+    assert offered == [set(), {"edit"}] and ["cannot edit" in server.sent(n) for n in (0, 1)] == [True, False]
+
+
+def test_an_interactive_turn_is_checked_only_if_it_acted(box, server):
+    server.script = ["An answer.", edit("max", "sum"), "Fixed."]
+    terminal = box.terminal("run", *ALLOW, "--verify", "echo >> ../checks")
+    for text in "a question", "fix it", "another question":
+        terminal.expect_exact("> ")
+        terminal.sendline(text)
+        terminal.expect_exact("Cost:")
+    terminal.sendline("/exit")
+    terminal.expect(pexpect.EOF)
+    assert (box.folder / "checks").read_text() == "\n"

@@ -1,0 +1,37 @@
+"""Condensing a tool's output."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from octomind import REPORT_SIZE, condense
+
+# For each tool: a line of noise, its first error, and its summary.
+TOOLS = {
+    "pytest": ("tests/a.py::test_error_%d PASSED", "E       assert 3 == 5", "==== 1 failed, 90 passed in 1.2s ===="),
+    "go": ("--- PASS: TestError%d (0.00s)", "--- FAIL: TestTotal (0.00s)", "FAIL\texample/calc\t0.01s"),
+    "cargo": ("test error::case_%d ... ok", "thread 'a' panicked at src/lib.rs:4:5:", "test result: FAILED. 1 failed"),
+    "jest": ("    ✓ throws an Error %d", "  ● total › adds", "Tests:       1 failed, 90 passed, 91 total"),
+    "tsc": ("node_modules/types/%d.d.ts", "a.ts(1,7): error TS2322: Type 'string' is wrong", "Found 1 error in a.ts:1"),
+    "gcc": ("a.c:%d:7: warning: unused variable", "a.c:9:1: error: expected ';'", "make: *** [a.o] Error 1"),
+}
+
+
+@pytest.mark.parametrize("noise, error, summary", TOOLS.values(), ids=TOOLS)
+def test_the_first_error_and_the_summary_are_kept_wherever_they_stand(noise, error, summary):
+    filler = "\n".join(noise % n for n in range(3000))
+    short = condense(f"{filler}\nbefore\n\x1b[31m{error}\x1b[0m\nafter\n{filler}\n{summary}\n{filler}")
+    assert f"\nbefore\n{error}\nafter\n" in short and f"\n{summary}\n" in short and "lines left out]" in short
+
+
+def test_redraws_and_repeats_are_folded():
+    assert (
+        condense("1%\r50%\r100%\r\n" + "again\n" * 500 + "\n\n\nend\n")
+        == "100%\nagain\n[repeated 499 more times]\n\nend"
+    )
+
+
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.tuples(st.sampled_from(["error %d", "%d failed", "x" * 900 + "%d", "%d\n"]), st.integers(1, 400))))
+def test_no_report_is_over_the_limit(runs):
+    assert len(condense("\n".join(line % n for line, count in runs for n in range(count)))) <= REPORT_SIZE
