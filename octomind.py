@@ -307,7 +307,7 @@ def is_real_key(value: str) -> bool:
 
 def mask(text: str, credentials: bool = True) -> str:
     """Hide provider keys always, and other credentials if asked. Line numbers stay true."""
-    keys = {value.strip() for name, value in os.environ.items() if name.endswith("_API_KEY")}
+    keys = {value.strip() for name, value in os.environ.items() if name.endswith(("_API_KEY", "_AUTH_TOKEN"))}
     for key in sorted(filter(is_real_key, keys), key=lambda key: (-len(key), key)):
         text = text.replace(key, MASK)
     for marker, pattern in CREDENTIALS if credentials else ():
@@ -329,7 +329,8 @@ REPORT_SIZE = 11_000  # characters
 COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
 ERROR_LINE = (
     r"(?i:\b(?:error|fatal|panic(?:ked)?|exception)\b(?![-/.]\w))|[a-z](?:Error|Exception)\b|\bFAIL(?:ED|URES?)?\b"
-    r"|^E  |^Traceback|^\s*(?:[●✕✖✗]|not ok|\d+\) )|undefined reference|Segmentation|^\S+\.\w+:\d+:\d+: (?!note)"
+    r"|^E  |^Traceback|^\s*(?:[●✕✖✗]|not ok|\d+\) )|undefined reference|Segmentation"
+    r"|^\S+\.\w+:\d+:\d+: (?!note)|^ +\w+_test\.go:\d+: "
 )
 HARMLESS_LINE = (
     r"(?i)\b(?:0|no) (?:errors?|failures?)\b|\bPASS(?:ED)?\b|\bwarning\b|\.\.\. ok$"
@@ -352,7 +353,7 @@ def condense(text: str, limit: int = REPORT_SIZE) -> str:
     width = max(400, limit // 2 // len(lines))
     lines = [line if len(line) <= width else f"{line[: width * 3 // 4]} [...] {line[-width // 4 :]}" for line in lines]
     kept, room = set[int](), limit - 60
-    for numbers, share in telling_lines(lines):
+    for numbers, share in telling_lines(lines, limit > REPORT_SIZE):
         floor = room * (1 - share)
         for number in (number for number in numbers if 0 <= number < len(lines) and number not in kept):
             cost = len(lines[number]) + 1 + (0 if kept & {number - 1, number + 1} else 30)
@@ -368,7 +369,7 @@ def condense(text: str, limit: int = REPORT_SIZE) -> str:
     return "\n".join(parts).strip("\n")
 
 
-def telling_lines(lines: Sequence[str]) -> list[tuple[Iterable[int], float]]:
+def telling_lines(lines: Sequence[str], fill_up: bool) -> list[tuple[Iterable[int], float]]:
     """Lines in the order of their worth, each group with the share of the remaining room that it may take."""
     is_error, is_harmless, is_summary = (re.compile(own).search for own in (ERROR_LINE, HARMLESS_LINE, SUMMARY_LINE))
     errors = [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
@@ -382,8 +383,7 @@ def telling_lines(lines: Sequence[str]) -> list[tuple[Iterable[int], float]]:
         ([*range(first, first + 40), *range(first, first - 6, -1)], 0.35),
         (backwards[:25], 0.3),
         ((number + step for number in distinct for step in (0, 1, 2, -1, *range(3, 12))), 0.8),
-        (range(len(lines)), 0.4),
-        (backwards, 1),
+        *([(range(len(lines)), 0.4), (backwards, 1)] if fill_up or not errors else []),
     ]
 
 
@@ -444,6 +444,7 @@ class Agent(NamedTuple):
     verify: str = ""
     protect: tuple[str, ...] = ()
     max_tokens: int | None = None
+    reasoning_effort: str = ""
     input_mode: str = "last"
     output_mode: str = "none"
     parameters: Mapping[str, Any] = {}
@@ -483,6 +484,7 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
 STDERR_TAIL = 4096
+CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
 # Nobody is there to close an editor or a pager, or to type a password.
 NEVER_ASK = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
@@ -713,6 +715,42 @@ def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False) -> Fin
 
     argv = [on_path("bash") or "/bin/sh", "-c", b"exec 2>&1\n" + encode(command), "octomind"]
     return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
+
+
+def in_workers(work: Callable[[Sequence[Any]], Any], items: Sequence[Any], count: int, scope: Scope) -> list[Any]:
+    """Share items out among forked processes, which use every core and can be stopped even inside a regex."""
+    import marshal
+    import warnings
+
+    with ExitStack() as stack, selectors.PollSelector() as pipes:
+        results = [bytearray() for _ in range(count)]
+        for number, result in enumerate(results):
+            reader, writer = os.pipe()
+            stack.callback(os.close, reader)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # about other threads, whose locks a worker never takes
+                if not (pid := os.fork()):
+                    try:
+                        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                        signal.alarm(600)  # in case we are killed outright
+                        os.close(reader)
+                        with open(writer, "wb") as file:
+                            file.write(marshal.dumps(work(items[number::count])))
+                    finally:
+                        os._exit(0)
+            os.close(writer)
+            stack.callback(os.waitpid, pid, 0)
+            stack.callback(os.kill, pid, signal.SIGKILL)
+            pipes.register(reader, selectors.EVENT_READ, result)
+        while pipes.get_map():
+            scope.check()
+            for key, _ in pipes.select(TICK):
+                key.data.extend(data := os.read(key.fd, MIB))
+                if not data:
+                    pipes.unregister(key.fd)
+    scope.check()
+    # What went wrong in a worker goes wrong here too, where it can be told.
+    return [marshal.loads(result) if result else work(items[number::count]) for number, result in enumerate(results)]
 
 
 # ======================================================================================================================
@@ -1078,7 +1116,7 @@ class Project:
         self.config = config
         self.scope = scope
         self.root = os.fsencode(config.root)
-        self.to_top = folders_to_top(config.root)
+        self.to_top, self.itself = folders_to_top(config.root), self.relative(os.fsencode(__file__))
         self.untracked: set[str] = set()  # filled with `sizes`, which spares git a second walk
         self.nested: set[str] = set()  # likewise: the files of submodules and other repositories
         self.real_folders = {"": True}
@@ -1102,7 +1140,7 @@ class Project:
         self.scope.check()
         if b"safe.directory" in done.stderr:
             raise Unreadable("git refuses a folder of another owner (see git's safe.directory)")
-        if done.failure() and (args[0], done.code) != ("check-ignore", 1):  # its way to say no
+        if done.failure() and not (done.code == 1 and args[0] in ("check-ignore", "grep")):  # their way to say no
             raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(decode(done.stderr), 200)}")
         return decode(done.stdout)
 
@@ -1123,6 +1161,31 @@ class Project:
         for path in self.sizes:
             names.setdefault(path.rpartition("/")[2], []).append(path)
         return names
+
+    def under(self, place: str) -> list[str]:
+        """The files in a folder, or the one file of that name."""
+        return [path for path in self.sizes if place in (".", path) or path.startswith(place + "/")]
+
+    def may_hold(self, text: str, place: str) -> list[str]:
+        """Those of `under` that may hold some ASCII text. Git rules out the rest, on every core."""
+        try:
+            found = set(
+                self.git(
+                    "grep", "-lzaiF", "--no-color", "--no-full-name", "-e", text, "--", f":(literal){place}"
+                ).split("\0")
+            )
+        except (Unreadable, ValueError):
+            return self.under(place)
+        paths = self.under(place)
+        return [
+            path
+            for path in paths
+            if path in found
+            or path in self.untracked
+            or path in self.nested
+            or path.endswith(".ipynb")
+            or path == place
+        ]
 
     def list_folder(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
         try:
@@ -1512,6 +1575,7 @@ WEIGHTS = {
     "changed lately": 1.2,
     # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
     "said outright": 12.0,
+    "under test": 2.5,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -1553,6 +1617,10 @@ STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 MENTION = r"([\w@./\\+-]+)(?:(?::|#L)(\d{1,7})(?:[-\u2013]L?(\d{1,7}))?)?"  # a path, and perhaps its lines
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"
+TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
+RUNNER_WORD = (
+    r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
+)
 BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"
 CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
 ASKS_FOR_ENTRY = r"(?i)^(?=.*\b(?:change ?log|release notes)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
@@ -1613,6 +1681,7 @@ class Query:
         task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]  # a log's ends say most
         self.text = re.sub(f"{ISSUE_TEMPLATE}|{COLOUR_CODE}", "", task).strip() or task
         self.headline = self.text.partition("\n")[0]
+        self.is_failure = task.startswith(FAILED_CHECK)
         # A diff that came with the task is the one that is meant.
         self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.headline[:300])) and "\n@@ " not in self.text
         asking = ((kind, re.search(words, self.headline.lower())) for kind, words in ASKS_FOR.items())
@@ -1756,6 +1825,8 @@ class Passage(NamedTuple):
 def asked_for(project: Project, query: Query) -> list[Passage]:
     """What a task asks to see: a file or lines that it names beyond doubt, or the top of the changelog."""
     here, passages = project.config.here, []
+    if query.is_failure:
+        return failing_tests(project, query.text)
     for number, line in enumerate(re.sub(STACK_FRAME + r"|\bpython3? \S+", "", query.text).split("\n")):
         for mention, first, last in re.findall(MENTION, line):
             # Below the title, a path with one line number is a tool's report and not the user's request.
@@ -1784,6 +1855,47 @@ def the_file(project: Project, mention: str) -> list[str]:
     return fits if len(fits) == 1 else []
 
 
+def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
+    files = Memo(partial(the_file, project))
+    return list(
+        dict.fromkeys((path, int(line)) for name, line in re.findall(CITED_LINE, report) for path in files[name])
+    )
+
+
+def failing_tests(project: Project, report: str) -> list[Passage]:
+    """The first few tests that a report cites, each from its head to the line that failed."""
+    cited, passages = cited_lines(project, report), list[Passage]()
+    kinds = kinds_of(path for path, _ in cited)
+    for path, line in (own for own in cited if kinds[own[0]] == "test"):
+        with suppress(Unreadable):
+            above = project.text(path).split("\n")[:line][:-41:-1]
+            back = next((back for back, text in enumerate(above) if re.match(TEST_HEAD, text)), 8)
+            passages.append(Passage(path, max(0, line - 1 - back), line + 1))
+    return passages[:3]
+
+
+def failure_task(project: Project, report: str) -> str:
+    """A failure in the words of the code under test. Most of a report's own words are the test runner's."""
+    tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
+    errors = [
+        line for line in report.split("\n")[2:] if re.search(ERROR_LINE, line) and not re.search(HARMLESS_LINE, line)
+    ]
+    title = [lines[0] for lines in tests if lines] or errors[:2]
+    body = [*chain(*tests), *errors[:20], *(f"{path}:{line}" for path, line in cited_lines(project, report)[:20])]
+    text = "\n".join([" ".join(title), *body] if body else report.split("\n")[1:])
+    return re.sub(RUNNER_WORD, " ", text)
+
+
+def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
+    """Source files that a report cites, or that its tests are named after."""
+    cited = {path for path, _ in cited_lines(project, report) if path in kinds}
+    names = (path.rpartition("/")[2].partition(".")[0] for path in cited if kinds[path] == "test")
+    subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in names}
+    for path, kind in kinds.items():
+        if kind == "source" and (path in cited or path.rpartition("/")[2].partition(".")[0] in subjects):
+            yield path
+
+
 def kinds_of(paths: Iterable[str]) -> dict[str, str]:
     names, tests = [*KINDS, "source"], [re.compile(pattern).search for pattern in KINDS.values()]
 
@@ -1809,7 +1921,7 @@ class Ranking(NamedTuple):
     signals: Mapping[str, Mapping[str, float]]
     shortlist: Sequence[str]
     rare: Worth
-    reworded: str = ""  # the task as it was searched for, if that differs
+    query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
 
     def reasons(self, path: str) -> str:
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
@@ -1824,16 +1936,20 @@ def totals(signals: Mapping[str, Mapping[str, float]], weights: Worth) -> dict[s
     return {path: scores[path] for path in sorted(scores, key=lambda path: (-round(scores[path], 9), path))}
 
 
-def rank(project: Project, query: Query, may_respell: bool = True) -> Ranking:
-    """Score all files cheaply, then read a shortlist closely."""
-    own = {CONFIG_NAME, *(project.relative(os.fsencode(path)) for path in (__file__, *project.config.files))}
+def rank(project: Project, query: Query, original: Query | None = None) -> Ranking:
+    """Score all files cheaply, then read a shortlist closely. `original` is the task before it was reworded."""
+    if query.is_failure and not original:
+        return rank(project, Query(failure_task(project, query.text)), query)
+    own = {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)}
     unasked = {path for path in own if os.path.basename(path) not in query.text}
     kinds = kinds_of(path for path in project.sizes if path not in unasked)
     signals = dict(path_signals(query, kinds))
     counts = scan(project, query, kinds, signals)
     rare = rarity(counts.values())
-    if may_respell and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
-        return rank(project, Query(text), False)._replace(reworded=text)
+    if not original and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
+        return rank(project, Query(text), query)
+    if original and original.is_failure:
+        signals["under test"] = dict.fromkeys(under_test(project, original.text, kinds), 1)
     signals.update(text_signals(query, counts, rare, project.sizes))
     signals.update(kind_signals(query, counts, kinds, signals))
     signals["said outright"] = dict.fromkeys(filter(kinds.__contains__, said_outright(project, query, counts)), 1)
@@ -1845,7 +1961,7 @@ def rank(project: Project, query: Query, may_respell: bool = True) -> Ranking:
     signals.update(name_signals(query, outlines, rare))
     signals.update(order_signals(query, outlines, texts, rare, project.sizes))
     signals.update(history_signals(query, shortlist, project.history))
-    return Ranking(totals(signals, WEIGHTS), signals, shortlist, rare)
+    return Ranking(totals(signals, WEIGHTS), signals, shortlist, rare, query)
 
 
 def path_signals(query: Query, paths: Collection[str]) -> Iterator[Signal]:
@@ -2377,11 +2493,11 @@ def paths_in(project: Project, listed: list[str]) -> list[str]:
 
 def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
     project, ranking, brief = given.project, given.ranking(), flags["--brief"]
-    query = Query(ranking.reworded) if ranking.reworded else given.query
+    query = ranking.query
     listed = list(map(show_path, islice(ranking.scores, 10))) if given.listed is None else given.listed
     chances, passages = (
         file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, brief),
-        asked_for(project, query),
+        asked_for(project, given.query),
     )
     named = dict.fromkeys(passage.path for passage in passages)
     paths = list({**named, **{path: None for path in chances if not (brief and is_seldom_fixed(path, query))}})
@@ -2770,6 +2886,9 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
 # ======================================================================================================================
 
 
+ROOM_TO_THINK = 32_000  # tokens, where a protocol needs a limit and none is set
+
+
 class Call(NamedTuple):
     id: str
     name: str
@@ -2781,6 +2900,11 @@ class Call(NamedTuple):
 
 
 CALL_SHAPE = Needs(id=str, name=str, arguments=str)
+USAGE_SHAPE = {
+    **{f"{kind}_tokens": float for kind in ("input", "output", "prompt", "completion", "prompt_cache_hit")},
+    **{f"cache_{use}_input_tokens": float for use in ("creation", "read")},
+    **{f"{kind}_tokens_details": {"cached_tokens": float} for kind in ("input", "prompt")},
+}
 
 
 class Message(NamedTuple):
@@ -2802,6 +2926,7 @@ class Protocol:
 
     path = ""
     limit_key = "max_tokens"
+    usage_names = ("input_tokens", "output_tokens")
     event_shape: Any = dict
     replay_shape: Any = [dict]
 
@@ -2849,23 +2974,27 @@ class Protocol:
     def joined(self, part: object, field: str) -> str:
         return "".join(self.pieces.get((part, field), ()))
 
-    def tokens(self) -> tuple[int, int]:
-        return self.usage.get("input_tokens") or 0, self.usage.get("output_tokens") or 0
+    def tokens(self) -> tuple[int, int, int]:
+        """Those sent, those written, and those of the first that came from the cache."""
+        sent, written = self.usage_names
+        details = self.usage.get(f"{sent}_details") or {}
+        cached = details.get("cached_tokens") or self.usage.get("prompt_cache_hit_tokens")
+        return int(self.usage.get(sent) or 0), int(self.usage.get(written) or 0), int(cached or 0)
 
 
 class ChatCompletions(Protocol):
     path = "/chat/completions"
     CALL = {"index": int, "id": str, "function": {"name": str, "arguments": (str, dict)}}
     DETAIL = dict.fromkeys(("type", "text", "summary"), str)
+    THOUGHTS = ("reasoning_content", "reasoning")  # DeepSeek's name, and Ollama's
     DELTA = {
-        "content": str,
-        "refusal": str,
-        "reasoning_content": str,
+        "content": (str, list),
         "reasoning_details": [DETAIL],
         "tool_calls": [CALL],
+        **dict.fromkeys(("refusal", *THOUGHTS), str),
     }
-    USAGE = dict.fromkeys(("prompt_tokens", "completion_tokens"), float)
-    event_shape = {"usage": USAGE, "choices": [{"finish_reason": str, "delta": DELTA, "message": DELTA}]}
+    usage_names = ("prompt_tokens", "completion_tokens")
+    event_shape = {"usage": USAGE_SHAPE, "choices": [{"finish_reason": str, "delta": DELTA, "message": DELTA}]}
     replay_shape = {"extra_content": dict}
 
     def __init__(self) -> None:
@@ -2901,10 +3030,13 @@ class ChatCompletions(Protocol):
             if choice.get("error") or choice.get("finish_reason") == "error":
                 raise StreamError(choice)
             delta = choice.get("delta") or choice.get("message") or {}
-            self.add(self.texts, delta.get("content") or delta.get("refusal"))
+            content = delta.get("content") or delta.get("refusal")
+            for part in content if isinstance(content, list) else [{"text": content}]:  # Mistral's, with its thinking
+                check_shape(part, {"text": str})
+                self.add(self.texts, part.get("text"))
             self.refused |= bool(delta.get("refusal"))
-            if delta.get("reasoning_content") is not None:
-                self.extend(None, "reasoning_content", delta["reasoning_content"])
+            for field in (field for field in self.THOUGHTS if delta.get(field) is not None):
+                self.extend(None, field, delta[field])
             for detail in delta.get("reasoning_details") or ():
                 self.feed_detail(detail)
             for call in delta.get("tool_calls") or ():
@@ -2941,19 +3073,17 @@ class ChatCompletions(Protocol):
         return len(self.parts)
 
     def finish(self) -> Any:
-        replay = dict[str, Any]()
+        replay: dict[str, Any] = {
+            field: self.joined(None, field) for field in self.THOUGHTS if (None, field) in self.pieces
+        }
         for key, part in self.parts.items():
             call_id = self.add_call(part.get("id"), part.get("name", "unnamed"), self.joined(key, "arguments") or "{}")
             if "extra" in part:
                 replay.setdefault("extra_content", {})[call_id] = part["extra"]
-        if (None, "reasoning_content") in self.pieces:
-            replay["reasoning_content"] = self.joined(None, "reasoning_content")
-        if self.details:
+        if self.details:  # these hold the reasoning too
+            replay.pop("reasoning", "")
             replay["reasoning_details"] = self.details
         return replay or None
-
-    def tokens(self) -> tuple[int, int]:
-        return self.usage.get("prompt_tokens") or 0, self.usage.get("completion_tokens") or 0
 
 
 class Messages(Protocol):
@@ -2965,11 +3095,18 @@ class Messages(Protocol):
         "input_json_delta": "partial_json",
     }
     BLOCK = dict.fromkeys(("type", "stop_reason", *FIELDS.values()), str)
-    USAGE = {f"{kind}_tokens": float for kind in ("input", "output", "cache_creation_input", "cache_read_input")}
-    event_shape = {"index": int, "content_block": BLOCK, "delta": BLOCK, "usage": USAGE, "message": {"usage": USAGE}}
+    event_shape = {
+        "index": int,
+        "content_block": BLOCK,
+        "delta": BLOCK,
+        "usage": USAGE_SHAPE,
+        "message": {"usage": USAGE_SHAPE},
+    }
 
     @staticmethod
     def headers(key: str) -> dict[str, str]:
+        if key and key == os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip():  # a gateway's
+            return {**Messages.headers(""), **Protocol.headers(key)}
         # This version, unlike later ones, is what compatible servers and gateways speak too.
         return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
 
@@ -2984,7 +3121,7 @@ class Messages(Protocol):
         for block in turns[0]["content"][:1] if tools else ():  # every round of tools sends the context again
             block["cache_control"] = {"type": "ephemeral"}
         schemas = [{"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in tools]
-        return {"system": system, "messages": turns, "tools": schemas, "max_tokens": 16384}
+        return {"system": system, "messages": turns, "tools": schemas, "max_tokens": ROOM_TO_THINK}
 
     @staticmethod
     def write(message: Message) -> list[dict[str, Any]]:
@@ -3032,19 +3169,19 @@ class Messages(Protocol):
                 block["input"] = json_object(arguments) or {}
         return [block for block in blocks if block["type"] != "text" or (block.get("text") or "").strip()]
 
-    def tokens(self) -> tuple[int, int]:
-        sent, written = super().tokens()
-        return sent + sum(self.usage.get(f"cache_{use}_input_tokens", 0) for use in ("creation", "read")), written
+    def tokens(self) -> tuple[int, int, int]:
+        sent, written, _ = super().tokens()
+        stored, cached = (int(self.usage.get(f"cache_{use}_input_tokens", 0)) for use in ("creation", "read"))
+        return sent + stored + cached, written, cached
 
 
 class Responses(Protocol):
     path = "/responses"
     limit_key = "max_output_tokens"
-    USAGE = dict.fromkeys(("input_tokens", "output_tokens"), float)
     event_shape = {
         "type": str,
         "item": dict,
-        "response": {"usage": USAGE, "output": [dict], "incomplete_details": {"reason": str}},
+        "response": {"usage": USAGE_SHAPE, "output": [dict], "incomplete_details": {"reason": str}},
     }
 
     @classmethod
@@ -3102,6 +3239,13 @@ class Responses(Protocol):
 PROTOCOLS = (ChatCompletions, Messages, Responses)
 
 
+def without_thinking(message: Message, only_bound: bool) -> Message:
+    """Claude binds its thinking to all that came before, directly and through OpenRouter. Others' outlives a change."""
+    if only_bound and isinstance(message.replay, dict):
+        return message._replace(replay={key: own for key, own in message.replay.items() if key != "reasoning_details"})
+    return message if only_bound and message.origin.endswith(Responses.path) else message._replace(replay=None)
+
+
 # ======================================================================================================================
 # Model: endpoints, transports, retries, and what each failure means
 # ======================================================================================================================
@@ -3119,14 +3263,27 @@ PROVIDERS = {
     "local": LOCAL_URL,
 }
 SDK_BASE_PATHS = {"openai": "/chat/completions", "anthropic": "/v1/messages"}
+OTHER_KEYS = {"google": ["GEMINI_API_KEY"], "anthropic": ["ANTHROPIC_AUTH_TOKEN"]}
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+LONGEST_SILENCE = 600  # seconds
+USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
 LONGEST_RETRY_WAIT = 120
 SPENT_QUOTA = r"insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded"
-OVERFLOW = r"(?i)context.(?:length|limit|size|window)|prompt is too long|input token count|request_too_large"
+OVERFLOW = (
+    r"(?i)context.(?:length|limit|size|window)|(?:prompt|input) is too long|input token count|request_too_large"
+    r"|input tokens exceed|too many input tokens|maximum input length"
+)
+PASSING_ERROR = r'overloaded|rate_limit|(?:server|api|timeout)_error|"code": (429|5\d\d)\b'
+VOID_THINKING = (
+    r"(?i)invalid_encrypted_content|^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
+)
+# Options that a request can do without, if a server refuses them by name.
+DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
 NO_TOOLS = (
     r"(?i)support\w* (?:for )?(?:tool|function)|\b(?:tool|function)\w*\W*(?:\w+ ){0,3}(?:not |un)support"
     r"|tools? (?:param|choice) requires|(?:unknown|unrecognized|unsupported)[^.]*\btools\b"
 )
-SHRINK = "pass --brief or a lower --tokens, or start a new session"
+SHRINK = "set context_tokens below the model's context window"
 REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
@@ -3191,13 +3348,17 @@ def endpoint_url(provider: str) -> tuple[str, str]:
         return full, url
     if provider in SDK_BASE_PATHS and (url := os.environ.get(base, "").strip()):
         return base, url.rstrip("/") + SDK_BASE_PATHS[provider]
+    if provider == "ollama" and (host := os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")):
+        if "://" not in host:  # as Ollama reads it: either half may be missing
+            host = "http://" + "localhost" * host.startswith(":") + host + ":11434" * (not re.search(r":\d+$", host))
+        return "OLLAMA_HOST", host + "/v1/chat/completions"
     if provider not in PROVIDERS:
         usage_error(f"{unknown('provider', provider, PROVIDERS)} (or set {full} to add it)")
     return full, PROVIDERS[provider]
 
 
 def endpoint_key(provider: str) -> str:
-    names = [provider_variable(provider, "API_KEY"), *(["GEMINI_API_KEY"] if provider == "google" else [])]
+    names = [provider_variable(provider, "API_KEY"), *OTHER_KEYS.get(provider, ())]
     key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
     if not key and PROVIDERS.get(provider, LOCAL_URL) != LOCAL_URL:
         usage_error(f"no key for {provider}; set {' or '.join(names)}")
@@ -3209,7 +3370,7 @@ def endpoint_key(provider: str) -> str:
 # A transport posts a request. It yields the status and headers, then the body as it arrives.
 
 
-def post_with_urllib(endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float | None) -> Iterator[Any]:
+def post_with_urllib(endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float) -> Iterator[Any]:
     from urllib import request
 
     # No redirect handler: following one would hand the key to another host.
@@ -3226,9 +3387,7 @@ def post_with_urllib(endpoint: Endpoint, headers: dict[str, str], body: bytes, t
         yield from iter(partial(response.read1, 65536), b"")
 
 
-def post_with_requests(
-    endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float | None
-) -> Iterator[Any]:
+def post_with_requests(endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float) -> Iterator[Any]:
     import requests
 
     with requests.post(
@@ -3317,7 +3476,7 @@ class Overflow(CallError):
     """The request is too large for the model. The session, which knows what it holds, adds the remedy."""
 
 
-def retry_after(headers: Mapping[str, str]) -> float:
+def retry_after(headers: Mapping[str, str], body: str) -> float:
     from email.utils import parsedate_to_datetime
 
     for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
@@ -3325,7 +3484,8 @@ def retry_after(headers: Mapping[str, str]) -> float:
             return max(0, float(headers.get(name, "")) * unit)
     with suppress(TypeError, ValueError):
         return max(0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
-    return 0
+    delay = re.search(r'(?:retry in |"retryDelay": *")(\d+(?:\.\d+)?)(m?s)', body)  # Gemini's
+    return float(delay[1]) / (1000 if delay[2] == "ms" else 1) if delay else 0
 
 
 def provider_words(body: str) -> str:
@@ -3343,9 +3503,8 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     """Word an error response, or an error inside a 200, and judge whether to try again."""
     body = mask(body)
     words, remedy, kind = one_line(provider_words(body), 400), "", CallError
-    passing = status in (408, 409, 429) or status >= 500
-    if status == 200:
-        passing = bool(re.search(r'overloaded|rate_limit|server_error|"code": (429|5\d\d)\b', body))
+    passing = status in (408, 409, 429) or status >= 500 or "tool_use_failed" in body
+    passing |= status == 200 and bool(re.search(PASSING_ERROR, body))
     if re.match(r"\s*<", body):
         title = re.search(r"(?is)<title>(.*?)</title>", body)
         words = f"an HTML page, not the API ({one_line(title[1] if title else re.sub('<[^<>]*>', ' ', body), 80)})"
@@ -3362,7 +3521,7 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
     passing = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
     what = f"answered HTTP {status}" if status != 200 else "sent an error, or no stream, inside HTTP 200"
     message = f"{endpoint.name} {what}: {words.rstrip('.') or 'no details'}{remedy and '; ' + remedy}"
-    return kind(message, retry_after(headers) if passing else None, status, body)
+    return kind(message, retry_after(headers, body) if passing else None, status, body)
 
 
 def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> OctomindError:
@@ -3381,26 +3540,37 @@ def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> O
 
 
 def option_change(error: CallError, body: Mapping[str, Any]) -> dict[str, Any]:
-    if error.status in (400, 422):
-        for key in *SAMPLING, "stream_options":
-            if key in body and key in error.said:
-                return {key: None}
-        if "include" in body and re.search("(?i)encrypted.content is not supported", error.said):
-            return {"include": None}
-        if "max_tokens" in body and "max_completion_tokens" in error.said:
-            return {"max_tokens": None, "max_completion_tokens": body["max_tokens"]}
-        if "reasoning_effort" not in body and "reasoning_effort" in error.said:
-            return {"reasoning_effort": "none"}
-    # llama.cpp says it with a 500. Any other failure of the server itself is no verdict on the request.
-    final = error.wait is None or (error.status == 500 and "--jinja" in error.said)
-    return {"tools": None} if final and "tools" in body and re.search(NO_TOOLS, error.said) else {}
+    said = error.said if error.status in (400, 422) else ""
+    changes: list[tuple[object, dict[str, Any]]] = [
+        *((key in body and key in said, {key: None}) for key in DISPENSABLE),
+        ("include" in body and re.search("(?i)encrypted.content is not supported", said), {"include": None}),
+        (
+            "max_tokens" in body and "max_completion_tokens" in said,
+            {"max_tokens": None, "max_completion_tokens": body.get("max_tokens")},
+        ),
+        (body.get("max_tokens") == ROOM_TO_THINK and "max_tokens" in said, {"max_tokens": 8192}),
+        ("reasoning_effort" not in body and "reasoning_effort" in said, {"reasoning_effort": "none"}),
+    ]
+    # A failure that may pass is no verdict on the request, though llama.cpp gives this one with a 500.
+    if "tools" in body and re.search(NO_TOOLS, error.said) and (error.wait is None or "--jinja" in error.said):
+        changes.append(("effort" not in said, {"tools": None}))
+    return next((change for applies, change in changes if applies), {})
+
+
+def effort_options(endpoint: Endpoint, effort: str) -> dict[str, Any]:
+    if endpoint.protocol is Messages:
+        return {"thinking": {"type": "disabled"}} if effort == "none" else {"output_config": {"effort": effort}}
+    nested = endpoint.protocol is Responses or endpoint.provider == "openrouter"
+    return {"reasoning": {"effort": effort}} if nested else {"reasoning_effort": effort}
 
 
 class Exchange:
     """One request, and its reply as it streams in."""
 
     def __init__(self, endpoint: Endpoint, body: Mapping[str, Any], scope: Scope, show: bool) -> None:
-        self.endpoint, self.body, self.scope, self.show = endpoint, body, scope, show
+        self.endpoint, self.body, self.show = endpoint, body, show
+        self.patience = LONGEST_SILENCE if scope.deadline == math.inf else math.inf
+        self.scope = scope.child(self.patience)
         self.payload, self.reply = encode(to_json(body)), endpoint.protocol()
 
     def run(self) -> tuple[Message, str]:
@@ -3408,7 +3578,7 @@ class Exchange:
         reply = self.reply
         try:
             self.receive()
-        except CallError:
+        except (CallError, Expired):
             if not reply.stop:  # otherwise the answer is whole, and only its usage is lost
                 raise
         finally:
@@ -3426,7 +3596,7 @@ class Exchange:
         headers = {"Content-Type": "application/json", "User-Agent": f"octomind.py/{__version__}"}
         headers |= {"Accept-Encoding": "identity", **endpoint.protocol.headers(endpoint.key)}
         # The scope is the deadline. This later one only ends the thread that is left behind.
-        timeout = None if scope.deadline == math.inf else max(0, scope.deadline - time.monotonic()) + 1
+        timeout = max(0, scope.deadline - time.monotonic()) + 1
         for count, item in enumerate(watched(find_transport()(endpoint, headers, self.payload, timeout), scope)):
             if isinstance(item, Exception):
                 raise connection_failure(endpoint, item, count > 0)
@@ -3435,7 +3605,7 @@ class Exchange:
     def batches(self) -> Iterator[list[bytes]]:
         stream = self.post()
         status, returned = next(stream)
-        data = bytearray(next(stream, b"") if status == 200 else b"")
+        data = bytearray(next((chunk for chunk in stream if chunk.strip()), b"") if status == 200 else b"")
         if status == 200 and not data.lstrip().startswith((b"{", b"[", b"<")):  # servers mislabel both kinds
             yield from event_batches(chain([bytes(data)], stream))
             return
@@ -3469,6 +3639,8 @@ class Exchange:
                 raise StreamError(event)
             check_shape(event, self.reply.event_shape)
             self.reply.feed(event)
+        if event.get("type") != "ping":  # like a comment, it only shows that the line is open
+            self.scope.deadline = time.monotonic() + (USAGE_PATIENCE if self.reply.stop else self.patience)
         if self.reply.size > MAX_TEXT:
             raise OctomindError(REPLY_TOO_LARGE, INCOMPLETE)
 
@@ -3484,11 +3656,12 @@ class Exchange:
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
 
     def report_usage(self) -> None:
-        (sent, written), cost, name = map(int, self.reply.tokens()), self.reply.usage.get("cost"), self.endpoint.name
+        (sent, written, cached), cost, name = self.reply.tokens(), self.reply.usage.get("cost"), self.endpoint.name
         if estimated := not (sent or written) or not (self.reply.stop or self.reply.closed):
             sent, written = len(self.payload) // 4, math.ceil(self.reply.size / 4)
-        price = cost if isinstance(cost, (int, float)) and 0 <= cost < 1e15 else None
-        self.scope.emit("usage", model=name, input_tokens=sent, output_tokens=written, estimated=estimated, cost=price)
+        price = cost if type(cost) in (int, float) and 0 <= (cost or 0) < 1e15 else None
+        counts = {"input_tokens": sent, "output_tokens": written, "cached_tokens": cached}
+        self.scope.emit("usage", model=name, estimated=estimated, cost=price, **counts)
         # Ollama cuts a prompt that is too long without a word; only its count gives that away.
         if self.endpoint.provider in ("ollama", "local") and len(self.payload) > max(16_000, 6 * sent):
             lost = f"{name} read only {sent:,} tokens of about {len(self.payload) // 4:,}"
@@ -3509,30 +3682,41 @@ class Exchange:
 class Model:
     """One model as a role or a layer calls it. It remembers which options the server refused."""
 
-    def __init__(self, spec: str, agent: Agent, settings: Mapping[str, Any]) -> None:
-        self.endpoint, self.settings = find_endpoint(spec), settings
-        self.name = self.endpoint.name
+    def __init__(self, spec: str, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> None:
+        self.endpoint = endpoint = find_endpoint(spec)
+        self.name, self.settings = endpoint.name, settings
         find_transport()
-        self.overrides: dict[str, Any] = {"model": self.endpoint.model, "stream": True, **agent.sampling}
+        self.overrides: dict[str, Any] = {"model": endpoint.model, "stream": True, **agent.sampling}
         if limit := settings["max_tokens"] if agent.max_tokens is None else agent.max_tokens:
-            key = self.endpoint.protocol.limit_key
-            newer = self.endpoint.provider == "openai" and self.endpoint.protocol is ChatCompletions
-            self.overrides["max_completion_tokens" if newer else key] = limit
+            newer = endpoint.provider == "openai" and endpoint.protocol is ChatCompletions
+            self.overrides["max_completion_tokens" if newer else endpoint.protocol.limit_key] = limit
+        if agent.reasoning_effort:
+            self.overrides |= effort_options(endpoint, agent.reasoning_effort)
+        if cache_key and endpoint.provider == "openai":
+            self.overrides["prompt_cache_key"] = cache_key
+        if cache_key and (endpoint.protocol is Messages or re.match("openrouter:.*(?:anthropic|claude)", self.name)):
+            self.overrides["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
 
     def request(self, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
-        messages = [m if m.origin == self.endpoint.origin else m._replace(replay=None) for m in messages]
-        if self.endpoint.provider == "deepseek" and self.endpoint.protocol is ChatCompletions:
-            blank = {"reasoning_content": ""}  # it wants the field on every reply, even if empty
-            messages = [m._replace(replay=m.replay or blank) if m.role == "assistant" else m for m in messages]
-        body = {**self.endpoint.protocol.body(system, messages, tools), **self.overrides}
+        body = {**self.endpoint.protocol.body(system, list(map(self.replayed, messages)), tools), **self.overrides}
         return {key: value for key, value in body.items() if value not in (None, "", [])}
+
+    def replayed(self, message: Message) -> Message:
+        replay, provider = message.replay if message.origin == self.endpoint.origin else None, self.endpoint.provider
+        if message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
+            replay = dict(replay or {})
+            if provider == "deepseek":  # it wants the field on every reply
+                replay["reasoning_content"] = replay.get("reasoning_content") or " "
+            elif provider == "groq":  # it sends this one, and does not take it back
+                replay.pop("reasoning", "")
+        return message._replace(replay=replay)
 
     def ask(
         self, system: str, messages: Sequence[Message], tools: Sequence[Any], scope: Scope, show: bool
     ) -> tuple[Message, str]:
         """The reply, and why it is incomplete if it is. All attempts share one deadline."""
         seconds, retries = self.settings["request_timeout_seconds"], 0
-        scope = scope.child(seconds or math.inf)
+        scope = scope if seconds is None else scope.child(seconds or 1e7)
         with suppress(Expired):
             while True:
                 exchange = Exchange(self.endpoint, self.request(system, messages, tools), scope, show)
@@ -3543,11 +3727,24 @@ class Model:
                         raise
                     if not self.adapt(error, exchange.body, scope):
                         self.pause(error, retries := retries + 1, scope)
-        raise CallError(f"{self.name} timed out after {seconds:g}s; raise request_timeout_seconds")
+        what = f"timed out after {seconds:g}s" if seconds else f"timed out, silent for {LONGEST_SILENCE}s"
+        raise CallError(f"{self.name} {what}; {'raise' if seconds else 'set a longer'} request_timeout_seconds")
 
     def adapt(self, error: CallError, body: Mapping[str, Any], scope: Scope) -> bool:
         """Change an option that the server has refused by name. Each change can be made once."""
         change = option_change(error, body)
+        if (
+            "tools" in body
+            and self.endpoint.protocol is ChatCompletions
+            and change.keys() <= {"tools"}
+            and error.wait is None
+        ):
+            forced = body.get("reasoning_effort") == "none" and "reasoning_effort" in error.said
+            if forced or re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said):
+                url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
+                raise CallError(
+                    f"{error}; it takes tools only through Responses: set {self.endpoint.variable('API_URL')}={url}"
+                )
         self.overrides.update(change)
         if change:
             how = (f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items())
@@ -3710,11 +3907,14 @@ class Checker:
 
 
 # ======================================================================================================================
-# Tools: read, search, edit and shell, for the main model
+# Tools: what the main model can call
 # ======================================================================================================================
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 MAX_SEARCH_HITS = 60
+MAX_SEARCHED_FILE = 256 * MIB
+REGEX_SECONDS = 10
+NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are not searched."
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
 LINE_END = r"\r?\n"
 # Each row: what the tool does, then its parameters. Those in brackets are optional line numbers.
@@ -3747,8 +3947,10 @@ def tool_arguments(call: Call, schema: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {key: value for key, value in given.items() if value is not None}
     for key in (*schema["required"], *arguments):
         wanted = schema["properties"].get(key, {}).get("type")
-        if wanted == "integer" and re.fullmatch("[0-9]{1,9}", str(arguments[key])):
+        if wanted == "integer" and re.fullmatch("-?[0-9]{1,9}", str(arguments.get(key))):
             arguments[key] = int(arguments[key])
+        elif wanted == "boolean" and str(arguments.get(key)).lower() in ("true", "false"):
+            arguments[key] = str(arguments.get(key)).lower() == "true"
         elif wanted == "string" and isinstance(arguments.get(key), str):
             arguments[key] = well_formed(arguments[key])
         else:
@@ -3756,14 +3958,34 @@ def tool_arguments(call: Call, schema: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def only_match(text: str, old: str) -> re.Match[str]:
-    """Models write LF, so either line ending matches."""
-    pattern = re.compile(LINE_END.join(map(re.escape, re.split(LINE_END, old))))
-    if not (match := pattern.search(text)):
-        raise ToolError("old was not found; read the file again and copy the text exactly")
-    if pattern.search(text, match.start() + 1 + match[0].startswith("\r\n")):
-        raise ToolError("old matches more than once; add nearby lines until it is unique")
+def only_match(text: str, old: str, shown: Callable[[], str]) -> re.Match[str]:
+    """Models write LF, so either line ending matches. `shown` gives the file as the model may see it."""
+    pattern = LINE_END.join(map(re.escape, re.split(LINE_END, old)))
+    starts = [found.start() for found in islice(re.finditer(rf"(?!(?<=\r)\n)(?={pattern})", text), 20)]
+    if len(starts) > 1:
+        lines = ", ".join(dict.fromkeys(str(text.count("\n", 0, start) + 1) for start in starts))
+        raise ToolError(f"old matches more than once, at lines {lines}; add nearby lines until it is unique")
+    if not (match := re.search(pattern, text)):
+        raise ToolError(f"old was not found; copy the text exactly{nearest_text(shown(), old)}")
     return match
+
+
+def nearest_text(text: str, old: str) -> str:
+    lines, wanted = text.split("\n"), [" ".join(line.split()).lower() for line in old.split("\n")]
+    places = dict[str, list[int]]()
+    for number, line in enumerate(lines[:20_000]):
+        places.setdefault(" ".join(line[:100].split()).lower(), []).append(number)
+    # The longest lines of `old` each vote for where it starts.
+    voters = sorted(enumerate(wanted), key=lambda entry: -len(entry[1]))[:4]
+    votes = Counter(
+        max(0, number - at) for at, line in voters if (like := nearest(line, places, 0.5)) for number in places[like]
+    )
+    start = max(votes, key=votes.__getitem__, default=-1)
+    return (
+        f". The nearest is:\n{numbered(start + 1, chr(10).join(lines[start:][: min(len(wanted) + 1, 40)]))}"
+        if votes
+        else ""
+    )
 
 
 def with_endings_of(match: re.Match[str], new: str) -> str:
@@ -3776,11 +3998,6 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     for back in range(1, same_at_end):
         endings[-back] = own[-back]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
-
-
-def replace_once(text: str, old: str, new: str) -> str:
-    match = only_match(text, old)
-    return text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
 
 
 def write_atomically(path: bytes, data: bytes) -> None:
@@ -3855,16 +4072,19 @@ class Toolbox:
         """Masked for a log, but whole for someone who is asked to approve it."""
         return text if self.ask else mask(text)
 
-    def approve(self, needed: set[str], question: str) -> None:
-        if needed.issubset(self.allowed):
+    def approve(self, needed: Sequence[str], question: str) -> None:
+        """`needed` are words for --allow. "Always" grants only the first, which is the tool's own."""
+        if self.allowed.issuperset(needed):
             return
         if not self.ask:
-            flag = ",".join(sorted(needed))
-            raise ToolError(
-                f"not allowed: the user would have to pass --allow {flag}. Describe it in your answer instead"
-            )
-        if not self.ask(question):
+            raise ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
+        answer = self.ask(question)
+        if answer.lower() in ("a", "always"):
+            self.allowed.add(needed[0])
+        elif answer.lower() in ("", "n", "no"):
             raise ToolError("the user declined; do not try it again, but ask what they want")
+        elif answer.lower() not in ("y", "yes"):
+            raise ToolError(f"the user declined, and says: {answer}")
 
     def undo(self) -> list[str]:
         """Take back the latest turn's edits, all of them or none."""
@@ -3883,8 +4103,16 @@ class Toolbox:
 
 def read_tool(box: Toolbox, scope: Scope, path: str, start: int = 1, end: int = 0) -> str:
     project = box.workspace.project(scope)
-    lines = project.text(project.resolve(path), MAX_TEXT).removesuffix("\n").split("\n")
-    start, end = max(1, start), min(end or len(lines), len(lines))
+    path = project.resolve(path)
+    if os.path.isdir(project.full(path)):
+        inside = (own.removeprefix(path + "/").partition("/") for own in project.under(path))
+        return (
+            clip("\n".join(dict.fromkeys(show_path(name + slash) for name, slash, _ in inside)), MAX_TOOL_OUTPUT)
+            or "(no files)"
+        )
+    lines = project.text(path, MAX_TEXT).removesuffix("\n").split("\n")
+    start, end = (number + len(lines) + 1 if number < 0 else number for number in (start, end or -1))
+    start, end = max(1, start), min(end, len(lines))
     if start > end:
         raise ToolError(f"no lines in that range; the file has {len(lines)}")
     text = numbered(start, "\n".join(lines[start - 1 : end][: MAX_TOOL_OUTPUT // 4]), width=LONG_LINE)
@@ -3893,51 +4121,88 @@ def read_tool(box: Toolbox, scope: Scope, path: str, start: int = 1, end: int = 
     return text + (f"[{len(lines)} lines in all; go on with start={following}]" if following <= end else "")
 
 
-def search_tool(box: Toolbox, scope: Scope, query: str) -> str:
+def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: bool = False) -> str:
+    if not query.strip() or (not regex and "\n" in query.strip("\n")):
+        raise ToolError("give text from one line as the query")
+    try:
+        pattern = re.compile(query if regex else re.escape(query.strip("\n")), re.IGNORECASE | re.MULTILINE)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ToolError(f"not a valid Python regex: {error}") from None
     project = box.workspace.project(scope)
-    if not query.strip():
-        raise ToolError("the query is empty")
-    itself = project.relative(os.fsencode(__file__))
-    hits, wanted, kinds = list[str](), query.lower(), kinds_of(project.sizes)
-    for path in sorted(kinds, key=lambda path: (kinds[path] != "source", kinds[path] == "generated")):
-        with suppress(Unreadable):
-            if wanted in decode(project.read(path)).lower() and path != itself:
-                lines = enumerate(project.text(path).split("\n"), 1)
-                hits += [
-                    f"{show_path(path)}:{n}: {around(line, wanted)}" for n, line in lines if wanted in line.lower()
-                ]
-        if len(hits) > MAX_SEARCH_HITS:
-            return "\n".join([*hits[:MAX_SEARCH_HITS], "[more matches are left out; narrow the query]"])
-    if hits:
-        return "\n".join(hits)
-    closest = list(rank(project, Query(query)).scores)[:5]
-    return "No line holds that text." + "".join(f"\nRelated file: {show_path(path)}" for path in closest)
+    if not os.path.lexists(project.full(place := project.resolve(path))):
+        raise ToolError(f"there is no {path}")
+    paths = project.under(place) if regex or not query.isascii() else project.may_hold(query.strip("\n"), place)
+    kinds = kinds_of(own for own in paths if own == place or own != project.itself)
+    ordered = list(enumerate(sorted(kinds, key=lambda own: (kinds[own] != "source", kinds[own] == "generated"))))
+    try:
+        find, patience = partial(matching_lines, project, pattern), scope.child(REGEX_SECONDS if regex else math.inf)
+        found = sorted(chain(*in_workers(find, ordered, CORES, patience)), key=lambda hit: hit[0]) if ordered else []
+    except Expired:
+        raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
+    hits, skipped = ([line for _, is_hit, line in found if is_hit == wanted] for wanted in (True, False))
+    more = ["[more matches are left out; narrow the query]"] * (len(hits) > MAX_SEARCH_HITS)
+    note = [f"[not searched: {one_line(', '.join(skipped), 500)}]"] * bool(skipped)
+    return "\n".join([*(hits[:MAX_SEARCH_HITS] or [NO_LINE]), *more, *note])
+
+
+def matching_lines(
+    project: Project, pattern: re.Pattern[str], paths: Sequence[tuple[int, str]]
+) -> list[tuple[int, bool, str]]:
+    """Each hit, and each text file that could not be searched, with its file's place in the order."""
+    found = list[tuple[int, bool, str]]()
+    for place, path in paths:
+        try:
+            raw = project.source(path, MAX_SEARCHED_FILE).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            lines = project.text(path, MAX_SEARCHED_FILE).split("\n") if pattern.search(raw) else []
+        except Unreadable as error:
+            found += [(place, False, f"{show_path(path)} ({error})")] * (
+                not str(error).startswith(("binary", "a private", "no such"))
+            )
+            continue
+        for number, line in enumerate(lines, 1):
+            if match := pattern.search(line):
+                around = line[max(0, match.start() - MAX_LINE // 2) :][:MAX_LINE].strip()
+                found.append((place, True, f"{show_path(path)}:{number}: {around}"))
+                if len(found) > 2 * MAX_SEARCH_HITS:
+                    return found
+    return found
+
+
+def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
+    if not task.strip():
+        raise ToolError("the task is empty")
+    project, query = box.workspace.project(scope), Query(task)
+    given = StepInput(project, query, None, None, cache(partial(rank, project, query)))
+    return excerpts(given, {"--brief": True, "--tokens": MAX_TOOL_OUTPUT // 4})
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     project = box.workspace.project(scope)
-    path = project.resolve(path)
-    if box.checker.protects(path):
-        raise ToolError(f"{path} is protected; make the check pass by changing the code that it tests")
-    target = project.full(path)
+    target = project.full(path := project.resolve(path))
     before = project.read(path, MAX_TEXT) if old or os.path.lexists(target) else None
-    if before is None and project.rules_ignore(path):
-        raise ToolError(f"git would ignore {path}, so it could never be read or edited again; choose another path")
-    text = decode(before or b"")
-    if text and not old:
-        raise ToolError(f"{path} exists; give the text to replace in old")
-    if old == new and before is not None:
-        raise ToolError("old and new are the same")
-    if MASK in old + new and MASK not in text:
-        raise ToolError(f"{MASK} stands for a hidden credential; edit around it")
-    if before is not None and not os.access(target, os.W_OK):
-        raise ToolError(f"{path} is read-only")
-    after = replace_once(text, old, new) if old else new
-    project.scope.emit("diff", text=box.for_user(show_diff(path, text, after)))
+    text, after, exists = decode(before or b""), new, before is not None
+    obstacles = {
+        f"{path} is protected; make the check pass by changing the code that it tests": box.checker.protects(path),
+        f"git would ignore {path}, so it could never be read again; choose another path": not exists
+        and project.rules_ignore(path),
+        f"{path} exists; give the text to replace in old": text and not old,
+        "old and new are the same": exists and old == new,
+        f"{MASK} stands for a hidden credential; edit around it": MASK in old + new and MASK not in text,
+        f"{path} is read-only": exists and not os.access(target, os.W_OK),
+        f"{path} is not UTF-8, so only ASCII can be matched or written; edit around other characters": not (
+            old + new
+        ).isascii()
+        and well_formed(text) != text,
+    }
+    for obstacle in filter(obstacles.get, obstacles):
+        raise ToolError(obstacle)
+    if old:
+        match = only_match(text, old, partial(project.shown, before or b""))
+        after = text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
+    scope.emit("diff", text=box.for_user(show_diff(path, text, after)))
     # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-    box.approve(
-        {"edit", "shell"} if is_own(project, path, box.checker.scripts()) else {"edit"}, f"Apply this edit to {path}?"
-    )
+    needed = ["edit", "shell"] if is_own(project, path, box.checker.scripts()) else ["edit"]
+    box.approve(needed, f"Apply this edit to {path}?")
     if contents_of(target) != before:
         raise ToolError(f"{path} has changed meanwhile; read it again")
     with box.acting(scope):
@@ -3945,7 +4210,7 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     if not box.edits_are_current:
         box.edits, box.edits_are_current = {}, True
     box.edits[target] = (box.edits.get(target, (before,))[0], encode(after))
-    return f"{'Created' if before is None else 'Edited'} {path}"
+    return f"{'Edited' if exists else 'Created'} {path}"
 
 
 def is_own(project: Project, path: str, scripts: Iterable[str]) -> bool:
@@ -3962,7 +4227,7 @@ def is_own(project: Project, path: str, scripts: Iterable[str]) -> bool:
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     if "\0" in command or not command.strip():
         raise ToolError("the command is empty or holds a NUL")
-    box.approve({"shell"}, "Run this command?")
+    box.approve(["shell"], "Run this command?")
     config = box.workspace.config
     with box.acting(scope):
         done = run_shell(
@@ -3996,23 +4261,21 @@ def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> 
     ).strip() or "(passed, with no output)"
 
 
-def around(line: str, wanted: str) -> str:
-    start = max(0, line.lower().find(wanted) - MAX_LINE // 2)
-    return line[start : start + MAX_LINE].strip()
-
-
 TOOLS = {
     "read": Tool(
-        "Read a project file, with line numbers. start and end choose lines.",
+        "Read a file's lines from start to end (negative counts from the end), or list a folder.",
         parameters({"path": "string"}, start="integer", end="integer"), read_tool, "path",
     ),
     "search": Tool(
-        "Find the lines in the project that hold this text, ignoring case. Not a regex.",
-        parameters({"query": "string"}), search_tool, "query",
+        "Find the lines that hold some text, ignoring case, in the project or under path.",
+        parameters({"query": "string"}, path="string", regex="boolean"), search_tool, "query",
+    ),
+    "find": Tool(
+        "Get the likeliest code, and leads to more, for a description or a name.",
+        parameters({"task": "string"}), find_tool, "task",
     ),
     "edit": Tool(
-        "Replace old with new in a file. old must occur exactly once; leave out line numbers. "
-        "An empty old creates the file.",
+        "Replace old, which must occur once, with new. Leave out line numbers. An empty old creates the file.",
         parameters({"path": "string", "old": "string", "new": "string"}), edit_tool, "path", needs="edit",
     ),
     "shell": Tool(
@@ -4039,7 +4302,8 @@ SETTINGS: dict[str, Any] = {
     "model": "",
     "max_tokens": 0,
     "max_retries": 2,
-    "request_timeout_seconds": 600,
+    "request_timeout_seconds": None,  # only silence times out
+    "context_tokens": 100_000,
     "max_turns": 50,
     "max_fix_rounds": 3,
     "shell_timeout_seconds": 300,
@@ -4061,7 +4325,6 @@ DEFAULT_STEPS = [
     for name in ("detect-files", "excerpts", "git-context", "project-context")
 ]
 DEFAULTS: dict[str, Any] = {
-    **SETTINGS,
     "roles": [{"name": "developer", "pipeline": "context"}],
     "pipelines": [{"name": "context", "steps": DEFAULT_STEPS}],
     "workflows": [{"name": "refine", "steps": [{"name": "refine", "layer": "task_refiner"}]}],
@@ -4207,6 +4470,7 @@ AGENT_KEYS = {
     "temperature": partial(as_number, 2),
     "top_p": partial(as_number, 1),
     "top_k": partial(as_count, 0),
+    "reasoning_effort": partial(as_choice, EFFORTS),
 }
 ROLE_KEYS = {
     **AGENT_KEYS,
@@ -4229,6 +4493,7 @@ TOP_KEYS: dict[str, Any] = {
     "version": partial(as_count, 0),
     "model": as_model,
     "max_turns": partial(as_count, 1),
+    "context_tokens": partial(as_count, 500),
     "request_timeout_seconds": partial(as_number, 1e6),
     "shell_timeout_seconds": as_timeout,
     "redact": as_switch,
@@ -4342,7 +4607,7 @@ class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str = "") -> None:
-        self.config = Config(root, here, [], {}, {}, {}, {}, {}, {})
+        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {})
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
@@ -4411,7 +4676,14 @@ class Loader:
         return Agent(**{**defaults, **fields, "name": name, "where": where, "sampling": sampling})
 
     def role(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
-        values = self.values(table, ROLE_KEYS, where)
+        own, profile = dict(table), dict[str, Any]()
+        if isinstance(table.get("model"), dict):  # [roles.model], as the Rust Octomind has it
+            keys = {key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")} | {"name": as_model}
+            self.unsupported.setdefault(self.path, {}).update(
+                dict.fromkeys(key for key in table["model"] if key not in keys)
+            )
+            profile = self.values({key: value for key, value in own.pop("model").items() if key in keys}, keys, where)
+        values = {"model": profile.pop("name", ""), **profile, **self.values(own, ROLE_KEYS, where)}
         return self.agent(name, where, values, system=MAIN_PROMPT, pipeline="context")
 
     def layer(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
@@ -4494,6 +4766,7 @@ class Loader:
                 config.layers[name] = layer._replace(
                     model=layer.model or lender.model,
                     system=layer.system or lender.system,
+                    reasoning_effort=layer.reasoning_effort or lender.reasoning_effort,
                     sampling={**lender.sampling, **layer.sampling},
                 )
 
@@ -4502,8 +4775,7 @@ class Loader:
             self.problems.append(f"{where}: {unknown(kind, name, known)}")
 
     def finish(self, scope: Scope) -> Config:
-        if self.unsupported:
-            found = (f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items())
+        if found := [f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items() if keys]:
             scope.warn(f"ignoring keys that are not supported: {'; '.join(found)}")
         for notice in self.notices:
             scope.warn(notice)
@@ -4554,22 +4826,27 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 # ======================================================================================================================
 
 SESSION_FORMAT = 1
-TOTALS = ("input_tokens", "output_tokens", "cost", "estimated")
+OLD_MESSAGE = 4000  # characters
+TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
 RECORD_SHAPES = {
     "start": Needs(role=str, system=str, task=str),
     "model": Needs(model=str),
     "message": {"role": str, "text": str, "calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str},
-    "usage": {"input_tokens": float, "output_tokens": float, "cost": float, "estimated": bool},
+    "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "rewind": Needs(keep=int),
+    "compact": Needs(stubbed=int, dropped=int, cap=int),
 }
 
 
-def sessions_folder(root: str) -> str:
+def checksum(path: str) -> str:
     from binascii import crc32
 
+    return f"{crc32(os.fsencode(path)):08x}"
+
+
+def sessions_folder(root: str) -> str:
     name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
-    state = user_folder("XDG_STATE_HOME", "~/.local/state")
-    return os.path.join(state, "octomind", f"{name}-{crc32(os.fsencode(root)):08x}")
+    return os.path.join(user_folder("XDG_STATE_HOME", "~/.local/state"), "octomind", f"{name}-{checksum(root)}")
 
 
 def saved_sessions(root: str) -> list[str]:
@@ -4606,13 +4883,53 @@ def checked_record(record: Any, path: str) -> Any:
     return record
 
 
+class Cut(NamedTuple):
+    """How much of a conversation is left out of what is sent."""
+
+    stubbed: int = 0  # before this message, a tool's result is one line
+    dropped: int = 0  # before this one, only the user's words remain
+    cap: int = 0  # characters, for each result of the reply at `stubbed`; 0 for no limit
+
+    def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
+        if at < self.dropped:
+            return (
+                [message._replace(text=condense(split_sections(message.text)[0], OLD_MESSAGE) or "...")]
+                if message.role == "user"
+                else []
+            )
+        if at < self.stubbed:
+            results = [
+                min(result, stub(call, result), key=lambda own: len(own.text))
+                for call, result in zip(message.calls, results)
+            ]
+        elif at == self.stubbed and self.cap:
+            results = [
+                own._replace(text=condense(own.text, self.cap)) if len(own.text) > self.cap else own for own in results
+            ]
+        return [message, *results]
+
+
+def stub(call: Call, result: Message) -> Message:
+    what = f"{call.name} {one_line(call.arguments, 100)}: {result.text.count(chr(10)) + 1:,} lines"
+    return result._replace(text=f"[{what} left out to save room; call it again to see them]")
+
+
+def tokens_in(messages: Iterable[Message]) -> int:
+    """An estimate, a little above four bytes of the request for each token."""
+    size = 0
+    for own in messages:
+        written = own.replay if isinstance(own.replay, list) else [own.text, own.calls, own.replay]
+        size += len(encode(to_json(written))) + 100 * (1 + len(own.calls))
+    return size // 4
+
+
 class History:
     """A conversation's state, built from records alike whether they are new or read back."""
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
         self.role = self.model = self.system = self.task = ""
-        self.totals = dict.fromkeys(TOTALS, 0.0)
+        self.totals, self.cut = dict.fromkeys(TOTALS, 0.0), Cut()
 
     def apply(self, record: Mapping[str, Any]) -> None:
         kind = record["type"]
@@ -4626,6 +4943,10 @@ class History:
             self.messages.append(Message(**fields))
         elif kind == "rewind":
             del self.messages[record["keep"] :]
+            self.cut = Cut(min(self.cut.stubbed, record["keep"]), min(self.cut.dropped, record["keep"]))
+        elif kind in ("compact", "forget_thinking"):
+            self.cut = Cut(*map(record.__getitem__, Cut._fields)) if kind == "compact" else self.cut
+            self.messages = [without_thinking(message, kind == "compact") for message in self.messages]
         elif kind == "model":
             self.model = record["model"]
         elif kind == "usage":
@@ -4640,17 +4961,40 @@ class History:
             except ValueError:
                 usage_error(f"{path}: line {number} is damaged; repair or delete that line")
 
-    def window(self) -> list[Message]:
-        """What is sent: each call followed by one result, as providers demand, whatever a crash left open."""
-        whole, lost = list[Message](), Message("tool", "Error: interrupted; it may or may not have run", failed=True)
+    def exchanges(self) -> Iterator[tuple[int, Message, list[Message]]]:
+        """Each message with one result for each of its calls, as providers demand, whatever a crash left open."""
+        lost = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
         for at, message in enumerate(self.messages):
             if message.role != "tool":
-                whole.append(message)
-                results = [own for own in self.messages[at + 1 : at + 1 + len(message.calls)] if own.role == "tool"]
+                found, results = (
+                    [own for own in self.messages[at + 1 : at + 1 + len(message.calls)] if own.role == "tool"],
+                    [],
+                )
                 for call in message.calls:
-                    ids = [result.call_id for result in results]
-                    whole.append(results.pop(ids.index(call.id)) if call.id in ids else lost._replace(call_id=call.id))
-        return whole
+                    ids = [result.call_id for result in found]
+                    results.append(found.pop(ids.index(call.id)) if call.id in ids else lost._replace(call_id=call.id))
+                yield at, message, results
+
+    def window(self) -> list[Message]:
+        """What is sent."""
+        return [message for exchange in self.exchanges() for message in self.cut.shorten(*exchange)]
+
+    def cut_for(self, room: int) -> Cut:
+        """The mildest cut that halves the room's use, so that the next one is far off. The latest exchange stays."""
+        exchanges, cut = list(self.exchanges()), self.cut
+        size, latest = tokens_in(self.window()), exchanges[-1]
+        for field, enough in ("stubbed", room // 2), ("dropped", room * 3 // 4):
+            for exchange, following in pairs(exchanges) if size > enough else ():
+                if size > room // 2 and following[0] > getattr(cut, field):
+                    harder = cut._replace(cap=0, stubbed=max(cut.stubbed, following[0]))._replace(
+                        **{field: following[0]}
+                    )
+                    size += tokens_in(harder.shorten(*exchange)) - tokens_in(cut.shorten(*exchange))
+                    cut = harder
+        if size > room and latest[2]:
+            spare = room - (size - tokens_in(cut.shorten(*latest)[1:]))
+            cut = cut._replace(stubbed=latest[0], cap=max(200, 3 * spare // len(latest[2]) - 100))
+        return cut
 
 
 def read_history(path: str, scope: Scope) -> History:
@@ -4739,7 +5083,8 @@ class Log(History):
         if not self.saves_replays:
             del fields["replay"]
         self.record("message", **{key: value for key, value in fields.items() if value or key == "text"})
-        self.messages[-1] = self.messages[-1]._replace(replay=message.replay)
+        if message.role == "assistant":  # its own words are no secret from it, and it may need them exactly
+            self.messages[-1] = message
 
 
 # ======================================================================================================================
@@ -4749,6 +5094,12 @@ class Log(History):
 
 CANNOT_EDIT = "\nIn this run you cannot edit files or run commands, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
+NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
+CALL_AS_TEXT = (
+    r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)"
+    r'|\A\s*\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"'
+)
+CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
 
 
 def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, latest: str) -> str:
@@ -4762,6 +5113,20 @@ def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, la
     parts.append(("" if passed_on and latest.startswith("\n\n=== ") else title, latest))
     sections = [f"=== {name} ===\n" * bool(name) + text.strip() for name, text in parts if text.strip()]
     return "\n\n".join([context.rstrip("\n"), *sections])
+
+
+def too_large(window: Sequence[Message], fixed: int) -> str:
+    """The largest part of a request that does not fit, and how to make it smaller."""
+    last = next(message for message in window[::-1] if message.role == "user")
+    task = split_sections(last.text)[0]
+    parts = {
+        "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
+        "the message": (len(task) // 4, f"shorten it, or {SHRINK}"),
+        "the gathered context": ((len(last.text) - len(task)) // 4, "pass --brief or a lower --tokens"),
+        "the conversation": (tokens_in(window) - tokens_in([last]), "start a new session"),
+    }
+    name = max(parts, key=parts.__getitem__)
+    return f"the largest part is {name}, at about {parts[name][0]:,} tokens: {parts[name][1]}"
 
 
 class Session:
@@ -4788,10 +5153,12 @@ class Session:
         """Check every model and key now, before any work is done."""
         settings, used = (self.config.settings, leaves(self.config.workflows.get(self.role.workflow, ())))
         layers = [self.config.layers[leaf.name] for leaf in used if leaf.layer]
+        cache_key = f"octomind-{checksum(self.log.path)}" if self.tools.schemas() else ""  # only a tool loop pays
         self.model, self.layer_models = (
-            Model(spec, self.role, settings),
-            {layer.name: Model(layer.model or spec, layer, settings) for layer in layers},
+            Model(spec, self.role, settings, cache_key),
+            {layer.name: Model(layer.model or spec, layer, settings, "") for layer in layers},
         )
+        self.limit: int = settings["context_tokens"]  # lowered when the model proves to take less
 
     def expand(self, template: str, agent: Agent) -> str:
         text = fill_placeholders(template, agent, self.role.name, Project(self.config, self.scope))
@@ -4830,14 +5197,31 @@ class Session:
         self.check_budget()
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
-        message = Message("user", self.workspace.redact(text, scope))
-        reply, problem = self.layer_models[layer.name].ask(
-            self.expand(layer.system, layer), [message], (), scope, False
-        )
-        if problem or not reply.text.strip():
-            problem = problem or "the model answered only with a tool call, and a layer has no tools"
+        messages = [Message("user", self.workspace.redact(text, scope))]
+        try:
+            reply, problem = self.layer_models[layer.name].ask(
+                self.expand(layer.system, layer), messages, (), scope, False
+            )
+        except Overflow as error:
+            raise CallError(f'layer "{layer.name}": {error}; {too_large(messages, 0)}') from None
+        text = re.sub(r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)", "", reply.text)
+        if problem or not text.strip():
+            problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
             raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
-        return reply.text
+        return text
+
+    def fitted(self, text: str, task: str) -> str:
+        """A message that leaves room to work in. Its largest part gives way: the task, or all of it."""
+        limit = self.config.settings["context_tokens"]
+        if (tokens := tokens_in([Message("user", text)])) <= limit - tokens_in([Message("", to_json(self.offer()))]):
+            return text
+        self.scope.warn(
+            f"the message is condensed from about {tokens:,} tokens; context_tokens ({limit:,}) sets the limit"
+        )
+        size, task = len(text) * limit // tokens // 2, mask(task, self.config.settings["redact"])
+        if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
+            return condense(task, size - (len(text) - len(task))) + text[len(task) :]
+        return condense(text, size)
 
     def turn(self, task: str, gather: bool = False) -> str:
         """Answer one message. The first, or one with `gather`, goes through the pipeline."""
@@ -4855,10 +5239,10 @@ class Session:
                 task=one_line(mask(task), 200),
             )
             if self.role.workflow:
-                text = self.run_workflow(text)
+                text = self.run_workflow(self.fitted(text, task))
         if log.model != self.model.name:
             log.record("model", model=self.model.name)
-        log.add(Message("user", self.workspace.redact(self.note + text, self.scope)))
+        log.add(Message("user", self.note + self.fitted(self.workspace.redact(text, self.scope), task)))
         self.tools.edits_are_current = False
         with stage("main", self.model.name, self.scope):
             return self.converse()
@@ -4877,19 +5261,49 @@ class Session:
             schemas[0]["description"] += CANNOT_EDIT
         return system, schemas
 
-    def ask_main(self) -> Message:
+    def compact(self, limit: int) -> bool:
+        """Leave out what is old, in a big step. Says whether there was anything to leave out."""
+        before, fixed = tokens_in(self.log.window()), len(to_json(self.offer())) // 4
+        if (cut := self.log.cut_for(max(0, limit - fixed))) != self.log.cut:
+            self.log.record("compact", **cut._asdict())
+        if (after := tokens_in(self.log.window())) < before:
+            self.scope.emit("compacted", before=before + fixed, after=after + fixed)
+        return after < before
+
+    def ask_main(self) -> tuple[Message, str]:
+        """Make the conversation fit, first by our estimate and then by the provider's word."""
         system, schemas = self.offer()
-        self.scope.emit("waiting", name=self.model.name)
+        fixed = len(to_json([system, schemas])) // 4
+        if fixed + tokens_in(self.log.window()) > self.limit:
+            self.compact(self.limit)
+        while True:
+            self.scope.emit("waiting", name=self.model.name)
+            window = self.log.window()
+            try:
+                return self.model.ask(system, window, schemas, self.scope, True)
+            except Overflow as error:
+                half = (fixed + tokens_in(window)) // 2
+                if self.shown or not self.compact(half):
+                    raise Overflow(f"{error}; {too_large(self.log.window(), fixed)}") from None
+                self.limit = half
+            except CallError as error:
+                if self.shown or not (
+                    re.search(VOID_THINKING, one_line(error.said, 2000)) and any(own.replay for own in window)
+                ):
+                    raise
+                self.scope.warn(f"{self.model.name} no longer accepts its earlier thinking; going on without it")
+                self.log.record("forget_thinking")
+
+    def next_reply(self) -> Message:
+        self.check_budget()
         self.shown = []
         try:
-            reply, problem = self.model.ask(system, self.log.window(), schemas, self.scope, True)
+            reply, problem = self.ask_main()
         except BaseException as error:
             if (text := "".join(self.shown)).strip():  # the user has read it, and may refer to it
                 self.log.add(Message("assistant", text))
             elif isinstance(error, Overflow) and self.log.messages[-1].role == "user":
                 self.take_back()
-            if isinstance(error, Overflow):
-                raise CallError(f"{error}; {SHRINK}") from None
             raise
         self.note = ""
         if reply.calls or reply.text.strip():
@@ -4900,19 +5314,41 @@ class Session:
 
     def converse(self) -> str:
         limit, self.rounds, self.checked_at = self.config.settings["max_turns"], 0, self.tools.actions
+        self.repeats, self.reminded = Counter[tuple[str, ...]](), False
         for _ in range(limit):
-            self.check_budget()
-            reply = self.ask_main()
+            reply = self.next_reply()
             if reply.calls:
                 for call in reply.calls:
-                    self.log.add(self.tools.run(call, self.scope))
-            elif failure := self.check():
-                self.log.add(Message("user", self.workspace.redact(FIX_IT + failure, self.scope)))
+                    self.run_call(call)
+            elif objection := self.reminder(reply.text) or self.check():
+                self.log.add(Message("user", self.workspace.redact(objection, self.scope)))
             else:
                 return reply.text
         raise OctomindError(
             f"stopped at max_turns ({limit}) before the model had finished; raise it, or resume the session", INCOMPLETE
         )
+
+    def run_call(self, call: Call) -> None:
+        actions = self.tools.actions
+        result = self.tools.run(call, self.scope)
+        key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
+        if self.tools.actions > actions and key not in self.repeats:  # after a new change, a second look is no repeat
+            self.repeats = Counter(dict.fromkeys(self.repeats, 0))
+        self.repeats[key] += 1
+        self.log.add(result._replace(text=result.text + NUDGE * (self.repeats[key] >= 3)))
+        if self.repeats[key] == 5:
+            raise OctomindError(
+                f"stopped: the model made the same {call.name} call five times, with the same result", INCOMPLETE
+            )
+
+    def reminder(self, text: str) -> str:
+        """Small models write a call as text. They get one reminder."""
+        if not (self.tools.schemas() and re.search(CALL_AS_TEXT, text)):
+            return ""
+        if self.reminded:
+            self.scope.warn("the answer holds a tool call written as text, which did not run; the task may not be done")
+        reminded, self.reminded = self.reminded, True
+        return "" if reminded else CALL_FOR_REAL
 
     def check(self) -> str:
         """The report to send back, or "" if the turn is done. Raises once another round would be wasted."""
@@ -4927,7 +5363,7 @@ class Session:
             why = "the model changed nothing" if unchanged else f"max_fix_rounds ({self.rounds}) is used up"
             raise OctomindError(f"the check still fails, and {why}\n{self.failure}", NOT_VERIFIED)
         self.rounds += 1
-        return self.note_failure(self.failure)
+        return self.note_failure(self.failure) and FIX_IT + self.failure
 
     def note_failure(self, failure: str) -> str:
         self.failure = failure
@@ -4946,7 +5382,7 @@ JSON_FIELDS = {
     "text": "text",
     "tool": "name subject",
     "tool_result": "name ok text",
-    "usage": "model input_tokens output_tokens estimated cost",
+    "usage": "model input_tokens output_tokens estimated cost cached_tokens",
     "warning": "message",
     "error": "message exit_code",
     "result": "text",
@@ -4989,7 +5425,8 @@ def describe_tokens(totals: Mapping[str, float]) -> str:
         return "0 tokens"
     estimated, cost = " (estimated)" * bool(totals["estimated"]), totals["cost"]
     price = f", ${cost:.{4 if cost >= 0.001 else 6}f}" if cost else ""
-    return f"{sent:,.0f} in + {written:,.0f} out tokens{estimated}{price}"
+    cached = f" ({totals['cached_tokens']:,.0f} cached)" if totals["cached_tokens"] else ""
+    return f"{sent:,.0f} in + {written:,.0f} out tokens{estimated}{cached}{price}"
 
 
 class Console:
@@ -5178,6 +5615,10 @@ class Progress:
         for line in mask(re.sub(COLOUR_CODE, "", text)).split("\n"):
             self.console.say("      " + line.rstrip().rpartition("\r")[2], "dim")
 
+    def on_compacted(self, before: int, after: int) -> None:
+        self.console.stop()
+        self.console.say(f"  Compacted the conversation from about {before:,} to {after:,} tokens", "dim")
+
     def on_notice(self, message: str) -> None:
         self.console.say(message)
 
@@ -5250,6 +5691,7 @@ for run and fix:
   --allow edit,shell           let the model use these tools without asking
   --verify "CMD"               exit 0 only if CMD passes afterwards; a failure goes back to the model
   --protect GLOB               files that the model must not change, such as the tests
+  --reasoning-effort LEVEL     how hard the main model thinks: none, low, medium, high, ...
   --max-turns N                calls of the model for one message
   --workflow NAME, --no-workflow   run this workflow, such as refine, or none
   -n, --name NAME              name the session, or go on with the one of that name
@@ -5261,6 +5703,8 @@ SLASH_HELP = """\
 /model [MODEL]  show the model, or change it to PROVIDER:MODEL
 /info           the session's name, tokens and cost
 /undo           take back the last turn's edits
+/diff           show what this session has changed
+/compact        leave old tool results out of what is sent
 /clear          forget the conversation; the next message is a first one
 /help, /exit
 Paste freely, or end a line with \\ to go on. Ctrl-C cancels a turn; Ctrl-D exits."""
@@ -5282,7 +5726,7 @@ COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--h
 CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0}
 RUN_FLAGS = {
     **CONTEXT_FLAGS,
-    **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow"), ""),
+    **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow", "--reasoning-effort"), ""),
     **dict.fromkeys(("--no-workflow", "--resume-recent"), False),
     **dict.fromkeys(("--verify", "--protect"), ()),
     "--max-turns": 0,
@@ -5424,8 +5868,9 @@ def misuses(flags: Mapping[str, Any], arguments: list[str], most: int) -> Iterat
         yield f'unexpected argument "{arguments[most]}"' + ("; put the task or command in quotes" if most == 2 else "")
     if any(not value.strip() or "\0" in value for value in (*flags.get("--verify", ()), *flags.get("--protect", ()))):
         yield "--verify and --protect need a value that is not blank"
-    if flags.get("--format", "").lower() not in ("", "plain", "jsonl"):
-        yield unknown("format", flags["--format"], ("plain", "jsonl"))
+    for flag, choices in ("--format", ("plain", "jsonl")), ("--reasoning-effort", EFFORTS):
+        if flags.get(flag, "").lower() not in ("", *choices):
+            yield unknown(flag[2:], flags[flag], choices)
     for group in (
         ("--config", "--no-config"),
         ("--workflow", "--no-workflow"),
@@ -5462,6 +5907,9 @@ class Terminal:
         self.say(
             f"{role.name} on {self.session.model.name}; session {self.log.name} ({state}). /help lists commands.", "dim"
         )
+        for speaker, label in ("user", "You"), ("assistant", "Model"):
+            for text in [own.text for own in self.log.messages if own.role == speaker and own.text][-1:]:
+                self.say(f"{label}: {clip(split_sections(text)[0], 600)}", "dim")
         if role.welcome:
             self.say(self.session.expand(role.welcome, role))
         with suppress(EOFError):
@@ -5517,8 +5965,24 @@ class Terminal:
         self.log.record("rewind", keep=0)
         self.say("Cleared. The next message runs the pipeline again.")
 
+    def do_compact(self, _: str) -> None:
+        limit = (len(to_json(self.session.offer())) // 4 + tokens_in(self.log.window())) // 2
+        if not (self.log.messages and self.session.compact(limit)):
+            self.say("There is nothing to compact.")
+
+    def do_diff(self, _: str) -> None:
+        checker, project = self.session.tools.checker, Project(self.log.config, self.session.scope)
+        for path in (changed := checker.changed(self.session.scope)):
+            assert checker.start
+            try:
+                self.progress.on_diff(file_diff(project, path, checker.start.before(project, path)))
+            except Unreadable as error:
+                self.say(f"    {path} ({error})")
+        if not changed:
+            self.say("Nothing has changed.")
+
     def do_context(self, _: str) -> None:
-        for message in [Message("system", self.log.system), *self.log.messages] if self.log.messages else ():
+        for message in [Message("system", self.log.system), *self.log.window()] if self.log.messages else ():
             self.say(f"[{message.role}]", "bold")
             self.say("\n".join([message.text, *(f"{call.name} {call.arguments}" for call in message.calls)]).strip())
         if not self.log.messages:
@@ -5650,6 +6114,7 @@ class Commands:
             self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
         if (workflow := self.flags["--workflow"]) and workflow not in config.workflows:
             usage_error(unknown("workflow", workflow, config.workflows))
+        role = role._replace(reasoning_effort=self.flags["--reasoning-effort"].lower() or role.reasoning_effort)
         return role._replace(workflow=workflow) if workflow or self.flags["--no-workflow"] else role
 
     def allowed_tools(self) -> list[str]:
@@ -5686,12 +6151,12 @@ class Commands:
             "notice", message=f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}."
         )
 
-    def confirm(self, question: str) -> bool:
+    def confirm(self, question: str) -> str:
         import termios
 
         termios.tcflush(sys.stdin, termios.TCIFLUSH)  # what was typed ahead is no answer to this
-        self.progress.console.write(f"  {printable(question)} [y/N] ")
-        return os.read(sys.stdin.fileno(), 1024).strip().lower() in (b"y", b"yes")
+        self.progress.console.write(f"  {printable(question)} (a: always; or type why not) [y/N] ")
+        return os.read(sys.stdin.fileno(), 4096).decode("utf-8", "replace").strip()
 
     def do_context(self) -> None:
         config = self.loader().finish(self.scope)

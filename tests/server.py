@@ -40,6 +40,7 @@ class Handler(BaseHTTPRequestHandler):
     def events(self, say):
         say = Say(say) if isinstance(say, str) else say
         self.thoughts.update({made[1]: self.turn for made in numbered_calls(say, self.turn) if say.thinks})
+        self.thoughts["before", self.turn] = self.body.get("messages")
         return list(PROTOCOLS[self.protocol][0](say, self.turn))
 
     def say(self, say):

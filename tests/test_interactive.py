@@ -118,7 +118,9 @@ def test_welcome_ctrl_d_and_resume(box, server, bare, start):
     say(terminal, "first", "Cost:")
     terminal.sendeof()
     assert ends_with(terminal) == 0 and "--resume s" in terminal.before
-    say(start("--resume-recent"), "second", "Cost:")
+    resumed = start("--resume-recent")
+    assert "You: first\r\nModel: ok" in resumed.before
+    say(resumed, "second", "Cost:")
     assert user_texts(server) == ["first", "second"]
 
 
@@ -138,3 +140,22 @@ def test_undo_takes_back_one_turn_once_and_tells_the_model_once(box, server, sta
     for text in "third", "fourth":
         say(terminal, text, "Cost:")
     assert path.read_text() == "two" and ["undid" in text for text in user_texts(server)] == [False, False, True, False]
+
+
+def test_a_reason_always_live_output_diff_and_compact(box, server, start):
+    box.commit(files={"f": "old\n"})
+    waits = "echo so''far; until [ -e ../go ]; do sleep 0.02; done; seq 3000"
+    server.script = [*(call("shell", command=command) for command in ("rm f", waits, "echo new > f")), "Done."]
+    terminal = start()
+    terminal.sendline("change it")
+    for answer in "use git rm", "a":
+        terminal.expect_exact("[y/N] ")
+        terminal.sendline(answer)
+    terminal.expect_exact("sofar")
+    box.write("../go")
+    terminal.expect(r"(?s)Done\..*Changed: f.*> ")
+    assert "says: use git rm" in server.sent() and "\n2000\n" in server.sent()
+    say(terminal, "/diff", "-old", "+new")
+    say(terminal, "/compact", "Compacted")
+    say(terminal, "go on", "Cost:")
+    assert "\n2000\n" not in server.sent()

@@ -3,14 +3,16 @@
 import select
 import socket
 import ssl
+import sys
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import trustme
 
-from sandbox import memory_cap
+from sandbox import PRODUCT, memory_cap
 from server import KEY, ModelServer, fail, frame, stall
 
 SOON = {"retry-after-ms": "10"}
@@ -35,7 +37,7 @@ def page(status):
         (fail(429, "over", SOON, details={"error_code": "enforced_spend_limit_reached"}), "spent", 1),
         (fail(429, "slow down", {"Retry-After": "3600"}), "3,600s", 1),
         (fail(429, "slow down", {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "too long", 1),
-        (fail(400, "too long", code="context_length_exceeded"), "--tokens", 1),
+        (fail(400, "too long", code="context_length_exceeded"), "the largest part is the system prompt", 1),
         (fail(500, "boom", {"x-should-retry": "false"}), "HTTP 500: boom", 1),
         (fail(529, "Overloaded", SOON), "retry 2 of 2", 3),
         (fail(200, "no credit left", code=402), "inside HTTP 200: no credit left", 1),
@@ -203,3 +205,52 @@ def test_a_passing_failure_that_mentions_tools_does_not_switch_them_off(box, ser
     server.script = [fail(503, "No provider that supports tools is up", SOON), "Fine."]
     box.run("run", "a task")
     assert "tools" in server.requests[1]
+
+
+@pytest.mark.parametrize("kind", ["api_error", "timeout_error", "tool_use_failed"])
+def test_an_error_in_the_stream_before_any_output_is_retried(box, server, kind):
+    server.script = [lambda handler: handler.stream([{"error": {"type": kind, "message": "oops"}}]), "Fine."]
+    assert box.run("run", "a task").out == "Fine.\n"
+
+
+def test_geminis_delay_comes_in_the_body(box, server):
+    server.script = [fail(429, "You exceeded your current quota. Please retry in 0.2s."), "Fine."]
+    assert "retry 1 of 2 in 0.2s" in box.run("run", "a task").err
+
+
+def test_by_default_only_silence_times_out(box, server):
+    def slow(handler):
+        handler.begin()
+        for event in handler.events("A slow answer, that takes its time."):
+            time.sleep(0.5)
+            handler.chunk(frame(event))
+
+    server.script = [slow, stall("So far")]
+    box.command = [sys.executable, "-c", "import octomind; octomind.LONGEST_SILENCE = 3; exit(octomind.main())"]
+    box.env["PYTHONPATH"] = str(PRODUCT.parent)
+    assert box.run("run", "a task").out.endswith("its time.\n")
+    assert "silent for 3s" in box.run("run", "a task", code=3).err
+
+
+def test_ollamas_host_and_anthropics_token(box, server):
+    for host in f"127.0.0.1:{server.server_port}", server.url + "/":
+        box.run("run", "-m", "ollama:m", "a task", env={"OLLAMA_HOST": host})
+    env = {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_AUTH_TOKEN": "gateway-0123456789"}
+    box.run("run", "-m", "anthropic:m", "what is gateway-0123456789?", env=env)
+    assert server.headers[2]["Authorization"] == "Bearer gateway-0123456789" and "x-api-key" not in server.headers[2]
+    assert "gateway" not in server.sent()
+
+
+@pytest.mark.parametrize(
+    "refusals",
+    [
+        ["Tools are only supported in v1/responses"],
+        ["tools with reasoning_effort fail", "reasoning_effort: not 'none'"],
+    ],
+)
+def test_a_model_that_takes_tools_only_through_responses(box, server, refusals):
+    server.script = [fail(400, words) for words in refusals]
+    env = {"OPENAI_BASE_URL": server.url + "/v1", "OPENAI_API_KEY": KEY}
+    assert (
+        f"OPENAI_API_URL={server.url}/v1/responses" in box.run("run", "-m", "openai:m", "a task", env=env, code=3).err
+    )

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -102,7 +103,7 @@ def test_deepseek_gets_reasoning_content_even_when_there_was_none(box, server):
     box.run(
         "run", "-m", "deepseek:m", "a task", env={"DEEPSEEK_API_URL": box.env["MOCK_API_URL"], "DEEPSEEK_API_KEY": KEY}
     )
-    assert server.requests[1]["messages"][2]["reasoning_content"] == ""
+    assert server.requests[1]["messages"][2]["reasoning_content"] == " "
 
 
 def test_a_server_that_does_not_stream(box, server):
@@ -140,6 +141,60 @@ def test_a_prompt_that_ollama_cut_is_reported(box, server):
 def test_the_gathered_context_is_marked_for_anthropics_cache(box, server):
     box.run("run", "a task", env=server.env("messages"))
     assert server.requests[0]["messages"][0]["content"][0]["cache_control"] == {"type": "ephemeral"}
+
+
+def test_the_tool_loop_is_cached_and_the_hits_are_shown(box, server):
+    url, usage = server.url + "/v1/", {"usage": {"prompt_tokens_details": {"cached_tokens": 7}}}
+    env = {"OPENROUTER_API_URL": url + "chat/completions", "OPENAI_API_URL": url + "responses"}
+    env |= {"OPENROUTER_API_KEY": KEY, "OPENAI_API_KEY": KEY}
+    assert "10 out tokens (40 cached)" in box.run("run", "a task", env=server.env("messages")).err
+    for _ in range(2):
+        box.run("run", "-n", "s", "-m", "openai:m", "a task", env=env)
+    server.script = [lambda handler: handler.stream([usage, *handler.events("ok")])]
+    assert box.events("run", "-m", "openrouter:anthropic/claude", "a task", env=env)[-2]["cached_tokens"] == 7
+    direct, first, resumed, routed = server.requests
+    assert direct["cache_control"] == routed["cache_control"] == {"type": "ephemeral"}
+    assert first["prompt_cache_key"] == resumed["prompt_cache_key"] and "cache_control" not in first
+
+
+def test_reasoning_effort_of_a_role_a_layer_and_the_command_line(box, server, protocol):
+    role = {"name": "developer", "pipeline": "", "workflow": "refine"}
+    profile = {"name": "mock:own", "reasoning_effort": "high", "temperature": 1, "max_retries": 1}
+    box.config(roles=[role | {"model": profile}], layers=[{"name": "task_refiner", "reasoning_effort": "low"}])
+    box.run("run", "a task", env={"OCTOMIND_MODEL": ""})
+    box.run("run", "--no-workflow", "--reasoning-effort", "Medium", "a task")
+    field = {"messages": "output_config", "responses": "reasoning"}.get(protocol)
+    assert [body[field]["effort"] if field else body["reasoning_effort"] for body in server.requests] == [
+        "low",
+        "high",
+        "medium",
+    ]
+    assert (server.requests[1]["model"], server.requests[1]["temperature"]) == ("own", 1)
+
+
+def test_ollamas_reasoning_is_replayed_and_mistrals_parts_are_read(box, server):
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "Whole."}]
+    look = Say(calls=[("search", {"query": "q"})])
+    server.script = [
+        lambda h: h.stream([delta(reasoning="why"), *h.events(look)]),
+        lambda h: h.stream([delta("stop", content=parts)]),
+    ]
+    assert box.run("run", "a task").out == "Whole.\n" and server.requests[1]["messages"][2]["reasoning"] == "why"
+
+
+def test_an_answer_is_complete_at_its_finish_event_and_a_body_may_start_blank(box, server):
+    def held_open(handler):
+        handler.stream([delta("stop", content="Whole.")], end=False)
+        handler.server.closing.wait()
+
+    def padded(handler):
+        handler.begin()
+        for chunk in b"\n \n", json.dumps(delta("stop", content="Whole.")).encode(), b"":
+            handler.chunk(chunk)
+            time.sleep(0.1)
+
+    server.script = [held_open, padded]
+    assert box.run("run", "a task").out == box.run("run", "a task").out == "Whole.\n"
 
 
 def test_two_calls_with_one_id_each_get_their_own_result(box, server, protocol):

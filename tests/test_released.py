@@ -65,7 +65,7 @@ def test_a_session_resumes_with_the_request_that_the_release_sent(box, server, p
     name = protocol.partition("/")[0]
     path = install(box, name)
     saved = path.read_bytes()
-    box.run("run", "-r", "s", "and now?")
+    box.run("run", "-r", "s", "--allow", "edit,shell", "and now?")
     released = json.loads((RELEASE / f"sessions/{name}.request.json").read_text())
     assert {key: server.requests[-1][key] for key in released} == released
     assert path.read_bytes().startswith(saved)

@@ -274,3 +274,10 @@ def test_a_refined_task_that_begins_like_the_task_arrives_whole(box, server):
     server.script = ["Fix the login bugs in auth.py", "done"]
     box.run("run", "Fix the login bug")
     assert user_text(server, 1) == "Fix the login bug\n\n=== Refined Task ===\nFix the login bugs in auth.py"
+
+
+def test_a_layers_leading_thoughts_are_no_part_of_its_result(box, server):
+    workflow(box, [{"layer": "task_refiner"}])
+    server.script = ["<think>\nhm\n</think>\nThe brief.", "done"]
+    box.run("run", "a task")
+    assert user_text(server, 1) == "a task\n\n=== Refined Task ===\nThe brief."

@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 
@@ -57,7 +58,7 @@ def test_an_edit_keeps_every_other_byte_and_the_mode(box, use, before, old, new,
 @pytest.mark.parametrize(
     "path, old, words",
     [
-        ("f", "x", "more than once"),
+        ("f", "x", "more than once, at lines 1"),
         ("f", "aa", "more than once"),
         ("f", "missing", "not found"),
         ("f", "", "exists"),
@@ -181,3 +182,76 @@ def test_edit_does_not_create_what_it_could_never_touch_again(box, use, git):
         assert "would ignore" in use("edit", path=path, old="", new="x") and not (box.root / path).exists()
     for path in "keep.log", ":(odd)*":
         assert use("edit", path=path, old="", new="x") == f"Created {path}"
+
+
+def test_search_by_path_and_regex_and_in_large_files(box, use):
+    box.commit(files={"a/big.log": "filler\n" * 400_000 + "Wombat 42\n", "b/c.py": "wombat = 'É'\n"})
+    box.write("b/new.py", "wombat\n")
+    assert use("search", query="wombat", path="b/") == "b/c.py:1: wombat = 'É'\nb/new.py:1: wombat"
+    assert (
+        use("search", query="wombat 42")
+        == use("search", query=r"^w\w+ \d+$", regex=True)
+        == "a/big.log:400001: Wombat 42"
+    )
+    assert use("search", query="é") == "b/c.py:1: wombat = 'É'"
+    assert "there is no" in use("search", query="x", path="gone") and "valid Python regex" in use(
+        "search", query="(", regex=True
+    )
+
+
+def test_a_regex_that_runs_away_is_stopped(box, use):
+    box.write("f", "a" * 60 + "!")
+    assert "regex was stopped" in use("search", query="(a+)+$", regex=True)
+
+
+def test_find_gives_the_brief_and_read_lists_folders_and_counts_from_the_end(box, use):
+    cell = {"cell_type": "code", "source": "x = 1", "outputs": ["image"]}
+    box.commit(
+        files={
+            "a/b/c.py": "def quokka():\n    pass\nlast()\n",
+            "a/n.ipynb": json.dumps({"cells": [cell]}),
+            "a/.env": "",
+        }
+    )
+    assert use("find", task="where is the quokka").startswith("--- a/b/c.py (whole) ---\n1: def quokka")
+    assert use("read", path="a") == "b/\nn.ipynb" and use("read", path=".") == "a/\noctomind.toml"
+    assert use("read", path="a/b/c.py", start=-2) == "2:     pass\n3: last()\n"
+    assert use("read", path="a/n.ipynb") == "1: # %% [code]\n2: x = 1\n"
+
+
+def test_a_failed_edit_shows_the_nearest_text_or_names_the_encoding(box, use):
+    box.write("f.py", "a = 1\n\ndef total(items):\n\treturn max(items)\n")
+    assert "nearest is:\n3: def total(items):\n4: \treturn max" in use(
+        "edit", path="f.py", old="def total(item):\n  return max(items)", new=""
+    )
+    path = box.write("old.txt", "café = 1\n".encode("cp1252"))
+    assert "not UTF-8" in use("edit", path="old.txt", old="1", new="'é'") and "not UTF-8" in use(
+        "edit", path="old.txt", old="café", new=""
+    )
+    assert path.read_bytes() == b"caf\xe9 = 1\n"
+
+
+def test_shell_is_bash_and_waits_for_no_editor(box, use):
+    box.commit()
+    box.write("../home/.gitconfig", "[core]\neditor = sleep 300;\n[user]\nname = a\nemail = b")
+    assert use("shell", command="source /dev/null && git commit -q --amend && echo {a,b}") == "a b\n"
+
+
+def test_a_model_that_repeats_itself_is_nudged_and_then_stopped(box, server, bare):
+    server.script = [call("search", query="again")]
+    assert "same search call" in box.run("run", "a task", code=4).err
+    assert ["three times" in server.sent(n) for n in range(5)] == [False] * 3 + [True] * 2 and len(server.requests) == 5
+
+
+def test_a_test_run_after_each_new_edit_is_no_repeat(box, server, bare):
+    box.write("f", "0")
+    rounds = ([call("edit", path="f", old=str(n), new=str(n + 1)), call("shell", command="false")] for n in range(6))
+    server.script = [*(made for pair in rounds for made in pair), "Done."]
+    box.run("run", "--allow", "edit,shell", "a task")
+    assert "three times" not in server.sent()
+
+
+def test_a_call_written_as_text_gets_one_reminder_and_then_a_warning(box, server, bare):
+    server.script = ['<tool_call>{"name": "read"}</tool_call>']
+    assert "did not run" in box.run("run", "a task").err
+    assert len(server.requests) == 2 and "real tool call" in server.sent()

@@ -15,7 +15,9 @@ from measure import ROOT
 sys.path.append(str(ROOT))
 import octomind  # noqa: E402
 
-FITTED = [name for name in octomind.WEIGHTS if name not in (*octomind.KINDS, "kind asked for", "said outright")]
+FITTED = [
+    name for name in octomind.WEIGHTS if name not in (*octomind.KINDS, "kind asked for", "said outright", "under test")
+]
 RIDGE = 0.15
 
 

@@ -102,3 +102,12 @@ def test_real_failures(box, llama, bare, protocol):
     assert "check LOCAL_API_KEY" in box.run("run", "a task", env={"LOCAL_API_KEY": "wrong"}, code=3).err
     assert "context is too large" in box.run("run", "many words " * 5000, code=3).err
     assert "cut off" in box.run("run", "Tell a long story.", code=4).err
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_conversation_overflows_a_small_window_compacts_and_goes_on(box, bare, protocol):
+    bare({"system": "Be brief.", "tools": False, "temperature": 0})
+    with serve(box.home, "-c", "1024", "--grammar", 'root ::= [A-Z] [a-z ,]{20,60} "."') as url:
+        box.env["LOCAL_API_URL"] = f"{url}/v1/{protocol}"
+        runs = [box.run("run", "-n", "s", f"Note {n}: " + f"the cat {n} sat on a mat. " * 30) for n in range(6)]
+    assert all(run.out.strip() for run in runs) and any("Compacted" in run.err for run in runs)

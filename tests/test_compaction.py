@@ -1,0 +1,88 @@
+"""Keeping what is sent within the model's window."""
+
+import json
+
+import pytest
+
+from server import fail
+from wire import Say, call
+
+
+def size(body):
+    return len(json.dumps(body, ensure_ascii=False)) // 4
+
+
+def reads(box, count, lines=300):
+    for n in range(count):
+        box.write(f"f{n}", f"line of file {n}\n" * lines)
+    return [call("read", path=f"f{n}") for n in range(count)]
+
+
+def test_a_long_task_stays_under_the_limit_in_a_few_big_steps(box, server, protocol, bare):
+    bare(context_tokens=12_000)
+    server.script = [*reads(box, 30), "Done."]
+    done = box.run("run", "-n", "s", "my own words")
+    assert max(map(size, server.requests)) <= 12_000 and 3 <= done.err.count("Compacted") <= 10
+    assert all(words in server.sent() for words in ("my own words", "300: line of file 29", "f28", "call it again"))
+    assert "line of file 0" not in server.sent() and "line of file 0" in box.sessions()[0].read_text()
+    box.run("run", "-r", "s", "go on")
+    assert size(server.requests[-1]) <= 12_000
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "Input tokens exceed the configured limit",
+        "Input is too long",
+        "Too many input tokens",
+        "maximum input length is 9",
+    ],
+)
+def test_after_an_overflow_half_as_much_is_sent(box, server, bare, words):
+    server.script = [*reads(box, 8), fail(400, words), "Done."]
+    assert box.run("run", "a task").out == "Done.\n"
+    assert size(server.requests[-1]) <= size(server.requests[-2]) / 2 and "300: line of file 7" in server.sent()
+
+
+def test_the_models_own_long_words_and_one_huge_round_give_way_too(box, server, protocol, bare):
+    bare(context_tokens=4000)
+    talk = [Say(f"Thought {n}. " * 200, made.calls) for n, made in enumerate(reads(box, 12, 900))]
+    server.script = [*talk, Say(calls=[made.calls[0] for made in talk]), "Done."]
+    box.run("run", "my own words")
+    assert max(map(size, server.requests)) <= 4000 and "my own words" in server.sent()
+
+
+def test_a_huge_first_message_is_condensed_and_keeps_its_context(box, server):
+    box.commit(files={"login.py": "def login(): pass"})
+    noise = "".join(f"\x1b[32mline {n} is fine\x1b[0m\n" for n in range(60_000))
+    done = box.run("run", "why does login fail?", stdin=f"{noise}\x1b[31mKeyError: user\x1b[0m\n{noise}")
+    assert "context_tokens (100,000)" in done.err and size(server.requests[0]) < 60_000 and "u001b" not in server.sent()
+    assert all(words in server.sent() for words in ("why does login fail?", "\nKeyError: user\n", "1: def login"))
+
+
+@pytest.mark.parametrize(
+    "task, part",
+    [("many words " * 5000, "the message"), ("explain a.py", "the gathered context")],
+    ids=["task", "code"],
+)
+def test_an_overflow_that_cannot_be_helped_names_the_largest_part(box, server, task, part):
+    box.write("a.py", "x = 1\n" * 2000)
+    server.script = [fail(400, "prompt is too long")]
+    assert f"largest part is {part}" in box.run("run", task, code=3).err
+
+
+@pytest.mark.parametrize(
+    "protocol, words",
+    [("messages", "Invalid `signature` in `thinking` block"), ("responses", "invalid_encrypted_content")],
+)
+def test_thinking_that_is_refused_is_dropped_for_good(box, server, bare, protocol, words):
+    def refuse(handler):
+        handler.thoughts.clear()
+        fail(400, words)(handler)
+
+    server.script = [call("search", query="q"), refuse, "Done.", "Again.", refuse]
+    for _ in range(2):
+        box.run("run", "-n", "s", "a task", env=server.env(protocol))
+        assert "sig1" not in server.sent()
+    box.run("run", "-n", "s", "a task", env=server.env(protocol), code=3)
+    assert len(server.requests) == 6
