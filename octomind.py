@@ -11,9 +11,9 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Reports, Records, Process, Steps
+    running steps     Basics, Secrets, Reports, Records, Process, Steps
     finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
-    asking a model    Placeholders, Protocols, Model, Checks, Tools
+    asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
 """
 
@@ -52,18 +52,18 @@ import stat
 import subprocess
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Optional
 
 # ======================================================================================================================
-# Basics: errors, deadlines, text, flags and redaction
+# Basics: errors, deadlines, text, JSON and flags
 # ======================================================================================================================
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
 STEP_FAILED, BAD_USAGE, MODEL_FAILED, INCOMPLETE, NOT_VERIFIED = 1, 2, 3, 4, 5
@@ -72,6 +72,8 @@ MAX_TEXT = 32 * MIB  # a task, a step's output or a model's reply
 MAX_JSON_DEPTH = 100
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 TICK = 0.05  # seconds that a wait may last before it looks for a reason to stop
+WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
+NEVER_WALKED = {".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".tox", ".pytest_cache", ".mypy_cache"}
 
 
 class OctomindError(Exception):
@@ -119,6 +121,10 @@ class Scope:
     def warn(self, message: str) -> None:
         self.emit("warning", message=message)
 
+    def close(self) -> None:
+        """Stop whatever still runs under it, in any thread."""
+        self.cancelled = True
+
 
 def decode(data: bytes | bytearray) -> str:
     """Text that `encode` turns back into the same bytes, valid UTF-8 or not."""
@@ -152,6 +158,12 @@ def clip(text: str, limit: int) -> str:
 def one_line(text: str, limit: int) -> str:
     line = " ".join(text[: limit * 8].split())
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def checksum(path: str) -> str:
+    from binascii import crc32
+
+    return f"{crc32(os.fsencode(path)):08x}"
 
 
 def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -264,6 +276,10 @@ def flag_value(value: str, before: object) -> object:
     return (*before, value) if isinstance(before, tuple) else int(value) if isinstance(before, int) else value
 
 
+# ======================================================================================================================
+# Secrets: the files that are never read, and the text that never leaves
+# ======================================================================================================================
+
 MASK = "[REDACTED by octomind]"
 KEY_HEADER = r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
 # Data must follow, so code or prose that only names the header is left alone. The body ends at the
@@ -272,53 +288,159 @@ KEY_BODY = (
     r"((?=(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]|[\s\S]{0,80}?[A-Za-z0-9+/]{40})"
     r"(?:(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)|(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+))"
 )
-# Each row: text that a match must hold, a far quicker test than the pattern; then the pattern,
-# whose group is the secret.
-CREDENTIALS = (
-    ("PRIVATE KEY", KEY_HEADER + KEY_BODY),
-    ("://", r"://[^\s/:@?#\"']{0,256}:(?![$%{<*\[]|\d+[?#])([^\s/\"']{1,256})@(?!sha256:)(?=[\w\[])"),
-    ("sk-", r"\b(sk-(?=[\w-]{0,60}?[A-Za-z0-9]{16}|ant-|proj-|or-v)[\w-]{20,})"),
-    ("k_live_", r"\b([sr]k_live_\w{16,})"),
-    ("gh", r"(gh(?<!\wgh)[pousr]_[A-Za-z0-9]{30,})"),
-    ("github_pat_", r"(github_pat_\w{22,})"),
-    ("glpat-", r"(glpat-[\w-]{20,})"),
-    ("xox", r"(xox[abeprs]-[\w-]{10,})"),
-    ("AKIA", r"\b(AKIA[A-Z0-9]{16})\b"),
-    ("ASIA", r"\b(ASIA[A-Z0-9]{16})\b"),
-    ("AIza", r"(AIza[\w-]{35})"),
-    ("gsk_", r"\b(gsk_[A-Za-z0-9]{30,})"),
-    ("hf_", r"\b(hf_[A-Za-z0-9]{30,})"),
-    ("npm_", r"\b(npm_[A-Za-z0-9]{36})"),
-    ("pypi-AgE", r"(pypi-AgE[\w-]{40,})"),
-)  # fmt: skip
-
-
-# What servers without a key tell people to set: lm-studio, sk-no-key-required, not-needed.
-STAND_IN_KEY = (
-    r"(?i)(?:sk|lm|studio|ollama|vllm|llama|cpp|local|no|not|none|key|api|needed|required|used|unused|dummy|fake"
-    r"|empty|placeholder|change|me|your|here|anything|token|abc123|1234|x|[\W_])*"
+# Each row: the prefixes that issuers give their tokens, and what follows them.
+TOKENS = (
+    ("sk- xai- pplx- tskey- PMAK- glpat- glrt- gldt- glptt- GOCSPX- sq0atp- sq0csp- NRAK- pypi-AgE", r"[\w-]{20,}"),
+    (
+        "sk_live_ rk_live_ sk_test_ rk_test_ github_pat_ dckr_pat_ lin_api_ glsa_ sb_secret_ AGE-SECRET-KEY-1",
+        r"[\w-]{22,}",
+    ),
+    ("ghp_ gho_ ghu_ ghs_ ghr_ gsk_ hf_ npm_ r8_ ntn_ nfp_ sbp_ shpat_ shpss_ dop_v1_ rubygems_ dapi", r"[^\W_]{30,}"),
+    ("whsec_ glc_ sntrys_ ATATT3", r"[\w+/=-]{24,}"),
+    ("xoxb- xoxp- xoxa- xoxr- xoxs- xoxe- xapp-", r"[\w-]{10,}"),
+    ("ya29. hvs. dp.pt. dp.st. 1//0", r"[\w.-]{24,}"),
+    ("AKIA ASIA", r"[A-Z0-9]{16}\b"),
+    ("AIza", r"[\w-]{35}"),
+    ("SG.", r"[\w-]{22}\.[\w-]{43}"),
+    ("key- SK", r"[0-9a-f]{32}\b"),
+    ("eyJ", r"[\w-]{15,}(?:\.eyJ[\w-]+\.[\w-]{16,})?"),
+)
+ASSIGNED = (
+    r"(?:[_-]?(?i:key|data|base))?[\"']?[ \t]{0,9}(?::=|=>|[:=])[ \t]{0,9}[\"']?(?!urn:)"
+    r"((?<=[\"'])[^\s\"'\\]{10,200}(?=[\"'])|[^\s\"'\\(),;.\[<]{10,200}(?![^\s,;\\])|[A-Za-z0-9+/]{200,}=*)"
+)
+URL_PASSWORD = (
+    r"(?P<user>[^\s/:?#\"'\[]{0,100}):(?!(?:\d+|port)[/?#]|//)"
+    r"([^\s\"'@]{1,128}(?:@[^\s\"'@/]{1,64})?)@(?!sha256:)(?=[\w\[])"
+)
+# Each row: what stands before a secret that has no prefix of its own; a pattern whose group is the secret; and
+# whether that must look random, or only unlike a placeholder.
+MARKED_SECRETS = (
+    ("-----BEGIN", KEY_HEADER.removeprefix("-----BEGIN") + KEY_BODY, False),
+    ("://", URL_PASSWORD, False),
+    ("hooks.slack.com/|discord.com/api/webhooks/", r"(?:\w{1,24}/){1,4}([\w-]{20,})", True),
+    ("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
+    (";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
+    (":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
+    ("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
+    ("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
+    ("ccess_key|ccessKey|rivate_key|rivateKey|client-key", ASSIGNED, True),
+)
+# What examples and servers without a key put in a secret's place: your-key-here, lm-studio, not-needed.
+STAND_IN_WORDS = (
+    "sk lm studio ollama vllm llama cpp local no not none key api needed required used unused dummy fake empty my "
+    "your here placeholder change me anything token abc abcd password passwd pass pwd pw word secret user name foo "
+    "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b"
+)
+TEMPLATE = (
+    r"^[*<\[{]|^%[s(\w]\w*[)%]?s?$|^\$(?:[A-Z_]+|[a-z_]+)$|[$#]\{|\$\("
+    r"|(?i:x{6}|example|\byour[_ -])|0{12}|\.\.\.|\u2026|REDACTED"
+)
+SECRET_FILE = (
+    r"(?i)(?:^|/)(?:\.env(?:rc)?(?![a-z]|[^/]*(?:example|sample|template|dist)[^/]*$)|\.(?:ssh|aws|kube|gnupg)/|(?:"
+    r"id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?"
+    r"|env\.(?:prod(?:uction)?|stag(?:e|ing)|dev(?:elopment)?|local|test|secrets?)"
+    r"|\.(?:netrc|pgpass|pypirc|git-credentials|flaskenv|dev\.vars(?:\.(?!example)\w+)?|docker/config\.json|dockercfg"
+    r"|htpasswd|s3cfg|boto|vault-token|my\.cnf)|(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*"
+    r"|(?:ca|db|ec|id|my|[^/]{3,}(?<![_-]\w\w))\.key)(?:\.(?:bak|backup|old|orig|save)|~)?$)"
+    r"|(?<!example)(?<!sample)\.(?:env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?|pem|p12|pfx|p8|jks|keystore|ppk|tfstate)"
+    r"(?:\.(?:bak|backup|old|orig|save)|~)?$"
 )
 
 
-def is_real_key(value: str) -> bool:
-    """Shorter ones are stand-ins too, or ordinary words."""
-    return len(value) >= 8 and not re.fullmatch(STAND_IN_KEY, value[:60])
+FOLDERS_AT_START = 100  # searched for secret files; the rest are, before a command of the model's can print one
 
 
-def mask(text: str, credentials: bool = True) -> str:
-    """Hide provider keys always, and other credentials if asked. Line numbers stay true."""
+def is_secret_file(path: str) -> bool:
+    # The first pattern is only a quicker way to say no.
+    return bool(
+        re.search(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)", f"/{path.lower()}") and re.search(SECRET_FILE, path)
+    )
+
+
+def is_stand_in(value: str) -> bool:
+    words = re.findall(
+        r"[a-z]+|[0-9]+", re.sub(r"%2\w", " ", value[:200]).replace("%40", "a").replace("@", "a").lower()
+    )
+    known = f"(?:{'|'.join(STAND_IN_WORDS.split())}){{1,4}}|1|123|1234|12345|123456"
+    return bool(re.search(TEMPLATE, value[:200])) or (len(words) < 7 and all(re.fullmatch(known, own) for own in words))
+
+
+def is_wordy(value: str) -> bool:
+    """Whether it reads as words, as names in code do. Random text has short runs of letters, and few vowels."""
+    runs = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", value[:200])
+    words = "".join(run for run in runs if not re.search("(?i)[^aeiouy]{5}|q[^ul]", run))
+    return len(words) >= 0.7 * len(re.sub(r"[\W_]", "", value[:200])) and len(
+        re.findall("(?i)[aeiouy]", words)
+    ) >= 0.27 * len(words)
+
+
+def looks_random(value: str) -> bool:
+    changes = len(re.findall(r"[a-z]+|[A-Z]+|[0-9]+", value[:200]))
+    return changes >= max(4, len(value[:200]) / 6) and not is_wordy(value) and not is_stand_in(value)
+
+
+def mask(text: str, credentials: bool = True, known: Iterable[str] = ()) -> str:
+    """Hide provider keys always and, if asked, other credentials and `known` values. Line numbers stay true."""
     keys = {value.strip() for name, value in os.environ.items() if name.endswith(("_API_KEY", "_AUTH_TOKEN"))}
-    for key in sorted(filter(is_real_key, keys), key=lambda key: (-len(key), key)):
-        text = text.replace(key, MASK)
-    for marker, pattern in CREDENTIALS if credentials else ():
-        if marker in text:
-            text = re.sub(pattern, mask_group, text)
+    keys = {key for key in keys if len(key) >= 8 and key in text and not is_stand_in(key)}  # shorter ones are words
+    for value in sorted(keys.union(known if credentials else ()), key=lambda value: (-len(value), value)):
+        text = text.replace(value, MASK)
+    # Each pattern starts with plain text, which is found far quicker than a pattern is compiled or run.
+    for prefixes, rest in TOKENS if credentials else ():
+        for prefix in map(re.escape, filter(text.__contains__, prefixes.split())):
+            # No letter stands before a token, unless it ends an escape such as \n or %3D.
+            start = rf"{prefix}(?:(?<![^\W_]{prefix})|(?<=\\[nrt]{prefix})|(?<=%\w\w{prefix}))"
+            text = re.sub(f"{start}({rest})", hide_token, text)
+    for markers, rest, must_be_random in MARKED_SECRETS if credentials else ():
+        if any(map(text.__contains__, markers.split("|"))):
+            text = re.sub(
+                f"(?:{'|'.join(map(re.escape, markers.split('|')))}){rest}", partial(hide_value, must_be_random), text
+            )
     return text
 
 
-def mask_group(match: re.Match[str]) -> str:
-    before, after = match.string[match.start() : match.start(1)], match.end(1) - match.start()
-    return before + MASK + "\n" * match[1].count("\n") + match[0][after:]
+def hide_token(match: re.Match[str]) -> str:
+    is_whole = not match[0].startswith("eyJ") or "." in match[0]  # any JSON in base64 starts as a JWT does
+    return MASK if is_whole and not is_wordy(match[1]) and not is_stand_in(match[1]) else match[0]
+
+
+def hide_value(must_be_random: bool, match: re.Match[str]) -> str:
+    value, (start, end) = match[match.re.groups], (at - match.start() for at in match.span(match.re.groups))
+    is_secret = looks_random(value) if must_be_random else len(value) > 128 or not is_stand_in(value)
+    if not is_secret or value == match.groupdict().get("user"):
+        return match[0]
+    return match[0][:start] + MASK + "\n" * value.count("\n") + match[0][end:]
+
+
+def secrets_under(folders: Sequence[str], most: int) -> Iterator[str]:
+    """The secret-looking values in secret files, ignored ones too, from so many folders, the nearest first."""
+    pending, is_secret = list(folders), Memo(is_secret_file)
+    for folder in islice(pending, most):
+        with suppress(OSError):
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if entry.is_dir(follow_symlinks=False):
+                    pending += [entry.path] * (entry.name not in NEVER_WALKED)
+                elif (
+                    is_secret["/".join(entry.path.split("/")[-2:]) if "/." in folder else entry.name]
+                    and entry.is_file()
+                ):
+                    with suppress(OSError), open(entry.path, encoding="utf-8-sig", errors="replace") as file:
+                        yield from secret_values(file.read(MIB // 4))
+
+
+def secret_values(text: str) -> Iterator[str]:
+    for name, *forms in re.findall(
+        r"(\w{1,80})\"?(?: *[=:] *|(?<=password) )(?:\"([^\"\n]*)\"|'([^'\n]*)'|(\S+))", text
+    ):
+        value = "".join(forms)
+        if (
+            len(value) >= 8
+            and not is_stand_in(value)
+            and not re.match(r"[.~]?/[\w.]+/|\w+://|[\d.]+$|[a-z]{1,11}$", value)
+        ):
+            named = re.search("(?i)secret|token|key$|pass|pwd|auth$|salt|credential", name)
+            yield from [value] if named or (len(value) >= 20 and looks_random(value)) else []
 
 
 # ======================================================================================================================
@@ -443,12 +565,22 @@ class Agent(NamedTuple):
     tools: tuple[str, ...] | None = None  # None for all
     verify: str = ""
     protect: tuple[str, ...] = ()
+    server_refs: tuple[str, ...] = ()
+    allowed_tools: tuple[str, ...] = ()
     max_tokens: int | None = None
     reasoning_effort: str = ""
     input_mode: str = "last"
     output_mode: str = "none"
     parameters: Mapping[str, Any] = {}
     borrows: str = ""  # the role behind `command = "octomind acp ROLE"`
+
+
+class Server(NamedTuple):
+    """An MCP server. Its leaf has the command, and the seconds for each request."""
+
+    leaf: Leaf
+    env: Mapping[str, str]
+    tools: tuple[str, ...]  # none for all
 
 
 class Config(NamedTuple):
@@ -461,6 +593,16 @@ class Config(NamedTuple):
     pipelines: dict[str, tuple[Step, ...]]
     workflows: dict[str, tuple[Step, ...]]
     pipeline_tools: dict[str, str]  # their descriptions
+    servers: dict[str, Server]
+    secrets: set[str]  # values from the project's secret files
+
+    def mask(self, text: str) -> str:
+        return mask(text, self.settings["redact"], tuple(self.secrets))
+
+    def learn_secrets(self, most_folders: int) -> None:
+        self.secrets.update(
+            secrets_under([self.root, *([f"{self.root}/{self.here}"] if self.here else [])], most_folders)
+        )
 
     def role(self, name: str) -> Agent:
         if name not in self.roles:
@@ -546,24 +688,26 @@ class Child:
         pipes, held = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), list[int]()
         # A signal that unwound us halfway through the start would leave it running, unknown.
         with handling(lambda number, _: held.append(number), callable):
-            self.process: subprocess.Popen[bytes] = stack.enter_context(
+            self.process: Any = stack.enter_context(
                 subprocess.Popen(argv, 0, cwd=cwd, env=env, start_new_session=True, **pipes)  # type: ignore[call-overload]
             )
             stack.callback(self.end)
         for number in held:
             signal.raise_signal(number)
         self.stdout, self.stderr = bytearray(), bytearray()
-        self.pipes = selectors.PollSelector()
+        self.pipes, self.unsent, self.more_to_come = selectors.PollSelector(), memoryview(b""), False
+        for pipe, sink in (self.process.stdout, self.stdout), (self.process.stderr, self.stderr):
+            self.pipes.register(pipe, selectors.EVENT_READ, sink)
+        os.set_blocking(self.process.stdin.fileno(), False)
+
+    def post(self, data: bytes) -> None:
+        if self.process.stdin not in self.pipes.get_map():
+            self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
+        self.unsent = memoryview(bytes(self.unsent) + data)
 
     def serve(self, stdin: bytes, scope: Scope, watch: Callable[[bytearray], None]) -> str:
         """Move bytes until all is done. Returns why it stopped early, if it did."""
-        self.unsent = memoryview(stdin)
-        for pipe, sink in (self.process.stdout, self.stdout), (self.process.stderr, self.stderr):
-            assert pipe
-            self.pipes.register(pipe, selectors.EVENT_READ, sink)
-        assert self.process.stdin
-        os.set_blocking(self.process.stdin.fileno(), False)
-        self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
+        self.post(stdin)
         leave_at, nap = math.inf, TICK / 1024
         while self.pipes.get_map() or self.alive():
             if leave_at == math.inf and self.process.poll() is not None:
@@ -583,7 +727,8 @@ class Child:
         for key, _ in self.pipes.select(TICK):
             if not (self.send(key.fd) if key.data is None else self.receive(key.fd, key.data)):
                 self.pipes.unregister(key.fileobj)
-                key.fileobj.close()  # type: ignore[union-attr]
+                if not self.more_to_come:
+                    key.fileobj.close()  # type: ignore[union-attr]
         del self.stderr[MIB:-MIB]  # a report's first error and its summary
         return len(self.stdout)
 
@@ -717,13 +862,38 @@ def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False) -> Fin
     return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
 
 
-def in_workers(work: Callable[[Sequence[Any]], Any], items: Sequence[Any], count: int, scope: Scope) -> list[Any]:
+def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
+    """Start work that mostly waits, such as for git, in a thread. The function returned gives its result, or raises."""
+    outcome, done = list[Any](), threading.Event()
+
+    def run() -> None:
+        try:
+            outcome.append(work())
+        except BaseException as error:
+            outcome.append(error)
+        done.set()
+
+    def result() -> Any:
+        done.wait()
+        if isinstance(outcome[0], BaseException):
+            raise outcome[0]
+        return outcome[0]
+
+    threading.Thread(target=run).start()
+    return result
+
+
+def in_workers(
+    work: Callable[[Sequence[Any]], Any], items: Sequence[Any], is_worth_it: bool, scope: Scope
+) -> list[Any]:
     """Share items out among forked processes, which use every core and can be stopped even inside a regex."""
+    if not is_worth_it:
+        return [work(items)]
     import marshal
     import warnings
 
     with ExitStack() as stack, selectors.PollSelector() as pipes:
-        results = [bytearray() for _ in range(count)]
+        results = [bytearray() for _ in range(CORES)]
         for number, result in enumerate(results):
             reader, writer = os.pipe()
             stack.callback(os.close, reader)
@@ -735,7 +905,7 @@ def in_workers(work: Callable[[Sequence[Any]], Any], items: Sequence[Any], count
                         signal.alarm(600)  # in case we are killed outright
                         os.close(reader)
                         with open(writer, "wb") as file:
-                            file.write(marshal.dumps(work(items[number::count])))
+                            file.write(marshal.dumps(work(items[number::CORES])))
                     finally:
                         os._exit(0)
             os.close(writer)
@@ -750,7 +920,7 @@ def in_workers(work: Callable[[Sequence[Any]], Any], items: Sequence[Any], count
                     pipes.unregister(key.fd)
     scope.check()
     # What went wrong in a worker goes wrong here too, where it can be told.
-    return [marshal.loads(result) if result else work(items[number::count]) for number, result in enumerate(results)]
+    return [marshal.loads(result) if result else work(items[number::CORES]) for number, result in enumerate(results)]
 
 
 # ======================================================================================================================
@@ -817,7 +987,7 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
                     raise OctomindError("the joined output is over the limit of 32 MiB")
         except BaseException as error:
             failures.append(error)
-            scope.cancelled = True
+            scope.close()
         done.set()
 
     # Events, because Thread.join can report a live thread as ended once Ctrl-C has interrupted it.
@@ -829,7 +999,7 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
         for done in running:
             done.wait()
     finally:
-        scope.cancelled = True
+        scope.close()
         for done in running:
             done.wait()
     if failures:
@@ -978,11 +1148,6 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
 
 MAX_RANKED_FILE = 2 * MIB
 HISTORY_DEPTH = 1000  # commits
-SECRET_PATH = (
-    r"(?i)(?:^|/)(?:\.env(?![^/]*(?:example|sample|template|dist)[^/]*$)|\.ssh/|(?:"
-    r"id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?|\.(?:netrc|pgpass|pypirc|git-credentials))$)"
-    r"|(?<!example)(?<!sample)\.(?:env|pem|key|p12|pfx|p8|jks|keystore|ppk)$"
-)
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
 GIT_OPTIONS = (
     "--no-optional-locks",
@@ -999,7 +1164,6 @@ GIT_ENV = {
     **{b"GIT_%s_PATHSPECS" % kind: b"0" for kind in (b"LITERAL", b"GLOB", b"NOGLOB", b"ICASE")},
 }
 GIT_LOCATION = (b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR")
-NEVER_WALKED = {".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".tox"}
 
 
 def folders_to_top(folder: str) -> list[str]:
@@ -1097,6 +1261,10 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
     return False
 
 
+def as_lines(data: bytes) -> str:
+    return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+
+
 def source_of(path: str, data: bytes) -> bytes:
     """What a person wrote in a file. Of a notebook, that is a small part."""
     if not path.endswith(".ipynb"):
@@ -1117,7 +1285,7 @@ class Project:
         self.scope = scope
         self.root = os.fsencode(config.root)
         self.to_top, self.itself = folders_to_top(config.root), self.relative(os.fsencode(__file__))
-        self.untracked: set[str] = set()  # filled with `sizes`, which spares git a second walk
+        self.untracked: set[str] = set()  # filled with `listing`, which spares git a second walk
         self.nested: set[str] = set()  # likewise: the files of submodules and other repositories
         self.real_folders = {"": True}
         self.in_utf16: set[str] = set()  # files that were skipped for that
@@ -1145,69 +1313,87 @@ class Project:
         return decode(done.stdout)
 
     @cached_property
-    def listing(self) -> dict[str, os.stat_result]:
-        """Every file in order, the secret ones too."""
-        return dict(sorted(self.list_folder("")))
+    def listing(self) -> list[str]:
+        """Every regular file in order, the secret ones too."""
+        return sorted(self.list_folder(""))
 
     @cached_property
-    def sizes(self) -> dict[str, int]:
-        """Every file that may be read, with its size."""
-        is_secret = re.compile(SECRET_PATH).search
-        return {path: status.st_size for path, status in self.listing.items() if not is_secret(path)}
+    def files(self) -> dict[str, tuple[str, str]]:
+        """Every file that may be read, with its folder and its name. Both repeat, so what is known of them is kept."""
+        is_secret, files = Memo(is_secret_file), {}
+        for path in self.listing:
+            folder, _, name = path.rpartition("/")
+            if not is_secret[path if path[0] == "." or "/." in path else name]:
+                files[path] = folder, name
+        return files
+
+    def size(self, path: str) -> int:
+        """Or -1, for what is gone or is no regular file. A link's target is either listed or off limits."""
+        try:
+            status = os.lstat(self.full(path))
+        except OSError:
+            return -1
+        return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
-        names = dict[str, list[str]]()
-        for path in self.sizes:
-            names.setdefault(path.rpartition("/")[2], []).append(path)
+        names = defaultdict[str, list[str]](list)
+        for path, (_, name) in self.files.items():
+            names[name].append(path)
         return names
 
     def under(self, place: str) -> list[str]:
         """The files in a folder, or the one file of that name."""
-        return [path for path in self.sizes if place in (".", path) or path.startswith(place + "/")]
+        return list(self.files) if place == "." else [path for path in self.files if f"{path}/".startswith(place + "/")]
 
     def may_hold(self, text: str, place: str) -> list[str]:
         """Those of `under` that may hold some ASCII text. Git rules out the rest, on every core."""
-        try:
-            found = set(
-                self.git(
-                    "grep", "-lzaiF", "--no-color", "--no-full-name", "-e", text, "--", f":(literal){place}"
-                ).split("\0")
-            )
-        except (Unreadable, ValueError):
-            return self.under(place)
+        options = "-lzaiF", "--no-color", "--no-full-name", "--no-recurse-submodules"
+        grep = meanwhile(partial(self.git, "grep", *options, "-e", text, "--", f":(literal){place}"))
         paths = self.under(place)
-        return [
-            path
-            for path in paths
-            if path in found
-            or path in self.untracked
-            or path in self.nested
-            or path.endswith(".ipynb")
-            or path == place
-        ]
+        with suppress(Unreadable, ValueError):
+            found = {*grep().split("\0"), *self.untracked, *self.nested, place}
+            return [path for path in paths if path in found or path.endswith(".ipynb")]
+        return paths
 
-    def list_folder(self, folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    def list_folder(self, folder: str) -> Iterator[str]:
         try:
-            listed = self.git("ls-files", "-zt", "--cached", "--others", "--exclude-standard", folder=folder)
-            if listed[2:] == "./\0":
-                raise Unreadable("a submodule's .git is damaged")
-            paths = {folder + entry[2:]: entry[0] for entry in listed.split("\0")[:-1]}
+            plain, doubtful = self.ask_git_for_files(folder)
         except Unreadable as error:
             if self.to_top or folder:
                 self.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
-            paths = dict.fromkeys(self.walk(folder), "")
-        self.untracked.update(path for path, tag in paths.items() if tag == "?")
-        self.nested.update(paths if folder else ())
-        for path in paths:
-            try:
-                status = os.lstat(self.full(path))
-            except OSError:  # deleted, or outside a sparse checkout
-                continue
-            if stat.S_ISREG(status.st_mode):  # a link's target is either listed or off limits
-                yield path, status
-            elif stat.S_ISDIR(status.st_mode) and os.path.exists(self.full(path + "/.git")):
+            plain, doubtful = [], list(self.walk(folder))
+        self.nested.update([*plain, *doubtful] if folder else ())
+        yield from plain
+        for path in doubtful:
+            if self.size(path) >= 0:
+                yield path
+            elif not os.path.islink(self.full(path)) and os.path.exists(self.full(path + "/.git")):
                 yield from self.list_folder(path.rstrip("/") + "/")
+
+    def ask_git_for_files(self, folder: str) -> tuple[list[str], list[str]]:
+        """The paths that git knows to be regular files, and the rest. A look at each would take longer than git."""
+        others = meanwhile(partial(self.git, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
+        entries = self.git("ls-files", "-zt", "--stage", folder=folder).split("\0")[:-1]
+        tracked = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
+        if folder + "./" in tracked:
+            raise Unreadable("a submodule's .git is damaged")
+        try:
+            changed = tracked if folder else self.tracked_status[1]
+        except Unreadable:
+            changed = tracked
+        tracked |= dict.fromkeys(tracked.keys() & changed, False)
+        self.untracked.update(new := self.without_installed([folder + path for path in others().split("\0")[:-1]]))
+        return [path for path in tracked if tracked[path]], [path for path in tracked if not tracked[path]] + new
+
+    def without_installed(self, paths: list[str]) -> list[str]:
+        """Leave out the untracked folders of packages and caches that nobody ignored."""
+        venvs = [re.escape(path.removesuffix("pyvenv.cfg")) for path in paths if path.endswith("/pyvenv.cfg")]
+        folders = "|".join([*venvs, *(rf"(?:.*?/)??{re.escape(name)}/" for name in sorted(NEVER_WALKED))])
+        found = {path: match[0] for path in paths if (match := re.match(folders, path))}
+        if names := sorted({name for name in found.values() if "cache" not in name}):
+            self.scope.warn(f"leaving out {one_line(', '.join(names), 200)}, which git neither tracks nor ignores")
+        return [path for path in paths if path not in found]
 
     def outer_rules(self) -> tuple[list[str], list[IgnoreRule]]:
         """The folders from the top level down to the root, and the rules that come from above the root."""
@@ -1244,6 +1430,8 @@ class Project:
 
     def rules_ignore(self, path: str) -> bool:
         """Whether a rule covers a path, which need not exist. Far quicker than listing the tree."""
+        if NEVER_WALKED.intersection(path.split("/")):
+            return True
         folders = folders_of(path)
         owners = [folder for folder in folders if not folder or os.path.exists(self.full(folder + ".git"))]
         with suppress(Unreadable):
@@ -1254,7 +1442,7 @@ class Project:
         for folder, name in zip(folders, path.split("/")):
             rules += ignore_rules(self.full(folder + ".gitignore"), names)
             names = [*names, name]
-            if name in NEVER_WALKED or is_ignored(rules, names, folder + name != path):
+            if is_ignored(rules, names, folder + name != path):
                 return True
         return False
 
@@ -1265,7 +1453,7 @@ class Project:
         path = self.relative(os.path.join(self.root, encode(name)))
         if path.split("/")[0] == "..":
             raise Unreadable("outside the project")
-        if re.search(SECRET_PATH, name) or re.search(SECRET_PATH, path):
+        if is_secret_file(name) or is_secret_file(path):
             raise Unreadable("may hold secrets")
         if ".git" in path.lower().split("/"):
             raise Unreadable("inside .git")
@@ -1278,20 +1466,25 @@ class Project:
             self.real_folders[folder] = self.is_real_folder(parent) and not os.path.islink(self.full(folder))
         return self.real_folders[folder]
 
+    def admits(self, path: str) -> bool:
+        """Until the tree is listed, one question to git settles most paths."""
+        if "files" not in self.__dict__ and not is_secret_file(path) and not self.rules_ignore(path):
+            return True
+        return path in self.files
+
     def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
         """The one gate for file contents."""
         self.scope.check()
-        if path not in self.sizes or not self.is_real_folder(path.rpartition("/")[0]):
+        if (size := self.size(path)) < 0 or not self.is_real_folder(path.rpartition("/")[0]) or not self.admits(path):
             there = os.path.lexists(self.full(path))
             raise Unreadable("ignored, secret, or not a regular file" if there else "no such file")
-        if self.sizes[path] > limit:
+        if size > limit:
             raise Unreadable(f"over {limit // MIB} MiB")
         try:
             with open(self.full(path), "rb", buffering=0) as file:
-                data = file.readall()
+                return self.checked(path, file.readall())
         except OSError as error:
             raise Unreadable(error.strerror) from None
-        return self.checked(path, data)
 
     def checked(self, path: str, data: bytes) -> bytes:
         if b"\0" in data[:8000]:  # git's own test
@@ -1306,7 +1499,7 @@ class Project:
 
     def shown(self, data: bytes) -> str:
         """A file is masked whole, since half a credential cannot be recognised."""
-        return mask(data.decode("utf-8-sig", "replace").replace("\r\n", "\n"), self.config.settings["redact"])
+        return self.config.mask(as_lines(data))
 
     def text(self, path: str, limit: int = MAX_RANKED_FILE) -> str:
         return self.shown(self.source(path, limit))
@@ -1338,17 +1531,21 @@ class Project:
         return changed
 
     @cached_property
-    def status(self) -> tuple[str, dict[str, str]]:
-        """The branch, and git's two letters for each uncommitted file."""
+    def tracked_status(self) -> tuple[str, dict[str, str]]:
+        """The branch, and git's two letters for each tracked file that has changed."""
         options = "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames", "-uno"
         head, *entries = self.git("status", *options, "--ignore-submodules=untracked", "--", ".").split("\0")[:-1]
         branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
         prefix = decode(os.fsencode(self.config.root[len(self.to_top[-1]) + 1 :] + "/")) if self.to_top else ""
-        states = {
-            entry[3:].removeprefix(prefix): entry[:2] for entry in entries if not re.search(SECRET_PATH, entry[3:])
-        }
-        states |= {path: "??" for path in self.sizes if path in self.untracked}
+        states = {entry[3:].removeprefix(prefix): entry[:2] for entry in entries}
         return re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch), states
+
+    def uncommitted(self) -> dict[str, str]:
+        files, states = (
+            self.files,
+            {path: own for path, own in self.tracked_status[1].items() if not is_secret_file(path)},
+        )
+        return states | {path: "??" for path in sorted(self.untracked) if path in files}
 
     @cached_property
     def history(self) -> list[Commit]:
@@ -1359,14 +1556,15 @@ class Project:
             return []
         options = ["--stdin", "--always", "-r", "-z", "--relative", "--name-only", "--encoding=UTF-8"]
         try:
-            # The oldest commit of a shallow clone only seems to add every file.
-            options += ["--root"] * ("false" in self.git("rev-parse", "--is-shallow-repository"))
+            # The oldest commit of a shallow clone only seems to add every file. In a large tree, listing them is slow.
+            if len(self.listing) < 2000 and "false" in self.git("rev-parse", "--is-shallow-repository"):
+                options.append("--root")
             log = self.git("diff-tree", *options, "--format=%x00%x00%H %as %s", stdin=hashes)
         except Unreadable as error:
             self.scope.warn(f"no history: {error}")
             return []
         commits = []
-        for entry in filter(None, mask(log, self.config.settings["redact"]).split("\0\0")):
+        for entry in filter(None, self.config.mask(log).split("\0\0")):
             head, _, names = entry.strip("\0").partition("\0\n")
             digest, date, subject = (head + "  ").split(" ", 2)
             commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
@@ -1411,7 +1609,7 @@ CALL_FORM = (
 )
 # By a file's ending: the forms that count outside functions, and those that count inside one.
 FORMS = {
-    r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$": (f"{KEYWORD_FORMS}|{VALUE_FORM}", KEYWORD_FORMS),
+    r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$": (f"{KEYWORD_FORMS}|{VALUE_FORM}",) * 2,
     r"\.(?:java|[cm]?[jt]sx?|vue)$": (
         f"{KEYWORD_FORMS}|{VALUE_FORM}|{CALL_FORM}",
         rf"{KEYWORD_FORMS}|(?=.*\{{\n){CALL_FORM}",
@@ -1576,6 +1774,7 @@ WEIGHTS = {
     # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
     "said outright": 12.0,
     "under test": 2.5,
+    "near the user": 6.0,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -1583,20 +1782,28 @@ WEIGHTS = {
     "generated": -7.0,
 }
 SHORTLIST = 40
-RESPELL_FILES = 500
+RESPELL_FILES = 2000
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
 OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
-# The first kind whose pattern fits a path's folder or its name. All else is source, so no language needs listing.
+MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
+# The first kind that fits one of a path's folders, or its name. All else is source, so no language needs listing.
 KINDS = {
-    "generated": r"/(?:vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist"
-    r"|generated|site-packages|__snapshots__)/|(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py"
-    r"|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
-    "test": r"^(?:.*/src)?/(?:test|testing)/|/(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata"
-    r"|e2e)/|/(?:test[_-][^/]*|tests?\.\w+|conftest\.py)$|(?:[._-](?:tests?|spec)|[a-z]Tests?)\.\w+$",
-    "docs": r"^/(?:docs?|man)/|/(?:examples?|samples?|bench(?:es|marks?)?)/|\.(?:mdx?|rst|txt|adoc|rdoc|\d)$"
-    r"|/(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
-    "data": r"^/\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$",
+    "generated": (
+        r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist|generated"
+        r"|site-packages|__snapshots__",
+        r"(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
+    ),
+    "test": (
+        r"(?:^|(?<=/src/)|(?<=^src/))(?:test|testing)|(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",
+        r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$|(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",
+    ),
+    "docs": (
+        r"^(?:docs?|man)|(?:examples?|samples?|bench(?:es|marks?)?)",
+        r"\.(?:mdx?|rst|txt|adoc|rdoc|\d)$"
+        r"|^(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
+    ),
+    "data": (r"^\..*", r"^\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$"),
 }
 # Words in a task's first line that make it a task about that kind of file.
 ASKS_FOR = {
@@ -1605,7 +1812,7 @@ ASKS_FOR = {
     "docs": r"\b(?:docs?|documentation|^document|readme|changelog|guide|tutorial|typos?|examples?|benchmarks?)\b",
     "data": r"\b(?:ci|workflows?|config|configuration|dependenc(?:y|ies)|bump|yaml|toml)\b",
 }
-BINARY_PATH = r"(?i)\.(?:png|jpe?g|gif|ico|webp|pdf|zip|gz|jar|woff2?|ttf|mo|pyc|so|dll|exe|mp[34])$"
+BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
 FILLER = """a about after all also am an and any are as at be because been before bug but by can
 could did do does doesn don e for from fix fixed fixes g had has have how i if in into is isn it its
 just like me more my no not of on only or our please s should so some t than that the their them
@@ -1615,6 +1822,7 @@ ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
 CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 MENTION = r"([\w@./\\+-]+)(?:(?::|#L)(\d{1,7})(?:[-\u2013]L?(\d{1,7}))?)?"  # a path, and perhaps its lines
+PLACE = r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)|(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)"
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"
 TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
@@ -1631,7 +1839,6 @@ ASKS_FOR_DIFF = (
 )
 WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
 LOWER_CASE = bytes(range(256)).lower()
-WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
 ENDING = (
     r"(?<=...)(?:i[sz](?:ations?|ing|e[sdr]?|ers)|at(?:ions?|ing|e[sd]?|ors?)|ional"
     r"|(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?)$"
@@ -1749,9 +1956,9 @@ class Query:
         return Outline(blocks, terms, [self.terms(encode(block.name)) for block in blocks])
 
 
-def rarity(documents: Collection[Collection[str]]) -> dict[str, float]:
+def rarity(documents: Collection[Collection[str]], total: int = 0) -> dict[str, float]:
     holders = Counter(chain.from_iterable(documents))
-    return {term: math.log(1 + (len(documents) - n + 0.5) / (n + 0.5)) for term, n in holders.items()}
+    return {term: math.log(1 + ((total or len(documents)) - n + 0.5) / (n + 0.5)) for term, n in holders.items()}
 
 
 def weighted(terms: Worth, rare: Worth) -> dict[str, float]:
@@ -1784,11 +1991,12 @@ class Outline(NamedTuple):
     name_terms: list[list[str]]
 
 
-def quoted_paths(task: str, paths: Iterable[str], modules_too: bool) -> dict[str, float]:
+def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: bool) -> dict[str, float]:
     """The files that a task names. The more it names, or the more files fit a name, the less each gets."""
-    by_name, by_module = dict[str, list[str]](), dict[str, list[str]]()
-    for path in paths:
-        by_name.setdefault(name := path.rpartition("/")[2], []).append(path)
+    by_name, by_module, words = dict[str, list[str]](), dict[str, list[str]](), set(re.findall(r"[\w@+-]+", task))
+    is_said = Memo(lambda name: name.lstrip(".").partition(".")[0] in words)
+    for path, name in [(path, name) for path, (_, name) in files.items() if is_said[name]]:
+        by_name.setdefault(name, []).append(path)
         by_module.setdefault(name.partition(".")[0], []).append(path)
     groups = set()
     for mention in set(re.findall(r"[\w@./\\+-]+", task)):
@@ -1837,7 +2045,7 @@ def asked_for(project: Project, query: Query) -> list[Passage]:
         logs = (
             path
             for folder in folders_of(here)[::-1]
-            for path in project.sizes
+            for path in project.files
             if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :])
         )
         passages += [Passage(path, 0, 40) for path in islice(logs, 1)]
@@ -1848,9 +2056,9 @@ def the_file(project: Project, mention: str) -> list[str]:
     """The one file that a name stands for, if any: read from the user's folder, from the root, or as a path's end."""
     mention = mention.rstrip(".-").replace("\\", "/").removeprefix("@")
     for path in (os.path.normpath(start + mention) for start in (project.config.here, "")):
-        if path in project.sizes:
+        if path in project.files:
             return [path]
-    namesakes = project.by_name.get(mention.rpartition("/")[2], [])
+    namesakes = project.by_name[mention.rpartition("/")[2]]
     fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
     return fits if len(fits) == 1 else []
 
@@ -1865,7 +2073,7 @@ def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
 def failing_tests(project: Project, report: str) -> list[Passage]:
     """The first few tests that a report cites, each from its head to the line that failed."""
     cited, passages = cited_lines(project, report), list[Passage]()
-    kinds = kinds_of(path for path, _ in cited)
+    kinds = kinds_of(project, (path for path, _ in cited))
     for path, line in (own for own in cited if kinds[own[0]] == "test"):
         with suppress(Unreadable):
             above = project.text(path).split("\n")[:line][:-41:-1]
@@ -1896,15 +2104,21 @@ def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Itera
             yield path
 
 
-def kinds_of(paths: Iterable[str]) -> dict[str, str]:
-    names, tests = [*KINDS, "source"], [re.compile(pattern).search for pattern in KINDS.values()]
+def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
+    names = [*KINDS, "source"]
+    folder_fits = re.compile("|".join(f"({folders})$" for folders, _ in KINDS.values())).match
+    name_fits = [re.compile(own).search for _, own in KINDS.values()]
 
-    @cache  # folders and file names both repeat
-    def first_fit(part: str) -> int:
-        return next((at for at, fits in enumerate(tests) if fits(part)), len(tests))
+    def folder_kind(folder: str) -> int:
+        found = folder_fits(folder, slash := folder.rfind("/") + 1)
+        return min(
+            (found.lastindex or 0) - 1 if found else len(KINDS), by_folder[folder[: slash - 1]] if slash else len(KINDS)
+        )
 
-    parts = ((path, *f"/{path}".rpartition("/")) for path in paths)
-    return {path: names[min(first_fit(folder + "/"), first_fit("/" + name))] for path, folder, _, name in parts}
+    by_folder = Memo(folder_kind)
+    by_name = Memo(lambda name: next((at for at, fits in enumerate(name_fits) if fits(name)), len(KINDS)))
+    parts = ((path, *(project.files.get(path) or os.path.split(path))) for path in paths)
+    return {path: names[min(by_folder[folder], by_name[name])] for path, folder, name in parts}
 
 
 def looks_generated(data: bytes) -> bool:
@@ -1930,9 +2144,10 @@ class Ranking(NamedTuple):
 
 
 def totals(signals: Mapping[str, Mapping[str, float]], weights: Worth) -> dict[str, float]:
-    scores = dict[str, float]()
+    scores = defaultdict[str, float](float)
     for name, values in signals.items():
-        scores.update({path: scores.get(path, 0) + weights[name] * value for path, value in values.items()})
+        for path, value in values.items():
+            scores[path] += weights[name] * value
     return {path: scores[path] for path in sorted(scores, key=lambda path: (-round(scores[path], 9), path))}
 
 
@@ -1940,71 +2155,142 @@ def rank(project: Project, query: Query, original: Query | None = None) -> Ranki
     """Score all files cheaply, then read a shortlist closely. `original` is the task before it was reworded."""
     if query.is_failure and not original:
         return rank(project, Query(failure_task(project, query.text)), query)
-    own = {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)}
-    unasked = {path for path in own if os.path.basename(path) not in query.text}
-    kinds = kinds_of(path for path in project.sizes if path not in unasked)
-    signals = dict(path_signals(query, kinds))
-    counts = scan(project, query, kinds, signals)
+    own, files = (
+        {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)},
+        dict(project.files),
+    )
+    for path in own.intersection(files):
+        if os.path.basename(path) not in query.text:
+            del files[path]
+    history, kinds = meanwhile(lambda: project.history), kinds_of(project, files)
+    signals = dict(path_signals(project, query, files))
+    counts, sizes, *_ = scan(project, query, kinds, signals)
     rare = rarity(counts.values())
     if not original and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
         return rank(project, Query(text), query)
     if original and original.is_failure:
         signals["under test"] = dict.fromkeys(under_test(project, original.text, kinds), 1)
-    signals.update(text_signals(query, counts, rare, project.sizes))
+    signals.update(text_signals(query, counts, rare, sizes))
     signals.update(kind_signals(query, counts, kinds, signals))
     signals["said outright"] = dict.fromkeys(filter(kinds.__contains__, said_outright(project, query, counts)), 1)
+    signals["near the user"] = nearby_signal(here, query, counts, signals) if (here := project.config.here) else {}
     # A file's text stands in for the closer signals until those are known.
     shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
     texts = texts_of(project, shortlist)
-    outlines = {path: query.outlines[path, text] for path, text in texts.items()}
+    outlines, phrases = read_closely(query, texts, project.scope)
     signals.update(block_signals(query, outlines, counts, rare))
     signals.update(name_signals(query, outlines, rare))
-    signals.update(order_signals(query, outlines, texts, rare, project.sizes))
-    signals.update(history_signals(query, shortlist, project.history))
+    signals.update(order_signals(query, outlines, texts, phrases, rare))
+    signals.update(history_signals(query, shortlist, history()))
     return Ranking(totals(signals, WEIGHTS), signals, shortlist, rare, query)
 
 
-def path_signals(query: Query, paths: Collection[str]) -> Iterator[Signal]:
-    terms = {path: dict.fromkeys(query.terms(encode(path)), 1) for path in paths}
-    worth = weighted(query.task, rarity(terms.values()))
-    yield "task in path", scaled({path: bm25(own, worth) for path, own in terms.items() if own})
+def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, str]]) -> Iterator[Signal]:
+    terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
+    matching = {path: own for path, (folder, name) in files.items() if (own := terms_in[folder] + terms_in[name])}
+    distinct = Memo(lambda own: dict.fromkeys(own, 1))
+    worth = weighted(query.task, rarity(list(map(distinct.__getitem__, matching.values())), len(files)))
+    scores = {own: bm25(terms, worth) for own, terms in distinct.items()}
+    best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
+    yield "task in path", scaled({path: scores[matching[path]] for path in best})
+    anywhere = quoted_paths(query.text, files, True)
+    yield "module or frame", anywhere
     # A stack passes through many innocent files; a file that a person names is rarely one.
-    yield "file named", quoted_paths(re.sub(STACK_FRAME, "", query.text), paths, False)
-    yield "module or frame", quoted_paths(query.text, paths, True)
+    named = quoted_paths(re.sub(STACK_FRAME, "", query.text), files, False) if anywhere else {}
+    meant = [own.path for own in asked_for(project, query) if own.path in files] if project.config.here else []
+    yield "file named", dict.fromkeys(meant, 1.0) or named
 
 
-def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Any]) -> dict[str, Counter[str]]:
+def nearby_signal(here: str, query: Query, counts: Mapping[str, Any], signals: Mapping[str, Worth]) -> dict[str, float]:
+    """The user's folder comes first, unless the task names another, or a file or a name that is not in it."""
+    inside = {path: own for path, own in counts.items() if path.startswith(here)}
+    named, parent = signals["file named"], folders_of(here)[-2]
+    siblings = {
+        path[len(parent) :].partition("/")[0].lower() for path in counts.keys() - inside if path.startswith(parent)
+    }
+    absent = set[str]().union(*counts.values()).difference(*inside.values())
+    words = re.findall(r"(?a)\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+", query.text)
+    names, places = {query.split(encode(word))[-1] for word in words}, re.findall(PLACE, query.headline.lower())
+    if (named and not named.keys() & inside) or names & absent or siblings.intersection(chain(*places)):
+        return {}
+    # A file that barely matches gains little.
+    return {path: min(1, 2 * value) for path, value in signals["task in text"].items() if path in inside}
+
+
+class Scanned(NamedTuple):
+    counts: dict[str, Mapping[str, int]]  # of the task's terms, in each file that was read
+    sizes: dict[str, int]
+    generated: list[str]
+    in_utf16: list[str]
+
+
+def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> Scanned:
     """Count the task's terms in all source, and in other files as far as that can pay."""
-    sizes, by_path, named = project.sizes, signals["task in path"], signals["file named"]
-    is_binary = re.compile(BINARY_PATH).search
-    readable = [
-        path
-        for path in kinds
-        if (0 < sizes[path] <= MAX_RANKED_FILE or path.endswith(".ipynb")) and not is_binary(path)
-    ]
-    chosen = {path for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
-    others = [path for path in readable if path not in chosen]
-    others.sort(key=lambda path: (-by_path.get(path, 0) - (kinds[path] in query.asks), sizes[path]))
-    room = max(SCAN_BUDGET - sum(sizes[path] for path in chosen), SCAN_BUDGET / (2 if query.asks else 8))
-    chosen.update(path for path in others if (room := room - sizes[path] - OPENING_COST) > 0)
+    by_path, named, here = signals["task in path"], signals["file named"], project.config.here
+    readable = [path for path in kinds if not path.lower().endswith(BINARY_ENDINGS)]
+    chosen = {path: project.size(path) for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
+    room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET / (2 if query.asks else 8))
 
-    def count(paths: Iterable[str], needed: Iterable[str], any_alphabet: bool) -> Iterator[tuple[str, Counter[str]]]:
-        """Looking for the terms `needed` first spares most files the splitting. That look is sure only in ASCII."""
-        needles = list(map(encode, needed))
-        for path in paths:
-            with suppress(Unreadable):
-                data = project.source(path)
-                if looks_generated(data):
-                    kinds[path] = "generated"
-                promising = (any_alphabet and not data.isascii()) or any(map(folded(data).__contains__, needles))
-                yield path, Counter(query.terms(data) if promising else ())
+    def promise(path: str) -> float:
+        return -by_path.get(path, 0) - (kinds[path] in query.asks) - bool(here and path.startswith(here))
 
-    counts = dict(count(sorted(chosen), query.task, True))
-    found = set[str]().union(*counts.values())
-    if missing := [term for term in query.title if term not in found][:3]:
-        rest = count([path for path in others if path not in chosen], missing, not "".join(missing).isascii())
-        counts.update({path: own for path, own in rest if own})
-    return counts
+    others = sorted((path for path in readable if path not in chosen), key=promise)[:MOST_OTHERS]
+    sizes = {path: project.size(path) for path in others[: int(room // OPENING_COST)]}
+    for path in sorted(sizes, key=lambda path: (promise(path), sizes[path])):
+        if sizes[path] <= MAX_RANKED_FILE or path.endswith(".ipynb"):
+            chosen |= {path: sizes[path]} if (room := room - min(sizes[path], MIB // 4) - OPENING_COST) > 0 else {}
+    found = Scanned({}, {}, [], [])
+
+    def count(paths: list[str], terms: Collection[str], is_large: bool) -> None:
+        work = partial(count_terms, project, query, terms)
+        for part in in_workers(work, paths, is_large, project.scope):
+            found.counts.update(part[0])
+            found.sizes.update(part[1])
+            kinds.update(dict.fromkeys(part[2], "generated"))
+            project.in_utf16.update(part[3])
+
+    count(sorted(chosen), query.task, sum(chosen.values()) > MIB)
+    held = set[str]().union(*found.counts.values())
+    if missing := [term for term in query.title if term not in held][:3]:
+        count(rest := [path for path in others if path not in chosen], missing, len(rest) > 500)
+    return found._replace(counts=dict(sorted(found.counts.items())))  # however many workers there were
+
+
+def count_terms(project: Project, query: Query, needed: Collection[str], paths: Sequence[str]) -> tuple[Any, ...]:
+    """A search for all the task's terms counts every file. One for a few counts only the files that hold one."""
+    found, needles, is_full = Scanned({}, {}, [], []), list(map(encode, needed)), needed is query.task
+    any_alphabet = is_full or not "".join(needed).isascii()
+    for path in paths:
+        with suppress(Unreadable):
+            data = project.source(path)
+            lines = lines_holding(needles, data, any_alphabet)
+            if data and (is_full or (lines and set(needed).intersection(query.terms(lines)))):
+                found.counts[path], found.sizes[path] = (
+                    dict(Counter(query.terms(lines if is_full else data))),
+                    len(data),
+                )
+                found.generated.extend([path] * looks_generated(data))
+    return (*found[:3], list(project.in_utf16))
+
+
+def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> bytes:
+    """All the lines that may hold a term, which spares the rest the splitting. Only in ASCII is that look sure."""
+    if len(needles) > 16:
+        return data
+    plain, ends = folded(data), set[int]()
+    for needle in needles:
+        at = plain.find(needle)
+        while at >= 0 and len(ends) * 200 <= len(data):
+            ends.add(end := plain.find(b"\n", at))
+            at = plain.find(needle, end) if end >= 0 else -1
+    if len(ends) * 200 > len(data) or -1 in ends:
+        return data
+    foreign = any_alphabet and not data.isascii()
+    lines, line, numbers = data.split(b"\n") if ends or foreign else [], 0, set[int]()
+    for start, end in pairs([0, *sorted(ends)]):
+        numbers.add(line := line + plain.count(b"\n", start, end))
+    numbers.update(number for number, own in enumerate(lines if foreign else ()) if not own.isascii())
+    return b"\n".join(map(lines.__getitem__, numbers))
 
 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
@@ -2014,10 +2300,10 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
     ]
     words = [word for word in words if word.lower() not in FILLER.split()][:3]
     halves = [encode(half.lower()) for word in words for half in (word[:4], word[-4:])]  # one slip spares one of them
-    seen = set(query.terms_of) if words else set()
-    for path in paths[:RESPELL_FILES] if words and len(seen) < 5000 else ():
+    seen = set[bytes]()
+    for path in paths[:: 1 + len(paths) // RESPELL_FILES] if words else ():
         with suppress(Unreadable):
-            seen.update(project.source(path).translate(WORD_BYTES).split())
+            seen.update(lines_holding(halves, project.source(path), False).translate(WORD_BYTES).split())
     alike = re.findall(rb"(?i)^.*(?:%s).*" % b"|".join(halves), b"\n".join(seen), re.MULTILINE) if words else []
     vocabulary = sorted({part.lower() for word in map(decode, alike) for part in (word, *query.parts(word))})
     text = query.text
@@ -2029,11 +2315,11 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
     return text if text != query.text else ""
 
 
-def said_outright(project: Project, query: Query, counts: Mapping[str, Counter[str]]) -> Iterator[str]:
+def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
     """The files that a task points at: by their lines, as its uncommitted work, or by the one name that it is."""
     yield from (passage.path for passage in asked_for(project, query) if passage.end)
     with suppress(Unreadable):
-        yield from project.status[1] if query.wants_diff else ()
+        yield from project.uncommitted() if query.wants_diff else ()
         last = query.name.rpartition(".")[2]
         needed = query.terms_of[encode(last)]
         for path in (path for path, own in counts.items() if needed and all(map(own.get, needed))):
@@ -2043,7 +2329,7 @@ def said_outright(project: Project, query: Query, counts: Mapping[str, Counter[s
                 yield path
 
 
-def text_signals(query: Query, counts: Mapping[str, Counter[str]], rare: Worth, sizes: Worth) -> Iterator[Signal]:
+def text_signals(query: Query, counts: Mapping[str, Worth], rare: Worth, sizes: Worth) -> Iterator[Signal]:
     usual = sum(sizes[path] for path in counts) / max(1, len(counts)) or 1
     for name, worth in ("title in text", weighted(query.title, rare)), ("task in text", weighted(query.task, rare)):
         yield name, scaled({path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
@@ -2054,7 +2340,7 @@ def kind_signals(query: Query, counts: Mapping[str, Any], kinds: Mapping[str, st
     for kind, term in query.asks.items():
         # In a test runner's own repository, "test" is the subject and not a kind of file.
         asked[kind] = max(0, 1 - 3 * sum(term in own for own in sources) / (len(sources) + 20))
-    titled = quoted_paths(query.headline, signals["file named"], False)
+    titled = quoted_paths(query.headline, {path: os.path.split(path) for path in signals["file named"]}, False)
     matching = {path for values in signals.values() for path in values if kinds[path] != "source"}
     wanted = {path: max(asked[kinds[path]], titled.get(path, 0)) for path in matching}
     yield "kind asked for", wanted
@@ -2063,13 +2349,30 @@ def kind_signals(query: Query, counts: Mapping[str, Any], kinds: Mapping[str, st
 
 
 def texts_of(project: Project, shortlist: Iterable[str]) -> dict[str, str]:
+    """Not masked, as none of this is shown."""
     texts, room = {}, CLOSE_BUDGET
     for path in shortlist:
         with suppress(Unreadable):
-            if project.sizes[path] <= room:
-                texts[path] = project.text(path)
-                room -= project.sizes[path]
+            if len(data := project.source(path)) <= room:
+                texts[path], room = as_lines(data), room - len(data)
     return texts
+
+
+def read_closely(query: Query, texts: Mapping[str, str], scope: Scope) -> tuple[dict[str, Outline], dict[str, Any]]:
+    """Each file's outline, and the pairs of words that it shares with the task."""
+
+    def work(paths: Sequence[str]) -> dict[str, Any]:
+        found = ((path, *query.outline((path, texts[path]))) for path in paths)
+        return {
+            path: (list(map(tuple, blocks)), *terms, query.shared_pairs(texts[path])) for path, blocks, *terms in found
+        }
+
+    by_size, phrases = sorted(texts, key=lambda path: len(texts[path])), dict.fromkeys(texts)
+    for part in in_workers(work, by_size, sum(map(len, texts.values())) > MIB // 4, scope):
+        for path, (blocks, terms, name_terms, shared) in part.items():
+            phrases[path] = shared
+            query.outlines[path, texts[path]] = Outline(list(map(Block._make, blocks)), terms, name_terms)
+    return {path: query.outlines[path, text] for path, text in texts.items()}, phrases
 
 
 def block_signals(query: Query, outlines: Mapping[str, Outline], counts: Any, rare: Worth) -> Iterator[Signal]:
@@ -2110,7 +2413,7 @@ def name_signals(query: Query, outlines: Mapping[str, Outline], rare: Worth) -> 
 
 
 def order_signals(
-    query: Query, outlines: Mapping[str, Outline], texts: Any, rare: Worth, sizes: Worth
+    query: Query, outlines: Mapping[str, Outline], texts: Any, phrases: Any, rare: Worth
 ) -> Iterator[Signal]:
     # Terms that follow each other in the task, and in a file with no other term between.
     wanted = {(one, two) for one, two in pairs(query.terms(encode(query.text))) if one != two}
@@ -2119,11 +2422,12 @@ def order_signals(
         for path, outline in outlines.items()
     }
     worth = rarity(found.values())
-    yield "terms together", scaled({path: bm25(own, worth, sizes[path] / 30_000, 0.5) for path, own in found.items()})
-    # Exact runs of words, which is how a quoted message or line of code is found.
-    worths = shared_out(
-        {path: query.shared_pairs(text) for path, text in texts.items()}, partial(query.pair_worth, rare)
+    yield (
+        "terms together",
+        scaled({path: bm25(own, worth, len(texts[path]) / 30_000, 0.5) for path, own in found.items()}),
     )
+    # Exact runs of words, which is how a quoted message or line of code is found.
+    worths = shared_out(phrases, partial(query.pair_worth, rare))
     yield "word pairs", scaled({path: own / (0.5 + len(texts[path]) / 60_000) for path, own in worths.items()}, 20)
 
 
@@ -2400,7 +2704,7 @@ def test_file_of(project: Project, path: str) -> list[str]:
         is_its = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{own}|{own}[./_-]?(?:tests?|spec))\.\w+$").search
         fits = [
             fit
-            for fit in project.sizes
+            for fit in project.files
             if subject.strip("_") in fit and fit != path and is_its("/" + fit.replace("/__", "/"))
         ]
         if fits:
@@ -2473,16 +2777,16 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> str:
     for path in paths if flags["--explain"] else ():
         project.scope.emit("notice", message=f"{show_path(path)}: {ranking.reasons(path)}")
     if not paths:
-        remedy = "name a file, a function or an error message" if project.sizes else "is it empty, or ignored by git?"
+        remedy = "name a file, a function or an error message" if project.files else "is it empty, or ignored by git?"
         project.scope.warn(
-            f"no file matches the task among the {len(project.sizes):,} in {project.config.root}; {remedy}"
+            f"no file matches the task among the {len(project.files):,} in {project.config.root}; {remedy}"
         )
     return "\n".join(map(show_path, paths)) or NO_MATCH
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
     """The files behind lines that detect-files, or a user's script, wrote."""
-    odd = {show_path(path): path for path in project.sizes} if any(line[0] == '"' for line in listed) else {}
+    odd = {show_path(path): path for path in project.files} if any(line[0] == '"' for line in listed) else {}
     paths = []
     for line in listed:
         with suppress(Unreadable):
@@ -2533,7 +2837,7 @@ def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
     except Unreadable as error:
         return f"(no history: {error if project.to_top else 'not a git repository'})"
     for path in [] if brief else paths_in(project, (given.listed or [])[:10]):
-        if path in project.sizes and (own := [commit for commit in project.history if path in commit.paths]):
+        if path in project.files and (own := [commit for commit in project.history if path in commit.paths]):
             changes += [f"--- {show_path(path)} ---", *map(Commit.line, own[:3])]
     if not changes and (latest := [commit for commit in project.history if commit.paths] or project.history):
         changes = ["Latest commits:", *(commit.line(brief) for commit in latest[: 3 if brief else 5])]
@@ -2551,9 +2855,9 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
                 f'cannot compare with "{flags["--base"]}"; is it fetched, with its history? ({error})'
             ) from None
         return f"(no diff: {error if project.to_top else 'not a git repository'})"
-    paths = sorted({*changed, *project.untracked.intersection(project.sizes)})
-    kinds, diffs, left = kinds_of(paths), {}, []
-    for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.sizes.get(path, 0))):
+    paths = sorted({*changed, *project.untracked.intersection(project.files)})
+    kinds, diffs, left = kinds_of(project, paths), {}, []
+    for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.size(path))):
         try:
             if (
                 room < 100
@@ -2574,7 +2878,7 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
 
 def file_diff(project: Project, path: str, before: bytes | None) -> str:
     """Git's own diff would show secret files, and halves of credentials that cannot be masked."""
-    if re.search(SECRET_PATH, path):
+    if is_secret_file(path):
         raise Unreadable("may hold secrets")
     after = project.text(path) if os.path.lexists(project.full(path)) else ""
     return show_diff(
@@ -2585,7 +2889,7 @@ def file_diff(project: Project, path: str, before: bytes | None) -> str:
 def project_context(given: StepInput, _: object) -> str:
     project, paths = given.project, paths_in(given.project, (given.listed or [])[:10])
     shown = paths if given.shown is None else paths_in(project, given.shown)
-    lines = [f"Languages: {languages(project.sizes) or 'none recognised'}"]
+    lines = [f"Languages: {languages(project) or 'none recognised'}"]
     lines.append(f"Tests: {'; '.join(test_commands(project, [*paths, project.config.here][0])) or 'no command found'}")
     folders = sorted({folder for path in (project.config.here, *shown) for folder in folders_of(path)})
     rules = {path: text for folder in folders for path, text in rules_in(project, folder)}
@@ -2614,7 +2918,7 @@ def rules_in(project: Project, folder: str) -> Iterator[tuple[str, str]]:
 
 
 def git_status(project: Project, most: int = 15) -> list[str]:
-    branch, states = project.status
+    branch, states = project.tracked_status[0], project.uncommitted()
     changes = [f"  {state} {show_path(path)}" for path, state in states.items()]
     more = [f"  and {len(changes) - most:,} more"] if len(changes) > most else []
     return [f"Branch: {branch}", f"Uncommitted changes:{'' if changes else ' none'}", *changes[:most], *more]
@@ -2627,18 +2931,21 @@ def first_text(project: Project, names: Iterable[str]) -> str:
     return ""
 
 
-def languages(sizes: Mapping[str, int]) -> str:
+def languages(project: Project) -> str:
     names = {suffix: row.split()[0] for row in LANGUAGES.split(",") for suffix in row.split()[1:]}
-    own = os.path.basename(__file__)
-    files = Counter(names.get(path.rpartition(".")[2]) for path in sizes if "." in path and path != own)
-    del files[None]
+    endings = Counter(
+        name.rpartition(".")[2] for path, (_, name) in project.files.items() if "." in name and path != project.itself
+    )
+    files = Counter[str]()
+    for ending in filter(names.get, endings):
+        files[names[ending]] += endings[ending]
     return ", ".join(f"{name} ({n:,} file{'s' * (n > 1)})" for name, n in files.most_common(4))
 
 
 def test_commands(project: Project, path: str) -> list[str]:
     """Those of the nearest folder, at or above a path, that has any."""
     for folder in folders_of(path)[::-1]:
-        commands = ["pytest"] if not folder and "conftest.py" in project.sizes else []
+        commands = ["pytest"] if not folder and "conftest.py" in project.files else []
         for name, pattern, command in TEST_COMMANDS:
             with suppress(Unreadable):
                 commands += [command] if re.search(pattern, decode(project.read(folder + name))) else []
@@ -2647,7 +2954,7 @@ def test_commands(project: Project, path: str) -> list[str]:
             import shlex
 
             return [f"cd {shlex.quote(folder[:-1])} && {command}" for command in commands]
-    commands += filter(re.compile(TEST_SCRIPT).fullmatch, project.sizes)
+    commands += filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
     is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))  # there, package.json serves the assets
     return [
         command for command in commands if not (is_other_language and re.match("p?npm|yarn|bun ", command))
@@ -2758,16 +3065,24 @@ class Workspace:
         finally:
             self.look = None
 
+    def edited(self, path: str) -> None:
+        """One file was written. Unless it is new or holds git's rules, the list of files stands."""
+        if self.look and path in self.look.__dict__.get("files", ()) and not path.endswith(".gitignore"):
+            self.look.__dict__.pop("tracked_status", None)
+            self.rank.cache_clear()
+        else:
+            self.look = None
+
     def redact(self, text: str, scope: Scope) -> str:
         """Mask text that is about to leave, with a notice."""
-        text = mask(text, self.config.settings["redact"])
+        text = self.config.mask(text)
         if MASK in text:
             scope.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
         return text
 
     def condensed(self, text: str, limit: int = REPORT_SIZE) -> str:
         """Masked first, since half a credential cannot be recognised."""
-        return condense(mask(re.sub(COLOUR_CODE, "", text), self.config.settings["redact"]), limit)
+        return condense(self.config.mask(re.sub(COLOUR_CODE, "", text)), limit)
 
     def report_of(self, error: OctomindError) -> str:
         said = (
@@ -2822,7 +3137,7 @@ class Workspace:
             with stage(kind, name, scope):
                 text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
         except OctomindError as error:
-            error.args = (mask(str(error)),)
+            error.args = (self.config.mask(mask(str(error))),)
             raise
         return self.redact(text, scope)
 
@@ -2835,6 +3150,12 @@ class Workspace:
             remedy = "a step must print its input to pass it on (-v shows where it was lost)"
             raise OctomindError(f'pipeline "{pipeline}" gave blank output; {remedy}')
         return text
+
+    def additions(self, pipeline: str, task: str, scope: Scope) -> str:
+        """For another agent, which has the task already. Nothing, if no file matches it."""
+        task = self.config.mask(well_formed(task))
+        added = f"\n{self.gather(pipeline, task, scope)}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n")
+        return added if f"\n{NO_MATCH}\n" not in added or "\n=== Diff ===\n" in added else ""
 
 
 # ======================================================================================================================
@@ -2862,7 +3183,7 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
         "OS": lambda: f"{os.uname().sysname} {os.uname().machine}",
         "BINARIES": lambda: ", ".join(filter(on_path, KNOWN_PROGRAMS)),
         "GIT_STATUS": status,
-        "GIT_TREE": lambda: clip("\n".join(map(show_path, project.sizes)), 8000),
+        "GIT_TREE": lambda: clip("\n".join(map(show_path, project.files)), 8000),
         "README": lambda: clip(first_text(project, ("README.md", "README.rst", "README.txt", "README")), 8000),
         "SYSTEM": lambda: "\n".join(f"{key}: {values[key]()}" for key in ("DATE", "OS", "SHELL", "CWD", "BINARIES")),
         "CONTEXT": lambda: "\n\n".join(values[key]() for key in ("README", "GIT_STATUS", "GIT_TREE")),
@@ -3771,14 +4092,11 @@ class Model:
 # ======================================================================================================================
 
 KEPT_CONTENTS = 64 * MIB
+UNKNOWN = b"\0not kept"
+FileState = tuple[Optional[bytes], int]  # its contents, if it exists, and its mode
 RUNS_A_SCRIPT = r"(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-[eux]+ +)*"
 COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:env|time|exec|uv run|poetry run|timeout \S+) +)*"
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
-
-
-def stamps(project: Project) -> dict[str, tuple[int, ...]]:
-    """What any write to a file changes. Its ctime cannot be set back."""
-    return {path: (own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns) for path, own in project.listing.items()}
 
 
 class Snapshot:
@@ -3789,34 +4107,37 @@ class Snapshot:
         unsaved, room = set(self.stamps), KEPT_CONTENTS
         with suppress(Unreadable):
             self.commit = project.diff_base("")
-            unsaved &= {*project.status[1], *project.nested}
+            unsaved &= {*project.tracked_status[1], *project.untracked, *project.nested}
         for path in sorted(unsaved, key=self.stamps.__getitem__):
-            with suppress(OSError):
-                self.contents[path] = (
-                    contents_of(project.full(path)) if (room := room - self.stamps[path][0]) > 0 else None
-                )
+            room -= self.stamps[path][0]
+            self.contents[path] = state_of(project.full(path))[0] if room > 0 else UNKNOWN
 
-    def before(self, project: Project, path: str) -> bytes | None:
-        return (
-            self.contents[path]
-            if path in self.contents
-            else project.at_commit(self.commit, path)
-            if path in self.stamps
-            else None
-        )
+    def changes(self, project: Project) -> Iterator[tuple[str, FileState]]:
+        """The files that were written to since, and how each was."""
+        now = stamps(project)
+        for path in (path for path in self.stamps.keys() | now.keys() if self.stamps.get(path) != now.get(path)):
+            if path not in self.stamps:
+                yield path, (None, 0)
+            else:
+                before = self.contents[path] if path in self.contents else project.at_commit(self.commit, path)
+                yield path, (UNKNOWN if before is None else before, self.stamps[path][1])
 
-    def changed(self, project: Project) -> list[str]:
-        now, changed = stamps(project), []
-        for path in sorted(self.stamps.keys() | now.keys()):
-            old, new = self.stamps.get(path), now.get(path)
-            if old != new and not (old and new and old[:2] == new[:2] and self.is_as_before(project, path)):
-                changed.append(path)
-        return changed
 
-    def is_as_before(self, project: Project, path: str) -> bool:
+def stamps(project: Project) -> dict[str, tuple[int, ...]]:
+    """What any write to a file changes. Its ctime cannot be set back."""
+    found = dict[str, tuple[int, ...]]()
+    for path in project.listing:
         with suppress(OSError):
-            return self.before(project, path) == contents_of(project.full(path))
-        return False
+            own = os.lstat(project.full(path))
+            found[path] = own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns
+    return found
+
+
+def state_of(path: bytes) -> FileState:
+    with suppress(OSError):
+        mode = os.lstat(path).st_mode
+        return contents_of(path) if stat.S_ISREG(mode) else b"", mode
+    return None, 0
 
 
 class Checker:
@@ -3826,7 +4147,8 @@ class Checker:
         self.workspace, self.config, self.commands, self.pipeline = workspace, workspace.config, commands, role.verify
         self.exists = bool(commands or role.verify)
         self.verified = False if self.exists else None
-        self.start: Snapshot | None = None
+        self.originals: dict[str, FileState] = {}  # of each file that the run has written to
+        self.snapshot: Snapshot | None = None  # from before a command that may have written to any
         self.litter: set[str] = set()  # files that a check made, such as its logs
         self.globs = {glob: self.rules_for(glob, "") for glob in role.protect}
         self.globs |= {glob: self.rules_for(glob, "") + self.rules_for(glob, self.config.here) for glob in protect}
@@ -3855,27 +4177,34 @@ class Checker:
         return [os.path.join(self.config.root, self.config.here, RECIPES.get(name, name)) for name in names]
 
     def watch(self, scope: Scope) -> None:
-        """Call this before anything may change. A run that only reads never pays for it."""
-        if not self.start:
-            with self.workspace.changing():  # the user may have saved a file since the last look
-                self.start = Snapshot(Project(self.config, scope))
+        """Call this before a command that may change anything. A run without one never pays for it."""
+        if not self.snapshot:
+            self.config.learn_secrets(20_000)
+            self.snapshot = Snapshot(Project(self.config, scope))
 
-    def changed(self, scope: Scope) -> list[str]:
-        changed = self.start.changed(Project(self.config, scope)) if self.start else []
-        return [path for path in changed if path not in self.litter]
+    def changed(self, scope: Scope, by_check: bool = False) -> dict[str, FileState]:
+        """The files that differ from how the run found them, in order, as they are now."""
+        project, snapshot, self.snapshot = Project(self.config, scope), self.snapshot, None
+        for path, before in snapshot.changes(project) if snapshot else ():
+            if by_check and before[0] is None and path not in self.originals:
+                self.litter.add(path)
+            elif not (by_check and path in self.litter):
+                self.originals.setdefault(path, before)
+        states = {path: state_of(project.full(path)) for path in sorted(self.originals)}
+        return {path: state for path, state in states.items() if state != self.originals[path]}
 
     def failure(self, scope: Scope) -> str:
         """Run the check. Returns its condensed report, or "" if it passed."""
         self.verified, before = False if self.exists else None, self.changed(scope)
+        self.watch(scope)
         with self.workspace.changing():
             reports = (self.run_command(command, scope) for command in self.commands)
             report = next(filter(None, reports), "") or self.run_pipeline(
                 "".join(f"{path}\n" for path in before), scope
             )
-        if self.start:
-            self.litter |= set(after := self.changed(scope)).difference(before, self.start.stamps)
-            if touched := [path for path in after if self.protects(path) and path not in self.litter]:
-                raise OctomindError(f"not verified: protected files were changed: {', '.join(touched)}", NOT_VERIFIED)
+        # The check ran the model's code, which may have put a test back as it was, or rewritten one.
+        if touched := sorted(filter(self.protects, {*before, *self.changed(scope, True)})):
+            raise OctomindError(f"not verified: protected files were changed: {', '.join(touched)}", NOT_VERIFIED)
         self.verified = not report if self.exists else None
         return report
 
@@ -3930,6 +4259,7 @@ class Tool(NamedTuple):
     run: Callable[..., str]  # given the toolbox, a scope and, by name, the arguments
     subject: str = ""  # the argument to show
     needs: str = ""  # the word for --allow, if any
+    is_foreign: bool = False  # it checks its own arguments, and the user is shown them all
 
 
 def parameters(required: Mapping[str, str], **optional: str) -> dict[str, Any]:
@@ -3937,13 +4267,14 @@ def parameters(required: Mapping[str, str], **optional: str) -> dict[str, Any]:
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
-def tool_arguments(call: Call, schema: Mapping[str, Any]) -> dict[str, Any]:
-    given = json_object(call.arguments)
-    usage = (
-        f"call {call.name}({', '.join(name + '?' * (name not in schema['required']) for name in schema['properties'])})"
-    )
+def tool_arguments(call: Call, tool: Tool) -> dict[str, Any]:
+    given, schema = json_object(call.arguments), tool.parameters
     if given is None:
-        raise ToolError(f"the arguments are not a valid JSON object; {usage}")
+        raise ToolError("the arguments are not a valid JSON object")
+    if tool.is_foreign:
+        return given
+    names = (name if name in schema["required"] else f"{name}?" for name in schema["properties"])
+    usage = f"call {call.name}({', '.join(names)})"
     arguments = {key: value for key, value in given.items() if value is not None}
     for key in (*schema["required"], *arguments):
         wanted = schema["properties"].get(key, {}).get("type")
@@ -4022,7 +4353,7 @@ def write_atomically(path: bytes, data: bytes) -> None:
 class Toolbox:
     """Runs the model's calls. `ask` puts a question to the user, where there is one."""
 
-    def __init__(self, checker: Checker, tools: Mapping[str, Tool], allowed: Iterable[str], ask: Any) -> None:
+    def __init__(self, checker: Checker, tools: dict[str, Tool], allowed: Iterable[str], ask: Any) -> None:
         self.checker, self.workspace, self.tools, self.allowed, self.ask = (
             checker,
             checker.workspace,
@@ -4054,12 +4385,16 @@ class Toolbox:
 
     def run(self, call: Call, scope: Scope) -> Message:
         tool = self.tools.get(call.name)
-        subject = str(call.valid_arguments().get(tool.subject, "") if tool else "")
+        subject = (
+            call.arguments
+            if tool and tool.is_foreign
+            else str(call.valid_arguments().get(tool and tool.subject or "", ""))
+        )
         scope.emit("tool", name=call.name, subject=self.for_user(subject))
         try:
             if not tool:
                 raise ToolError(unknown("tool", call.name, self.tools))
-            text, failed = tool.run(self, scope, **tool_arguments(call, tool.parameters)), False
+            text, failed = tool.run(self, scope, **tool_arguments(call, tool)), False
         except Unreadable as error:
             text, failed = f"Error: {subject} is not available: {error}", True
         except (ToolError, OSError) as error:
@@ -4070,7 +4405,7 @@ class Toolbox:
 
     def for_user(self, text: str) -> str:
         """Masked for a log, but whole for someone who is asked to approve it."""
-        return text if self.ask else mask(text)
+        return text if self.ask else self.workspace.config.mask(mask(text))
 
     def approve(self, needed: Sequence[str], question: str) -> None:
         """`needed` are words for --allow. "Always" grants only the first, which is the tool's own."""
@@ -4132,11 +4467,11 @@ def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: 
     if not os.path.lexists(project.full(place := project.resolve(path))):
         raise ToolError(f"there is no {path}")
     paths = project.under(place) if regex or not query.isascii() else project.may_hold(query.strip("\n"), place)
-    kinds = kinds_of(own for own in paths if own == place or own != project.itself)
+    kinds = kinds_of(project, (own for own in paths if own == place or own != project.itself))
     ordered = list(enumerate(sorted(kinds, key=lambda own: (kinds[own] != "source", kinds[own] == "generated"))))
     try:
         find, patience = partial(matching_lines, project, pattern), scope.child(REGEX_SECONDS if regex else math.inf)
-        found = sorted(chain(*in_workers(find, ordered, CORES, patience)), key=lambda hit: hit[0]) if ordered else []
+        found = sorted(chain(*in_workers(find, ordered, regex or len(ordered) > 500, patience)), key=lambda hit: hit[0])
     except Expired:
         raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
     hits, skipped = ([line for _, is_hit, line in found if is_hit == wanted] for wanted in (True, False))
@@ -4152,7 +4487,7 @@ def matching_lines(
     found = list[tuple[int, bool, str]]()
     for place, path in paths:
         try:
-            raw = project.source(path, MAX_SEARCHED_FILE).decode("utf-8-sig", "replace").replace("\r\n", "\n")
+            raw = as_lines(project.source(path, MAX_SEARCHED_FILE))
             lines = project.text(path, MAX_SEARCHED_FILE).split("\n") if pattern.search(raw) else []
         except Unreadable as error:
             found += [(place, False, f"{show_path(path)} ({error})")] * (
@@ -4205,8 +4540,11 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     box.approve(needed, f"Apply this edit to {path}?")
     if contents_of(target) != before:
         raise ToolError(f"{path} has changed meanwhile; read it again")
-    with box.acting(scope):
-        write_atomically(target, encode(after))
+    if not box.checker.snapshot:  # which would know an older state
+        box.checker.originals.setdefault(path, state_of(target))
+    write_atomically(target, encode(after))
+    box.actions += 1
+    box.workspace.edited(path)
     if not box.edits_are_current:
         box.edits, box.edits_are_current = {}, True
     box.edits[target] = (box.edits.get(target, (before,))[0], encode(after))
@@ -4215,7 +4553,7 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
 
 def is_own(project: Project, path: str, scripts: Iterable[str]) -> bool:
     own = [__file__, *project.config.files, *scripts]
-    for leaf in project.config.leaves():
+    for leaf in *project.config.leaves(), *(server.leaf for server in project.config.servers.values()):
         words = [word for argument in leaf.argv for word in (argument, *argument.split())]
         own += [os.path.join(folder, word) for word in words for folder in (leaf.folder, project.config.root)]
         own += [locate(program, leaf.folder) for program in leaf.argv[:1]]
@@ -4291,6 +4629,267 @@ def tools_of(config: Config, names: Iterable[str] | None = None) -> dict[str, To
         for name, description in config.pipeline_tools.items()
     }
     return tools if names is None else {name: tools[name] for name in names}
+
+
+# ======================================================================================================================
+# MCP: the tools of other servers, and ours for other agents, over stdio
+# ======================================================================================================================
+
+HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+STATELESS_VERSION = "2026-07-28"
+META = "io.modelcontextprotocol/"
+OUR_INFO = {"name": "octomind.py", "version": __version__}
+SERVER_ENV = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
+TOOL_LIST = {"tools": [Needs(name=str)], "nextCursor": str}
+TOOL_RESULT = {"content": [{"type": str, "text": str, "resource": {"text": str}}]}
+
+
+class RpcError(ToolError):
+    def __init__(self, code: int, message: str, **more: Any) -> None:
+        super().__init__(message)
+        self.error = {"code": code, "message": message, **more}
+
+
+def rpc_line(**message: Any) -> str:
+    import json
+
+    return json.dumps({"jsonrpc": "2.0", **message}) + "\n"  # in ASCII, so that no reader finds another line end
+
+
+class McpClient:
+    """One server's process, which ends with the stack. Requests go one at a time."""
+
+    def __init__(self, stack: ExitStack, server: Server, config: Config) -> None:
+        (program, *arguments), folder = server.leaf.argv, server.leaf.folder
+        self.server, self.name, self.meta, self.count = server, server.leaf.name, dict[str, Any](), 0
+        env = {name: os.environ[name] for name in SERVER_ENV if name in os.environ}
+        for name, value in server.env.items():
+            env[name] = re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", lambda own: os.environ.get(own[1]) or own[2] or "", value)
+            config.secrets.update(secret_values(f'{name}="{env[name]}"'))
+        try:
+            self.child = Child(stack, [locate(program, folder), *arguments], config.root, env)
+        except OSError as error:
+            raise ToolError(why_not_runnable(program, locate(program, folder)) or error.strerror) from None
+        self.child.more_to_come = True
+        with suppress(OSError):  # if we are killed outright, this one's input ends
+            Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
+
+    def post(self, **message: Any) -> None:
+        self.child.post(encode(rpc_line(**message)))
+
+    def messages(self, scope: Scope) -> Iterator[dict[str, Any]]:
+        child, searched = self.child, 0
+        while True:
+            if (end := child.stdout.find(b"\n", searched)) >= 0:
+                line, child.stdout[: end + 1], searched = child.stdout[:end], b"", 0
+                yield from filter(None, [json_object(line.decode("utf-8", "replace"))])  # some servers log to stdout
+            elif (searched := len(child.stdout)) > MAX_TEXT:
+                child.end()
+                raise ToolError(f"{self.name} was stopped: its reply is over the limit of 32 MiB")
+            elif child.process.stdout not in child.pipes.get_map():
+                raise ToolError(f"{self.name} has ended. {one_line(decode(child.stderr[-600:]), 300)}".strip())
+            else:
+                child.transfer()
+            scope.check()
+
+    def request(self, method: str, params: Mapping[str, Any], shape: Any, scope: Scope) -> dict[str, Any]:
+        self.count += 1
+        self.post(id=self.count, method=method, params={**params, **self.meta})
+        try:
+            for message in self.messages(scope.child(self.server.leaf.timeout)):
+                if "method" in message and "id" in message:
+                    refusal = {"error": {"code": -32601, "message": "not supported"}}
+                    self.post(id=message["id"], **({"result": {}} if message["method"] == "ping" else refusal))
+                elif message.get("id") == self.count:
+                    break
+            if message.get("error"):
+                raise RpcError(0, f"{self.name} refused: {one_line(provider_words(to_json(message)), 500)}")
+            check_shape(message.get("result"), shape)
+        except ValueError:
+            raise ToolError(f"{self.name} sent a malformed reply") from None
+        except (Expired, KeyboardInterrupt) as stop:
+            if method != "initialize":
+                self.post(method="notifications/cancelled", params={"requestId": self.count})
+                self.child.transfer()
+            late = ToolError(f"{self.name} gave no reply in {self.server.leaf.timeout:g}s (timeout_seconds)")
+            raise late if isinstance(stop, Expired) else stop from None
+        return dict(message["result"])
+
+    def listed_tools(self, scope: Scope) -> list[dict[str, Any]]:
+        try:
+            self.request(
+                "initialize",
+                {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": OUR_INFO},
+                dict,
+                scope,
+            )
+            self.post(method="notifications/initialized")
+        except RpcError:  # it knows only the stateless era
+            self.meta = {"_meta": {META + "protocolVersion": STATELESS_VERSION, META + "clientCapabilities": {}}}
+        pages = [self.request("tools/list", {}, TOOL_LIST, scope)]
+        while (cursor := pages[-1].get("nextCursor")) and len(pages) < 100:
+            pages.append(self.request("tools/list", {"cursor": cursor}, TOOL_LIST, scope))
+        return [tool for page in pages for tool in page.get("tools") or ()]
+
+    def call(self, name: str, box: Toolbox, scope: Scope, /, **arguments: Any) -> str:
+        box.approve([self.name], f"Call {name} on {self.name}?")
+        with box.acting(scope):
+            result = self.request("tools/call", {"name": name, "arguments": arguments}, TOOL_RESULT, scope)
+        if result.get("resultType") == "input_required":
+            raise ToolError(f"{self.name} wants input from the user, which cannot be given here")
+        parts = [
+            own.get("text")
+            or (own.get("resource") or {}).get("text")
+            or f"[{own.get('type')} {own.get('uri', 'left out')}]"
+            for own in result.get("content") or ()
+            if own.get("text") != ""
+        ]
+        text = "\n".join(parts) or (to_json(own) if (own := result.get("structuredContent")) else "(no output)")
+        text = clip(box.workspace.config.mask(well_formed(text)), MAX_TOOL_OUTPUT)
+        if result.get("isError"):
+            raise ToolError(text)
+        return text
+
+    def rows(self, listed: Sequence[dict[str, Any]], role: Agent) -> Iterator[tuple[str, Tool]]:
+        from fnmatch import fnmatchcase
+
+        for own in listed:
+            name = f"{self.name}__{own['name']}"
+            spellings = own["name"], f"{self.name}:{own['name']}", name
+            choices = filter(None, (self.server.tools, role.allowed_tools))
+            if all(any(fnmatchcase(spelling, glob) for spelling in spellings for glob in globs) for globs in choices):
+                if not re.fullmatch(TOOL_NAME, name):
+                    name = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{checksum(well_formed(name))}"
+                given = own["inputSchema"] if isinstance(own.get("inputSchema"), dict) else {}
+                schema = {
+                    "type": "object",
+                    "properties": {},
+                    **{key: value for key, value in given.items() if key != "$schema"},
+                }
+                description = clip(mask(str(own.get("description") or own["name"])), 1000)
+                yield name, Tool(description, schema, partial(self.call, own["name"]), needs=self.name, is_foreign=True)
+
+
+def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> Callable[[], None]:
+    """Start those that the run may use. The function returned waits for them, and adds their tools to the box."""
+    config, scope, pending = box.workspace.config, outer.child(), dict[str, Any]()
+
+    def collect() -> None:
+        for name in list(pending):
+            try:
+                box.tools.update(pending[name]())
+            except ToolError as error:
+                outer.warn(f'going on without the MCP server "{name}": {error}')
+            del pending[name]
+
+    for name in (name for name in role.server_refs if name in config.servers and (box.ask or name in box.allowed)):
+        try:
+            client = McpClient(stack, config.servers[name], config)
+            pending[name] = meanwhile(partial(lambda own: list(own.rows(own.listed_tools(scope), role)), client))
+        except ToolError as error:
+            outer.warn(f'going on without the MCP server "{name}": {error}')
+    stack.callback(scope.close)
+    return collect
+
+
+class McpServer:
+    """Answers a host. Each call has a thread and a workspace of its own, so it can be cancelled and is never stale."""
+
+    def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None]) -> None:
+        self.config, self.role, self.scope, self.write = config, role, scope, write
+        self.calls: dict[str, tuple[Scope, Callable[[], None]]] = {}
+        schema = parameters({"task": "string"}, tokens="integer")
+        find = Tool(
+            "Get the likeliest code for a task, and leads to more. tokens asks for that much code instead.",
+            schema,
+            self.find,
+        )
+        self.tools = {"find": find, **tools_of(config, config.pipeline_tools)}
+
+    def find(self, box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
+        workspace = Workspace(self.config, self.role.name, Reader(True, {"--tokens": max(0, tokens)}))
+        return workspace.additions(self.role.pipeline, task, scope) or NO_MATCH
+
+    def serve(self, lines: Iterable[bytes]) -> None:
+        try:
+            for line in filter(bytes.strip, lines):
+                message = json_object(line.decode("utf-8-sig", "replace"))
+                try:
+                    self.receive(message)
+                except RpcError as error:
+                    self.write(rpc_line(id=(message or {}).get("id"), error=error.error))
+        finally:
+            self.scope.close()
+            for _, wait in list(self.calls.values()):
+                with suppress(Cancelled):
+                    wait()
+
+    def receive(self, message: dict[str, Any] | None) -> None:
+        if message is None:
+            raise RpcError(-32700, "each line must be one JSON object")
+        try:
+            check_shape(message, {"method": str, "params": {"_meta": dict}})
+        except ValueError:
+            raise RpcError(-32600, "not a valid request") from None
+        method, params = message.get("method"), message.get("params") or {}
+        if method == "notifications/cancelled" and (running := self.calls.get(repr(params.get("requestId")))):
+            running[0].close()
+        if "id" not in message or "result" in message or "error" in message:
+            return
+        versions, version = (
+            [STATELESS_VERSION, *HANDSHAKE_VERSIONS],
+            (params.get("_meta") or {}).get(META + "protocolVersion"),
+        )
+        if version not in (None, *versions):
+            raise RpcError(-32022, "unsupported protocol version", data={"supported": versions, "requested": version})
+        done = {"resultType": "complete"} if version or method == "server/discover" else {}
+        if method == "tools/call":
+            self.start_call(message["id"], params, done)
+        else:
+            self.write(rpc_line(id=message["id"], result=self.answer(method, params, done)))
+
+    def answer(self, method: object, params: Mapping[str, Any], done: dict[str, Any]) -> dict[str, Any]:
+        able, lasting = (
+            {"capabilities": {"tools": dict[str, Any]()}},
+            done and {**done, "ttlMs": 0, "cacheScope": "private"},
+        )
+        if method == "initialize":
+            version = own if (own := params.get("protocolVersion")) in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
+            return {"protocolVersion": version, "serverInfo": OUR_INFO, **able}
+        if method == "server/discover":
+            return {
+                "supportedVersions": [STATELESS_VERSION],
+                "_meta": {META + "serverInfo": OUR_INFO},
+                **able,
+                **lasting,
+            }
+        if method == "tools/list":
+            rows = (
+                {"name": name, "description": own.description, "inputSchema": own.parameters}
+                for name, own in self.tools.items()
+            )
+            return {"tools": list(rows), **lasting}
+        if method != "ping":
+            raise RpcError(-32601, f"unknown method {one_line(str(method), 60)}")
+        return done
+
+    def start_call(self, request: object, params: Mapping[str, Any], done: dict[str, Any]) -> None:
+        call, scope = Call("", str(params.get("name")), to_json(params.get("arguments") or {})), self.scope.child()
+        if call.name not in self.tools:
+            raise RpcError(-32602, unknown("tool", call.name, self.tools))
+
+        def work() -> None:
+            self.config.learn_secrets(FOLDERS_AT_START)
+            checker = Checker(Workspace(self.config, self.role.name, Reader(True)), self.role, (), ())
+            try:
+                result = Toolbox(checker, self.tools, (), None).run(call, scope)
+            except Exception as error:  # a host would wait for ever
+                result = Message("tool", self.config.mask(f"Error: {error}"), failed=True)
+            scope.check()
+            content = [{"type": "text", "text": well_formed(result.text)}]
+            self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **done}))
+
+        self.calls[repr(request)] = scope, meanwhile(work)
 
 
 # ======================================================================================================================
@@ -4428,10 +5027,19 @@ def as_list(item: Callable[[Any], Any], value: Any) -> Any:
     return tuple(map(item, value if isinstance(value, list) else [value]))
 
 
+def as_names(value: Any) -> Any:
+    return as_list(as_name, value)
+
+
+def as_environment(value: Any) -> Any:
+    valid = all(re.fullmatch(r"\w+", name) and "\0" not in as_text(text) for name, text in as_table(value).items())
+    return expect(valid, "a table of variables", value)
+
+
 def as_tools(value: Any) -> Any:
     if isinstance(value, bool):
         return None if value else ()
-    return tuple(dict.fromkeys(name.lower() if name.lower() in TOOLS else name for name in as_list(as_name, value)))
+    return tuple(dict.fromkeys(name.lower() if name.lower() in TOOLS else name for name in as_names(value)))
 
 
 def as_model(value: Any) -> Any:
@@ -4476,7 +5084,8 @@ ROLE_KEYS = {
     **AGENT_KEYS,
     **dict.fromkeys(("system", "welcome", "pipeline", "workflow", "verify"), as_text),
     "tools": as_tools,
-    "protect": partial(as_list, as_name),
+    **dict.fromkeys(("protect", "server_refs", "allowed_tools"), as_names),
+    "mcp": as_table,
 }
 LAYER_KEYS = {
     **AGENT_KEYS,
@@ -4487,10 +5096,20 @@ LAYER_KEYS = {
     "output_mode": partial(as_choice, ("none", "append", "replace", "last", "restart")),
     "parameters": as_table,
 }
+SERVER_KEYS = {
+    **NAMED,
+    **dict.fromkeys(("type", "url"), as_text),
+    "command": as_command,
+    "args": partial(as_list, as_text),
+    "timeout_seconds": as_timeout,
+    "tools": as_names,
+    "env": as_environment,
+}
 TOP_KEYS: dict[str, Any] = {
     **dict.fromkeys(("roles", "layers", "pipelines", "workflows"), as_tables),
     **dict.fromkeys(("max_tokens", "max_retries", "max_session_tokens", "max_fix_rounds"), partial(as_count, 0)),
     "version": partial(as_count, 0),
+    "mcp": as_table,
     "model": as_model,
     "max_turns": partial(as_count, 1),
     "context_tokens": partial(as_count, 500),
@@ -4553,6 +5172,10 @@ def command_leaf(command: str | list[str], folder: str, root: str) -> Leaf:
             raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
     if argv[0].startswith("builtin:"):
         return builtin_leaf(argv[0].partition(":")[2], argv[1:])
+    return program_leaf(argv, folder, root)
+
+
+def program_leaf(argv: list[str], folder: str, root: str) -> Leaf:
     if folder != root:  # the user's own `python3 step.py` must not run a project's step.py
         argv = argv[:1] + [path if os.path.isfile(path := os.path.join(folder, word)) else word for word in argv[1:]]
     return Leaf(os.path.basename(argv[0]), tuple(argv), folder=folder)
@@ -4607,10 +5230,12 @@ class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str = "") -> None:
-        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {})
+        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {}, set())
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
+        self.skipped_servers: dict[str, None] = {}
+        self.allowed_tools: tuple[str, ...] = ()  # for a role that lists none
         self.path = self.folder = self.kind = ""  # the file that is being read, and the kind of entry
         self.add("defaults", DEFAULTS, root)
         self.refines = False  # whoever sets up the refiner wants it run
@@ -4626,6 +5251,10 @@ class Loader:
         self.path, self.folder = path, folder
         top = self.values(document, TOP_KEYS, path)
         self.config.settings.update({key: top[key] for key in SETTINGS if key in top})
+        mcp = self.lenient(top.get("mcp", {}), {"servers": as_tables, "allowed_tools": as_names})
+        self.allowed_tools = mcp.get("allowed_tools", self.allowed_tools)
+        for table in mcp.get("servers", ()):
+            self.server(self.lenient(table, SERVER_KEYS))
         for name, table, where in self.entries(top, "role"):
             self.config.roles[name] = self.role(name, table, where)
         for name, table, where in self.entries(top, "layer"):
@@ -4653,6 +5282,27 @@ class Loader:
                 self.unsupported.setdefault(self.path, {})[key] = None
         return valid
 
+    def lenient(self, table: Mapping[str, Any], keys: Mapping[str, Any]) -> Any:
+        """For tables that the Rust Octomind fills in more ways than we know: what does not fit is only named."""
+        valid = {}
+        for key, value in table.items():
+            try:
+                valid[key] = keys[key](value)
+            except (KeyError, ValueError):
+                self.unsupported.setdefault(self.path, {})[key] = None
+        return valid
+
+    def server(self, values: Any) -> None:
+        name, command = values.get("name", "(no name)"), values.get("command", "")
+        self.config.servers.pop(name, None)
+        if not command or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
+            self.skipped_servers[name] = None
+            return
+        argv = [*(command if isinstance(command, list) else [command]), *values.get("args", ())]
+        leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
+        leaf = leaf._replace(name=name, timeout=values.get("timeout_seconds", 30))
+        self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
+
     def entries(self, top: Mapping[str, Any], kind: str) -> Iterator[tuple[str, Any, str]]:
         stem = os.path.splitext(os.path.basename(self.path))[0]
         self.kind, seen = kind, set()
@@ -4678,12 +5328,11 @@ class Loader:
     def role(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
         own, profile = dict(table), dict[str, Any]()
         if isinstance(table.get("model"), dict):  # [roles.model], as the Rust Octomind has it
-            keys = {key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")} | {"name": as_model}
-            self.unsupported.setdefault(self.path, {}).update(
-                dict.fromkeys(key for key in table["model"] if key not in keys)
-            )
-            profile = self.values({key: value for key, value in own.pop("model").items() if key in keys}, keys, where)
-        values = {"model": profile.pop("name", ""), **profile, **self.values(own, ROLE_KEYS, where)}
+            keys = {key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")}
+            profile = self.lenient(own.pop("model"), keys | {"name": as_text})
+        values = self.values(own, ROLE_KEYS, where)
+        mcp = self.lenient(values.get("mcp", {}), dict.fromkeys(("server_refs", "allowed_tools"), as_names))
+        values = {"model": profile.pop("name", ""), **profile, **mcp, **values}
         return self.agent(name, where, values, system=MAIN_PROMPT, pipeline="context")
 
     def layer(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
@@ -4756,6 +5405,10 @@ class Loader:
             self.require(role.where, "pipeline", role.pipeline, config.pipelines)
             self.require(role.where, "workflow", role.workflow, config.workflows)
             self.require(f"{role.where}: verify", "pipeline", role.verify, config.pipelines)
+            self.skipped_servers |= dict.fromkeys(name for name in role.server_refs if name not in config.servers)
+            config.roles[role.name] = config.roles[role.name]._replace(
+                allowed_tools=role.allowed_tools or self.allowed_tools
+            )
             for tool in role.tools or ():
                 self.require(f"{role.where}: tools", "tool", tool, tools_of(config))
         for leaf in leaves(*config.workflows.values()):
@@ -4775,12 +5428,19 @@ class Loader:
             self.problems.append(f"{where}: {unknown(kind, name, known)}")
 
     def finish(self, scope: Scope) -> Config:
-        if found := [f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items() if keys]:
-            scope.warn(f"ignoring keys that are not supported: {'; '.join(found)}")
+        ignored = {
+            "ignoring keys that are not supported: ": "; ".join(
+                f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items()
+            ),
+            "skipping MCP servers that have no command for stdio: ": ", ".join(self.skipped_servers),
+        }
+        if any(ignored.values()):
+            scope.warn("; ".join(what + names for what, names in ignored.items() if names))
         for notice in self.notices:
             scope.warn(notice)
         if self.problems:
             usage_error("\n".join(dict.fromkeys(self.problems)))
+        self.config.learn_secrets(FOLDERS_AT_START)
         return self.config
 
 
@@ -4838,12 +5498,6 @@ RECORD_SHAPES = {
 }
 
 
-def checksum(path: str) -> str:
-    from binascii import crc32
-
-    return f"{crc32(os.fsencode(path)):08x}"
-
-
 def sessions_folder(root: str) -> str:
     name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
     return os.path.join(user_folder("XDG_STATE_HOME", "~/.local/state"), "octomind", f"{name}-{checksum(root)}")
@@ -4861,12 +5515,12 @@ def session_name(path: str) -> str:
     return os.path.basename(path).removesuffix(".jsonl")
 
 
-def masked(value: Any, credentials: bool) -> Any:
+def masked(value: Any, config: Config) -> Any:
     if isinstance(value, dict):
-        return {key: masked(item, credentials) for key, item in value.items()}
+        return {key: masked(item, config) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [masked(item, credentials) for item in value]
-    return mask(value, credentials) if isinstance(value, str) else value
+        return [masked(item, config) for item in value]
+    return config.mask(value) if isinstance(value, str) else value
 
 
 def checked_record(record: Any, path: str) -> Any:
@@ -5069,7 +5723,7 @@ class Log(History):
             self.give_up(error)
 
     def record(self, kind: str, **fields: Any) -> None:
-        record = {"v": SESSION_FORMAT, "type": kind, **masked(fields, self.config.settings["redact"])}
+        record = {"v": SESSION_FORMAT, "type": kind, **masked(fields, self.config)}
         with self.lock:
             if not self.file and not self.unsaved:
                 self.open()
@@ -5079,7 +5733,7 @@ class Log(History):
     def add(self, message: Message) -> None:
         fields = {**message._asdict(), "calls": [call._asdict() for call in message.calls]}
         # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
-        self.saves_replays &= masked(message.replay, self.config.settings["redact"]) == message.replay
+        self.saves_replays &= masked(message.replay, self.config) == message.replay
         if not self.saves_replays:
             del fields["replay"]
         self.record("message", **{key: value for key, value in fields.items() if value or key == "text"})
@@ -5138,8 +5792,9 @@ class Session:
         self.note = ""  # for the model, with the next message
         self.shown: list[str] = []  # of the reply that is streaming
         self.interactive = False
+        self.await_servers: Callable[[], None] = lambda: None
         self.failure = ""  # of the check, as the model last saw it
-        self.failed_tree: Snapshot
+        self.failed_tree: dict[str, FileState] = {}
         self.use_model(model)
 
     def observe(self, kind: str, **fields: Any) -> None:
@@ -5153,7 +5808,7 @@ class Session:
         """Check every model and key now, before any work is done."""
         settings, used = (self.config.settings, leaves(self.config.workflows.get(self.role.workflow, ())))
         layers = [self.config.layers[leaf.name] for leaf in used if leaf.layer]
-        cache_key = f"octomind-{checksum(self.log.path)}" if self.tools.schemas() else ""  # only a tool loop pays
+        cache_key = f"octomind-{checksum(self.log.path)}" if self.tools.tools or self.role.server_refs else ""
         self.model, self.layer_models = (
             Model(spec, self.role, settings, cache_key),
             {layer.name: Model(layer.model or spec, layer, settings, "") for layer in layers},
@@ -5218,7 +5873,7 @@ class Session:
         self.scope.warn(
             f"the message is condensed from about {tokens:,} tokens; context_tokens ({limit:,}) sets the limit"
         )
-        size, task = len(text) * limit // tokens // 2, mask(task, self.config.settings["redact"])
+        size, task = len(text) * limit // tokens // 2, self.config.mask(task)
         if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
             return condense(task, size - (len(text) - len(task))) + text[len(task) :]
         return condense(text, size)
@@ -5236,7 +5891,7 @@ class Session:
                 "start",
                 role=self.role.name,
                 system=self.expand(self.role.system, self.role),
-                task=one_line(mask(task), 200),
+                task=one_line(self.config.mask(mask(task)), 200),
             )
             if self.role.workflow:
                 text = self.run_workflow(self.fitted(text, task))
@@ -5254,6 +5909,7 @@ class Session:
 
     def offer(self) -> tuple[str, list[dict[str, Any]]]:
         """The system prompt and the tools. A prompt of the user's own is sent as it was written."""
+        self.await_servers()
         system, schemas = self.log.system, self.tools.schemas()
         if "edit" in self.tools.tools and not any(map(self.tools.offers, ("edit", "shell"))):
             if system == MAIN_PROMPT or not schemas:
@@ -5356,7 +6012,7 @@ class Session:
         if not (checker.exists or checker.globs) or (idle and self.interactive and not self.failure):
             return ""
         # A command may mend a check without changing a file, so only a model that did nothing is not checked again.
-        unchanged = bool(self.failure) and (idle or not self.failed_tree.changed(Project(self.config, self.scope)))
+        unchanged = bool(self.failure) and (idle or checker.changed(self.scope) == self.failed_tree)
         if not (idle and self.failure):
             self.failure, self.checked_at = checker.failure(self.scope), self.tools.actions
         if self.failure and (unchanged or self.rounds == self.config.settings["max_fix_rounds"]):
@@ -5368,7 +6024,7 @@ class Session:
     def note_failure(self, failure: str) -> str:
         self.failure = failure
         if failure:
-            self.failed_tree = Snapshot(Project(self.config, self.scope))
+            self.failed_tree = self.tools.checker.changed(self.scope)
         return failure
 
 
@@ -5675,7 +6331,8 @@ usage: python octomind.py COMMAND [FLAGS]
 {steps}
   check                  validate the config and print each role's plan
   init                   write an octomind.toml that equals the defaults
-  hook [ROLE]            context for another coding agent, as a UserPromptSubmit hook
+  hook [ROLE]            context for another coding agent, before each of its prompts
+  mcp [ROLE]             serve `find` and the config's pipeline tools over MCP, on stdio
   sessions               list this project's saved sessions
 
 Piped input is the task, or is added below TASK; a last argument `-` waits for a slow pipe.
@@ -5688,7 +6345,7 @@ Piped input is the task, or is added below TASK; a last argument `-` waits for a
 
 for run and fix:
   -m, --model PROVIDER:MODEL   with the key in PROVIDER_API_KEY
-  --allow edit,shell           let the model use these tools without asking
+  --allow edit,shell,SERVER    let the model use these tools without asking
   --verify "CMD"               exit 0 only if CMD passes afterwards; a failure goes back to the model
   --protect GLOB               files that the model must not change, such as the tests
   --reasoning-effort LEVEL     how hard the main model thinks: none, low, medium, high, ...
@@ -5740,6 +6397,7 @@ COMMANDS: dict[str, tuple[Mapping[str, Any], int]] = {
     "check": ({}, 0),
     "init": ({}, 0),
     "hook": ({}, 1),
+    "mcp": ({}, 1),
     "sessions": ({}, 0),
 }
 
@@ -5835,7 +6493,11 @@ def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
         yield
     finally:
         saved = log.name if log.file and os.path.getsize(log.path) else None
-        progress.outcome = {"session": saved, "changed": checker.changed(Scope(progress)), "verified": checker.verified}
+        progress.outcome = {
+            "session": saved,
+            "changed": list(checker.changed(Scope(progress))),
+            "verified": checker.verified,
+        }
 
 
 class Invocation(NamedTuple):
@@ -5973,9 +6635,8 @@ class Terminal:
     def do_diff(self, _: str) -> None:
         checker, project = self.session.tools.checker, Project(self.log.config, self.session.scope)
         for path in (changed := checker.changed(self.session.scope)):
-            assert checker.start
             try:
-                self.progress.on_diff(file_diff(project, path, checker.start.before(project, path)))
+                self.progress.on_diff(file_diff(project, path, checker.originals[path][0]))
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
         if not changed:
@@ -6014,11 +6675,12 @@ class Terminal:
 class Commands:
     """One invocation. A method `do_NAME` serves the command NAME."""
 
-    def __init__(self, line: Invocation, progress: Progress) -> None:
-        self.line, self.flags, self.progress, self.scope = line, line.flags, progress, Scope(progress)
+    def __init__(self, line: Invocation, progress: Progress, scope: Scope) -> None:
+        self.line, self.flags, self.progress, self.scope = line, line.flags, progress, scope
+        self.servers = ExitStack()
         self.waits = line.arguments[-1:] == ["-"]  # for stdin
         self.arguments = line.arguments[:-1] if self.waits else line.arguments
-        progress.jsonl = self.flags["--format"].lower() == "jsonl" and line.command != "hook"
+        progress.jsonl = self.flags["--format"].lower() == "jsonl" and line.command not in ("hook", "mcp")
         progress.quiet, progress.verbose = self.flags["-q"], self.flags["-v"]
         if line.command in ("run", "fix"):
             progress.outcome = {"session": None, "changed": [], "verified": None}
@@ -6090,13 +6752,15 @@ class Commands:
     def work(self, config: Config, name: str, commands: Sequence[str]) -> Iterator[tuple[Agent, Log, Toolbox]]:
         """All that `run` and `fix` need, short of a model."""
         config.settings["max_turns"] = self.flags["--max-turns"] or config.settings["max_turns"]
-        allowed = self.allowed_tools()
+        allowed = self.allowed_tools(config)
         with closing(Log(config, self.session_to_open(config), self.scope)) as log:
             role = self.role_for(name, config, log)
             tools = tools_of(config, role.tools)
             workspace = Workspace(config, role.name, Reader("read" in tools, self.flags))
             checker = Checker(workspace, role, commands, self.flags["--protect"])
-            with reporting(checker, log, self.progress):
+            for server in set(allowed).intersection(config.servers).difference(role.server_refs):
+                self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
+            with reporting(checker, log, self.progress), self.servers:
                 checker.prepare(self.scope)
                 ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
                 yield role, log, Toolbox(checker, tools, allowed, ask)
@@ -6106,7 +6770,9 @@ class Commands:
 
     def session_for(self, role: Agent, log: Log, tools: Toolbox) -> Session:
         model = self.model_for(role, log) or usage_error(NO_MODEL)
-        return Session(role, model, log, tools, self.scope)
+        session = Session(role, model, log, tools, self.scope)
+        session.await_servers = start_servers(self.servers, role, tools, self.scope)
+        return session
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
         role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
@@ -6117,11 +6783,12 @@ class Commands:
         role = role._replace(reasoning_effort=self.flags["--reasoning-effort"].lower() or role.reasoning_effort)
         return role._replace(workflow=workflow) if workflow or self.flags["--no-workflow"] else role
 
-    def allowed_tools(self) -> list[str]:
-        tools = self.flags["--allow"].lower().replace(",", " ").split()
-        for tool in set(tools) - set(TOOLS):
-            usage_error(f"--allow: {unknown('tool', tool, ('edit', 'shell'))}")
-        return list(tools)
+    def allowed_tools(self, config: Config) -> list[str]:
+        known = {name.lower(): name for name in (*config.servers, *tools_of(config))}
+        words = self.flags["--allow"].lower().replace(",", " ").split()
+        for word in set(words) - set(known):
+            usage_error(f"--allow: {unknown('tool', word, ('edit', 'shell', *config.servers))}")
+        return [known[word] for word in words]
 
     def session_to_open(self, config: Config) -> str:
         name: str = self.flags["--resume"]
@@ -6181,6 +6848,9 @@ class Commands:
                 loader.problems.append(f"{leaf.where}: {fault}")
         config = loader.finish(self.scope)
         lines = [f"Config: {', '.join(config.files) or 'the defaults'}", f"Root: {config.root}"]
+        for name, (leaf, *_) in config.servers.items():
+            fault = why_not_runnable(leaf.argv[0], locate(leaf.argv[0], leaf.folder))
+            lines.append(f"MCP server {name}: {config.mask(' '.join(leaf.argv))}{fault and f' ({fault})'}")
         for role in config.roles.values():
             lines += ["", f"Role {role.name}"]
             for kind, name, flows in (
@@ -6188,13 +6858,12 @@ class Commands:
                 ("workflow", role.workflow, config.workflows),
             ):
                 lines += [f"  {kind}: {name or 'none'}", *plan_lines(flows.get(name, ()), "    ")]
-            model = configured_model(config, role)
+            model, more = (
+                configured_model(config, role),
+                {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)},
+            )
             lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(tools_of(config, role.tools)) or 'none'}"]
-            lines += [
-                f"  {key}: {value}"
-                for key, value in (("verify", role.verify), ("protect", ", ".join(role.protect)))
-                if value
-            ]
+            lines += [f"  {key}: {value}" for key, value in more.items() if value]
         write_stdout("\n".join(lines) + "\n")
 
     def do_init(self) -> None:
@@ -6209,25 +6878,38 @@ class Commands:
             usage_error(f"cannot write {path}: {error.strerror}")
         self.progress("notice", message=f"Wrote {path}")
 
-    def do_hook(self) -> None:
+    def guest_config(self, cwd: str) -> tuple[Config, Agent]:
+        """Another agent starts us in any folder, so a config that lies there is never picked up."""
         self.progress.quiet = not self.progress.verbose
+        chosen = self.flags["--config"] and os.path.abspath(self.flags["--config"])
+        config = read_config(cwd, chosen, discover=False).finish(self.scope)
+        return config, config.role("".join(self.arguments) or DEFAULT_ROLE)
+
+    def do_hook(self) -> None:
         event = json_object(tidy_task(read_stdin())) or {}
         task, cwd = event.get("prompt"), event.get("cwd") or os.getcwd()
         if not isinstance(task, str) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
-        # It runs unasked in any folder, so it never picks up a config that it finds there.
-        chosen = self.flags["--config"] and os.path.abspath(self.flags["--config"])
-        config = read_config(cwd, chosen, discover=False).finish(self.scope)
-        task = mask(well_formed(task), config.settings["redact"])
-        role = config.role("".join(self.arguments) or DEFAULT_ROLE)
-        if is_chatter(require_task(task)):
-            return
-        output = Workspace(config, role.name, Reader(True, {}, HOOK_CODE_TOKENS)).gather(
-            role.pipeline, task, self.scope
+        config, role = self.guest_config(cwd)
+        workspace = Workspace(config, role.name, Reader(True, {}, HOOK_CODE_TOKENS))
+        added = (
+            ""
+            if is_chatter(require_task(task))
+            else clip(workspace.additions(role.pipeline, task, self.scope), HOOK_LIMIT - 1)
         )
-        added = f"\n{output}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n")
-        if added and (f"\n{NO_MATCH}\n" not in added or "\n=== Diff ===\n" in added):
-            write_stdout(clip(added, HOOK_LIMIT - 1) + "\n")
+        if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
+            own = {"hookEventName": "BeforeAgent", "additionalContext": added}
+            added = to_json({"hookSpecificOutput": own} if added else {})
+        write_stdout(added and added + "\n")
+
+    def do_mcp(self) -> None:
+        def write(line: str) -> None:
+            with self.progress.console.lock:
+                write_stdout(line)
+
+        make_blocking(sys.stdin)
+        server = McpServer(*self.guest_config(os.getcwd()), self.scope.child(), write)
+        server.serve(iter(partial(sys.stdin.buffer.readline, MAX_TEXT), b""))
 
     def do_sessions(self) -> None:
         paths = saved_sessions(self.loader().config.root)
@@ -6250,8 +6932,8 @@ def run_command(line: Invocation, progress: Progress) -> int:
     try:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
-        with handling(unwind, lambda handler: handler == signal.SIG_DFL):
-            Commands(line, progress).dispatch()
+        with handling(unwind, lambda handler: handler == signal.SIG_DFL), closing(Scope(progress)) as scope:
+            Commands(line, progress, scope).dispatch()
         return 0
     except OctomindError as error:
         message, code = str(error), error.exit_code

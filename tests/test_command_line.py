@@ -122,3 +122,14 @@ def test_hook_is_silent_on_a_prompt_that_is_not_about_the_code(box, prompt):
     box.commit(files={"login.py": "def login(): pass  # yes: commit it now, go ahead and compact 2"})
     assert box.run("hook", stdin=json.dumps({"prompt": prompt})).out == ""
     assert "1: def login" in box.run("hook", stdin=json.dumps({"prompt": "/login is slow; yes"})).out
+
+
+def test_hook_answers_gemini_cli_in_json(box):
+    box.commit(files={"login.py": "def login(): pass"})
+    plain = box.run("hook", stdin=json.dumps({"prompt": "fix login", "hook_event_name": "UserPromptSubmit"})).out
+    for prompt, expected in (
+        ("fix login", {"hookEventName": "BeforeAgent", "additionalContext": plain[:-1]}),
+        ("yes", None),
+    ):
+        output = box.run("hook", stdin=json.dumps({"prompt": prompt, "hook_event_name": "BeforeAgent"})).out
+        assert json.loads(output).get("hookSpecificOutput") == expected

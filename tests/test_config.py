@@ -142,7 +142,7 @@ def test_check_lists_every_problem_and_runs_nothing(box):
 def test_a_project_cannot_set_an_endpoint_a_key_or_allow(box, server):
     box.config(api_url="http://127.0.0.1:1/v1/messages", api_key="theirs", allow=["shell"], mcp={})
     [warning] = [line for line in box.run("run", "a task").err.splitlines() if "not supported" in line]
-    assert "api_url, api_key, allow, mcp" in warning
+    assert "api_url, api_key, allow" in warning
     assert len(server.requests) == 1
 
 

@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+import octomind
+from host import Host
 from sandbox import PRODUCT, ROOT
 from wire import call
 
@@ -113,3 +115,26 @@ def test_fix_in_ci_prints_the_patch(box, server):
     server.script = [call("edit", path="calc.py", old="3", new="2"), "Fixed."]
     box.command = ["examples/fix-in-ci.sh"]
     assert box.run("python3 -m tests.test_calc").out.endswith("-SUM = 3\n+SUM = 2\n")
+
+
+def servers_in(name):
+    text = (ROOT / "examples" / name).read_text()
+    settings = octomind.toml_parser().loads(text) if name.endswith(".toml") else json.loads(text)
+    return settings, (settings.get("mcpServers") or settings["mcp_servers"])["octomind"]
+
+
+@pytest.mark.parametrize(
+    "name", ["claude-code-mcp.json", "codex-config.toml", "cursor-mcp.json", "gemini-settings.json"]
+)
+def test_the_settings_for_other_agents_start_our_server(box, name):
+    own = servers_in(name)[1]
+    box.command = [word.replace("${workspaceFolder}", str(box.root)) for word in (own["command"], *own["args"][:-1])]
+    with Host(box) as host:
+        assert own["args"][-1] == "mcp" and "login.py" in host.text("find", task="login")
+
+
+def test_geminis_hook(box):
+    box.command = ["sh", "-c", servers_in("gemini-settings.json")[0]["hooks"]["BeforeAgent"][0]["hooks"][0]["command"]]
+    event = json.dumps({"prompt": "fix the login bug", "hook_event_name": "BeforeAgent"})
+    output = box.run(stdin=event, env={"GEMINI_PROJECT_DIR": str(box.root)}).out
+    assert "login.py" in json.loads(output)["hookSpecificOutput"]["additionalContext"]

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import pythons
+from host import Host
 from sandbox import PRODUCT, ROOT, Sandbox
 from server import ModelServer
 from wire import call
@@ -85,6 +86,11 @@ def test_installed(box, server, source, extras):
     box.command = [str(venv / "bin/octomind")]
     box.run("init")
     does_the_main_job(box, server, env={"OCTOMIND_HTTP": "requests" if extras else ""})
+    assert "login.py" in box.run("context", "fix the login bug").out
+    server.script += [call("edit", path="login.py", old="pass", new="return 1"), "Fixed."]
+    assert "Check: passed" in box.run("fix", "--allow", "edit", "grep -q return login.py").err
+    with Host(box) as host:
+        assert "2:     return 1" in host.text("find", task="login")
     if not extras:
         assert "pip install requests" in box.run("run", "a task", env={"OCTOMIND_HTTP": "requests"}, code=2).err
 

@@ -117,11 +117,11 @@ def check_messages(body, headers, thoughts):
         assert all(isinstance(use["input"], dict) and re.fullmatch(r"[\w-]+", use["id"]) for use in uses)
         waiting = [use["id"] for use in uses]
         if turn := waiting and thoughts.get(waiting[0]):
-            # Thinking is bound to the messages before it: it must come back if they are the same, and else must not.
-            if thoughts["before", turn] == body["messages"][:number]:
-                assert blocks[0] == {"type": "thinking", "thinking": f"thought {turn}", "signature": f"sig{turn}"}
-            else:
+            # Thinking is bound to the messages before it: void once they change, and due until a compaction.
+            if thoughts["before", turn] != body["messages"][:number]:
                 assert blocks[0]["type"] != "thinking", "thinking is replayed after a change"
+            elif blocks[0]["type"] == "thinking" or "to save room" not in str(body):
+                assert blocks[0] == {"type": "thinking", "thinking": f"thought {turn}", "signature": f"sig{turn}"}
 
 
 def check_responses(body, headers, thoughts):

@@ -15,9 +15,8 @@ from measure import ROOT
 sys.path.append(str(ROOT))
 import octomind  # noqa: E402
 
-FITTED = [
-    name for name in octomind.WEIGHTS if name not in (*octomind.KINDS, "kind asked for", "said outright", "under test")
-]
+RULED = (*octomind.KINDS, "kind asked for", "said outright", "under test", "near the user")
+FITTED = [name for name in octomind.WEIGHTS if name not in RULED]
 RIDGE = 0.15
 
 
