@@ -56,7 +56,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, groupby, islice
+from itertools import accumulate, chain, groupby, islice
 from typing import Any, NamedTuple, NoReturn, Optional
 
 # ======================================================================================================================
@@ -1541,10 +1541,8 @@ class Project:
         return re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch), states
 
     def uncommitted(self) -> dict[str, str]:
-        files, states = (
-            self.files,
-            {path: own for path, own in self.tracked_status[1].items() if not is_secret_file(path)},
-        )
+        files = self.files
+        states = {path: own for path, own in self.tracked_status[1].items() if not is_secret_file(path)}
         return states | {path: "??" for path in sorted(self.untracked) if path in files}
 
     @cached_property
@@ -1664,10 +1662,8 @@ def skeleton(path: str, text: str) -> str:
 @cache
 def ending_at(indent: int) -> re.Pattern[str]:
     """The line that closes a definition with this indent or, at the match's end, the first that is no part of it."""
-    closer, outsider = (
-        rf" {{{indent}}}(?:\}}|end\b)[^{{(\n]*(?=\n)",
-        rf"(?! {{{indent}}}(?: |{GOES_ON})) *(?!{NO_INDENT})\S",
-    )
+    closer = rf" {{{indent}}}(?:\}}|end\b)[^{{(\n]*(?=\n)"
+    outsider = rf"(?! {{{indent}}}(?: |{GOES_ON})) *(?!{NO_INDENT})\S"
     return re.compile(rf"\n(?:{closer}|(?={outsider}))")
 
 
@@ -2155,16 +2151,14 @@ def rank(project: Project, query: Query, original: Query | None = None) -> Ranki
     """Score all files cheaply, then read a shortlist closely. `original` is the task before it was reworded."""
     if query.is_failure and not original:
         return rank(project, Query(failure_task(project, query.text)), query)
-    own, files = (
-        {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)},
-        dict(project.files),
-    )
+    own = {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)}
+    files = dict(project.files)
     for path in own.intersection(files):
         if os.path.basename(path) not in query.text:
             del files[path]
     history, kinds = meanwhile(lambda: project.history), kinds_of(project, files)
     signals = dict(path_signals(project, query, files))
-    counts, sizes, *_ = scan(project, query, kinds, signals)
+    counts, sizes = scan(project, query, kinds, signals)
     rare = rarity(counts.values())
     if not original and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
         return rank(project, Query(text), query)
@@ -2217,80 +2211,74 @@ def nearby_signal(here: str, query: Query, counts: Mapping[str, Any], signals: M
     return {path: min(1, 2 * value) for path, value in signals["task in text"].items() if path in inside}
 
 
-class Scanned(NamedTuple):
-    counts: dict[str, Mapping[str, int]]  # of the task's terms, in each file that was read
-    sizes: dict[str, int]
-    generated: list[str]
-    in_utf16: list[str]
+def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> tuple[Any, Any]:
+    """The task's terms in each file that is worth reading, and its size. Marks those that prove to be generated."""
+    found = dict[str, Any]()
+
+    def count(paths: Sequence[str], needed: Collection[str], is_large: bool) -> None:
+        for files, in_utf16 in in_workers(partial(count_terms, project, query, needed), paths, is_large, project.scope):
+            found.update(files)
+            project.in_utf16.update(in_utf16)
+
+    chosen, rest = worth_reading(project, query, kinds, signals)
+    count(sorted(chosen), query.task, sum(chosen.values()) > MIB)
+    held = set[str]().union(*(terms for terms, _, _ in found.values()))
+    if missing := [term for term in query.title if term not in held][:3]:
+        count(rest, missing, len(rest) > 500)
+    kinds.update({path: "generated" for path, (_, _, generated) in found.items() if generated})
+    paths = sorted(found)  # however many workers there were
+    return {path: found[path][0] for path in paths}, {path: found[path][1] for path in paths}
 
 
-def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> Scanned:
-    """Count the task's terms in all source, and in other files as far as that can pay."""
+def worth_reading(
+    project: Project, query: Query, kinds: Mapping[str, str], signals: Mapping[str, Worth]
+) -> tuple[dict[str, int], list[str]]:
+    """All source, and other files as far as that can pay, with their sizes; then the most promising of the rest."""
     by_path, named, here = signals["task in path"], signals["file named"], project.config.here
-    readable = [path for path in kinds if not path.lower().endswith(BINARY_ENDINGS)]
-    chosen = {path: project.size(path) for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
-    room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET / (2 if query.asks else 8))
 
     def promise(path: str) -> float:
         return -by_path.get(path, 0) - (kinds[path] in query.asks) - bool(here and path.startswith(here))
 
+    readable = [path for path in kinds if not path.lower().endswith(BINARY_ENDINGS)]
+    chosen = {path: project.size(path) for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
+    room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET / (2 if query.asks else 8))
     others = sorted((path for path in readable if path not in chosen), key=promise)[:MOST_OTHERS]
     sizes = {path: project.size(path) for path in others[: int(room // OPENING_COST)]}
     for path in sorted(sizes, key=lambda path: (promise(path), sizes[path])):
-        if sizes[path] <= MAX_RANKED_FILE or path.endswith(".ipynb"):
-            chosen |= {path: sizes[path]} if (room := room - min(sizes[path], MIB // 4) - OPENING_COST) > 0 else {}
-    found = Scanned({}, {}, [], [])
-
-    def count(paths: list[str], terms: Collection[str], is_large: bool) -> None:
-        work = partial(count_terms, project, query, terms)
-        for part in in_workers(work, paths, is_large, project.scope):
-            found.counts.update(part[0])
-            found.sizes.update(part[1])
-            kinds.update(dict.fromkeys(part[2], "generated"))
-            project.in_utf16.update(part[3])
-
-    count(sorted(chosen), query.task, sum(chosen.values()) > MIB)
-    held = set[str]().union(*found.counts.values())
-    if missing := [term for term in query.title if term not in held][:3]:
-        count(rest := [path for path in others if path not in chosen], missing, len(rest) > 500)
-    return found._replace(counts=dict(sorted(found.counts.items())))  # however many workers there were
+        if (room := room - min(sizes[path], MIB // 4) - OPENING_COST) > 0:
+            chosen[path] = sizes[path]
+    return chosen, [path for path in others if path not in chosen]
 
 
-def count_terms(project: Project, query: Query, needed: Collection[str], paths: Sequence[str]) -> tuple[Any, ...]:
+def count_terms(project: Project, query: Query, needed: Collection[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
     """A search for all the task's terms counts every file. One for a few counts only the files that hold one."""
-    found, needles, is_full = Scanned({}, {}, [], []), list(map(encode, needed)), needed is query.task
+    found, needles, is_full = {}, list(map(encode, needed)), needed is query.task
     any_alphabet = is_full or not "".join(needed).isascii()
     for path in paths:
         with suppress(Unreadable):
             data = project.source(path)
-            lines = lines_holding(needles, data, any_alphabet)
-            if data and (is_full or (lines and set(needed).intersection(query.terms(lines)))):
-                found.counts[path], found.sizes[path] = (
-                    dict(Counter(query.terms(lines if is_full else data))),
-                    len(data),
-                )
-                found.generated.extend([path] * looks_generated(data))
-    return (*found[:3], list(project.in_utf16))
+            terms = query.terms(lines_holding(needles, data, any_alphabet))
+            if data and (is_full or set(needed).intersection(terms)):
+                found[path] = dict(Counter(terms if is_full else query.terms(data))), len(data), looks_generated(data)
+    return found, project.in_utf16
 
 
 def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> bytes:
-    """All the lines that may hold a term, which spares the rest the splitting. Only in ASCII is that look sure."""
+    """The lines that may hold a term, which spares the rest the splitting. Only in ASCII is that look sure."""
     if len(needles) > 16:
         return data
-    plain, ends = folded(data), set[int]()
+    plain, ends = folded(data) + b"\n", set[int]()
     for needle in needles:
-        at = plain.find(needle)
-        while at >= 0 and len(ends) * 200 <= len(data):
+        end = 0
+        while (at := plain.find(needle, end)) >= 0:
             ends.add(end := plain.find(b"\n", at))
-            at = plain.find(needle, end) if end >= 0 else -1
-    if len(ends) * 200 > len(data) or -1 in ends:
-        return data
+            if len(ends) * 200 > len(data):  # so many lines that picking them saves nothing
+                return data
     foreign = any_alphabet and not data.isascii()
-    lines, line, numbers = data.split(b"\n") if ends or foreign else [], 0, set[int]()
-    for start, end in pairs([0, *sorted(ends)]):
-        numbers.add(line := line + plain.count(b"\n", start, end))
-    numbers.update(number for number, own in enumerate(lines if foreign else ()) if not own.isascii())
-    return b"\n".join(map(lines.__getitem__, numbers))
+    lines = data.split(b"\n") if ends or foreign else []
+    numbers = set(accumulate(plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)])))
+    numbers.update(number for number, line in enumerate(lines if foreign else ()) if not line.isascii())
+    return b"\n".join(lines[number] for number in sorted(numbers))
 
 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
@@ -2799,10 +2787,8 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
     project, ranking, brief = given.project, given.ranking(), flags["--brief"]
     query = ranking.query
     listed = list(map(show_path, islice(ranking.scores, 10))) if given.listed is None else given.listed
-    chances, passages = (
-        file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, brief),
-        asked_for(project, given.query),
-    )
+    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, brief)
+    passages = asked_for(project, given.query)
     named = dict.fromkeys(passage.path for passage in passages)
     paths = list({**named, **{path: None for path in chances if not (brief and is_seldom_fixed(path, query))}})
     budget = flags["--tokens"] * 4 - len("=== Code ===") - 4
@@ -4354,13 +4340,8 @@ class Toolbox:
     """Runs the model's calls. `ask` puts a question to the user, where there is one."""
 
     def __init__(self, checker: Checker, tools: dict[str, Tool], allowed: Iterable[str], ask: Any) -> None:
-        self.checker, self.workspace, self.tools, self.allowed, self.ask = (
-            checker,
-            checker.workspace,
-            tools,
-            set(allowed),
-            ask,
-        )
+        self.checker, self.workspace = checker, checker.workspace
+        self.tools, self.allowed, self.ask = tools, set(allowed), ask
         self.edits: dict[bytes, tuple[bytes | None, bytes]] = {}  # before the turn, and now
         self.edits_are_current = False
         self.actions = 0  # calls that may have changed something
@@ -4836,10 +4817,8 @@ class McpServer:
             running[0].close()
         if "id" not in message or "result" in message or "error" in message:
             return
-        versions, version = (
-            [STATELESS_VERSION, *HANDSHAKE_VERSIONS],
-            (params.get("_meta") or {}).get(META + "protocolVersion"),
-        )
+        versions = [STATELESS_VERSION, *HANDSHAKE_VERSIONS]
+        version = (params.get("_meta") or {}).get(META + "protocolVersion")
         if version not in (None, *versions):
             raise RpcError(-32022, "unsupported protocol version", data={"supported": versions, "requested": version})
         done = {"resultType": "complete"} if version or method == "server/discover" else {}
@@ -4849,10 +4828,8 @@ class McpServer:
             self.write(rpc_line(id=message["id"], result=self.answer(method, params, done)))
 
     def answer(self, method: object, params: Mapping[str, Any], done: dict[str, Any]) -> dict[str, Any]:
-        able, lasting = (
-            {"capabilities": {"tools": dict[str, Any]()}},
-            done and {**done, "ttlMs": 0, "cacheScope": "private"},
-        )
+        able = {"capabilities": {"tools": dict[str, Any]()}}
+        lasting = done and {**done, "ttlMs": 0, "cacheScope": "private"}
         if method == "initialize":
             version = own if (own := params.get("protocolVersion")) in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
             return {"protocolVersion": version, "serverInfo": OUR_INFO, **able}
@@ -5620,10 +5597,8 @@ class History:
         lost = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
         for at, message in enumerate(self.messages):
             if message.role != "tool":
-                found, results = (
-                    [own for own in self.messages[at + 1 : at + 1 + len(message.calls)] if own.role == "tool"],
-                    [],
-                )
+                found = [own for own in self.messages[at + 1 : at + 1 + len(message.calls)] if own.role == "tool"]
+                results = []
                 for call in message.calls:
                     ids = [result.call_id for result in found]
                     results.append(found.pop(ids.index(call.id)) if call.id in ids else lost._replace(call_id=call.id))
@@ -6858,10 +6833,8 @@ class Commands:
                 ("workflow", role.workflow, config.workflows),
             ):
                 lines += [f"  {kind}: {name or 'none'}", *plan_lines(flows.get(name, ()), "    ")]
-            model, more = (
-                configured_model(config, role),
-                {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)},
-            )
+            model = configured_model(config, role)
+            more = {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
             lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(tools_of(config, role.tools)) or 'none'}"]
             lines += [f"  {key}: {value}" for key, value in more.items() if value]
         write_stdout("\n".join(lines) + "\n")

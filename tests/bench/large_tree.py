@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import tasks
-from measure import OCTOMIND, Job, clean_env, race
+from measure import ROOT, Job, bare_python, clean_env, race
 
 TASKS = {
     "short task": "session cookie expires too early",
@@ -39,14 +39,16 @@ def ten_copies(repository, folder):
 
 def main(repository):
     with tempfile.TemporaryDirectory() as scratch:
-        env, large = clean_env(scratch), ten_copies(repository, Path(scratch, "large"))
-        for name, task in TASKS.items():
-            one, ten = (Job([*OCTOMIND, "context", "--no-config", task], tree, env) for tree in (repository, large))
-            grep, once, tenfold = race([Job(["git", "grep", "-li", "session"], repository, env), one, ten], 7)
-            print(
-                f"{name:13} {once:.2f}s = {once / grep:.1f}x git grep ({grep:.3f}s), {one.megabytes():.0f} MB; "
-                f"ten copies {tenfold / once:.1f}x that, {ten.megabytes():.0f} MB"
-            )
+        env, python = clean_env(scratch), bare_python(scratch)
+        for label, tree in ("once", repository), ("ten copies", ten_copies(repository, Path(scratch, "large"))):
+            for name, task in TASKS.items():
+                starts = [ROOT / "octomind.py"], ["-m", "octomind"]
+                jobs = [Job([python, *start, "context", "--no-config", task], tree, env) for start in starts]
+                grep, script, module = race([Job(["git", "grep", "-li", "session"], tree, env), *jobs], 5)
+                print(
+                    f"{label:11}{name:13} {script:.2f}s = {script / grep:.1f}x git grep ({grep:.3f}s), "
+                    f"as a module {module / grep:.1f}x, {jobs[0].megabytes():.0f} MB"
+                )
 
 
 if __name__ == "__main__":

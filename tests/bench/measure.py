@@ -1,9 +1,11 @@
 """Time and memory of whole processes, for the benchmarks."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
+import venv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,13 @@ print("\\n", usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 def clean_env(home, **extra):
     return {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **extra}
+
+
+def bare_python(folder):
+    """An interpreter with no packages, whose start no .pth file slows, and a copy of the product beside it."""
+    venv.create(Path(folder, "empty"), symlinks=True)
+    shutil.copy(ROOT / "octomind.py", next(Path(folder).glob("empty/lib/*/site-packages")))
+    return Path(folder, "empty/bin/python")
 
 
 class Job(NamedTuple):

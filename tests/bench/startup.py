@@ -6,10 +6,9 @@ usage: startup.py [PATH_OF_LLM]    (`pip install llm` in a venv of its own)
 import json
 import sys
 import tempfile
-import venv
 from pathlib import Path
 
-from measure import ROOT, Job, clean_env, race
+from measure import ROOT, Job, bare_python, clean_env, race
 
 sys.path.append(str(ROOT / "tests"))
 from server import ModelServer, frame  # noqa: E402
@@ -20,8 +19,7 @@ BASH_LOOP = 'text=task; for ((i = 0; i < $0; i++)); do text=$(cat <<<"$text"); d
 
 class Bench:
     def __init__(self, folder, server):
-        venv.create(folder / "empty", symlinks=True)
-        self.folder, self.server, self.python = folder, server, folder / "empty/bin/python"
+        self.folder, self.server, self.python = folder, server, bare_python(folder)
         self.env = clean_env(folder, LLM_USER_PATH=str(folder), **server.env())
 
     def job(self, *command, stdin=b""):
@@ -37,9 +35,12 @@ class Bench:
         model = {"model_id": "mock", "model_name": "m", "api_base": self.server.url + "/v1"}
         (self.folder / "extra-openai-models.yaml").write_text(json.dumps([model]))
         jobs = [self.job(self.python, "-c", "pass"), self.octomind("context", 2), self.octomind("run", 2)]
-        bare, context, run, *rival = race(jobs + ([self.job(llm, "-m", "mock", "a task")] if llm else []), 25)
+        jobs.append(self.job(self.python, "-m", "octomind", *jobs[1].command[2:], stdin=b"a task"))
+        bare, context, run, cached, *rival = race(jobs + ([self.job(llm, "-m", "mock", "a task")] if llm else []), 25)
         print(f"bare interpreter: {bare * 1000:.1f} ms")
-        print(f"context, two steps: {context / bare:.1f}x, {jobs[1].megabytes():.0f} MB")
+        print(
+            f"context, two steps: {context / bare:.1f}x, {jobs[1].megabytes():.0f} MB; as a module {cached / bare:.1f}x"
+        )
         print(
             f"run, two steps and a call: {run / bare:.1f}x",
             *(f"({seconds / run:.1f}x faster than llm)" for seconds in rival),
