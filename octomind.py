@@ -222,10 +222,14 @@ class Needs(dict[str, Any]):
 def check_shape(value: Any, shape: Any) -> None:
     """Raise ValueError unless JSON fits a shape: a type, [a shape], or the shapes of an object's fields.
 
-    A field may be missing or null. A number is a count or a price, so it is neither negative nor huge.
+    A field may be missing or null. No number is huge, and a whole one, being an index, is not negative.
     """
     kind = dict if isinstance(shape, dict) else list if isinstance(shape, list) else shape
-    if not (type(value) in (int, kind) and 0 <= value < 1e15 if kind in (int, float) else isinstance(value, kind)):
+    if not (
+        type(value) in (int, kind) and (0 if kind is int else -1e15) <= value < 1e15
+        if kind in (int, float)
+        else isinstance(value, kind)
+    ):
         raise ValueError(value)
     for item in value if isinstance(shape, list) else ():
         check_shape(item, shape[0])
@@ -306,12 +310,16 @@ TOKENS = (
     ("eyJ", r"[\w-]{15,}(?:\.eyJ[\w-]+\.[\w-]{16,})?"),
 )
 ASSIGNED = (
-    r"(?:[_-]?(?i:key|data|base))?[\"']?[ \t]{0,9}(?::=|=>|[:=])[ \t]{0,9}[\"']?(?!urn:)"
-    r"((?<=[\"'])[^\s\"'\\]{10,200}(?=[\"'])|[^\s\"'\\(),;.\[<]{10,200}(?![^\s,;\\])|[A-Za-z0-9+/]{200,}=*)"
+    r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?\\?[\"']?\]?(?:: ?(?i:str(?:ing)?))?"
+    r"[ \t]{0,40}(?::=|=>|[:=>])[ \t]{0,40}"
+    r"\\?[\"']?(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])((?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])|[A-Za-z0-9+/]{200,}=*"
+    # Without quotes it may be code: a call, an attribute, an item in a list.
+    r"|(?<![\"'])(?![A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::|[(\[<]\S*[)\]>,(]:?(?!\S)))"
+    r"[^\s\"'\\]{9,200}?[^\s\"'\\,;(=]=*(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=))"
 )
 URL_PASSWORD = (
-    r"(?P<user>[^\s/:?#\"'\[]{0,100}):(?!(?:\d+|port)[/?#]|//)"
-    r"([^\s\"'@]{1,128}(?:@[^\s\"'@/]{1,64})?)@(?!sha256:)(?=[\w\[])"
+    r"(?P<user>[^\s/:?#\"'\[]{0,100}):(?!(?:\d+|\$?(?i:port))[/?#]|//)"
+    r"([^\s\"'@]{1,128}(?:@[^\s\"'@/]{1,64})?)@(?!sha256:)(?=[\w\[${])"
 )
 # Each row: what stands before a secret that has no prefix of its own; a pattern whose group is the secret; and
 # whether that must look random, or only unlike a placeholder.
@@ -324,7 +332,7 @@ MARKED_SECRETS = (
     (":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
     ("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
     ("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
-    ("ccess_key|ccessKey|rivate_key|rivateKey|client-key", ASSIGNED, True),
+    ("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
 )
 # What examples and servers without a key put in a secret's place: your-key-here, lm-studio, not-needed.
 STAND_IN_WORDS = (
@@ -333,18 +341,26 @@ STAND_IN_WORDS = (
     "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b"
 )
 TEMPLATE = (
-    r"^[*<\[{]|^%[s(\w]\w*[)%]?s?$|^\$(?:[A-Z_]+|[a-z_]+)$|[$#]\{|\$\("
-    r"|(?i:x{6}|example|\byour[_ -])|0{12}|\.\.\.|\u2026|REDACTED"
+    r"^\*+$|^[<\[{].*[>\]}]$|^%[s(\w]\w*[)%]?s?$|^\$(?:[A-Z_]+\d?|[a-z_]+(?:[A-Z][a-z]+)*)$"
+    r"|[$#]\{\w|\{\{|\$\([a-z]|%[YH]\W%"
+    r"|(?i:x{6}|xxxx.xxxx|example|\byour[_ -]|^abcdefghijklmnop[a-z]*$)|0{12}|\.\.\.|\u2026|REDACTED"
+)
+LOCALES = "ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|it|ja|ko|nb|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh"
+BACKUP = r"(?:\.(?:bak|backup|old|orig|save)|~)?$"
+SETTING = r"""(\w{1,80})"?(?: *[=:] *|(?<=password) )("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|[^\s{\[]\S*)"""
+SECRET_NAME = (
+    r"(?i)(?:secret|token|passw(?:or)?d|(?<![a-z])(?:pass|pwd|auth|salt)|(?:api|secret|access)_?key(?:_base)?)$"
 )
 SECRET_FILE = (
-    r"(?i)(?:^|/)(?:\.env(?:rc)?(?![a-z]|[^/]*(?:example|sample|template|dist)[^/]*$)|\.(?:ssh|aws|kube|gnupg)/|(?:"
-    r"id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?"
+    r"(?i)(?:^|/)(?:\.env(?!ironments?\.(?:[cm]?[jt]s|d\.)|[^/]*(?:example|sample|template|dist)[^/]*$)"
+    r"|\.(?:ssh|gnupg)/|(?:id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?"
     r"|env\.(?:prod(?:uction)?|stag(?:e|ing)|dev(?:elopment)?|local|test|secrets?)"
     r"|\.(?:netrc|pgpass|pypirc|git-credentials|flaskenv|dev\.vars(?:\.(?!example)\w+)?|docker/config\.json|dockercfg"
-    r"|htpasswd|s3cfg|boto|vault-token|my\.cnf)|(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*"
-    r"|(?:ca|db|ec|id|my|[^/]{3,}(?<![_-]\w\w))\.key)(?:\.(?:bak|backup|old|orig|save)|~)?$)"
-    r"|(?<!example)(?<!sample)\.(?:env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?|pem|p12|pfx|p8|jks|keystore|ppk|tfstate)"
-    r"(?:\.(?:bak|backup|old|orig|save)|~)?$"
+    r"|aws/(?:credentials|(?:sso|cli)/.*)|kube/(?:config[^/]*|cache/.*)|htpasswd|s3cfg|boto|vault-token|my\.cnf)"
+    r"|(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*"
+    rf"|(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)[^/]*(?<!example)(?<!sample)\.key){BACKUP})"
+    rf"|(?<!example)(?<!sample)\.(?:env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?"
+    rf"|pem|p12|pfx|p8|jks|keystore|ppk|tfstate){BACKUP}"
 )
 
 
@@ -376,8 +392,11 @@ def is_wordy(value: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    changes = len(re.findall(r"[a-z]+|[A-Z]+|[0-9]+", value[:200]))
-    return changes >= max(4, len(value[:200]) / 6) and not is_wordy(value) and not is_stand_in(value)
+    runs = re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value := value[:200])
+    is_name = re.fullmatch(
+        r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}|[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+", value
+    ) or is_wordy(re.sub(r"\d+", "", value, count=1))
+    return len(runs) >= max(4, len(value) / 6) and not is_name and not is_stand_in(value)
 
 
 def mask(text: str, credentials: bool = True, known: Iterable[str] = ()) -> str:
@@ -430,17 +449,15 @@ def secrets_under(folders: Sequence[str], most: int) -> Iterator[str]:
 
 
 def secret_values(text: str) -> Iterator[str]:
-    for name, *forms in re.findall(
-        r"(\w{1,80})\"?(?: *[=:] *|(?<=password) )(?:\"([^\"\n]*)\"|'([^'\n]*)'|(\S+))", text
-    ):
-        value = "".join(forms)
-        if (
-            len(value) >= 8
-            and not is_stand_in(value)
-            and not re.match(r"[.~]?/[\w.]+/|\w+://|[\d.]+$|[a-z]{1,11}$", value)
-        ):
-            named = re.search("(?i)secret|token|key$|pass|pwd|auth$|salt|credential", name)
-            yield from [value] if named or (len(value) >= 20 and looks_random(value)) else []
+    for setting in re.finditer(SETTING, text):
+        value = setting[2].strip("\"'")
+        if not re.search(SECRET_NAME, setting[1]) or re.match(r"\w+://|[.~]?/\w+/", value):
+            pieces = [value] if re.fullmatch(r"[\w+/=-]+", value) else re.findall(r"[\w+=-]+", value)
+            yield from (piece for piece in pieces if len(piece) >= 16 and looks_random(piece))
+        elif len(value) >= 6 and not is_stand_in(value.lstrip("*[")):
+            # A plain word or number may mean something else elsewhere, so it is hidden only with its name.
+            is_plain = re.fullmatch(r"[A-Za-z_]{1,15}|\d{1,9}|.{1,7}", value)
+            yield from [setting[0]] if is_plain else (line for line in value.split("\n") if len(line) >= 6)
 
 
 # ======================================================================================================================
@@ -548,6 +565,8 @@ class Step(NamedTuple):
     on_exhausted: str = "warn"
 
     def only_adds(self) -> bool:
+        if self.type == "parallel" and not self.leaf:
+            return self.append or any(lane.only_adds() for lane in self.substeps)
         return self.append or (self.type == "once" and self.leaf is not None and self.leaf.flags is not None)
 
 
@@ -960,6 +979,12 @@ def with_section(text: str, heading: str, body: str) -> str:
     return text + "\n" * (2 - text.endswith("\n")) + f"=== {heading} ===\n{body}\n"
 
 
+def added_to(given: str, output: str) -> str:
+    """An output without the input that it passes on, as whole lines. Text that merely begins alike is all new."""
+    given = given.rstrip("\n")
+    return (output[len(given) :] if f"{output}\n".startswith(given + "\n") else output).strip("\n")
+
+
 def holds_lines(text: str, part: str) -> bool:
     lines = part.strip("\r\n")
     return f"\n{lines}\n" in f"\n{text}\n" or f"\n{lines}\r\n" in f"\n{text}"
@@ -1035,7 +1060,7 @@ class Interpreter:
             place.scope.warn(f'optional step "{step.name}" failed, so its input goes on: {error}')
             return text
         if step.append and not step._replace(append=False).only_adds():
-            return within_limit(with_section(text, step.name, output.rstrip("\n")), "the step's output")
+            return within_limit(with_section(text, step.name, added_to(text, output)), "the step's output")
         return output
 
     @contextmanager
@@ -1112,13 +1137,9 @@ class Interpreter:
                 self.lane([inner], text, fork.at(n, f"Lane {n}/{count}", True))
                 for n, inner in enumerate(step.substeps, 1)
             ]
-            results, given = run_lanes(lanes, count, place.scope), text.rstrip("\n")
+            results = run_lanes(lanes, count, place.scope)
             if any(inner.only_adds() for inner in step.substeps):  # the input once, then what each lane adds
-                own = (
-                    result.removeprefix(given) if inner.only_adds() else result
-                    for inner, result in zip(step.substeps, results)
-                )
-                results = [given, *filter(None, (result.lstrip("\n") for result in own))]
+                results = [text.rstrip("\n"), *filter(None, (added_to(text, result) for result in results))]
             output = joined(results)
             if step.leaf:
                 last = place.at(1, "Aggregator")._replace(name=step.leaf.name)
@@ -1274,7 +1295,7 @@ def source_of(path: str, data: bytes) -> bytes:
         cells = [f"# %% [{cell['cell_type']}]\n{''.join(cell['source']).rstrip()}\n" for cell in notebook["cells"]]
     except (KeyError, TypeError):
         raise Unreadable("not a valid notebook; has it a merge conflict?") from None
-    return encode(well_formed("\n".join(cells)))
+    return encode(well_formed(re.sub(r"(?<=;base64,)[\w+/=]{100,}", "...", "\n".join(cells))))
 
 
 class Project:
@@ -1286,7 +1307,7 @@ class Project:
         self.root = os.fsencode(config.root)
         self.to_top, self.itself = folders_to_top(config.root), self.relative(os.fsencode(__file__))
         self.untracked: set[str] = set()  # filled with `listing`, which spares git a second walk
-        self.nested: set[str] = set()  # likewise: the files of submodules and other repositories
+        self.unindexed: set[str] = set()  # likewise: those for which git's index cannot vouch, and links
         self.real_folders = {"": True}
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
@@ -1352,7 +1373,7 @@ class Project:
         grep = meanwhile(partial(self.git, "grep", *options, "-e", text, "--", f":(literal){place}"))
         paths = self.under(place)
         with suppress(Unreadable, ValueError):
-            found = {*grep().split("\0"), *self.untracked, *self.nested, place}
+            found = {*grep().split("\0"), *self.unindexed, place}
             return [path for path in paths if path in found or path.endswith(".ipynb")]
         return paths
 
@@ -1363,7 +1384,7 @@ class Project:
             if self.to_top or folder:
                 self.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
             plain, doubtful = [], list(self.walk(folder))
-        self.nested.update([*plain, *doubtful] if folder else ())
+        self.unindexed.update(doubtful)
         yield from plain
         for path in doubtful:
             if self.size(path) >= 0:
@@ -1374,7 +1395,7 @@ class Project:
     def ask_git_for_files(self, folder: str) -> tuple[list[str], list[str]]:
         """The paths that git knows to be regular files, and the rest. A look at each would take longer than git."""
         others = meanwhile(partial(self.git, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
-        entries = self.git("ls-files", "-zt", "--stage", folder=folder).split("\0")[:-1]
+        entries = self.git("ls-files", "-zv", "--stage", folder=folder).split("\0")[:-1]
         tracked = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
         if folder + "./" in tracked:
             raise Unreadable("a submodule's .git is damaged")
@@ -1388,7 +1409,8 @@ class Project:
 
     def without_installed(self, paths: list[str]) -> list[str]:
         """Leave out the untracked folders of packages and caches that nobody ignored."""
-        venvs = [re.escape(path.removesuffix("pyvenv.cfg")) for path in paths if path.endswith("/pyvenv.cfg")]
+        marks = "/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG"  # whatever the folder is called
+        venvs = [re.escape(path.removesuffix(mark) + "/") for mark in marks for path in paths if path.endswith(mark)]
         folders = "|".join([*venvs, *(rf"(?:.*?/)??{re.escape(name)}/" for name in sorted(NEVER_WALKED))])
         found = {path: match[0] for path in paths if (match := re.match(folders, path))}
         if names := sorted({name for name in found.values() if "cache" not in name}):
@@ -1487,7 +1509,7 @@ class Project:
             raise Unreadable(error.strerror) from None
 
     def checked(self, path: str, data: bytes) -> bytes:
-        if b"\0" in data[:8000]:  # git's own test
+        if b"\0" in data[:8000] or data.startswith(UTF16_MARKS):  # git's own test
             self.in_utf16.update([path] if data.startswith(UTF16_MARKS) else [])
             raise Unreadable("UTF-16; save it as UTF-8" if path in self.in_utf16 else "binary or UTF-16")
         if b"PRIVATE KEY" in data[:80] and re.match(r"\W*" + KEY_HEADER, decode(data[:80])):
@@ -1602,7 +1624,7 @@ VALUE_FORM = (
 )
 CALL_FORM = (
     r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new|lock|try|synchronized|await|throw)\b)"
-    r"(?=[\w~$#@])(?:[\w:<>\[\],*&?.@ ]{0,160}[ *&])??(?<!new )(?!func(?:tion)?\b)"
+    r"(?=[\w~$#@])(?:[\w:<>\[\],*&?.@ ]{0,160}[ *&])??(?<!new )(?!func(?:tion)?\b|__attribute__)"
     rf"(?P<call>[~#]?{DOTTED}){GENERICS} ?(?=\()"
 )
 # By a file's ending: the forms that count outside functions, and those that count inside one.
@@ -1692,9 +1714,9 @@ def end_of(head: re.Match[str], stop: int) -> int:
 
 def headings(text: str, markdown: bool) -> Iterator[Definition]:
     """Each section of a page, up to the next heading of any level."""
-    pattern = r"^#{1,6} +(\S.*)" if markdown else r"^(\w.*|[`:].*\w.*)\n(?=([-=~^\"'*+#])\2{2,}$)"
-    found, line, counted = [], 0, 0
-    for match in re.finditer(rf"(?m)^```.*(?:\n(?!```).*)*(?:\n```)?|{pattern}", text):
+    pattern = r"^#{1,6} +(\S.*)" if markdown else r"^(\w.*|[`:*\"].*\w.*)\n(?=([-=~^\"'*+#])\2+$)"
+    fence, found, line, counted = "(?:```|~~~)" if markdown else "(?!)", [], 0, 0
+    for match in re.finditer(rf"(?m)^{fence}.*(?:\n(?!{fence}).*)*(?:\n{fence})?|{pattern}", text):
         line, counted = line + text.count("\n", counted, match.start()), match.start()
         found += [(line, match[1].strip())] if match[1] else []
     for (start, name), (end, _) in pairs([*found, (text.count("\n") + 1, "")]):
@@ -1770,7 +1792,7 @@ WEIGHTS = {
     # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
     "said outright": 12.0,
     "under test": 2.5,
-    "near the user": 6.0,
+    "near the user": 8.0,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -1817,7 +1839,11 @@ you your"""
 ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
 CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
-MENTION = r"([\w@./\\+-]+)(?:(?::|#L)(\d{1,7})(?:[-\u2013]L?(\d{1,7}))?)?"  # a path, and perhaps its lines
+# A path, in quotes if it has spaces, and perhaps its lines.
+MENTION = (
+    r"((?<=[\"`])[\w./ -]{1,200}\.\w+(?=[\"`:#])|(?:[\w@$./\\+-]|(?<=/)[(\[][\w.-]{1,40}[)\]])+)[\"`]?"
+    r"(?:(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?)?"
+)
 PLACE = r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)|(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)"
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"
@@ -1827,11 +1853,14 @@ RUNNER_WORD = (
 )
 BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"
 CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
-ASKS_FOR_ENTRY = r"(?i)^(?=.*\b(?:change ?log|release notes)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
+ASKS_FOR_ENTRY = (
+    r"(?i)^(?=.*\b(?:change ?log|release notes|changes\.\w+)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
+)
 ASKS_FOR_DIFF = (
-    r"(?i)\b(?:uncommitted|(?:un)?staged|my|local|pending) (?:changes?|edits|diff|work)\b"
+    r"(?im)\b(?:uncommitted|(?:un)?staged|working.tree) (?:changes?|edits|diff|work|files|code)\b|\bcommit message\W*$"
+    r"|\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over)) (?:my|the|this|these) "
+    r"(?:current |local |pending )?(?:changes|edits|diff)\b(?! to| in)"
     r"|\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b"
-    r"|\b(?:review|summari[sz]e) (?:the|this|these) (?:changes|diff)\W*$|\bcommit message\W*$"
 )
 WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
 LOWER_CASE = bytes(range(256)).lower()
@@ -1886,7 +1915,7 @@ class Query:
         self.headline = self.text.partition("\n")[0]
         self.is_failure = task.startswith(FAILED_CHECK)
         # A diff that came with the task is the one that is meant.
-        self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.headline[:300])) and "\n@@ " not in self.text
+        self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.text[:200])) and "\n@@ " not in self.text
         asking = ((kind, re.search(words, self.headline.lower())) for kind, words in ASKS_FOR.items())
         self.asks = {kind: stem(found[0]) for kind, found in asking if found}
         bare = re.fullmatch(BARE_NAME, self.text)
@@ -1929,11 +1958,10 @@ class Query:
         promising = self.may_match(folded(word)) or not word.isascii()
         return tuple(filter(self.task.__contains__, self.split(word))) if promising else ()
 
-    def is_named(self, definition: str) -> bool:
+    def is_named(self, path: str, definition: str) -> bool:
         """Whether the task is just this definition's name, perhaps after that of its module."""
-        return bool(self.name and definition) and (
-            f".{definition}".endswith(self.name) or self.name.endswith(f".{definition}")
-        )
+        module = os.path.splitext(path)[0].removesuffix("/__init__").replace("/", ".")
+        return bool(self.name and definition) and f".{module}.{definition}".endswith(self.name)
 
     def terms(self, data: bytes) -> list[str]:
         words = data.translate(WORD_BYTES).split()
@@ -2037,14 +2065,15 @@ def asked_for(project: Project, query: Query) -> list[Passage]:
             if re.search(r"[./]\w|^[A-Z]\w+file$|^README$", mention) and (last or not (number and first)):
                 lines = sorted((int(first), int(last))) if last else (1, 0)
                 passages += [Passage(path, max(0, lines[0] - 1), lines[1]) for path in the_file(project, mention)]
-    if not passages and re.search(ASKS_FOR_ENTRY, query.headline[:300]):
+    if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
         logs = (
             path
             for folder in folders_of(here)[::-1]
             for path in project.files
             if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :])
         )
-        passages += [Passage(path, 0, 40) for path in islice(logs, 1)]
+        said = [own.path for own in passages if re.fullmatch(CHANGELOG, os.path.basename(own.path))]
+        passages += [Passage(path, 0, 40) for path in said or islice(logs, 1)]
     return list(dict.fromkeys(passages))
 
 
@@ -2056,6 +2085,7 @@ def the_file(project: Project, mention: str) -> list[str]:
             return [path]
     namesakes = project.by_name[mention.rpartition("/")[2]]
     fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
+    fits = [path for path in fits if path.startswith(project.config.here)] or fits
     return fits if len(fits) == 1 else []
 
 
@@ -2196,19 +2226,23 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
 
 
 def nearby_signal(here: str, query: Query, counts: Mapping[str, Any], signals: Mapping[str, Worth]) -> dict[str, float]:
-    """The user's folder comes first, unless the task names another, or a file or a name that is not in it."""
-    inside = {path: own for path, own in counts.items() if path.startswith(here)}
-    named, parent = signals["file named"], folders_of(here)[-2]
-    siblings = {
-        path[len(parent) :].partition("/")[0].lower() for path in counts.keys() - inside if path.startswith(parent)
-    }
-    absent = set[str]().union(*counts.values()).difference(*inside.values())
+    """The deeper a file shares the user's folder, the better, down to where the task points elsewhere."""
     words = re.findall(r"(?a)\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+", query.text)
-    names, places = {query.split(encode(word))[-1] for word in words}, re.findall(PLACE, query.headline.lower())
-    if (named and not named.keys() & inside) or names & absent or siblings.intersection(chain(*places)):
-        return {}
+    names = {query.split(encode(word))[-1] for word in words} & set[str]().union(*counts.values())
+    places, named, near = set(chain(*re.findall(PLACE, query.headline.lower()))), signals["file named"], Counter[str]()
+    for parent, folder in pairs(folders := folders_of(here)):
+        inside = {path: own for path, own in counts.items() if path.startswith(folder)}
+        siblings = {
+            path[len(parent) :].partition("/")[0].lower() for path in counts.keys() - inside if path.startswith(parent)
+        }
+        if (named and not named.keys() & inside) or names.difference(*inside.values()) or siblings & places:
+            break
+        near.update(inside.keys())
     # A file that barely matches gains little.
-    return {path: min(1, 2 * value) for path, value in signals["task in text"].items() if path in inside}
+    match = {path: max(signals[name].get(path, 0) for name in ("task in text", "task in path")) for path in near}
+    return {
+        path: (depth / (len(folders) - 1)) ** 2 * min(1, 2 * match[path]) for path, depth in near.items() if match[path]
+    }
 
 
 def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> tuple[Any, Any]:
@@ -2284,10 +2318,14 @@ def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
     """The task with the project's nearest word for each in its title that no file holds; "" if there is none."""
     words = [
-        word for word in re.findall(r"\b[A-Za-z]{7,40}\b", query.headline) if query.split(encode(word))[-1] not in known
+        word
+        for word in re.findall(r"\b[A-Za-z_]{7,40}\b", query.headline)
+        if query.split(encode(word))[-1] not in known
     ]
     words = [word for word in words if word.lower() not in FILLER.split()][:3]
-    halves = [encode(half.lower()) for word in words for half in (word[:4], word[-4:])]  # one slip spares one of them
+    halves = [
+        encode(half.lower().strip("_")) for word in words for half in (word[:4], word[-4:])
+    ]  # one slip spares one of them
     seen = set[bytes]()
     for path in paths[:: 1 + len(paths) // RESPELL_FILES] if words else ():
         with suppress(Unreadable):
@@ -2312,7 +2350,7 @@ def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -
         needed = query.terms_of[encode(last)]
         for path in (path for path, own in counts.items() if needed and all(map(own.get, needed))):
             if last in (text := project.text(path)) and any(
-                query.is_named(own.name) for own in definitions_in(path, text)
+                query.is_named(path, own.name) for own in definitions_in(path, text)
             ):
                 yield path
 
@@ -2496,7 +2534,9 @@ def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX
 def show_diff(path: str, before: str, after: str) -> str:
     import difflib
 
-    old, new = (text.replace("\r\n", "\n").split("\n") if text else [] for text in (before, after))
+    old, new = (text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else [] for text in (before, after))
+    if new and sum((Counter(pairs(old)) - Counter(pairs(new))).values()) > 3000:  # difflib would take minutes
+        return f"--- a/{path}\n+++ b/{path}\n[rewritten: {len(old):,} lines became {len(new):,}]"
     return "\n".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm=""))
 
 
@@ -2529,9 +2569,12 @@ def block_features(
     phrases = {at: query.shared_pairs(blocks[at].text) for at in by_text}
     cited = re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text)
     measures: dict[str, Callable[[Block], float]] = {
-        "own name": lambda block: (block.name.rpartition(".")[2] in words) + 10 * query.is_named(block.name),
+        "own name": lambda block: (block.name.rpartition(".")[2] in words) + 10 * query.is_named(path, block.name),
         "definition": lambda block: best_in.get(block.name, 0),
-        "line cited": lambda block: any(block.start < int(line) <= block.end for line in cited),
+        # In the title, a line is the user's own word for the place.
+        "line cited": lambda block: max(
+            [0, *(1 + 5 * (f":{line}" in query.headline) for line in cited if block.start < int(line) <= block.end)]
+        ),
         "changed lately": lambda block: sum(not lines.isdisjoint(range(block.start, block.end)) for lines in changed),
         "size": lambda block: math.log(1 + min(len(block.text), MAX_LINE * BLOCK_LINES)),
         "branches": lambda block: math.sqrt(block.text.count("if ") + block.text.count("return ")),
@@ -2709,9 +2752,9 @@ MAX_EXCERPTED_FILES = 50
 MAX_RULES = 32 * 1024
 # Each row: a manifest, a pattern that it must hold, and the command that this implies.
 TEST_COMMANDS = (
-    ("Makefile", r"(?m)^test *:", "make test"),
+    ("Makefile", r"(?m)^test *:(?!=)", "make test"),
     ("justfile", r"(?m)^test\b", "just test"),
-    ("package.json", r'"test"\s*:\s*"(?!echo)', "npm test"),
+    ("package.json", r'"test"\s*:\s*"(?!tests?/?"|.{0,20}no test specified)', "npm test"),
     ("Cargo.toml", "", "cargo test"),
     ("go.mod", "", "go test ./..."),
     ("pyproject.toml", "pytest", "pytest"),
@@ -2757,6 +2800,7 @@ class StepInput(NamedTuple):
     listed: list[str] | None  # the lines of the Detected Files section, if there is one
     shown: list[str] | None  # the files in the Code section, likewise
     ranking: Callable[[], Ranking]
+    room: int = MAX_TEXT  # characters that the reader will still take
 
 
 def detect_files(given: StepInput, flags: Mapping[str, Any]) -> str:
@@ -2831,9 +2875,9 @@ def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
 
 
 def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, room = given.project, flags["--tokens"] * 4
+    project, room, diffs, left = given.project, flags["--tokens"] * 4, {}, []
     try:
-        base = project.diff_base(flags["--base"])
+        base, uncommitted = project.diff_base(flags["--base"]), project.uncommitted()
         changed = project.git("diff-index", "-z", "--name-only", "--relative", base, "--").split("\0")[:-1]
     except Unreadable as error:
         if flags["--base"]:
@@ -2841,23 +2885,21 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
                 f'cannot compare with "{flags["--base"]}"; is it fetched, with its history? ({error})'
             ) from None
         return f"(no diff: {error if project.to_top else 'not a git repository'})"
-    paths = sorted({*changed, *project.untracked.intersection(project.files)})
-    kinds, diffs, left = kinds_of(project, paths), {}, []
+    kinds = kinds_of(project, paths := sorted({*changed, *uncommitted}))
     for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.size(path))):
         try:
-            if (
-                room < 100
-                or len(
-                    text := file_diff(
-                        project, path, None if path in project.untracked else project.at_commit(base, path)
-                    )
-                )
-                > room
-            ):
+            if room < 100:
                 raise Unreadable("no room")
-            diffs[path], room = text, room - len(text) - 1
+            text = file_diff(project, path, None if path in project.untracked else project.at_commit(base, path))
         except Unreadable as error:
             left.append(f"{show_path(path)} ({error})")
+            continue
+        if len(text) > room:
+            left.append(f"{show_path(path)} ({'no room' if room < 2000 else 'shown in part'})")
+            text = "" if room < 2000 else clip(text, room // 2)
+        elif not text and path in uncommitted:
+            left.append(f"{show_path(path)} (empty, or only its mode, line endings or staged version differ)")
+        diffs[path], room = text, room - len(text) - 1
     note = clip("Left out: " + ", ".join(sorted(left)), 2000) if left else ""
     return "\n".join(filter(None, [*map(diffs.get, paths), note])) or "(no changes)"
 
@@ -2879,13 +2921,13 @@ def project_context(given: StepInput, _: object) -> str:
     lines.append(f"Tests: {'; '.join(test_commands(project, [*paths, project.config.here][0])) or 'no command found'}")
     folders = sorted({folder for path in (project.config.here, *shown) for folder in folders_of(path)})
     rules = {path: text for folder in folders for path, text in rules_in(project, folder)}
-    room = MAX_RULES
+    room = most = min(MAX_RULES, max(0, given.room - sum(len(own) + 10 for own in (*lines, *rules))))
     for waiting, path in enumerate(
         sorted(rules, key=lambda path: len(rules[path]))
     ):  # a huge one must not crowd out the rest
         share = room // (len(rules) - waiting)
         if len(rules[path]) > share:
-            project.scope.warn(f"{path} is cut short: the rules for a task may take 32 KiB in all")
+            project.scope.warn(f"{path} is cut short: there is room for {most:,} characters of rules in all")
         rules[path] = clip(rules[path], share)
         room -= len(rules[path])
     for path, text in rules.items():
@@ -2930,29 +2972,31 @@ def languages(project: Project) -> str:
 
 def test_commands(project: Project, path: str) -> list[str]:
     """Those of the nearest folder, at or above a path, that has any."""
+    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))  # there, package.json serves the assets
+    fallback = list[str]()
     for folder in folders_of(path)[::-1]:
         commands = ["pytest"] if not folder and "conftest.py" in project.files else []
         for name, pattern, command in TEST_COMMANDS:
             with suppress(Unreadable):
                 commands += [command] if re.search(pattern, decode(project.read(folder + name))) else []
-        commands = [with_runner(project, folder, command) for command in dict.fromkeys(commands)]
-        if commands and folder:
-            import shlex
-
-            return [f"cd {shlex.quote(folder[:-1])} && {command}" for command in commands]
-    commands += filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
-    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))  # there, package.json serves the assets
-    return [
-        command for command in commands if not (is_other_language and re.match("p?npm|yarn|bun ", command))
-    ] or commands
+        commands += () if folder else filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
+        typed = {command: with_runner(project, folder, command) for command in commands}
+        if fitting := [own for command, own in typed.items() if not (is_other_language and command == "npm test")]:
+            return fitting
+        fallback = fallback or list(typed.values())
+    return fallback
 
 
 def with_runner(project: Project, folder: str, command: str) -> str:
-    for steps_up, above in enumerate(folders_of(folder)[::-1]):
-        for plain, marker, better in RUNNERS:
-            if plain == command and os.path.exists(project.full(above + marker)):
-                return better.format(up="../" * steps_up or "./" * (marker == "mvnw"))
-    return command
+    import shlex
+
+    runners = (
+        better.format(up="../" * steps_up or "./" * (marker == "mvnw"))
+        for steps_up, above in enumerate(folders_of(folder)[::-1])
+        for plain, marker, better in RUNNERS
+        if plain == command and os.path.exists(project.full(above + marker))
+    )
+    return f"cd {shlex.quote(folder[:-1])} && " * bool(folder) + next(runners, command)
 
 
 class Builtin(NamedTuple):
@@ -3013,16 +3057,16 @@ class Reader(NamedTuple):
 
     can_read: bool = False  # files, so the brief will do
     chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
-    most_tokens: int = 10**9
+    most: int = MAX_TEXT  # characters to add
 
     def size(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's choice comes first, then that of a step's `own` flags."""
+        """The user's choice comes first, then a step's `own`. Code takes at most 4/7 of the reader's room."""
         for flags in self.chosen, own, {"--brief": self.can_read}:
             if flags.get("--brief") or flags.get("--tokens"):
                 break
         return {
             "--brief": bool(flags.get("--brief")),
-            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, self.most_tokens),
+            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, self.most // 7),
         }
 
 
@@ -3082,7 +3126,14 @@ class Workspace:
         (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
         with self.lock:
             project, query = self.project(scope), self.query(task)
-            given = StepInput(project, query, listed, shown, partial(self.rank, project, query))
+            given = StepInput(
+                project,
+                query,
+                listed,
+                shown,
+                partial(self.rank, project, query),
+                self.reader.most - len(text) + len(task) - 30,
+            )
             if leaf.name == "excerpts":
                 flags = self.reader.size(flags)
                 self.brief = flags["--brief"]
@@ -3090,7 +3141,7 @@ class Workspace:
                 leaf.name: BUILTINS[leaf.name].run(given, flags | {"--brief": self.brief or flags.get("--brief")})
             }
             if leaf.name == "git-context" and query.wants_diff and not self.has_diff_step:
-                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, self.reader.most_tokens // 2)})
+                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, self.reader.most // 14)})
         if skipped := sorted(project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         for name, body in bodies.items():
@@ -3592,6 +3643,7 @@ NO_TOOLS = (
 )
 SHRINK = "set context_tokens below the model's context window"
 REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
+EMPTY_ANSWER = "the model gave an empty answer"
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
     **dict.fromkeys(
@@ -3821,7 +3873,7 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
         remedy = f"if you trust it, set {endpoint.variable('API_URL')} to it"
     elif status == 402 or re.search(SPENT_QUOTA, body):
         passing, remedy = False, "the quota or credit is spent; check the account's billing"
-    elif status == 413 or (status != 429 and re.search(OVERFLOW, body)):
+    elif status == 413 or (status not in (429, 502, 503, 504, 529) and re.search(OVERFLOW, body)):
         passing, remedy, kind = False, "the context is too large for this model", Overflow
     elif status in (401, 403, 404) and not remedy:
         remedy = "check the model's name and the URL" if status == 404 else f"check {endpoint.variable('API_KEY')}"
@@ -3964,7 +4016,7 @@ class Exchange:
 
     def report_usage(self) -> None:
         (sent, written, cached), cost, name = self.reply.tokens(), self.reply.usage.get("cost"), self.endpoint.name
-        if estimated := not (sent or written) or not (self.reply.stop or self.reply.closed):
+        if estimated := max(sent, written) <= 0 or not (self.reply.stop or self.reply.closed):
             sent, written = len(self.payload) // 4, math.ceil(self.reply.size / 4)
         price = cost if type(cost) in (int, float) and 0 <= (cost or 0) < 1e15 else None
         counts = {"input_tokens": sent, "output_tokens": written, "cached_tokens": cached}
@@ -3982,7 +4034,7 @@ class Exchange:
         if stop not in FINISHED:  # its calls may be cut short too, so none is kept
             return Message("assistant", text), UNFINISHED.get(stop, f"the answer stopped early: {stop}")
         replay = reply.finish()
-        empty = "" if text.strip() or reply.calls else "the model gave an empty answer"
+        empty = "" if text.strip() or reply.calls else EMPTY_ANSWER
         return Message("assistant", text, tuple(reply.calls), replay=replay, origin=self.endpoint.origin), empty
 
 
@@ -3991,7 +4043,7 @@ class Model:
 
     def __init__(self, spec: str, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> None:
         self.endpoint = endpoint = find_endpoint(spec)
-        self.name, self.settings = endpoint.name, settings
+        self.name, self.settings, self.effort = endpoint.name, settings, agent.reasoning_effort
         find_transport()
         self.overrides: dict[str, Any] = {"model": endpoint.model, "stream": True, **agent.sampling}
         if limit := settings["max_tokens"] if agent.max_tokens is None else agent.max_tokens:
@@ -4046,7 +4098,7 @@ class Model:
             and change.keys() <= {"tools"}
             and error.wait is None
         ):
-            forced = body.get("reasoning_effort") == "none" and "reasoning_effort" in error.said
+            forced = not self.effort and "reasoning_effort" in body and "reasoning_effort" in error.said
             if forced or re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said):
                 url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
                 raise CallError(
@@ -4080,8 +4132,14 @@ class Model:
 KEPT_CONTENTS = 64 * MIB
 UNKNOWN = b"\0not kept"
 FileState = tuple[Optional[bytes], int]  # its contents, if it exists, and its mode
-RUNS_A_SCRIPT = r"(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-[eux]+ +)*"
-COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:env|time|exec|uv run|poetry run|timeout \S+) +)*"
+RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
+COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
+SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
+# The shell's own complaint anywhere; or, from a shell or a wrapper, a missing file and nothing else.
+CANNOT_START = (
+    r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
+    r"|\A(?:octomind|\S*sh|env|timeout): (?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
+)
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
 
@@ -4091,9 +4149,10 @@ class Snapshot:
     def __init__(self, project: Project) -> None:
         self.stamps, self.contents, self.commit = stamps(project), dict[str, Any](), ""
         unsaved, room = set(self.stamps), KEPT_CONTENTS
+        self.taken = time.time_ns() - 2 * 10**9  # file systems round their times
         with suppress(Unreadable):
             self.commit = project.diff_base("")
-            unsaved &= {*project.tracked_status[1], *project.untracked, *project.nested}
+            unsaved &= project.unindexed
         for path in sorted(unsaved, key=self.stamps.__getitem__):
             room -= self.stamps[path][0]
             self.contents[path] = state_of(project.full(path))[0] if room > 0 else UNKNOWN
@@ -4102,28 +4161,36 @@ class Snapshot:
         """The files that were written to since, and how each was."""
         now = stamps(project)
         for path in (path for path in self.stamps.keys() | now.keys() if self.stamps.get(path) != now.get(path)):
-            if path not in self.stamps:
-                yield path, (None, 0)
-            else:
+            if path in self.stamps:
+                size, mode, *_ = self.stamps[path]
                 before = self.contents[path] if path in self.contents else project.at_commit(self.commit, path)
-                yield path, (UNKNOWN if before is None else before, self.stamps[path][1])
+                if before and len(before) < size:  # git gave it CRLF on checkout
+                    before = before.replace(b"\n", b"\r\n")
+                yield path, (UNKNOWN if before is None else before, mode)
+            elif now[path][-1] > self.taken:  # or else it was only ignored until now
+                yield path, (None, 0)
 
 
 def stamps(project: Project) -> dict[str, tuple[int, ...]]:
     """What any write to a file changes. Its ctime cannot be set back."""
     found = dict[str, tuple[int, ...]]()
-    for path in project.listing:
+    for path in (*project.listing, *project.unindexed):
         with suppress(OSError):
-            own = os.lstat(project.full(path))
-            found[path] = own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns
+            if not stat.S_ISDIR((own := os.lstat(project.full(path))).st_mode):
+                found[path] = own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns
     return found
 
 
 def state_of(path: bytes) -> FileState:
     with suppress(OSError):
         mode = os.lstat(path).st_mode
-        return contents_of(path) if stat.S_ISREG(mode) else b"", mode
+        return contents_of(path) if stat.S_ISREG(mode) else os.readlink(path), mode
     return None, 0
+
+
+def refuse_unstarted(done: Finished) -> None:
+    if done.code and (found := re.search(CANNOT_START, done.report())) and (found[2] or done.code in (2, 127)):
+        usage_error(f"the check cannot start: {found[1] or found[2]}")
 
 
 class Checker:
@@ -4135,12 +4202,14 @@ class Checker:
         self.verified = False if self.exists else None
         self.originals: dict[str, FileState] = {}  # of each file that the run has written to
         self.snapshot: Snapshot | None = None  # from before a command that may have written to any
+        self.is_tainted = False
         self.litter: set[str] = set()  # files that a check made, such as its logs
         self.globs = {glob: self.rules_for(glob, "") for glob in role.protect}
         self.globs |= {glob: self.rules_for(glob, "") + self.rules_for(glob, self.config.here) for glob in protect}
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
-        glob = re.sub(r"^\./", "/", glob.removeprefix(self.config.root))
+        if (glob := glob.removeprefix(self.config.root)).startswith(("./", "../")):
+            glob, folder = os.path.normpath(f"/{folder}{glob}"), ""
         return list(glob_rules([glob], folder.split("/")[:-1]))
 
     def protects(self, path: str, glob: str = "") -> bool:
@@ -4149,18 +4218,34 @@ class Checker:
 
     def prepare(self, scope: Scope) -> None:
         """Find what is wrong with the check itself before any model is paid."""
+        import shlex
+
         for glob in self.globs:
             if not any(self.protects(path, glob) for path in self.workspace.project(scope).listing):
                 scope.warn(f'the protected pattern "{glob}" matches no file')
-        for program in (found[0] for command in self.commands if (found := re.match(r"\w[\w.-]*(?= |$)", command))):
-            if not on_path(program) and run_shell(f"command -v {program}", b"/", scope.child(10)).code:
-                usage_error(f"the check cannot start: command not found: {program} (install it or fix PATH)")
+        here, steps = os.path.join(self.config.root, self.config.here), self.config.pipelines.get(self.pipeline, ())
+        programs = [
+            (found[0], here) for command in self.commands if (found := re.match(r"[\w./][\w./-]*(?= |$)", command))
+        ]
+        for program, folder in (
+            *programs,
+            *((step.leaf.argv[0], step.leaf.folder) for step in steps[:1] if step.leaf and step.leaf.argv),
+        ):
+            if (
+                not os.path.exists(locate(program, folder))
+                and run_shell(f"command -v {shlex.quote(program)}", b"/", scope).code
+            ):
+                usage_error(f"the check cannot start: {why_not_runnable(program, locate(program, folder))}")
 
     def scripts(self) -> list[str]:
         """The files that the commands run, as against those that they are given to judge."""
-        pattern = rf"{COMMAND_START}(?:{RUNS_A_SCRIPT})?(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
-        names = [name.strip("\"'") for command in self.commands for name in re.findall(pattern, command)]
-        return [os.path.join(self.config.root, self.config.here, RECIPES.get(name, name)) for name in names]
+        text = "\n".join(self.commands)
+        names, folders = (
+            [word.strip("\"'") for word in re.findall(COMMAND_START + before + SHELL_WORD, text)]
+            for before in (f"(?:{RUNS_A_SCRIPT})?", "cd +")
+        )
+        here = os.path.join(self.config.root, self.config.here)
+        return [os.path.join(here, folder, RECIPES.get(name, name)) for name in names for folder in ("", *folders)]
 
     def watch(self, scope: Scope) -> None:
         """Call this before a command that may change anything. A run without one never pays for it."""
@@ -4172,9 +4257,11 @@ class Checker:
         """The files that differ from how the run found them, in order, as they are now."""
         project, snapshot, self.snapshot = Project(self.config, scope), self.snapshot, None
         for path, before in snapshot.changes(project) if snapshot else ():
-            if by_check and before[0] is None and path not in self.originals:
+            # Until the model has changed something, a check does only what it always does.
+            is_own = before[0] is None or (path in project.untracked and not self.is_tainted)
+            if by_check and is_own and path not in self.originals:
                 self.litter.add(path)
-            elif not (by_check and path in self.litter):
+            elif path not in self.litter:
                 self.originals.setdefault(path, before)
         states = {path: state_of(project.full(path)) for path in sorted(self.originals)}
         return {path: state for path, state in states.items() if state != self.originals[path]}
@@ -4182,6 +4269,7 @@ class Checker:
     def failure(self, scope: Scope) -> str:
         """Run the check. Returns its condensed report, or "" if it passed."""
         self.verified, before = False if self.exists else None, self.changed(scope)
+        self.is_tainted = bool(before)
         self.watch(scope)
         with self.workspace.changing():
             reports = (self.run_command(command, scope) for command in self.commands)
@@ -4200,10 +4288,7 @@ class Checker:
             done = run_shell(
                 command, os.fsencode(self.config.root) + encode("/" + self.config.here), scope.child(seconds)
             )
-        if done.code in (2, 126, 127) and (
-            own := re.search(r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?(.*)", done.report())
-        ):
-            usage_error(f"the check cannot start: {own[1]}")
+        refuse_unstarted(done)
         if not (failure := done.failure()):
             return ""
         limit = f" after {seconds:g}s (shell_timeout_seconds)" * (done.stopped == "timeout")
@@ -4217,6 +4302,8 @@ class Checker:
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
+            if isinstance(error, StepFailed):
+                refuse_unstarted(error.finished)
             return self.workspace.report_of(error)
         return ""
 
@@ -4264,8 +4351,8 @@ def tool_arguments(call: Call, tool: Tool) -> dict[str, Any]:
     arguments = {key: value for key, value in given.items() if value is not None}
     for key in (*schema["required"], *arguments):
         wanted = schema["properties"].get(key, {}).get("type")
-        if wanted == "integer" and re.fullmatch("-?[0-9]{1,9}", str(arguments.get(key))):
-            arguments[key] = int(arguments[key])
+        if wanted == "integer" and re.fullmatch(r"-?[0-9]{1,9}(\.0)?", str(arguments.get(key))):
+            arguments[key] = int(float(arguments[key]))
         elif wanted == "boolean" and str(arguments.get(key)).lower() in ("true", "false"):
             arguments[key] = str(arguments.get(key)).lower() == "true"
         elif wanted == "string" and isinstance(arguments.get(key), str):
@@ -4380,7 +4467,8 @@ class Toolbox:
             text, failed = f"Error: {subject} is not available: {error}", True
         except (ToolError, OSError) as error:
             text, failed = f"Error: {error}", True
-        text = self.workspace.redact(text, scope)
+        # In a file, a colour code is content.
+        text = self.workspace.redact(text if call.name == "read" else re.sub(COLOUR_CODE, "", text), scope)
         scope.emit("tool_result", name=call.name, ok=not failed, text=text)
         return Message("tool", text, call_id=call.id, failed=failed)
 
@@ -4468,19 +4556,22 @@ def matching_lines(
     found = list[tuple[int, bool, str]]()
     for place, path in paths:
         try:
-            raw = as_lines(project.source(path, MAX_SEARCHED_FILE))
-            lines = project.text(path, MAX_SEARCHED_FILE).split("\n") if pattern.search(raw) else []
+            data = project.source(path, MAX_SEARCHED_FILE)
+            text = project.shown(data) + "\n" if pattern.search(raw := as_lines(data)) else ""
+            if not text and "\ufffd" in raw and not pattern.pattern.isascii():
+                raise Unreadable("not UTF-8")
         except Unreadable as error:
-            found += [(place, False, f"{show_path(path)} ({error})")] * (
-                not str(error).startswith(("binary", "a private", "no such"))
-            )
+            is_text = not str(error).startswith(("binary", "a private", "no such"))
+            found += [(place, False, f"{show_path(path)} ({error})")] * is_text
             continue
-        for number, line in enumerate(lines, 1):
-            if match := pattern.search(line):
-                around = line[max(0, match.start() - MAX_LINE // 2) :][:MAX_LINE].strip()
-                found.append((place, True, f"{show_path(path)}:{number}: {around}"))
-                if len(found) > 2 * MAX_SEARCH_HITS:
-                    return found
+        number, start, end = 1, 0, -1
+        while end + 1 < len(text) and (match := pattern.search(text, end + 1, len(text) - 1)):
+            number += text.count("\n", start, match.start())
+            start, end = text.rfind("\n", 0, match.start()) + 1, text.find("\n", match.start())
+            around = text[max(start, match.start() - MAX_LINE // 2) : end][:MAX_LINE].strip()
+            found.append((place, True, f"{show_path(path)}:{number}: {around}"))
+            if len(found) > 2 * MAX_SEARCH_HITS:
+                return found
     return found
 
 
@@ -4494,11 +4585,13 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     project = box.workspace.project(scope)
+    is_protected = box.checker.protects(os.path.normpath(path))  # by the name of a link, too
     target = project.full(path := project.resolve(path))
     before = project.read(path, MAX_TEXT) if old or os.path.lexists(target) else None
     text, after, exists = decode(before or b""), new, before is not None
     obstacles = {
-        f"{path} is protected; make the check pass by changing the code that it tests": box.checker.protects(path),
+        f"{path} is protected; make the check pass by changing the code that it tests": is_protected
+        or box.checker.protects(path),
         f"git would ignore {path}, so it could never be read again; choose another path": not exists
         and project.rules_ignore(path),
         f"{path} exists; give the text to replace in old": text and not old,
@@ -4559,7 +4652,6 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     output = (
         done.report() if len(done.stdout) < MAX_TOOL_OUTPUT else box.workspace.condensed(done.report(), MAX_TOOL_OUTPUT)
     )
-    output = re.sub(COLOUR_CODE, "", output)
     if failure := done.failure():
         raise ToolError(
             f"the command {failure}{f' after {seconds:g}s' * (done.stopped == 'timeout')}\n{output}".rstrip()
@@ -4654,6 +4746,13 @@ class McpClient:
         self.child.more_to_come = True
         with suppress(OSError):  # if we are killed outright, this one's input ends
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
+        stack.callback(self.close)
+
+    def close(self) -> None:
+        """The end of its input is how a server learns that it is time to save its state and go."""
+        with suppress(OSError, subprocess.TimeoutExpired):
+            self.child.process.stdin.close()
+            self.child.process.wait(LINGER)
 
     def post(self, **message: Any) -> None:
         self.child.post(encode(rpc_line(**message)))
@@ -4681,7 +4780,7 @@ class McpClient:
                 if "method" in message and "id" in message:
                     refusal = {"error": {"code": -32601, "message": "not supported"}}
                     self.post(id=message["id"], **({"result": {}} if message["method"] == "ping" else refusal))
-                elif message.get("id") == self.count:
+                elif message.get("id", 0) in (self.count, None):  # null answers a request that it could not read
                     break
             if message.get("error"):
                 raise RpcError(0, f"{self.name} refused: {one_line(provider_words(to_json(message)), 500)}")
@@ -4742,11 +4841,8 @@ class McpClient:
                 if not re.fullmatch(TOOL_NAME, name):
                     name = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{checksum(well_formed(name))}"
                 given = own["inputSchema"] if isinstance(own.get("inputSchema"), dict) else {}
-                schema = {
-                    "type": "object",
-                    "properties": {},
-                    **{key: value for key, value in given.items() if key != "$schema"},
-                }
+                schema = {key: value for key, value in given.items() if key != "$schema"} | {"type": "object"}
+                schema["properties"] = given.get("properties") or {}
                 description = clip(mask(str(own.get("description") or own["name"])), 1000)
                 yield name, Tool(description, schema, partial(self.call, own["name"]), needs=self.name, is_foreign=True)
 
@@ -4874,6 +4970,8 @@ class McpServer:
 # ======================================================================================================================
 
 MAX_NESTING = 16
+# A key that resembles one of these loaded, with a warning, before they existed. So it still must.
+LATER_KEYS = {"context_tokens", "shell_timeout_seconds", "max_fix_rounds", "reasoning_effort", "tool", "mcp", "append"}
 SETTINGS: dict[str, Any] = {
     "model": "",
     "max_tokens": 0,
@@ -5055,7 +5153,7 @@ AGENT_KEYS = {
     "temperature": partial(as_number, 2),
     "top_p": partial(as_number, 1),
     "top_k": partial(as_count, 0),
-    "reasoning_effort": partial(as_choice, EFFORTS),
+    "reasoning_effort": lambda value: as_text(value).lower(),  # providers keep adding levels
 }
 ROLE_KEYS = {
     **AGENT_KEYS,
@@ -5231,7 +5329,7 @@ class Loader:
         mcp = self.lenient(top.get("mcp", {}), {"servers": as_tables, "allowed_tools": as_names})
         self.allowed_tools = mcp.get("allowed_tools", self.allowed_tools)
         for table in mcp.get("servers", ()):
-            self.server(self.lenient(table, SERVER_KEYS))
+            self.server(table)
         for name, table, where in self.entries(top, "role"):
             self.config.roles[name] = self.role(name, table, where)
         for name, table, where in self.entries(top, "layer"):
@@ -5249,9 +5347,9 @@ class Loader:
                     valid[key] = keys[key](value)
                 except ValueError as error:
                     self.problems.append(f"{where}: {key}: {error}")
-            elif keys is TOP_KEYS and key in ("pipeline", "workflow") and isinstance(value, str):
+            elif keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
                 self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
-            elif guess := nearest(key, keys, 0.85):
+            elif guess := nearest(key, keys.keys() - LATER_KEYS, 0.85):
                 self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
             elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
                 self.problems.append(f"{where}: {key}: move it above the file's first [[heading]]")
@@ -5269,11 +5367,17 @@ class Loader:
                 self.unsupported.setdefault(self.path, {})[key] = None
         return valid
 
-    def server(self, values: Any) -> None:
+    def server(self, table: Mapping[str, Any]) -> None:
+        values = self.lenient(table, SERVER_KEYS)
         name, command = values.get("name", "(no name)"), values.get("command", "")
         self.config.servers.pop(name, None)
         if not command or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
             self.skipped_servers[name] = None
+            return
+        # Started without its arguments or its list of tools, it might do more than was meant.
+        wrong = [key for key in table.keys() - values if nearest(key, SERVER_KEYS, 0.85)]
+        if wrong or name.lower() in TOOLS or re.search(r"[\s,]", name):
+            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(sorted(wrong)) or "name"}')
             return
         argv = [*(command if isinstance(command, list) else [command]), *values.get("args", ())]
         leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
@@ -5463,7 +5567,6 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 # ======================================================================================================================
 
 SESSION_FORMAT = 1
-OLD_MESSAGE = 4000  # characters
 TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
 RECORD_SHAPES = {
     "start": Needs(role=str, system=str, task=str),
@@ -5471,7 +5574,7 @@ RECORD_SHAPES = {
     "message": {"role": str, "text": str, "calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "rewind": Needs(keep=int),
-    "compact": Needs(stubbed=int, dropped=int, cap=int),
+    "compact": Needs(stubbed=int, dropped=int, cap=int, user_cap=int),
 }
 
 
@@ -5518,26 +5621,40 @@ class Cut(NamedTuple):
     """How much of a conversation is left out of what is sent."""
 
     stubbed: int = 0  # before this message, a tool's result is one line
-    dropped: int = 0  # before this one, only the user's words remain
-    cap: int = 0  # characters, for each result of the reply at `stubbed`; 0 for no limit
+    dropped: int = 0  # before this one, only the user's messages remain
+    cap: int = 0  # characters for each call and result of the reply at `stubbed`; 0 for no limit
+    user_cap: int = 0  # likewise, for each of the user's messages before `dropped`
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
         if at < self.dropped:
-            return (
-                [message._replace(text=condense(split_sections(message.text)[0], OLD_MESSAGE) or "...")]
-                if message.role == "user"
-                else []
-            )
+            return [message._replace(text=abridged(message.text, self.user_cap))] if message.role == "user" else []
         if at < self.stubbed:
             results = [
-                min(result, stub(call, result), key=lambda own: len(own.text))
-                for call, result in zip(message.calls, results)
+                min(own, stub(call, own), key=lambda own: len(own.text)) for call, own in zip(message.calls, results)
             ]
         elif at == self.stubbed and self.cap:
-            results = [
-                own._replace(text=condense(own.text, self.cap)) if len(own.text) > self.cap else own for own in results
-            ]
+            results = [own._replace(text=abridged(own.text, self.cap)) for own in results]
+            if any(len(call.arguments) > self.cap for call in message.calls):
+                calls = (
+                    call._replace(
+                        arguments=to_json(
+                            {key: clip(str(own), self.cap // 2) for key, own in call.valid_arguments().items()}
+                        )
+                    )
+                    for call in message.calls
+                )
+                message = message._replace(
+                    calls=tuple(calls), replay=message.replay if isinstance(message.replay, dict) else None
+                )
         return [message, *results]
+
+
+def abridged(text: str, limit: int) -> str:
+    """Within a limit, unless that is 0. Gathered code gives way first, then the task; rules stay if they fit."""
+    if not limit or len(text) <= limit:
+        return text
+    rules = found[0] if (found := re.search(r"(?s)\n=== Project ===\n.*", text)) and len(found[0]) < limit // 2 else ""
+    return (condense(split_sections(text)[0], limit - len(rules)) or "...") + rules
 
 
 def stub(call: Call, result: Message) -> Message:
@@ -5574,7 +5691,12 @@ class History:
             self.messages.append(Message(**fields))
         elif kind == "rewind":
             del self.messages[record["keep"] :]
-            self.cut = Cut(min(self.cut.stubbed, record["keep"]), min(self.cut.dropped, record["keep"]))
+            self.cut = Cut(
+                min(self.cut.stubbed, record["keep"]),
+                min(self.cut.dropped, record["keep"]),
+                0,
+                self.cut.user_cap * bool(record["keep"]),
+            )
         elif kind in ("compact", "forget_thinking"):
             self.cut = Cut(*map(record.__getitem__, Cut._fields)) if kind == "compact" else self.cut
             self.messages = [without_thinking(message, kind == "compact") for message in self.messages]
@@ -5604,12 +5726,12 @@ class History:
                     results.append(found.pop(ids.index(call.id)) if call.id in ids else lost._replace(call_id=call.id))
                 yield at, message, results
 
-    def window(self) -> list[Message]:
+    def window(self, cut: Cut | None = None) -> list[Message]:
         """What is sent."""
-        return [message for exchange in self.exchanges() for message in self.cut.shorten(*exchange)]
+        return [message for exchange in self.exchanges() for message in (cut or self.cut).shorten(*exchange)]
 
     def cut_for(self, room: int) -> Cut:
-        """The mildest cut that halves the room's use, so that the next one is far off. The latest exchange stays."""
+        """The mildest cut that halves the room's use, so that the next one is far off. The user's words go last."""
         exchanges, cut = list(self.exchanges()), self.cut
         size, latest = tokens_in(self.window()), exchanges[-1]
         for field, enough in ("stubbed", room // 2), ("dropped", room * 3 // 4):
@@ -5620,9 +5742,14 @@ class History:
                     )
                     size += tokens_in(harder.shorten(*exchange)) - tokens_in(cut.shorten(*exchange))
                     cut = harder
+        own = tokens_in(cut.shorten(*latest))
+        reserved = min(own, room // 10) if latest[2] else own
+        while size - own + reserved > room and cut.dropped and not 0 < cut.user_cap < 400:
+            cut = cut._replace(user_cap=(cut.user_cap or 4 * room + 400) // 2)
+            size = tokens_in(self.window(cut))
         if size > room and latest[2]:
-            spare = room - (size - tokens_in(cut.shorten(*latest)[1:]))
-            cut = cut._replace(stubbed=latest[0], cap=max(200, 3 * spare // len(latest[2]) - 100))
+            spare = room - (size - own) - tokens_in([latest[1]._replace(calls=(), replay=None)])
+            cut = cut._replace(stubbed=latest[0], cap=max(200, 3 * spare // len(latest[2]) // 2 - 200))
         return cut
 
 
@@ -5721,12 +5848,12 @@ class Log(History):
 # ======================================================================================================================
 
 
-CANNOT_EDIT = "\nIn this run you cannot edit files or run commands, so describe any change in your answer."
+CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
 CALL_AS_TEXT = (
     r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)"
-    r'|\A\s*\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"'
+    r'|(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"'
 )
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
 
@@ -5736,10 +5863,8 @@ def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, la
     parts = [(f"Reply of {name}", text) for _, name, text in sorted(kept, key=lambda entry: entry[0].trail)]
     if parts and parts[-1][1] == latest:
         parts.pop()
-    # A step may pass its input on, as whole lines. Text that merely begins alike is all new.
-    passed_on = f"{latest}\n".startswith(context.rstrip("\n") + "\n")
-    latest = latest.removeprefix(context.rstrip("\n")) if passed_on else latest
-    parts.append(("" if passed_on and latest.startswith("\n\n=== ") else title, latest))
+    added = added_to(context, latest)
+    parts.append(("" if added.startswith("=== ") and added != latest.strip("\n") else title, added))
     sections = [f"=== {name} ===\n" * bool(name) + text.strip() for name, text in parts if text.strip()]
     return "\n\n".join([context.rstrip("\n"), *sections])
 
@@ -5766,7 +5891,7 @@ class Session:
         self.outer, self.scope = scope, Scope(self.observe, scope)
         self.note = ""  # for the model, with the next message
         self.shown: list[str] = []  # of the reply that is streaming
-        self.interactive = False
+        self.interactive, self.repeats = False, Counter[tuple[str, ...]]()
         self.await_servers: Callable[[], None] = lambda: None
         self.failure = ""  # of the check, as the model last saw it
         self.failed_tree: dict[str, FileState] = {}
@@ -5840,13 +5965,12 @@ class Session:
             raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
         return text
 
-    def fitted(self, text: str, task: str) -> str:
+    def fitted(self, text: str, task: str, limit: int) -> str:
         """A message that leaves room to work in. Its largest part gives way: the task, or all of it."""
-        limit = self.config.settings["context_tokens"]
         if (tokens := tokens_in([Message("user", text)])) <= limit - tokens_in([Message("", to_json(self.offer()))]):
             return text
         self.scope.warn(
-            f"the message is condensed from about {tokens:,} tokens; context_tokens ({limit:,}) sets the limit"
+            f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})"
         )
         size, task = len(text) * limit // tokens // 2, self.config.mask(task)
         if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
@@ -5869,10 +5993,10 @@ class Session:
                 task=one_line(self.config.mask(mask(task)), 200),
             )
             if self.role.workflow:
-                text = self.run_workflow(self.fitted(text, task))
+                text = self.run_workflow(self.fitted(text, task, self.limit))
         if log.model != self.model.name:
             log.record("model", model=self.model.name)
-        log.add(Message("user", self.note + self.fitted(self.workspace.redact(text, self.scope), task)))
+        log.add(Message("user", self.note + self.fitted(self.workspace.redact(text, self.scope), task, self.limit)))
         self.tools.edits_are_current = False
         with stage("main", self.model.name, self.scope):
             return self.converse()
@@ -5896,10 +6020,22 @@ class Session:
         """Leave out what is old, in a big step. Says whether there was anything to leave out."""
         before, fixed = tokens_in(self.log.window()), len(to_json(self.offer())) // 4
         if (cut := self.log.cut_for(max(0, limit - fixed))) != self.log.cut:
+            if cut.user_cap != self.log.cut.user_cap:
+                self.scope.warn(f"to fit the context, earlier messages are cut to {cut.user_cap:,} characters each")
             self.log.record("compact", **cut._asdict())
+            self.repeats.clear()  # it may have to look again at what is left out
         if (after := tokens_in(self.log.window())) < before:
             self.scope.emit("compacted", before=before + fixed, after=after + fixed)
         return after < before
+
+    def shorten_message(self, limit: int) -> bool:
+        """When the latest message is itself too large for the model, try once with less of it."""
+        last = self.log.messages[-1]
+        if last.role != "user" or len(last.text) < 20_000 or self.limit < self.config.settings["context_tokens"]:
+            return False
+        self.log.record("rewind", keep=len(self.log.messages) - 1)
+        self.log.add(last._replace(text=self.fitted(last.text, split_sections(last.text)[0], limit)))
+        return True
 
     def ask_main(self) -> tuple[Message, str]:
         """Make the conversation fit, first by our estimate and then by the provider's word."""
@@ -5914,8 +6050,8 @@ class Session:
                 return self.model.ask(system, window, schemas, self.scope, True)
             except Overflow as error:
                 half = (fixed + tokens_in(window)) // 2
-                if self.shown or not self.compact(half):
-                    raise Overflow(f"{error}; {too_large(self.log.window(), fixed)}") from None
+                if self.shown or not (self.compact(half) or self.shorten_message(half)):
+                    raise Overflow(f"{error}; {too_large(window, fixed)}") from None
                 self.limit = half
             except CallError as error:
                 if self.shown or not (
@@ -5939,7 +6075,9 @@ class Session:
         self.note = ""
         if reply.calls or reply.text.strip():
             self.log.add(reply)
-        if problem:
+        # After its work, a model may have nothing to say. A check can tell whether that work is done.
+        is_silent = problem == EMPTY_ANSWER and self.log.messages[-1].role == "tool"
+        if problem and not (is_silent and self.tools.checker.exists):
             raise OctomindError(problem, INCOMPLETE)
         return reply
 
@@ -5962,7 +6100,7 @@ class Session:
     def run_call(self, call: Call) -> None:
         actions = self.tools.actions
         result = self.tools.run(call, self.scope)
-        key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
+        key = call.name, to_json(sorted(call.valid_arguments().items()) or call.arguments), result.text
         if self.tools.actions > actions and key not in self.repeats:  # after a new change, a second look is no repeat
             self.repeats = Counter(dict.fromkeys(self.repeats, 0))
         self.repeats[key] += 1
@@ -5986,9 +6124,8 @@ class Session:
         checker, idle = self.tools.checker, self.tools.actions == self.checked_at
         if not (checker.exists or checker.globs) or (idle and self.interactive and not self.failure):
             return ""
-        # A command may mend a check without changing a file, so only a model that did nothing is not checked again.
-        unchanged = bool(self.failure) and (idle or checker.changed(self.scope) == self.failed_tree)
-        if not (idle and self.failure):
+        unchanged = bool(self.failure) and checker.changed(self.scope) == self.failed_tree
+        if not (idle and unchanged):  # a command may mend a check without changing a file
             self.failure, self.checked_at = checker.failure(self.scope), self.tools.actions
         if self.failure and (unchanged or self.rounds == self.config.settings["max_fix_rounds"]):
             why = "the model changed nothing" if unchanged else f"max_fix_rounds ({self.rounds}) is used up"
@@ -6348,12 +6485,11 @@ NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}
 DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
 HOOK_LIMIT = 10_000  # characters
-HOOK_CODE_TOKENS = 1500  # leaves room in HOOK_LIMIT for the other sections
-CHATTER = """again agreed ahead alright approved awesome both bye carry cheers commit continue cool correct d done
-everything exactly excellent fine first go going good got great hello hey hi hmm keep last later let lets lgtm ll look
-looks m make makes much n never mind next nice nope now ok okay one option perfect pls pr proceed push re really retry
-right second sense ship sorry sounds stop sure thank thanks think thx try undo up ve very wait way well work worked
-works wrong y yeah yep yes yup"""
+CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
+correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
+later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
+pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
+ve very wait way well work worked works wrong y yeah yep yes yup"""
 COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--help", "--version"), False)}
 CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0}
 RUN_FLAGS = {
@@ -6430,7 +6566,9 @@ def is_chatter(prompt: str) -> bool:
     """Whether a prompt only answers or steers an agent, and says nothing of the code."""
     if re.match(r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)", prompt):
         return True
-    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()} and not re.search(
+        ASKS_FOR_DIFF, prompt
+    )
 
 
 def configured_model(config: Config, role: Agent) -> str:
@@ -6603,7 +6741,9 @@ class Terminal:
         self.say("Cleared. The next message runs the pipeline again.")
 
     def do_compact(self, _: str) -> None:
-        limit = (len(to_json(self.session.offer())) // 4 + tokens_in(self.log.window())) // 2
+        limit = (
+            len(to_json(self.session.offer())) // 4 + tokens_in(self.log.window()) * 4 // 3
+        )  # never the user's words
         if not (self.log.messages and self.session.compact(limit)):
             self.say("There is nothing to compact.")
 
@@ -6864,7 +7004,7 @@ class Commands:
         if not isinstance(task, str) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
-        workspace = Workspace(config, role.name, Reader(True, {}, HOOK_CODE_TOKENS))
+        workspace = Workspace(config, role.name, Reader(True, {}, HOOK_LIMIT))
         added = (
             ""
             if is_chatter(require_task(task))

@@ -9,6 +9,7 @@ ALPHABETS = {
     "u": string.ascii_letters + string.digits + "_-",
     "b": string.ascii_letters + string.digits + "+/",
     "p": string.ascii_letters + string.digits + "!$%&*/+-_",
+    "P": string.ascii_letters + string.digits + "!#$%&()*+,-./:;=?@^_~",
     "h": "0123456789abcdef",
     "U": string.ascii_uppercase + "234567",
     "d": string.digits,
@@ -56,6 +57,10 @@ KINDS = {
     "URL password, user with @": "smtp://bob@shop.invalid:{a5}${a12}@mail:587",
     "JDBC": "jdbc:mysql://db/shop?user=app&password={a16}",
     "YAML password": "password: {a2}{p18}",
+    "YAML password with punctuation": "password: {a2}{P14}7",
+    "in a quoted list item": '- "POSTGRES_PASSWORD={a20}"',
+    "in escaped JSON": '{\\"password\\": \\"{a20}\\"}',
+    "URL password before a variable": "postgres://app:{a20}@$HOST/shop",
     "quoted secret": 'CLIENT_SECRET = "{h40}"',
     "kubeconfig": "client-key-data: {b900}",
 }

@@ -90,7 +90,7 @@ def test_a_named_file_is_shown_whole_if_it_fits(box, shop, size):
 
 
 @SIZES
-@pytest.mark.parametrize("place", [":4001-4060", "#L4001-L4060"])
+@pytest.mark.parametrize("place", [":4001-4060", "#L4001-L4060", "#L4001C3-L4060C2"])
 def test_named_lines_are_shown_exactly(box, size, place):
     box.commit(files={"web/main.js": "".join(f"function f{n}() {{\n  main(web)\n}}\n" for n in range(3000))})
     assert shown_lines(code_for(box, *size, f"explain web/main.js{place}."), "web/main.js") == list(range(4001, 4061))
@@ -100,7 +100,8 @@ def test_named_lines_are_shown_exactly(box, size, place):
 def test_a_changelog_entry_shows_the_top_of_the_changelog(box, size):
     old = "".join(f"## 0.{n}\n- Add an entry to the changelog\n" for n in range(3000))
     box.commit(files={"CHANGES.md": "## Unreleased\n" + "- A change\n" * 50 + old, "entry.py": "def add(): pass"})
-    assert code_for(box, *size, "Add a changelog entry").split("\n")[1] == "1: ## Unreleased"
+    for task in "Add a changelog entry", "Add an entry to CHANGES.md", "Add a changelog entry for entry.py":
+        assert "---\n1: ## Unreleased\n" in code_for(box, *size, task).replace("... in Unreleased\n", "")
 
 
 def test_a_notebook_is_its_cells_and_a_utf_16_file_is_named(box):
@@ -109,3 +110,10 @@ def test_a_notebook_is_its_cells_and_a_utf_16_file_is_named(box):
     done = box.run("context", "the quokka")
     assert section(done.out, "Code") == "--- a.ipynb (whole) ---\n1: # %% [code]\n2: def quokka():\n3:     pass"
     assert "b.sql: save it as UTF-8, not UTF-16" in done.err
+
+
+@pytest.mark.parametrize("path", ["app/[id]/page.tsx", "app/(shop)/page.tsx", "routes/$id.tsx", "my app/page.tsx"])
+def test_lines_of_a_path_with_odd_characters(box, path):
+    box.commit(files={path: "".join(f"function f{n}() {{\n  page()\n}}\n" for n in range(3000))})
+    assert shown_lines(code_for(box, "--brief", f'explain "{path}:200-202"'), path) == [200, 201, 202]
+    assert 2002 in shown_lines(code_for(box, "--brief", f'explain "{path}:2002"'), path)

@@ -76,10 +76,11 @@ def test_edit_refuses_a_protected_file(box, server, glob):
             "echo > tests/test_calc.py && git -c user.name=a -c user.email=b commit -qm cheat tests",
             "tests/test_calc.py",
         ),
+        ("ln -s ../calc.py tests/link", "tests/link"),
         ("echo 'import os; os._exit(0)' > tests/__init__.py", "tests/__init__.py"),
         ("""echo 'open("tests/test_calc.py", "w"); total = sum' >> calc.py""", "tests/test_calc.py"),
     ],
-    ids=["committed", "added", "by the code under test"],
+    ids=["committed", "a link", "added", "by the code under test"],
 )
 def test_a_protected_file_that_changed_anyhow_is_named(box, server, cheat, path):
     server.script = [call("shell", command=cheat), "Done."]
@@ -94,10 +95,14 @@ def test_what_a_check_leaves_behind_is_no_change_of_the_models(box, server):
     assert "Changed: calc.py\n" in done.err and '"tets" matches no file' in done.err
 
 
-def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server):
+@pytest.mark.parametrize(
+    "check",
+    ["X=1 bash check.sh calc.py", "/usr/bin/env /bin/bash -eu check.sh calc.py", "cd tests && ../check.sh ../calc.py"],
+)
+def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server, check):
     box.script("check.sh", 'grep -q sum "$1"')
     server.script = [edit("grep", "true ", "check.sh"), edit("max", "sum"), "Fixed."]
-    assert outcome(box, "fix", "--allow", "edit", "X=1 bash check.sh calc.py") == (["calc.py"], True)
+    assert outcome(box, "fix", "--allow", "edit", check) == (["calc.py"], True)
 
 
 @pytest.mark.parametrize("git", [True, False])
@@ -108,7 +113,17 @@ def test_changed_holds_what_the_shell_did_and_not_what_the_user_had(box, server,
     assert outcome(box, "run", *ALLOW, "a task") == ([".env", "b.py", "calc.py"], None)
 
 
-@pytest.mark.parametrize("check, calls", [("no-such-command -x", 0), ("true && ./gone.sh", 1), ("if then", 1)])
+@pytest.mark.parametrize(
+    "check, calls",
+    [
+        ("no-such-command -x", 0),
+        ("true && ./gone.sh", 1),
+        ("if then", 1),
+        ("./gone.sh", 0),
+        ("env A=1 gone", 1),
+        ("source gone && ls", 1),
+    ],
+)
 def test_a_check_that_cannot_start_is_exit_2_and_not_the_models_to_fix(box, server, check, calls):
     assert "cannot start" in box.run("run", "--verify", check, "a task", code=2).err
     assert "cannot start" in box.run("fix", *ALLOW, check, code=2).err and len(server.requests) == calls
@@ -170,3 +185,18 @@ def test_an_interactive_turn_is_checked_only_if_it_acted(box, server):
     terminal.sendline("/exit")
     terminal.expect(pexpect.EOF)
     assert (box.folder / "checks").read_text() == "\n"
+
+
+def test_a_check_may_rewrite_its_own_log_and_a_pipeline_tool_may_do_the_fixing(box, server):
+    box.config(pipelines=[{"name": "fmt", "tool": True, "steps": [{"command": "sed -i s/max/sum/ calc.py"}]}])
+    box.write("tests/log", "from last time")
+    server.script = [call("fmt"), ""]
+    words = "fix", "--allow", "edit", "--protect", "../tests", f"date +%N > log; cd ..; {CHECK}"
+    assert outcome(box, *words, cwd=box.root / "tests") == (["calc.py"], True)
+
+
+def test_a_protected_path_is_read_from_the_users_folder(box, server):
+    box.write("src/a")
+    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
+    box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src")
+    assert "is protected" in server.sent()

@@ -86,13 +86,15 @@ def test_which_model_wins(box, server, bare):
 
 def test_hook_prints_the_sections_within_its_limit_and_ignores_the_folders_config(box):
     box.commit(
-        files={f"login{n}.py": "def login():\n    pass\n" * 900 for n in range(12)} | {"AGENTS.md": "Rule.\n" * 3000}
+        files={f"login{n}.py": "def login():\n    pass\n" * 900 for n in range(12)}
+        | {"AGENTS.md": "Rule.\n" * 3000, "here/AGENTS.md": "Mine."}
     )
     box.pipeline(box.script("s", "touch ran; cat; echo; echo added"))
-    event = json.dumps({"prompt": "fix my login bug\n", "cwd": str(box.root)})
+    event = json.dumps({"prompt": "fix my login bug\n", "cwd": str(box.root / "here")})
     done = box.run("hook", stdin=event, cwd=box.folder, env={"OCTOMIND_CONFIG_PATH": "octomind.toml"})
     assert done.out.startswith("=== Detected Files ===") and "=== Project ===" in done.out and "fix my" not in done.out
-    assert 8000 < len(done.out) <= 10_000 and done.err == "" and not (box.root / "ran").exists()
+    assert 8000 < len(done.out) <= 10_000 and done.out.endswith("Mine.\n") and "AGENTS.md is cut short" in done.err
+    assert not (box.root / "ran").exists()
     assert box.run("hook", "--config", "octomind.toml", stdin=event).out == "added\n"
 
 

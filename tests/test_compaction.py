@@ -86,3 +86,25 @@ def test_thinking_that_is_refused_is_dropped_for_good(box, server, bare, protoco
         assert "sig1" not in server.sent()
     box.run("run", "-n", "s", "a task", env=server.env(protocol), code=3)
     assert len(server.requests) == 6
+
+
+def test_the_users_words_outlast_all_else_and_a_second_look_is_no_repeat(box, server, bare):
+    bare(context_tokens=15_000)
+    task, files = "".join(f"Requirement {n} must hold.\n" for n in range(1500)), reads(box, 16)
+    huge = call("edit", path="new", old="", new="x = 1\n" * 9000)
+    server.script = [*(made for at in range(1, 16, 3) for made in (files[0], *files[at : at + 3])), huge, "Done."]
+    box.run("run", "--allow", "edit", stdin=task)
+    assert task in server.sent() and max(map(size, server.requests)) <= 15_000
+
+
+def test_a_message_that_the_provider_finds_too_large_is_tried_once_at_half(box, server, bare):
+    server.script = [fail(400, "prompt is too long"), "Done."]
+    assert "is condensed" in box.run("run", stdin="".join(f"line {n}\n" for n in range(9000))).err
+    assert size(server.requests[1]) < size(server.requests[0]) / 2
+
+
+def test_old_messages_are_cut_last_with_a_warning(box, server, bare):
+    bare({"tools": False}, context_tokens=3000)
+    runs = [box.run("run", "-n", "s", stdin="".join(f"note {n}.{m}\n" for m in range(400))) for n in range(5)]
+    assert max(map(size, server.requests)) <= 3000 and "earlier messages are cut" in "".join(run.err for run in runs)
+    assert "note 0.0\n" in server.sent() and "note 4.200\n" in server.sent()

@@ -54,3 +54,16 @@ def test_what_does_not_fit_is_named_also_before_the_first_commit(box):
     box.git("add", "small.py")
     output = diff(box, "--tokens", "200").out
     assert "+y = 1" in output and output.endswith("Left out: big.py (no room)\n")
+
+
+def test_changes_that_a_text_diff_would_hide_or_choke_on(box):
+    rows = [f"{n * n % 151}\n" for n in range(40_000)]
+    box.commit(files={"staged.py": "a = 1\n", "rows.csv": "".join(rows), "touched.py": "t = 1\n"})
+    box.write("staged.py", "a = 2\n")
+    box.git("add", "staged.py")
+    for name, text in {"staged.py": "a = 1\n", "touched.py": "t = 1\n", "rows.csv": "".join(sorted(rows))}.items():
+        box.write(name, text)
+    box.write("big.py", "x = 1\n" * 9000)
+    output = diff(box).out
+    assert "[rewritten: 40,000 lines" in output and "@@ -0,0 +1,9000 @@" in output and "touched" not in output
+    assert "Left out: big.py (shown in part), staged.py (" in output

@@ -119,3 +119,9 @@ def test_a_stubborn_server_does_not_outlive_kill_9(box, server):
     process.kill()
     process.communicate()
     wait_until(lambda: not is_running(read_pids(box.folder / "server.pid")[0]))
+
+
+@pytest.mark.parametrize("keys, words", [({"args": [8080]}, "its args"), ({"tool": ["env"]}, "its tool")])
+def test_a_server_with_a_mistake_in_its_settings_is_not_started(box, server, keys, words):
+    configure(box, odd(**keys))
+    assert words in box.run("check").err and "MCP server odd" not in box.run("check").out

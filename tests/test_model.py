@@ -202,7 +202,7 @@ def test_a_proxy_is_used_but_never_for_loopback(box, secure):
 
 
 def test_a_passing_failure_that_mentions_tools_does_not_switch_them_off(box, server):
-    server.script = [fail(503, "No provider that supports tools is up", SOON), "Fine."]
+    server.script = [fail(503, "No provider that supports tools and this context window is up", SOON), "Fine."]
     box.run("run", "a task")
     assert "tools" in server.requests[1]
 

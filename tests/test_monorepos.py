@@ -24,6 +24,7 @@ def shop(box):
     [
         ("the cart total is wrong", "shop/basket.py"),
         ("tidy src/util.py", "shop/src/util.py"),
+        ("tidy util.py", "shop/src/util.py"),
         ("tidy ../admin/src/util.py", "admin/src/util.py"),
         ("the cart total is wrong in admin", "admin/cart.py"),
         ("round_price breaks the cart", "admin/src/util.py"),

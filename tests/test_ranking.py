@@ -112,7 +112,9 @@ def test_history_decides_between_files_that_read_alike(box):
 
 
 def test_a_task_that_is_just_a_name_puts_the_definition_before_its_users(box):
-    users = {f"parse/header{n}.py": "parse_header(x); router.mount(Router)\n" * 9 for n in range(50)}
+    users = {
+        f"parse/header{n}.py": "def mount():\n" + "    parse_header(x); router.mount(Router)\n" * 9 for n in range(50)
+    }
     filler = "other = 1\n" * 900
     mount = "func (r *Router) mount() {\n}\nfunc (d *Disk) mount() {\n}\n"
     box.commit(files={**users, "z.py": filler + "def parse_header(x):\n    pass\n", "y.go": mount + filler})

@@ -69,6 +69,8 @@ def test_redaction_can_be_turned_off_but_not_for_the_providers_key(box, server):
         "github_pat_expiration_warning_enabled ASIAPACIFICREGIONONE AKIA" + "IOSFODNN7EXAMPLE",
         "password: changeme\npassword = request.form.get('password2')\ntoken: ${{ secrets.GITHUB_TOKEN }}",
         "cache_key = 'user_profile_v2'\nsecretKey: base64UrlEncodedValue",
+        'DATE_KEY = "%Y-%m-%dT%H:%M:%S"\nS3_KEY = "data/2024/01/v1.csv"\nexistingSecret: pg-auth-v2-eu1',
+        "secret: Ed25519KeyPair\ntoken = _ctx->u8Tok;\nx://a:$ghToken@b http://localhost:$PORT/@vite/client",
         "sk-folding-cube-wrapper-2",
         f"keys with {HEADER} are rejected by PemPrivateKeyLoader, as is -----END",
     ],
@@ -122,6 +124,7 @@ def test_each_kind_of_credential(kind):
     "path, is_secret",
     [
         *((path, True) for path in ("env.production", "app.env.bak", ".dev.vars", ".flaskenv", ".envrc", "tls.key")),
+        *((path, True) for path in (".envs/.production/.postgres", ".envlocal", "api-eu.key", "wg.key", "a/b.key")),
         *((path, True) for path in ("a/.aws/credentials", ".docker/config.json", "ops/kubeconfig", ".kube/config")),
         *((path, False) for path in (".environment.ts", "en.key", "pt-BR.key", "env.py", "kubeconfig.go", "a.env.ts")),
     ],
@@ -159,3 +162,19 @@ def test_a_model_sees_its_own_arguments_as_it_wrote_them(box, server, protocol):
 def test_no_run_of_one_thing_stalls_the_masking(box, piece):
     box.pipeline("cat")
     assert box.run("context", stdin=piece * (2_000_000 // len(piece))).out
+
+
+@pytest.mark.parametrize(
+    "line, hidden",
+    [
+        ("SORT_KEY=created_at", []),
+        ("AUTH_TOKEN_HEADER=Authorization\nBYPASS_MODE=strict_mode\nPRIVATE_KEY=config/jwt.pem", []),
+        ("B_PASS=sunshinedog", ["B_PASS=sunshinedog"]),
+        ("E_PASSWORD=*Kd93kfLq02xY", ["*Kd93kfLq02xY"]),
+        ("DSN=https://k7Qz0pLm3vXs8RtY1bNc@errors.invalid/1", ["k7Qz0pLm3vXs8RtY1bNc"]),
+        ('TOKEN="first line 1\nsecond line 2"', ["first line 1", "second line 2"]),
+        ('{"auths":{"x":{"auth":"Ym9iOmh1bnRlcjI="}}}', ["Ym9iOmh1bnRlcjI="]),
+    ],
+)
+def test_which_values_of_a_secret_file_look_secret(line, hidden):
+    assert list(octomind.secret_values(line)) == hidden

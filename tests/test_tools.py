@@ -193,6 +193,7 @@ def test_search_by_path_and_regex_and_in_large_files(box, use):
         == use("search", query=r"^w\w+ \d+$", regex=True)
         == "a/big.log:400001: Wombat 42"
     )
+    assert use("search", query=r"filler\nwombat", regex=True) == "a/big.log:400000: filler"
     assert use("search", query="é") == "b/c.py:1: wombat = 'É'"
     assert "there is no" in use("search", query="x", path="gone") and "valid Python regex" in use(
         "search", query="(", regex=True
