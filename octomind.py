@@ -204,11 +204,16 @@ def depth(value: object) -> int:
     return 1 + max(map(depth, inner), default=0)
 
 
-def json_object(text: str) -> dict[str, Any] | None:
+@cache
+def json_decoder() -> Any:
     import json
 
+    return json.JSONDecoder(strict=False)  # models put raw line breaks in strings
+
+
+def json_object(text: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
-        value = json.loads(text, strict=False)  # models put raw line breaks in strings
+        value = json_decoder().decode(text)
         # What is nested this deeply could be read, but not written again.
         deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth(value) > MAX_JSON_DEPTH
         return value if isinstance(value, dict) and not deep else None
@@ -224,18 +229,19 @@ def check_shape(value: Any, shape: Any) -> None:
 
     A field may be missing or null. No number is huge, and a whole one, being an index, is not negative.
     """
-    kind = dict if isinstance(shape, dict) else list if isinstance(shape, list) else shape
-    if not (
-        type(value) in (int, kind) and (0 if kind is int else -1e15) <= value < 1e15
-        if kind in (int, float)
-        else isinstance(value, kind)
-    ):
+    if isinstance(shape, dict) and isinstance(value, dict):
+        needs_all = type(shape) is Needs
+        for key in shape if needs_all else value:
+            if needs_all or (key in shape and value[key] is not None):
+                check_shape(value.get(key), shape[key])
+    elif isinstance(shape, list) and isinstance(value, list):
+        for item in value:
+            check_shape(item, shape[0])
+    elif shape is int or shape is float:
+        if type(value) not in (int, shape) or not (0 if shape is int else -1e15) <= value < 1e15:
+            raise ValueError(value)
+    elif isinstance(shape, (dict, list)) or not isinstance(value, shape):
         raise ValueError(value)
-    for item in value if isinstance(shape, list) else ():
-        check_shape(item, shape[0])
-    for key, inner in shape.items() if isinstance(shape, dict) else ():
-        if value.get(key) is not None or isinstance(shape, Needs):
-            check_shape(value.get(key), inner)
 
 
 SHORT_FLAGS = {"-m": "--model", "-n": "--name", "-r": "--resume", "-h": "--help"}
@@ -1803,6 +1809,7 @@ SHORTLIST = 40
 RESPELL_FILES = 2000
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
 SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
+HUGE_SOURCE = 36 * MIB  # past this, a sixth as much is picked out to be read word by word
 OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
 MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
 # The first kind that fits one of a path's folders, or its name. All else is source, so no language needs listing.
@@ -2188,8 +2195,7 @@ def rank(project: Project, query: Query, original: Query | None = None) -> Ranki
             del files[path]
     history, kinds = meanwhile(lambda: project.history), kinds_of(project, files)
     signals = dict(path_signals(project, query, files))
-    counts, sizes = scan(project, query, kinds, signals)
-    rare = rarity(counts.values())
+    counts, sizes, rare = scan(project, query, kinds, signals)
     if not original and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
         return rank(project, Query(text), query)
     if original and original.is_failure:
@@ -2245,8 +2251,8 @@ def nearby_signal(here: str, query: Query, counts: Mapping[str, Any], signals: M
     }
 
 
-def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> tuple[Any, Any]:
-    """The task's terms in each file that is worth reading, and its size. Marks those that prove to be generated."""
+def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> tuple[Any, ...]:
+    """The terms and size of each file worth reading, and each term's rarity. Marks the files that are generated."""
     found = dict[str, Any]()
 
     def count(paths: Sequence[str], needed: Collection[str], is_large: bool) -> None:
@@ -2255,13 +2261,21 @@ def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping
             project.in_utf16.update(in_utf16)
 
     chosen, rest = worth_reading(project, query, kinds, signals)
+    rare = dict[str, float]()
+    if sum(chosen.values()) > HUGE_SOURCE:
+        chosen, rare = sieve(project, query, chosen, signals)
     count(sorted(chosen), query.task, sum(chosen.values()) > MIB)
     held = set[str]().union(*(terms for terms, _, _ in found.values()))
     if missing := [term for term in query.title if term not in held][:3]:
         count(rest, missing, len(rest) > 500)
     kinds.update({path: "generated" for path, (_, _, generated) in found.items() if generated})
     paths = sorted(found)  # however many workers there were
-    return {path: found[path][0] for path in paths}, {path: found[path][1] for path in paths}
+    counts = {path: found[path][0] for path in paths}
+    return (
+        counts,
+        {path: found[path][1] for path in paths},
+        {term: rare.get(term, own) for term, own in rarity(counts.values()).items()},
+    )
 
 
 def worth_reading(
@@ -2282,6 +2296,30 @@ def worth_reading(
         if (room := room - min(sizes[path], MIB // 4) - OPENING_COST) > 0:
             chosen[path] = sizes[path]
     return chosen, [path for path in others if path not in chosen]
+
+
+def sieve(project: Project, query: Query, sizes: Mapping[str, int], signals: Mapping[str, Worth]) -> tuple[Any, Any]:
+    """The likeliest part of a huge tree, and its terms' rarity. It counts letters, not words, which is far quicker."""
+    needles = {term: encode(term) for term in sorted(query.task, key=lambda term: -query.task[term])[:12]}
+
+    def work(paths: Sequence[str]) -> dict[str, Any]:
+        found = {}
+        for path in paths:
+            with suppress(Unreadable):
+                plain = folded(project.source(path))
+                found[path] = {term: n for term, needle in needles.items() if (n := plain.count(needle))}
+        return found
+
+    counts = {path: own for part in in_workers(work, list(sizes), True, project.scope) for path, own in part.items()}
+    rare, usual, here = rarity(counts.values()), sum(sizes.values()) / len(sizes), project.config.here
+    worth = weighted(query.task, rare)
+    scores = scaled({path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
+    near = {path: 1 for path in scores if here and path.startswith(here)}
+    best = totals({**signals, "task in text": scores, "near the user": near}, WEIGHTS | {"task in text": 7})
+    room = HUGE_SOURCE // 6
+    return {
+        path: sizes[path] for path in best if path in sizes and (room := room - sizes[path] - OPENING_COST) > 0
+    }, rare
 
 
 def count_terms(project: Project, query: Query, needed: Collection[str], paths: Sequence[str]) -> tuple[Any, set[str]]:

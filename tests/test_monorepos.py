@@ -69,3 +69,10 @@ def test_reads_and_edits_do_not_list_the_tree_again_but_see_what_a_command_made(
     server.script += [call("shell", command="echo wombat > new"), call("search", query="wombat"), "Done."]
     box.run("run", "--allow", "shell", "the cart")
     assert "new:1: wombat" in server.sent()
+
+
+def test_in_a_huge_tree_a_sieve_keeps_the_right_file(box):
+    files = {f"p{n}/part.py": "# the cart\n" + f"run({n}, {2**300})\n" * 15_000 for n in range(26)}
+    box.commit(files=files | {"z/sum.py": CART, "z/named.py": "y = 2\n"})
+    assert box.detect("the cart total is wrong")[0] == "z/sum.py" and box.detect("tidy named.py")[0] == "z/named.py"
+    assert len(box.detect("the cart", "--top", "99")) < 10
