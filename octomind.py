@@ -52,12 +52,26 @@ import stat
 import subprocess
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice
-from typing import Any, NamedTuple, NoReturn, Optional
+from typing import TYPE_CHECKING, Any, NoReturn, Optional
+
+if TYPE_CHECKING:
+    from typing import NamedTuple
+else:  # the real one compiles every field's annotation, which costs a quarter of an interpreter start
+
+    class RecordType(type):
+        def __new__(cls, name, bases, body):
+            if not bases:
+                return super().__new__(cls, name, bases, body)
+            fields = body["__annotations__"]
+            base = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
+            return type(name, (base,), {**body, "__slots__": ()})
+
+    NamedTuple = RecordType("NamedTuple", (), {})
 
 # ======================================================================================================================
 # Basics: errors, deadlines, text, JSON and flags
@@ -317,10 +331,11 @@ TOKENS = (
 )
 ASSIGNED = (
     r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?\\?[\"']?\]?(?:: ?(?i:str(?:ing)?))?"
-    r"[ \t]{0,40}(?::=|=>|[:=>])[ \t]{0,40}"
+    r"[ \t]{0,40}(?::=|=>|[:=]|>(?=[^\s<]{10,200}</))[ \t]{0,40}"
     r"\\?[\"']?(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])((?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])|[A-Za-z0-9+/]{200,}=*"
     # Without quotes it may be code: a call, an attribute, an item in a list.
-    r"|(?<![\"'])(?![A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::|[(\[<]\S*[)\]>,(]:?(?!\S)))"
+    r"|(?<![\"'])(?!</?[a-z]+>|function\(|\S{0,9},\w{3,}:"
+    r"|[A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::|[(\[<]\S*[)\]>,(]:?(?!\S)))"
     r"[^\s\"'\\]{9,200}?[^\s\"'\\,;(=]=*(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=))"
 )
 URL_PASSWORD = (
@@ -402,7 +417,9 @@ def looks_random(value: str) -> bool:
     is_name = re.fullmatch(
         r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}|[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+", value
     ) or is_wordy(re.sub(r"\d+", "", value, count=1))
-    return len(runs) >= max(4, len(value) / 6) and not is_name and not is_stand_in(value)
+    return (
+        len(runs) >= max(4 if re.search(r"\d", value) else 8, len(value) / 6) and not is_name and not is_stand_in(value)
+    )
 
 
 def mask(text: str, credentials: bool = True, known: Iterable[str] = ()) -> str:

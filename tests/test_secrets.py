@@ -71,6 +71,7 @@ def test_redaction_can_be_turned_off_but_not_for_the_providers_key(box, server):
         "cache_key = 'user_profile_v2'\nsecretKey: base64UrlEncodedValue",
         'DATE_KEY = "%Y-%m-%dT%H:%M:%S"\nS3_KEY = "data/2024/01/v1.csv"\nexistingSecret: pg-auth-v2-eu1',
         "secret: Ed25519KeyPair\ntoken = _ctx->u8Tok;\nx://a:$ghToken@b http://localhost:$PORT/@vite/client",
+        "<th>Password1:</th><td><ul id=1> {password:!0,image:!0,b2:1} array{password: string|null}>",
         "sk-folding-cube-wrapper-2",
         f"keys with {HEADER} are rejected by PemPrivateKeyLoader, as is -----END",
     ],
