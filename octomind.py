@@ -3130,10 +3130,9 @@ class Workspace:
 
     def __init__(self, config: Config, role: str, reader: Reader) -> None:
         self.config, self.role, self.reader = config, role, reader
-        self.brief = reader.size({})["--brief"]  # as the latest excerpts were; the history follows suit
         self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
         self.look: Project | None = None
-        self.has_diff_step = False
+        self.built_in: dict[str, Mapping[str, Any]] = {}  # the running pipeline's built-in steps, and their flags
         self.query, self.rank = lru_cache(1)(Query), lru_cache(1)(rank)
 
     def project(self, scope: Scope) -> Project:
@@ -3170,33 +3169,22 @@ class Workspace:
         return condense(self.config.mask(re.sub(COLOUR_CODE, "", text)), limit)
 
     def report_of(self, error: OctomindError) -> str:
-        said = (
-            str(error).partition("\n")[0] + f":\n{error.finished.report()}"
-            if isinstance(error, StepFailed)
-            else str(error)
-        )
-        return self.condensed(said)
+        if not isinstance(error, StepFailed):
+            return self.condensed(str(error))
+        return self.condensed(str(error).partition("\n")[0] + f":\n{error.finished.report()}")
 
     def builtin(self, leaf: Leaf, text: str, scope: Scope) -> str:
         (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
+        if leaf.name == "excerpts":
+            flags = self.reader.size(flags)
+        elif self.reader.size(self.built_in.get("excerpts", {}))["--brief"]:  # the other steps follow suit
+            flags["--brief"] = True
         with self.lock:
-            project, query = self.project(scope), self.query(task)
-            given = StepInput(
-                project,
-                query,
-                listed,
-                shown,
-                partial(self.rank, project, query),
-                self.reader.most - len(text) + len(task) - 30,
-            )
-            if leaf.name == "excerpts":
-                flags = self.reader.size(flags)
-                self.brief = flags["--brief"]
-            bodies = {
-                leaf.name: BUILTINS[leaf.name].run(given, flags | {"--brief": self.brief or flags.get("--brief")})
-            }
-            if leaf.name == "git-context" and query.wants_diff and not self.has_diff_step:
-                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, self.reader.most // 14)})
+            project, query, room = self.project(scope), self.query(task), self.reader.most - len(text) + len(task) - 30
+            given = StepInput(project, query, listed, shown, partial(self.rank, project, query), room)
+            bodies = {leaf.name: BUILTINS[leaf.name].run(given, flags)}
+            if leaf.name == "git-context" and query.wants_diff and "diff" not in self.built_in:
+                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, max(100, room // 8))})
         if skipped := sorted(project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         for name, body in bodies.items():
@@ -3224,7 +3212,7 @@ class Workspace:
             return run_program(leaf, self.config.root, timed, text, env)
 
     def pipeline(self, name: str, text: str, scope: Scope, kind: str = "pipeline") -> str:
-        self.has_diff_step = any(leaf.name == "diff" and leaf.flags for leaf in leaves(self.config.pipelines[name]))
+        self.built_in = {leaf.name: leaf.flags for leaf in leaves(self.config.pipelines[name]) if leaf.flags}
         try:
             with stage(kind, name, scope):
                 text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
@@ -3235,9 +3223,8 @@ class Workspace:
 
     def gather(self, pipeline: str, task: str, scope: Scope) -> str:
         """A role's first stage, which must neither get nor give blank text."""
-        text = (
-            self.pipeline(pipeline, require_task(task), scope) if pipeline else self.redact(require_task(task), scope)
-        )
+        require_task(task)
+        text = self.pipeline(pipeline, task, scope) if pipeline else self.redact(task, scope)
         if not text.strip():
             remedy = "a step must print its input to pass it on (-v shows where it was lost)"
             raise OctomindError(f'pipeline "{pipeline}" gave blank output; {remedy}')
@@ -6517,7 +6504,7 @@ for run and fix:
   --protect GLOB               files that the model must not change, such as the tests
   --reasoning-effort LEVEL     how hard the main model thinks: none, low, medium, high, ...
   --max-turns N                calls of the model for one message
-  --workflow NAME, --no-workflow   run this workflow, such as refine, or none
+  --workflow NAME              run this workflow, such as refine; --no-workflow runs none
   -n, --name NAME              name the session, or go on with the one of that name
   -r, --resume NAME, --resume-recent
 """

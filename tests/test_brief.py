@@ -117,3 +117,9 @@ def test_lines_of_a_path_with_odd_characters(box, path):
     box.commit(files={path: "".join(f"function f{n}() {{\n  page()\n}}\n" for n in range(3000))})
     assert shown_lines(code_for(box, "--brief", f'explain "{path}:200-202"'), path) == [200, 201, 202]
     assert 2002 in shown_lines(code_for(box, "--brief", f'explain "{path}:2002"'), path)
+
+
+def test_the_history_follows_the_size_that_a_config_gives_wherever_its_step_stands(box, server, shop):
+    box.pipeline("builtin:detect-files", "builtin:git-context", "builtin:excerpts --tokens 500")
+    box.run("run", "expire_coupon forgets the cart")
+    assert "--- src/coupon.py ---" in server.sent()
