@@ -512,7 +512,7 @@ def condense(text: str, limit: int = REPORT_SIZE) -> str:
         )
     if sum(map(len, lines)) + len(lines) <= limit:
         return "\n".join(lines).strip("\n")
-    width = max(400, limit // 2 // len(lines))
+    width = max(400, (limit - 100) // len(lines) - 10)
     lines = [line if len(line) <= width else f"{line[: width * 3 // 4]} [...] {line[-width // 4 :]}" for line in lines]
     kept, room = set[int](), limit - 60
     for numbers, share in telling_lines(lines, limit > REPORT_SIZE):
@@ -539,7 +539,7 @@ def telling_lines(lines: Sequence[str], fill_up: bool) -> list[tuple[Iterable[in
     distinct = sorted({re.sub(r"\d+", "", lines[number]): number for number in errors[::-1]}.values())
     first, backwards = errors[0] if errors else 0, range(len(lines) - 1, -1, -1)
     return [
-        ([first, 0, 1, 2, *backwards[:3]], 0.4),
+        ([first, 0, 1, 2, *backwards[:3]], 1),
         ((number for number in backwards if is_summary(lines[number])), 0.1),
         ([number + step for number in distinct[:3] for step in range(4)], 0.3),
         ([*range(first, first + 40), *range(first, first - 6, -1)], 0.35),
@@ -4575,8 +4575,8 @@ def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: 
     except (re.error, RecursionError, OverflowError) as error:
         raise ToolError(f"not a valid Python regex: {error}") from None
     project = box.workspace.project(scope)
-    if not os.path.lexists(project.full(place := project.resolve(path))):
-        raise ToolError(f"there is no {path}")
+    if is_missing := not os.path.lexists(project.full(place := project.resolve(path))):
+        place = "."  # a wrong guess need not cost another call
     paths = project.under(place) if regex or not query.isascii() else project.may_hold(query.strip("\n"), place)
     kinds = kinds_of(project, (own for own in paths if own == place or own != project.itself))
     ordered = list(enumerate(sorted(kinds, key=lambda own: (kinds[own] != "source", kinds[own] == "generated"))))
@@ -4586,7 +4586,10 @@ def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: 
     except Expired:
         raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
     hits, skipped = ([line for _, is_hit, line in found if is_hit == wanted] for wanted in (True, False))
+    if is_missing and not hits:
+        raise ToolError(f"there is no {path}, and no line elsewhere holds that text")
     more = ["[more matches are left out; narrow the query]"] * (len(hits) > MAX_SEARCH_HITS)
+    more += [f"[there is no {path}, so the whole project was searched]"] * is_missing
     note = [f"[not searched: {one_line(', '.join(skipped), 500)}]"] * bool(skipped)
     return "\n".join([*(hits[:MAX_SEARCH_HITS] or [NO_LINE]), *more, *note])
 
@@ -6007,14 +6010,14 @@ class Session:
             raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
         return text
 
-    def fitted(self, text: str, task: str, limit: int) -> str:
+    def fitted(self, text: str, task: str, limit: int, share: float = 0.5) -> str:
         """A message that leaves room to work in. Its largest part gives way: the task, or all of it."""
         if (tokens := tokens_in([Message("user", text)])) <= limit - tokens_in([Message("", to_json(self.offer()))]):
             return text
         self.scope.warn(
             f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})"
         )
-        size, task = len(text) * limit // tokens // 2, self.config.mask(task)
+        size, task = int(len(text) * limit / tokens * share), self.config.mask(task)
         if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
             return condense(task, size - (len(text) - len(task))) + text[len(task) :]
         return condense(text, size)
@@ -6076,7 +6079,7 @@ class Session:
         if last.role != "user" or len(last.text) < 20_000 or self.limit < self.config.settings["context_tokens"]:
             return False
         self.log.record("rewind", keep=len(self.log.messages) - 1)
-        self.log.add(last._replace(text=self.fitted(last.text, split_sections(last.text)[0], limit)))
+        self.log.add(last._replace(text=self.fitted(last.text, split_sections(last.text)[0], limit, 0.92)))
         return True
 
     def ask_main(self) -> tuple[Message, str]:

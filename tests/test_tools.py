@@ -194,8 +194,11 @@ def test_search_by_path_and_regex_and_in_large_files(box, use):
         == "a/big.log:400001: Wombat 42"
     )
     assert use("search", query=r"filler\nwombat", regex=True) == "a/big.log:400000: filler"
+    assert use("search", query="42", path="gone").endswith(
+        "Wombat 42\n[there is no gone, so the whole project was searched]"
+    )
     assert use("search", query="é") == "b/c.py:1: wombat = 'É'"
-    assert "there is no" in use("search", query="x", path="gone") and "valid Python regex" in use(
+    assert "there is no" in use("search", query="zz", path="gone") and "valid Python regex" in use(
         "search", query="(", regex=True
     )
 

@@ -100,7 +100,7 @@ def test_real_failures(box, llama, bare, protocol):
     box.env["LOCAL_API_URL"] = f"{llama}/v1/{protocol}"
     bare({"tools": False, "temperature": 0}, max_tokens=3)
     assert "check LOCAL_API_KEY" in box.run("run", "a task", env={"LOCAL_API_KEY": "wrong"}, code=3).err
-    assert "context is too large" in box.run("run", "many words " * 5000, code=3).err
+    assert "context is too large" in box.run("run", "many words " * 10_000, code=3).err
     assert "cut off" in box.run("run", "Tell a long story.", code=4).err
 
 
