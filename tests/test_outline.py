@@ -61,3 +61,9 @@ def test_the_blocks_of_any_text_are_its_lines_in_order(path, text):
     blocks = octomind.split_blocks(path, text)
     assert "\n".join(block.text for block in blocks) == text.removesuffix("\n")
     assert [block.start for block in blocks] == [0, *(block.end for block in blocks[:-1])]
+
+
+def test_a_short_function_is_one_unit_with_its_comment_and_the_blank_lines_below():
+    text = "var a = 1;\n/* why */\n\nfunction b() {\n" + "  go();\n" * 40 + "}\n\nfunction c() {\n}\n"
+    blocks = octomind.split_blocks("a.js", text)
+    assert [(block.name, block.unit) for block in blocks] == [("a", 0), ("b", 1), ("b", 1), ("b", 1), ("c", 46)]

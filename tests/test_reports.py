@@ -35,3 +35,8 @@ def test_redraws_and_repeats_are_folded():
 @given(st.lists(st.tuples(st.sampled_from(["error %d", "%d failed", "x" * 900 + "%d", "%d\n"]), st.integers(1, 400))))
 def test_no_report_is_over_the_limit(runs):
     assert len(condense("\n".join(line % n for line, count in runs for n in range(count)))) <= REPORT_SIZE
+
+
+def test_a_short_report_is_kept_whole():
+    report = "\n".join(["error: first", *(f"line {n}" for n in range(300))])
+    assert condense(report) == report
