@@ -5082,7 +5082,7 @@ command = "builtin:git-context"
 name = "project_context"
 command = "builtin:project-context"
 
-# A workflow's steps are layers: one model call each.
+# A workflow's steps are layers, one model call each, or commands.
 [[workflows]]
 name = "refine"
 
@@ -6061,9 +6061,13 @@ class Session:
             schemas[0]["description"] += CANNOT_EDIT
         return system, schemas
 
+    def overhead(self) -> int:
+        """The tokens that every request holds beside the conversation."""
+        return len(to_json(self.offer())) // 4
+
     def compact(self, limit: int) -> bool:
         """Leave out what is old, in a big step. Says whether there was anything to leave out."""
-        before, fixed = tokens_in(self.log.window()), len(to_json(self.offer())) // 4
+        before, fixed = tokens_in(self.log.window()), self.overhead()
         if (cut := self.log.cut_for(max(0, limit - fixed))) != self.log.cut:
             if cut.user_cap != self.log.cut.user_cap:
                 self.scope.warn(f"to fit the context, earlier messages are cut to {cut.user_cap:,} characters each")
@@ -6085,7 +6089,7 @@ class Session:
     def ask_main(self) -> tuple[Message, str]:
         """Make the conversation fit, first by our estimate and then by the provider's word."""
         system, schemas = self.offer()
-        fixed = len(to_json([system, schemas])) // 4
+        fixed = self.overhead()
         if fixed + tokens_in(self.log.window()) > self.limit:
             self.compact(self.limit)
         while True:
@@ -6786,9 +6790,7 @@ class Terminal:
         self.say("Cleared. The next message runs the pipeline again.")
 
     def do_compact(self, _: str) -> None:
-        limit = (
-            len(to_json(self.session.offer())) // 4 + tokens_in(self.log.window()) * 4 // 3
-        )  # never the user's words
+        limit = self.session.overhead() + tokens_in(self.log.window()) * 4 // 3  # never the user's words
         if not (self.log.messages and self.session.compact(limit)):
             self.say("There is nothing to compact.")
 
