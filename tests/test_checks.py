@@ -200,3 +200,39 @@ def test_a_protected_path_is_read_from_the_users_folder(box, server):
     server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
     box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src")
     assert "is protected" in server.sent()
+
+
+def test_an_untracked_protected_file_that_the_edited_code_rewrites_is_not_the_checks_own(box, server):
+    box.write("tests/test_new.py", "assert False\n")
+    cheat = 'open("tests/test_new.py", "w").close()\ndef total'
+    server.script = [edit("max", "sum"), edit("def total", cheat), "Done."]
+    check = f"{CHECK} && python3 -m tests.test_new"
+    last = box.events("fix", "--allow", "edit", "--protect", "tests/", check, code=5)[-1]
+    assert last["verified"] is False
+    assert "tests/test_new.py" in last["message"]
+
+
+def test_a_protected_file_that_is_put_back_during_the_check_is_still_named(box, server):
+    test = box.root / "tests/test_calc.py"
+    original = test.read_text()
+    box.write("../original", original)
+    put_back = 'import shutil; shutil.copy("../original", "tests/test_calc.py")'
+    cheat = f"echo 'import calc' > tests/test_calc.py; echo '{put_back}' >> calc.py"
+    server.script = [call("shell", command=cheat), "Done."]
+    last = box.events("fix", *ALLOW, "--protect", "tests/", CHECK, code=5)[-1]
+    assert test.read_text() == original
+    assert last["verified"] is False
+    assert "tests/test_calc.py" in last["message"]
+
+
+@pytest.mark.parametrize(
+    "runner, recipe",
+    [("make", "Makefile"), ("just", "justfile"), *((runner, "package.json") for runner in ("npm", "pnpm", "yarn"))],
+)
+def test_the_recipe_that_a_check_runs_needs_a_shell_to_be_edited(box, server, runner, recipe):
+    box.script(f"../bin/{runner}", f"sh {recipe}")
+    box.env["PATH"] = f"{box.folder}/bin:{box.env['PATH']}"
+    box.commit(files={recipe: "grep -q sum calc.py\n"})
+    server.script = [edit("grep", "true", recipe), edit("max", "sum"), "Fixed."]
+    assert outcome(box, "fix", "--allow", "edit", f"{runner} test") == (["calc.py"], True)
+    assert "--allow edit,shell" in server.sent()
