@@ -108,3 +108,34 @@ def test_old_messages_are_cut_last_with_a_warning(box, server, bare):
     runs = [box.run("run", "-n", "s", stdin="".join(f"note {n}.{m}\n" for m in range(400))) for n in range(5)]
     assert max(map(size, server.requests)) <= 3000 and "earlier messages are cut" in "".join(run.err for run in runs)
     assert "note 0.0\n" in server.sent() and "note 4.200\n" in server.sent()
+
+
+def test_the_projects_rules_stay_when_the_first_message_is_cut(box, server):
+    box.config(context_tokens=5000)
+    box.commit(files={"AGENTS.md": "Never use tabs.\n", "notes.py": "def note(): pass\n"})
+    for n in range(5):
+        box.run("run", "-n", "s", stdin="".join(f"note {n}.{m}\n" for m in range(600)))
+    assert server.sent().count("note 0.") < 600
+    assert "Never use tabs." in server.sent()
+
+
+def test_what_was_left_out_before_a_clear_has_no_bearing_on_what_follows(box, server, bare):
+    bare(context_tokens=4000)
+    files = reads(box, 8)
+    talk = [Say(f"Thought {n}. " * 200, made.calls) for n, made in enumerate(files)]
+    server.script = [*talk, "Done.", files[0], "Done again."]
+    terminal = box.terminal("run")
+    for line, response in ("read them all", "Cost:"), ("/clear", "Cleared"), ("read one", "Cost:"):
+        terminal.expect_exact("> ")
+        terminal.sendline(line)
+        terminal.expect_exact(response)
+    assert "Thought 0." not in server.sent(len(talk))
+    assert "300: line of file 0" in server.sent()
+
+
+def test_the_limit_that_an_overflow_lowered_holds_for_later_requests(box, server, bare):
+    files = reads(box, 16)
+    server.script = [*files[:8], fail(400, "prompt is too long"), *files[8:], "Done."]
+    assert box.run("run", "a task").out == "Done.\n"
+    refused, *later = map(size, server.requests[8:])
+    assert max(later) < 0.6 * refused  # half, by an estimate that errs upwards
