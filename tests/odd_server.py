@@ -9,13 +9,19 @@ from pathlib import Path
 
 MODE = sys.argv[1]
 PAGES = {None: (["env", "big", "hang"], "more"), "more": (["die", "rubbish", "a.b/" + "c" * 90], None)}
+if MODE in ("writes", "repeats"):
+    PAGES = {None: (["write"], None)}
+replies = []
 
 
 def send(**message):
     print(json.dumps({"jsonrpc": "2.0", **message}), flush=True)
 
 
-def call(name):
+def call(name, arguments):
+    if name == "write":
+        Path(arguments["path"]).write_text("written\n")
+        return {"content": [{"type": "text", "text": f"wrote {arguments['path']}"}]}
     if name == "die":
         sys.exit("out of memory")
     text = {"env": json.dumps(dict(os.environ)), "big": "x" * 1_000_000, "rubbish": 5}.get(name, f"called {name}")
@@ -33,7 +39,11 @@ def answer(request):
     elif params.get("name") != "hang":
         print("a log line on stdout")
         send(id=request["id"], method="ping")
-        send(id=request["id"], result=call(params.get("name")))
+        reply = {"id": request["id"], "result": call(params.get("name"), params.get("arguments"))}
+        if MODE == "repeats" and replies:
+            send(**replies[-1])
+        send(**reply)
+        replies.append(reply)
 
 
 signal.signal(signal.SIGTERM, signal.SIG_IGN)

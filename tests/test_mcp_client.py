@@ -125,3 +125,17 @@ def test_a_stubborn_server_does_not_outlive_kill_9(box, server):
 def test_a_server_with_a_mistake_in_its_settings_is_not_started(box, server, keys, words):
     configure(box, odd(**keys))
     assert words in box.run("check").err and "MCP server odd" not in box.run("check").out
+
+
+def test_what_a_servers_tool_writes_counts_as_changed(box, server):
+    configure(box, odd("writes"))
+    box.commit(files={"old.txt": "as it was\n"})
+    server.script = [call("odd__write", path="old.txt"), call("odd__write", path="new.txt"), "Done."]
+    assert box.events("run", "--allow", "odd", "a task")[-1]["changed"] == ["new.txt", "old.txt"]
+
+
+def test_a_reply_to_an_earlier_call_is_not_taken_for_the_result(box, server):
+    configure(box, odd("repeats"))
+    server.script = [call("odd__write", path="first"), call("odd__write", path="second"), "Done."]
+    box.run("run", "--allow", "odd", "a task")
+    assert results(server) == ["wrote first", "wrote second"]
