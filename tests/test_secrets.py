@@ -179,3 +179,32 @@ def test_no_run_of_one_thing_stalls_the_masking(box, piece):
 )
 def test_which_values_of_a_secret_file_look_secret(line, hidden):
     assert list(octomind.secret_values(line)) == hidden
+
+
+def test_a_secret_file_that_a_command_made_is_known_by_the_next_check(box, server):
+    box.commit(files={".gitignore": ".env\n"})
+    box.write("../vault", "DB_PASSWORD=opensesame42\n")
+    server.script = [call("shell", command="cp ../vault .env"), "Done."]
+    done = box.run("run", "--allow", "shell", "--verify", "cut -d= -f2 .env; false", "set it up", code=5)
+    assert "\n[REDACTED" in server.sent()
+    assert "opensesame" not in server.sent() + done.err + box.sessions()[0].read_text()
+
+
+def test_a_secret_file_behind_many_folders_is_known_before_a_command_prints_it(box, server):
+    box.commit(files={f"part{n}/README": "" for n in range(300)} | {".gitignore": ".env\n"})
+    box.write("services/db/.env", "DB_PASSWORD=opensesame42\n")
+    server.script = [call("shell", command="cut -d= -f2 services/db/.env"), "Done."]
+    box.run("run", "--allow", "shell", "a task")
+    assert "[REDACTED" in server.sent()
+    assert "opensesame" not in server.sent()
+
+
+@pytest.mark.parametrize(
+    "whole",
+    ["opensesame42-and-more7", "z9-before-opensesame42", f"{SECRETS[0]}!and-more7"],
+    ids=["starts with another", "ends with another", "starts with a token"],
+)
+def test_a_secret_that_holds_another_is_masked_whole(box, whole):
+    box.write(".env", f"DB_PASSWORD=opensesame42\nADMIN_PASSWORD={whole}\n")
+    box.pipeline("cat")
+    assert box.run("context", f"try {whole} here").out == "try [REDACTED by octomind] here"
