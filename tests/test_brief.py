@@ -123,3 +123,34 @@ def test_the_history_follows_the_size_that_a_config_gives_wherever_its_step_stan
     box.pipeline("builtin:detect-files", "builtin:git-context", "builtin:excerpts --tokens 500")
     box.run("run", "expire_coupon forgets the cart")
     assert "--- src/coupon.py ---" in server.sent()
+
+
+def test_the_brief_stops_at_2500_tokens_of_code_however_much_is_likely(box):
+    box.commit(files={"shop.py": "".join(function(f"f{n}", 50, "cart") for n in range(10))})
+    code = code_for(box, "--brief", "the cart is wrong").partition("Leads:\n")[0]
+    assert "def f" in code
+    assert len(code) / 4 <= 2500
+
+
+def lead_in_mail_py(box, source):
+    """The range and the rest of the first lead into a file that is the task's second best."""
+    files = {f"part{n}.py": function(f"other_{n}", 30) for n in range(10)}
+    box.commit(files=files | {"coupon.py": function("expire_coupon", 30, "late_reminder"), "mail.py": source})
+    code = code_for(box, "--brief", "expire_coupon sends a late reminder")
+    start, end, rest = re.search(r"(?m)^mail\.py:(\d+)-(\d+)  (.*)", code).groups()
+    return (int(start), int(end)), rest
+
+
+def test_a_lead_takes_in_the_neighbours_that_are_worth_reading_and_no_others(box):
+    unrelated = "".join(function(f"other_{n}", 15) for n in range(4))
+    related = function("queue_reminder", 15, "late_reminder") + function("retry_reminder", 15, "late_reminder")
+    lines, _ = lead_in_mail_py(box, unrelated + related + unrelated)
+    assert lines == (61, 90)
+
+
+def test_a_lead_quotes_the_line_that_is_most_like_the_task(box):
+    lines = function("deliver", 15).splitlines(keepends=True)
+    lines[3] = "    log(reminder, value, value)\n"
+    lines[8] = "    post(late, reminder)\n"
+    _, rest = lead_in_mail_py(box, "".join(lines))
+    assert rest == "deliver: post(late, reminder)"
