@@ -11,7 +11,7 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Secrets, Reports, Records, Process, Steps
+    running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Steps
     finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
     asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
@@ -57,6 +57,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
 if TYPE_CHECKING:
@@ -74,20 +75,26 @@ else:  # the real one compiles every field's annotation, which costs a quarter o
     NamedTuple = RecordType("NamedTuple", (), {})
 
 # ======================================================================================================================
-# Basics: errors, deadlines, text, JSON and flags
+# Basics: errors, text and JSON
 # ======================================================================================================================
 
 __version__ = "1.1.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
-STEP_FAILED, BAD_USAGE, MODEL_FAILED, INCOMPLETE, NOT_VERIFIED = 1, 2, 3, 4, 5
+# Exit codes.
+STEP_FAILED = 1
+BAD_USAGE = 2
+MODEL_FAILED = 3
+INCOMPLETE = 4
+NOT_VERIFIED = 5
+
 MIB = 1 << 20
 MAX_TEXT = 32 * MIB  # a task, a step's output or a model's reply
 MAX_JSON_DEPTH = 100
+LARGEST_NUMBER = 1e15  # in JSON or a config
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
-TICK = 0.05  # seconds that a wait may last before it looks for a reason to stop
-WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"
 NEVER_WALKED = {".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".tox", ".pytest_cache", ".mypy_cache"}
+COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
 
 
 class OctomindError(Exception):
@@ -100,44 +107,6 @@ class OctomindError(Exception):
 
 def usage_error(message: str) -> NoReturn:
     raise OctomindError(message, BAD_USAGE)
-
-
-class Cancelled(BaseException):
-    """Unwinds concurrent work whose result is no longer wanted."""
-
-
-class Expired(Exception):
-    """A scope's deadline has passed. Whoever set the deadline words the error."""
-
-
-class Scope:
-    """What running work is handed: where to report events, and when to give up."""
-
-    def __init__(self, emit: Callable[..., None], parent: Scope | None = None) -> None:
-        self.emit = emit
-        self.parent = parent
-        self.deadline: float = parent.deadline if parent else math.inf
-        self.cancelled = False
-
-    def child(self, seconds: float = math.inf) -> Scope:
-        scope = Scope(self.emit, self)
-        scope.deadline = min(self.deadline, time.monotonic() + seconds)
-        return scope
-
-    def check(self) -> None:
-        if self.parent:
-            self.parent.check()
-        if self.cancelled:
-            raise Cancelled
-        if time.monotonic() > self.deadline:
-            raise Expired
-
-    def warn(self, message: str) -> None:
-        self.emit("warning", message=message)
-
-    def close(self) -> None:
-        """Stop whatever still runs under it, in any thread."""
-        self.cancelled = True
 
 
 def decode(data: bytes | bytearray) -> str:
@@ -154,24 +123,23 @@ def well_formed(text: str) -> str:
     return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
+def without_colour(text: str) -> str:
+    if "\x1b" not in text:
+        return text
+    return re.sub(COLOUR_CODE, "", text)
+
+
 def within_limit(text: str, what: str, exit_code: int = STEP_FAILED) -> str:
     if len(text) > MAX_TEXT // 4 and len(encode(text)) > MAX_TEXT:
         raise OctomindError(f"{what} is over the limit of 32 MiB", exit_code)
     return text
 
 
-def clip(text: str, limit: int) -> str:
-    """At most `limit` characters, ending at a line's end if one is near, and saying so."""
-    note = "\n[the rest is left out]"
-    if len(text) <= limit:
-        return text
-    end = max(0, limit - len(note))
-    return text[: max(text.rfind("\n", 0, end), end - 200)] + note
-
-
-def one_line(text: str, limit: int) -> str:
-    line = " ".join(text[: limit * 8].split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+def counted(number: int, noun: str) -> str:
+    """As in "1 file" and "2,000 files"."""
+    if number == 1:
+        return f"1 {noun}"
+    return f"{number:,} {noun}s"
 
 
 def checksum(path: str) -> str:
@@ -181,19 +149,13 @@ def checksum(path: str) -> str:
 
 
 def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Each item with the next."""
     return zip(items, items[1:])
 
 
-def nearest(word: str, known: Iterable[str], likeness: float) -> str:
-    import difflib
-
-    return "".join(difflib.get_close_matches(word[:100].lower(), list(known), 1, likeness))
-
-
-def unknown(what: str, name: str, known: Collection[str]) -> str:
-    guess = nearest(name, known, 0.7)
-    remedy = f'did you mean "{guess}"?' if guess else f"choose from: {', '.join(known) or 'none'}"
-    return f'unknown {what} "{one_line(name, 60)}"; {remedy}'
+def any_of(*patterns: str) -> str:
+    """A regular expression for any one of these."""
+    return f"(?:{'|'.join(patterns)})"
 
 
 class Memo(dict[Any, Any]):
@@ -213,9 +175,12 @@ def to_json(value: object) -> str:
     return well_formed(json.dumps(value, ensure_ascii=False))
 
 
-def depth(value: object) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return 1 + max(map(depth, inner), default=0)
+def nesting_of(value: object) -> int:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, list):
+        return 1
+    return 1 + max(map(nesting_of, value), default=0)
 
 
 @cache
@@ -225,12 +190,23 @@ def json_decoder() -> Any:
     return json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 
 
-def json_object(text: str) -> dict[str, Any] | None:
-    with suppress(ValueError, RecursionError):
+def from_json(text: str) -> Any:
+    """Raises ValueError."""
+    try:
         value = json_decoder().decode(text)
         # What is nested this deeply could be read, but not written again.
-        deep = text.count("[") + text.count("{") > MAX_JSON_DEPTH and depth(value) > MAX_JSON_DEPTH
-        return value if isinstance(value, dict) and not deep else None
+        if text.count("[") + text.count("{") > MAX_JSON_DEPTH and nesting_of(value) > MAX_JSON_DEPTH:
+            raise RecursionError
+    except RecursionError:
+        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
+    return value
+
+
+def json_object(text: str) -> dict[str, Any] | None:
+    with suppress(ValueError):
+        value = from_json(text)
+        if isinstance(value, dict):
+            return value
     return None
 
 
@@ -239,86 +215,88 @@ class Needs(dict[str, Any]):
 
 
 def check_shape(value: Any, shape: Any) -> None:
-    """Raise ValueError unless JSON fits a shape: a type, [a shape], or the shapes of an object's fields.
-
-    A field may be missing or null. No number is huge, and a whole one, being an index, is not negative.
-    """
-    if isinstance(shape, dict) and isinstance(value, dict):
-        needs_all = type(shape) is Needs
-        for key in shape if needs_all else value:
-            if needs_all or (key in shape and value[key] is not None):
-                check_shape(value.get(key), shape[key])
-    elif isinstance(shape, list) and isinstance(value, list):
+    """Raise ValueError unless JSON fits a shape: a type, [a shape], or the shapes of an object's fields."""
+    if isinstance(shape, dict):
+        check_fields(value, shape)
+    elif isinstance(shape, list):
+        check_shape(value, list)
         for item in value:
             check_shape(item, shape[0])
-    elif shape is int or shape is float:
-        if type(value) not in (int, shape) or not (0 if shape is int else -1e15) <= value < 1e15:
+    elif shape is int:  # an index
+        if type(value) is not int or not 0 <= value < LARGEST_NUMBER:
             raise ValueError(value)
-    elif isinstance(shape, (dict, list)) or not isinstance(value, shape):
+    elif shape is float:
+        if type(value) not in (int, float) or not abs(value) < LARGEST_NUMBER:
+            raise ValueError(value)
+    elif not isinstance(value, shape):
         raise ValueError(value)
 
 
-SHORT_FLAGS = {"-m": "--model", "-n": "--name", "-r": "--resume", "-h": "--help"}
-
-
-class Parsed(NamedTuple):
-    flags: dict[str, Any]
-    plain: list[str]
-    error: str  # the first mistake; the flags around it are read all the same
-
-
-def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
-    """Split words into flags and the rest. A flag's default in `known` gives its type.
-
-    argparse would add half an interpreter start to every run, and read the task "-n is lost" as -n.
-    """
-    flags, plain, errors, rest = dict(known), list[str](), list[str](), iter(words)
-    for word in rest:
-        name, equals, value = word.partition("=")
-        name = SHORT_FLAGS.get(name, name)
-        if word == "--":
-            plain += rest
-        elif word == "-" or not word.startswith("-") or (len(word.split()) > 1 and known.get(name) not in ("", ())):
-            plain.append(word)
-        elif name not in known:
-            errors.append(unknown("flag", name, known))
-        elif known[name] is False and not equals:
-            flags[name] = True
-        else:
-            try:
-                flags[name] = flag_value(value if equals else next(rest, ""), flags[name])
-            except ValueError as error:
-                errors.append(f"{name} {error}")
-    return Parsed(flags, plain, "".join(errors[:1]))
-
-
-def flag_value(value: str, before: object) -> object:
-    if isinstance(before, bool) or not value:
-        raise ValueError("takes no value" if isinstance(before, bool) else "needs a value")
-    if isinstance(before, int) and not re.fullmatch("0*[1-9][0-9]{0,8}", value):
-        raise ValueError(f'needs a whole number above 0, not "{value}"')
-    return (*before, value) if isinstance(before, tuple) else int(value) if isinstance(before, int) else value
+def check_fields(value: Any, shapes: dict[str, Any]) -> None:
+    if not isinstance(value, dict):
+        raise ValueError(value)
+    if type(shapes) is Needs:
+        for key, shape in shapes.items():
+            check_shape(value.get(key), shape)
+        return
+    for key, field in value.items():
+        if key in shapes and field is not None:
+            check_shape(field, shapes[key])
 
 
 # ======================================================================================================================
-# Secrets: the files that are never read, and the text that never leaves
+# Secrets: the files that are never read, and the masker
 # ======================================================================================================================
+
+# `Masker`, at the end of this section, owns the promise that no secret leaves. Each run has one, in its `Scope`.
+# All above it is what it goes by: the names of secret files, the shapes of credentials, and what only looks like one.
 
 MASK = "[REDACTED by octomind]"
-KEY_HEADER = r"-----BEGIN [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"
-# Data must follow, so code or prose that only names the header is left alone. The body ends at the
-# footer or, in a partial paste, with its last line of base64.
-KEY_BODY = (
-    r"((?=(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]|[\s\S]{0,80}?[A-Za-z0-9+/]{40})"
-    r"(?:(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)|(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+))"
+FOLDERS_AT_START = 100  # searched for secret files
+FOLDERS_FOR_COMMANDS = 20_000  # likewise, around a command that could print one
+
+LOCALES = "ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|it|ja|ko|nb|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh"
+NO_EXAMPLE = r"(?<!example)(?<!sample)"
+BACKUP_ENDING = r"(?:\.(?:bak|backup|old|orig|save)|~)?"
+SECRET_NAME_STARTS = any_of(
+    r"\.env(?!ironments?\.(?:[cm]?[jt]s|d\.)|[^/]*(?:example|sample|template|dist)[^/]*$)",  # .env.local, .envs/
+    r"\.ssh/",
+    r"\.gnupg/",
 )
+SECRET_NAMES = any_of(
+    r"id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?",  # id_rsa_work
+    r"env\.(?:prod(?:uction)?|stag(?:e|ing)|dev(?:elopment)?|local|test|secrets?)",  # env.production
+    r"\.(?:netrc|pgpass|pypirc|git-credentials|flaskenv|dockercfg|htpasswd|s3cfg|boto|vault-token|my\.cnf)",
+    r"\.dev\.vars(?:\.(?!example)\w+)?",  # .dev.vars.staging
+    r"\.docker/config\.json",
+    r"\.aws/(?:credentials|(?:sso|cli)/.*)",
+    r"\.kube/(?:config[^/]*|cache/.*)",
+    r"(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*",  # eu.kubeconfig.yaml
+    rf"(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)[^/]*{NO_EXAMPLE}\.key",  # tls.key, but not the translations in pt-BR.key
+)
+SECRET_ENDINGS = any_of(
+    r"env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?",  # app.env
+    r"pem|p12|pfx|p8|jks|keystore|ppk|tfstate",
+)
+SECRET_FILE = "(?i)" + any_of(
+    rf"(?:^|/){SECRET_NAME_STARTS}",
+    rf"(?:^|/){SECRET_NAMES}{BACKUP_ENDING}$",
+    rf"{NO_EXAMPLE}\.{SECRET_ENDINGS}{BACKUP_ENDING}$",
+)
+MAYBE_SECRET_FILE = r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)"  # only a quicker way to say no
+
+
+def is_secret_file(path: str) -> bool:
+    if not re.search(MAYBE_SECRET_FILE, "/" + path.lower()):
+        return False
+    return bool(re.search(SECRET_FILE, path))
+
+
 # Each row: the prefixes that issuers give their tokens, and what follows them.
 TOKENS = (
     ("sk- xai- pplx- tskey- PMAK- glpat- glrt- gldt- glptt- GOCSPX- sq0atp- sq0csp- NRAK- pypi-AgE", r"[\w-]{20,}"),
-    (
-        "sk_live_ rk_live_ sk_test_ rk_test_ github_pat_ dckr_pat_ lin_api_ glsa_ sb_secret_ AGE-SECRET-KEY-1",
-        r"[\w-]{22,}",
-    ),
+    ("sk_live_ rk_live_ sk_test_ rk_test_ github_pat_ dckr_pat_ lin_api_ glsa_ sb_secret_", r"[\w-]{22,}"),
+    ("AGE-SECRET-KEY-1", r"[\w-]{22,}"),
     ("ghp_ gho_ ghu_ ghs_ ghr_ gsk_ hf_ npm_ r8_ ntn_ nfp_ sbp_ shpat_ shpss_ dop_v1_ rubygems_ dapi", r"[^\W_]{30,}"),
     ("whsec_ glc_ sntrys_ ATATT3", r"[\w+/=-]{24,}"),
     ("xoxb- xoxp- xoxa- xoxr- xoxs- xoxe- xapp-", r"[\w-]{10,}"),
@@ -329,224 +307,621 @@ TOKENS = (
     ("key- SK", r"[0-9a-f]{32}\b"),
     ("eyJ", r"[\w-]{15,}(?:\.eyJ[\w-]+\.[\w-]{16,})?"),
 )
-ASSIGNED = (
-    r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?\\?[\"']?\]?(?:: ?(?i:str(?:ing)?))?"
-    r"[ \t]{0,40}(?::=|=>|[:=]|>(?=[^\s<]{10,200}</))[ \t]{0,40}"
-    r"\\?[\"']?(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])((?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])|[A-Za-z0-9+/]{200,}=*"
-    # Without quotes it may be code: a call, an attribute, an item in a list.
-    r"|(?<![\"'])(?!</?[a-z]+>|function\(|\S{0,9},\w{3,}:"
-    r"|[A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::|[(\[<]\S*[)\]>,(]:?(?!\S)))"
-    r"[^\s\"'\\]{9,200}?[^\s\"'\\,;(=]=*(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=))"
+
+# A private key. Data must follow the header, so code or prose that only names it is left alone.
+KEY_KIND = r" [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"  # after -----BEGIN
+KEY_DATA_FOLLOWS = r"(?=(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]|[\s\S]{0,80}?[A-Za-z0-9+/]{40})"
+KEY_UP_TO_FOOTER = r"(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)"
+KEY_WITHOUT_FOOTER = r"(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+"  # lines of base64, perhaps quoted
+PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
+
+# What follows a word such as "password" where a value is assigned to it.
+NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"  # SECRET_KEY, token_v2
+QUOTE = r"\\?[\"']?"  # if any, and perhaps escaped
+NAME_END = QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
+ASSIGNS = r"[ \t]{0,40}(?::=|=>|[:=]|>(?=[^\s<]{10,200}</))[ \t]{0,40}"  # = or :, or the > of <token>...</token>
+NO_URN_OR_PATH = r"(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])"  # "data/2024/v1.csv"
+QUOTED_VALUE = r"(?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])"
+LONG_BASE64 = r"[A-Za-z0-9+/]{200,}=*"
+CODE_AS_VALUE = any_of(
+    r"</?[a-z]+>",  # Password:</th>
+    r"function\(",
+    r"\S{0,9},\w{3,}:",  # {password:!0,image:!0}
+    r"[A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::)",  # request.form, ctx->token
+    r"[A-Za-z_$]{2}\w*[(\[<]\S*[)\]>,(]:?(?!\S)",  # load(1), keys[0]
 )
-URL_PASSWORD = (
-    r"(?P<user>[^\s/:?#\"'\[]{0,100}):(?!(?:\d+|\$?(?i:port))[/?#]|//)"
-    r"([^\s\"'@]{1,128}(?:@[^\s\"'@/]{1,64})?)@(?!sha256:)(?=[\w\[${])"
-)
-# Each row: what stands before a secret that has no prefix of its own; a pattern whose group is the secret; and
-# whether that must look random, or only unlike a placeholder.
+BARE_VALUE_END = r"(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=)"  # a space, a tag, or the next setting
+BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE})[^\s\"'\\]{{9,200}}?[^\s\"'\\,;(=]=*{BARE_VALUE_END}"
+ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
+
+# What follows the :// of postgres://app:secret@db
+URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
+NO_PORT = r"(?!(?:\d+|\$?(?i:port))[/?#]|//)"  # localhost:3000?to=bob@shop
+AT_HOST = r"@(?!sha256:)(?=[\w\[${])"  # but not alpine:3@sha256:...
+URL_PASSWORD = rf"{URL_USER}:{NO_PORT}([^\s\"'@]{{1,128}}(?:@[^\s\"'@/]{{1,64}})?){AT_HOST}"
+
+
+class Marked(NamedTuple):
+    """A secret that has no prefix of its own, and is known by what stands before it."""
+
+    markers: str  # plain texts, with | between them
+    rest: str  # a pattern whose last group is the secret
+    must_look_random: bool  # or only unlike a placeholder
+
+
 MARKED_SECRETS = (
-    ("-----BEGIN", KEY_HEADER.removeprefix("-----BEGIN") + KEY_BODY, False),
-    ("://", URL_PASSWORD, False),
-    ("hooks.slack.com/|discord.com/api/webhooks/", r"(?:\w{1,24}/){1,4}([\w-]{20,})", True),
-    ("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
-    (";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
-    (":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
-    ("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
-    ("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
-    ("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
+    Marked("-----BEGIN", PRIVATE_KEY, False),
+    Marked("://", URL_PASSWORD, False),
+    Marked("hooks.slack.com/|discord.com/api/webhooks/", r"(?:\w{1,24}/){1,4}([\w-]{20,})", True),
+    Marked("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
+    Marked(";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
+    Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
+    Marked("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
+    Marked("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
+    Marked("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
 )
+
 # What examples and servers without a key put in a secret's place: your-key-here, lm-studio, not-needed.
 STAND_IN_WORDS = (
     "sk lm studio ollama vllm llama cpp local no not none key api needed required used unused dummy fake empty my "
     "your here placeholder change me anything token abc abcd password passwd pass pwd pw word secret user name foo "
     "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b"
 )
-TEMPLATE = (
-    r"^\*+$|^[<\[{].*[>\]}]$|^%[s(\w]\w*[)%]?s?$|^\$(?:[A-Z_]+\d?|[a-z_]+(?:[A-Z][a-z]+)*)$"
-    r"|[$#]\{\w|\{\{|\$\([a-z]|%[YH]\W%"
-    r"|(?i:x{6}|xxxx.xxxx|example|\byour[_ -]|^abcdefghijklmnop[a-z]*$)|0{12}|\.\.\.|\u2026|REDACTED"
+STAND_IN_PART = any_of(*STAND_IN_WORDS.split()) + "{1,4}|1|123|1234|12345|123456"
+TEMPLATE = any_of(
+    r"^\*+$",  # ********
+    r"^[<\[{].*[>\]}]$",  # <key>
+    r"^%[s(\w]\w*[)%]?s?$",  # %(key)s, %KEY%
+    r"^\$(?:[A-Z_]+\d?|[a-z_]+(?:[A-Z][a-z]+)*)$",  # $KEY, $apiKey
+    r"[$#]\{\w|\{\{|\$\([a-z]",  # ${KEY}, {{ key }}, $(cat key)
+    r"%[YH]\W%",  # %Y-%m-%d
+    r"(?i:x{6}|xxxx.xxxx|example|\byour[_ -]|^abcdefghijklmnop[a-z]*$)",
+    r"0{12}|\.\.\.|\u2026|REDACTED",
 )
-LOCALES = "ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|it|ja|ko|nb|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh"
-BACKUP = r"(?:\.(?:bak|backup|old|orig|save)|~)?$"
-SETTING = r"""(\w{1,80})"?(?: *[=:] *|(?<=password) )("(?:[^"\\]|\\.){0,4000}"|'[^']{0,4000}'|[^\s{\[]\S*)"""
-SECRET_NAME = (
-    r"(?i)(?:secret|token|passw(?:or)?d|(?<![a-z])(?:pass|pwd|auth|salt)|(?:api|secret|access)_?key(?:_base)?)$"
+NAME_WITH_DIGITS = any_of(
+    r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}",  # pg-auth-v2-eu1
+    r"[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+",  # Ed25519KeyPair
 )
-SECRET_FILE = (
-    r"(?i)(?:^|/)(?:\.env(?!ironments?\.(?:[cm]?[jt]s|d\.)|[^/]*(?:example|sample|template|dist)[^/]*$)"
-    r"|\.(?:ssh|gnupg)/|(?:id_(?:rsa|dsa|ecdsa|ed25519)(?:[_-][\w-]*)?"
-    r"|env\.(?:prod(?:uction)?|stag(?:e|ing)|dev(?:elopment)?|local|test|secrets?)"
-    r"|\.(?:netrc|pgpass|pypirc|git-credentials|flaskenv|dev\.vars(?:\.(?!example)\w+)?|docker/config\.json|dockercfg"
-    r"|aws/(?:credentials|(?:sso|cli)/.*)|kube/(?:config[^/]*|cache/.*)|htpasswd|s3cfg|boto|vault-token|my\.cnf)"
-    r"|(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*"
-    rf"|(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)[^/]*(?<!example)(?<!sample)\.key){BACKUP})"
-    rf"|(?<!example)(?<!sample)\.(?:env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?"
-    rf"|pem|p12|pfx|p8|jks|keystore|ppk|tfstate){BACKUP}"
-)
-
-
-FOLDERS_AT_START = 100  # searched for secret files; the rest are, before a command of the model's can print one
-
-
-def is_secret_file(path: str) -> bool:
-    # The first pattern is only a quicker way to say no.
-    return bool(
-        re.search(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)", f"/{path.lower()}") and re.search(SECRET_FILE, path)
-    )
+JUDGED_LENGTH = 200  # of a longer value, only so much is looked at
 
 
 def is_stand_in(value: str) -> bool:
-    words = re.findall(
-        r"[a-z]+|[0-9]+", re.sub(r"%2\w", " ", value[:200]).replace("%40", "a").replace("@", "a").lower()
-    )
-    known = f"(?:{'|'.join(STAND_IN_WORDS.split())}){{1,4}}|1|123|1234|12345|123456"
-    return bool(re.search(TEMPLATE, value[:200])) or (len(words) < 7 and all(re.fullmatch(known, own) for own in words))
+    value = value[:JUDGED_LENGTH]
+    if re.search(TEMPLATE, value):
+        return True
+    spelt_out = re.sub(r"%2\w", " ", value).replace("%40", "a").replace("@", "a")  # p@ssword, also inside a URL
+    parts = re.findall(r"[a-z]+|[0-9]+", spelt_out.lower())
+    return len(parts) < 7 and all(re.fullmatch(STAND_IN_PART, part) for part in parts)
 
 
 def is_wordy(value: str) -> bool:
     """Whether it reads as words, as names in code do. Random text has short runs of letters, and few vowels."""
-    runs = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", value[:200])
+    value = value[:JUDGED_LENGTH]
+    runs = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", value)
     words = "".join(run for run in runs if not re.search("(?i)[^aeiouy]{5}|q[^ul]", run))
-    return len(words) >= 0.7 * len(re.sub(r"[\W_]", "", value[:200])) and len(
-        re.findall("(?i)[aeiouy]", words)
-    ) >= 0.27 * len(words)
+    letters_and_digits = re.sub(r"[\W_]", "", value)
+    vowels = re.findall("(?i)[aeiouy]", words)
+    return len(words) >= 0.7 * len(letters_and_digits) and len(vowels) >= 0.27 * len(words)
 
 
 def looks_random(value: str) -> bool:
-    runs = re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value := value[:200])
-    is_name = re.fullmatch(
-        r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}|[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+", value
-    ) or is_wordy(re.sub(r"\d+", "", value, count=1))
-    return (
-        len(runs) >= max(4 if re.search(r"\d", value) else 8, len(value) / 6) and not is_name and not is_stand_in(value)
-    )
+    """Whether it changes often between lower case, upper case, digits and signs, and is no name."""
+    value = value[:JUDGED_LENGTH]
+    changes = len(re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value))
+    fewest = 4 if re.search(r"\d", value) else 8
+    if changes < max(fewest, len(value) / 6):
+        return False
+    if re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(re.sub(r"\d+", "", value, count=1)):
+        return False
+    return not is_stand_in(value)
 
 
-def mask(text: str, credentials: bool = True, known: Iterable[str] = ()) -> str:
-    """Hide provider keys always and, if asked, other credentials and `known` values. Line numbers stay true."""
-    keys = {value.strip() for name, value in os.environ.items() if name.endswith(("_API_KEY", "_AUTH_TOKEN"))}
-    keys = {key for key in keys if len(key) >= 8 and key in text and not is_stand_in(key)}  # shorter ones are words
-    for value in sorted(keys.union(known if credentials else ()), key=lambda value: (-len(value), value)):
-        text = text.replace(value, MASK)
-    # Each pattern starts with plain text, which is found far quicker than a pattern is compiled or run.
-    for prefixes, rest in TOKENS if credentials else ():
-        for prefix in map(re.escape, filter(text.__contains__, prefixes.split())):
-            # No letter stands before a token, unless it ends an escape such as \n or %3D.
-            start = rf"{prefix}(?:(?<![^\W_]{prefix})|(?<=\\[nrt]{prefix})|(?<=%\w\w{prefix}))"
-            text = re.sub(f"{start}({rest})", hide_token, text)
-    for markers, rest, must_be_random in MARKED_SECRETS if credentials else ():
-        if any(map(text.__contains__, markers.split("|"))):
-            text = re.sub(
-                f"(?:{'|'.join(map(re.escape, markers.split('|')))}){rest}", partial(hide_value, must_be_random), text
-            )
+# Names and values, as a secret file or the environment has them.
+SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*")
+SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
+NAMES_A_SECRET = "(?i)" + any_of(
+    r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
+    r"(?<![a-z])(?:pass|pwd|auth|salt)$",  # DB_PASS, but not BYPASS
+    r"(?:api|secret|access)_?key(?:_base)?$",
+)
+HINTS_AT_A_SECRET = r"(?i)secret|token|pass|pwd|key|auth|salt|credential|dsn|webhook"
+NAMES_A_SETTING = (
+    r"(?i)(?:^|_)(?:model|deployment|version|tag|sha|commit|branch|region|zone|bucket|host|name|project|id|path|dir)$"
+)
+PLAIN_PART = r"[A-Z]?[a-z]+\d{0,3}|[A-Z]+\d{0,3}|\d+[A-Za-z]?|.{0,5}"  # of gpt-4o-mini-2024-07-18
+SHORTEST_SECRET = 6
+
+
+def secrets_in(name: str, value: str) -> Iterator[str]:
+    """The parts of a named value that are to be hidden."""
+    is_location = re.match(r"\w+://|[.~]?/\w+/", value)
+    if re.search(NAMES_A_SECRET, name) and not is_location:
+        yield from value.split("\n")
+        return
+    if "@" in value and (login := re.search("://" + URL_PASSWORD, value)):
+        yield login[2]
+    is_hinted = re.search(HINTS_AT_A_SECRET, name)
+    if re.search(NAMES_A_SETTING, name) and not is_hinted:
+        return
+    pieces = re.findall(r"[\w+=-]+", value)
+    if re.fullmatch(r"[\w+/=-]+", value):  # base64 has slashes too
+        pieces = [value]
+    for piece in pieces:
+        if len(piece) >= 16 and (is_hinted or not is_made_of_names(piece)) and looks_random(piece):
+            yield piece
+
+
+def is_made_of_names(value: str) -> bool:
+    parts = re.split("[-_/]", value)
+    return len(parts) > 2 and all(re.fullmatch(PLAIN_PART, part) for part in parts)
+
+
+def is_everyday(value: str) -> bool:
+    """Whether a secret is a word or a number that may well mean something else elsewhere."""
+    if re.fullmatch(r"[A-Za-z_]{1,15}", value) and is_wordy(value):
+        return True
+    return bool(re.fullmatch(r"\d{1,9}|.{1,7}", value))
+
+
+def secret_files_under(folders: Sequence[str], most: int) -> Iterator[str]:
+    """Ignored ones too, from so many folders, the nearest first."""
+    pending = list(folders)
+    is_secret = Memo(is_secret_file)
+    for folder in islice(pending, most):
+        # In a hidden folder, its name counts too: .aws/credentials
+        prefix = os.path.basename(folder) + "/" if "/." in folder else ""
+        with suppress(OSError):
+            for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+                if entry.is_dir(follow_symlinks=False):
+                    if entry.name not in NEVER_WALKED:
+                        pending.append(entry.path)
+                elif is_secret[prefix + entry.name] and entry.is_file():
+                    yield entry.path
+
+
+SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
+ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # sk-ant-api03-..., as manuals write it
+
+
+class Masker:
+    """Hides credentials by their shape, and the values that the environment and the project's secret files hold.
+
+    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal.
+    Line numbers stay true, and so do the paths of files that exist. Settings are never given to it.
+    """
+
+    def __init__(self) -> None:
+        self.redacts = True  # the setting `redact`
+        self.folders: list[str] = []  # the project's root, and the user's folder in it
+        self.keys: set[str] = set()  # the providers', which are hidden whatever `redacts` says
+        self.values: set[str] = set()  # hidden wherever they stand
+        self.named: set[tuple[str, str]] = set()  # everyday values, hidden only after their name
+        self.is_stand_in = Memo(is_stand_in)
+        self.exists = Memo(os.path.lexists)
+        for name, value in os.environ.items():
+            if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
+                self.keys.add(value.strip())
+            elif re.search(HINTS_AT_A_SECRET, name) or "@" in value:
+                if not os.path.exists(value):  # PWD, SSH_AUTH_SOCK
+                    self.learn(name, value.strip())
+
+    def learn(self, name: str, value: str) -> None:
+        for secret in secrets_in(name, value):
+            if len(secret) < SHORTEST_SECRET:
+                continue
+            if is_everyday(secret):
+                self.named.add((name, secret))
+            else:
+                self.values.add(secret)
+
+    def learn_files(self, most_folders: int) -> None:
+        self.exists.clear()
+        for path in secret_files_under(self.folders, most_folders):
+            with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                for name, value in re.findall(SETTING, file.read(MIB // 4)):
+                    self.learn(name, value.strip("\"'"))
+
+    def mask(self, text: str) -> str:
+        """For the work itself: what a model, a step or a saved session gets."""
+        if self.redacts:
+            return self.for_log(text)
+        return self.hide_values(text, self.keys)
+
+    def for_log(self, text: str) -> str:
+        """For progress and errors. Nothing depends on those, so `redact = false` does not reach them."""
+        text = self.hide_values(text, self.keys | self.values)
+        for name, value in sorted(self.named):
+            if value in text and not self.is_stand_in[value]:
+                text = re.sub(rf"({re.escape(name)}[^\w\n]{{1,8}}){re.escape(value)}", rf"\1{MASK}", text)
+        return hide_marked(self.hide_tokens(text))
+
+    def hide_values(self, text: str, values: Iterable[str]) -> str:
+        # The longest first: one value may hold another.
+        for value in sorted(values, key=lambda value: (-len(value), value)):
+            has_an_end = value[:SHORTEST_SECRET] in text or value[-SHORTEST_SECRET:] in text
+            if has_an_end and not self.is_stand_in[value.lstrip("*[")]:
+                text = re.sub(re.escape(value), self.hide_unless_path, text)
+                text = hide_ends(text, value)
+        return text
+
+    def hide_tokens(self, text: str) -> str:
+        for prefixes, rest in TOKENS:
+            for prefix in prefixes.split():
+                if prefix in text:  # far quicker than compiling the pattern, or running it
+                    text = re.sub(f"{token_start(re.escape(prefix))}({rest})", self.hide_token, text)
+        return text
+
+    def hide_token(self, match: re.Match[str]) -> str:
+        is_plain_json = match[0].startswith("eyJ") and "." not in match[0]  # in base64, it starts as a JWT does
+        if is_plain_json or is_wordy(match[1]) or is_stand_in(match[1]):
+            return match[0]
+        return self.hide_unless_path(match)
+
+    def hide_unless_path(self, match: re.Match[str]) -> str:
+        """A password is often the project's name, which folders bear too: packages/acme-shop/cart.py"""
+        before = match.string[max(0, match.start() - 300) : match.start()].rpartition("\n")[2]
+        after = match.string[match.end() : match.end() + 100]
+        rest_of_name = re.split(r"[^\w.+-]", after)[0].rstrip(".")
+        stands_alone = not (rest_of_name or after.startswith("/") or re.search(r"[\w/.-]$", before))
+        if stands_alone:
+            return MASK
+        # The path may have spaces in it, or a prefix such as a diff's "a/".
+        starts = [0, *(gap.end() for gap in re.finditer(r"[^\w.-]", before))]
+        for start in starts[-16:]:
+            path = before[start:] + match[0] + rest_of_name
+            if any(self.exists[os.path.join(folder, path)] for folder in self.folders):
+                return match[0]
+        return MASK
+
+
+def token_start(prefix: str) -> str:
+    """No letter stands before a token, unless it ends an escape such as \\n or %3D. Prefix first, for speed."""
+    return prefix + any_of(rf"(?<![^\W_]{prefix})", rf"(?<=\\[nrt]{prefix})", rf"(?<=%\w\w{prefix})")
+
+
+def hide_ends(text: str, value: str) -> str:
+    """Hide what is left of a value that a test runner has shortened: 'wJalrXUtnFEM...CYEXAMPLEKEY'"""
+
+    def hide_start(match: re.Match[str]) -> str:
+        if value.startswith(match[0]) and not re.fullmatch(ISSUERS_PART, match[0]):
+            return MASK
+        return match[0]
+
+    def hide_end(match: re.Match[str]) -> str:
+        if value.endswith(match[2]):
+            return match[1] + MASK
+        return match[0]
+
+    middle = rf"(?:(?!{SHORTENED}).){{0,{len(value)}}}?"
+    text = re.sub(rf"{re.escape(value[:SHORTEST_SECRET])}{middle}(?={SHORTENED})", hide_start, text)
+    return re.sub(rf"({SHORTENED})({middle}{re.escape(value[-SHORTEST_SECRET:])})", hide_end, text)
+
+
+def hide_marked(text: str) -> str:
+    for row in MARKED_SECRETS:
+        markers = row.markers.split("|")
+        if any(marker in text for marker in markers):
+            text = re.sub(any_of(*map(re.escape, markers)) + row.rest, partial(hide_marked_value, row), text)
     return text
 
 
-def hide_token(match: re.Match[str]) -> str:
-    is_whole = not match[0].startswith("eyJ") or "." in match[0]  # any JSON in base64 starts as a JWT does
-    return MASK if is_whole and not is_wordy(match[1]) and not is_stand_in(match[1]) else match[0]
-
-
-def hide_value(must_be_random: bool, match: re.Match[str]) -> str:
-    value, (start, end) = match[match.re.groups], (at - match.start() for at in match.span(match.re.groups))
-    is_secret = looks_random(value) if must_be_random else len(value) > 128 or not is_stand_in(value)
-    if not is_secret or value == match.groupdict().get("user"):
+def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
+    group = match.re.groups
+    value = match[group]
+    if row.must_look_random:
+        is_secret = looks_random(value)
+    else:
+        is_secret = len(value) > 128 or not is_stand_in(value)
+    if not is_secret or value == match.groupdict().get("user"):  # postgres:postgres@
         return match[0]
-    return match[0][:start] + MASK + "\n" * value.count("\n") + match[0][end:]
-
-
-def secrets_under(folders: Sequence[str], most: int) -> Iterator[str]:
-    """The secret-looking values in secret files, ignored ones too, from so many folders, the nearest first."""
-    pending, is_secret = list(folders), Memo(is_secret_file)
-    for folder in islice(pending, most):
-        with suppress(OSError):
-            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
-                if entry.is_dir(follow_symlinks=False):
-                    pending += [entry.path] * (entry.name not in NEVER_WALKED)
-                elif (
-                    is_secret["/".join(entry.path.split("/")[-2:]) if "/." in folder else entry.name]
-                    and entry.is_file()
-                ):
-                    with suppress(OSError), open(entry.path, encoding="utf-8-sig", errors="replace") as file:
-                        yield from secret_values(file.read(MIB // 4))
-
-
-def secret_values(text: str) -> Iterator[str]:
-    for setting in re.finditer(SETTING, text):
-        value = setting[2].strip("\"'")
-        if not re.search(SECRET_NAME, setting[1]) or re.match(r"\w+://|[.~]?/\w+/", value):
-            pieces = [value] if re.fullmatch(r"[\w+/=-]+", value) else re.findall(r"[\w+=-]+", value)
-            yield from (piece for piece in pieces if len(piece) >= 16 and looks_random(piece))
-        elif len(value) >= 6 and not is_stand_in(value.lstrip("*[")):
-            # A plain word or number may mean something else elsewhere, so it is hidden only with its name.
-            is_plain = re.fullmatch(r"[A-Za-z_]{1,15}|\d{1,9}|.{1,7}", value)
-            yield from [setting[0]] if is_plain else (line for line in value.split("\n") if len(line) >= 6)
+    before = match.string[match.start() : match.start(group)]
+    after = match.string[match.end(group) : match.end()]
+    return before + MASK + "\n" * value.count("\n") + after
 
 
 # ======================================================================================================================
-# Reports: a tool's long output, cut down to what its reader needs
+# Cutters: the one way to count tokens, and the only functions that shorten text
 # ======================================================================================================================
 
+# The promise that a request fits rests on these: none returns more characters than its `limit`.
+# Mask text before it is cut, since half a credential cannot be recognised.
+# What gives way first in a request is decided in the section Fitting.
+
+TOKEN_SIZE = 4  # bytes
 REPORT_SIZE = 11_000  # characters
-COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
-ERROR_LINE = (
-    r"(?i:\b(?:error|fatal|panic(?:ked)?|exception)\b(?![-/.]\w))|[a-z](?:Error|Exception)\b|\bFAIL(?:ED|URES?)?\b"
-    r"|^E  |^Traceback|^\s*(?:[●✕✖✗]|not ok|\d+\) )|undefined reference|Segmentation"
-    r"|^\S+\.\w+:\d+:\d+: (?!note)|^ +\w+_test\.go:\d+: "
+REST_LEFT_OUT = "\n[the rest is left out]"
+GAP_NOTE_SIZE = 30  # "[1,234 lines left out]"
+
+ERROR_LINE = any_of(
+    r"(?i:\b(?:error|fatal|panic(?:ked)?|exception)\b(?![-/.]\w))",  # but not error.py
+    r"[a-z](?:Error|Exception)\b",  # KeyError
+    r"\bFAIL(?:ED|URES?)?\b",
+    r"^E  |^Traceback",  # Python
+    r"^\s*(?:[●✕✖✗]|not ok|\d+\) )",  # jest, TAP, mocha
+    r"undefined reference|Segmentation",
+    r"^\S+\.\w+:\d+:\d+: (?!note)",  # a.c:9:1: ...
+    r"^ +\w+_test\.go:\d+: ",
 )
-HARMLESS_LINE = (
-    r"(?i)\b(?:0|no) (?:errors?|failures?)\b|\bPASS(?:ED)?\b|\bwarning\b|\.\.\. ok$"
-    r"|^\s*(?:[✓✔√]|ok |=== RUN|Compiling |\d* *\|)"
+HARMLESS_LINE = "(?i)" + any_of(
+    r"\b(?:0|no) (?:errors?|failures?)\b",
+    r"\bPASS(?:ED)?\b|\.\.\. ok$",  # a test with "error" in its name
+    r"\bwarning\b",
+    r"^\s*(?:[✓✔√]|ok |=== RUN|Compiling )",
+    r"^\s*\d* *\|",  # quoted source: 12 | throw error
 )
-SUMMARY_LINE = r"(?i)\b\d+ (?:tests? )?(?:failed|failing|errors?|failures?)\b|^(?:test result:|Tests?:|Ran \d+ )"
+SUMMARY_LINE = "(?i)" + any_of(
+    r"\b\d+ (?:tests? )?(?:failed|failing|errors?|failures?)\b",  # 3 failed
+    r"^(?:test result:|Tests?:|Ran \d+ )",
+)
+
+
+def tokens_in(text: str) -> int:
+    return math.ceil(len(encode(well_formed(text))) / TOKEN_SIZE)
+
+
+def size_of(tokens: int) -> int:
+    """The characters that so many tokens hold."""
+    return tokens * TOKEN_SIZE
+
+
+def clip(text: str, limit: int) -> str:
+    """The start of a text, ending at a line's end if one is near, and saying so if there is room to."""
+    if len(text) <= limit:
+        return text
+    end = limit - len(REST_LEFT_OUT)
+    if end <= 0:
+        return text[: max(0, limit)]
+    return text[: max(text.rfind("\n", 0, end), end - 200, 0) or end] + REST_LEFT_OUT
+
+
+def whole_lines(text: str, limit: int) -> str:
+    """The first lines that fit, each with its line break."""
+    return text[: text.rfind("\n", 0, max(0, limit)) + 1]
+
+
+def tail(text: str, limit: int) -> str:
+    return text[max(0, len(text) - limit) :]
+
+
+def one_line(text: str, limit: int) -> str:
+    limit = max(0, limit)
+    line = " ".join(text[: limit * 8].split())
+    if len(line) <= limit:
+        return line
+    return (line[: max(0, limit - 3)] + "...")[:limit]
+
+
+def both_ends(text: str, limit: int) -> str:
+    """Three quarters from the start, and one from the end."""
+    gap = " [...] "
+    if len(text) <= limit or limit <= len(gap):
+        return text[: max(0, limit)]
+    kept = limit - len(gap)
+    return text[: kept - kept // 4] + gap + tail(text, kept // 4)
 
 
 def condense(text: str, limit: int = REPORT_SIZE) -> str:
-    """Without colours, redraws and repeats; and within the limit, by leaving out the least telling lines."""
+    """A program's output without colours, redraws and repeats and, past the limit, its least telling lines."""
+    lines = folded_lines(text)
+    whole = "\n".join(lines).strip("\n")
+    if len(whole) <= limit:
+        return whole
+    if limit < 500:  # too little for lines and the notes between them
+        return both_ends(whole, limit)
+    width = max(min(400, limit // 4), (limit - 100) // len(lines) - 10)
+    lines = [both_ends(line, width) for line in lines]
+    kept = lines_to_keep(lines, limit)
+    parts = []
+    for is_kept, numbers in groupby(range(len(lines)), kept.__contains__):
+        run = [lines[number] for number in numbers]
+        if is_kept:
+            parts += run
+        else:
+            parts.append(f"[{counted(len(run), 'line')} left out]")
+    return clip("\n".join(parts).strip("\n"), limit)
+
+
+def as_drawn(line: str) -> str:
+    """What a terminal shows of a line that was redrawn, as a progress bar is."""
+    return line.rstrip().rpartition("\r")[2]
+
+
+def folded_lines(text: str) -> list[str]:
     lines = []
-    drawn = (line.rstrip().rpartition("\r")[2] for line in re.sub(COLOUR_CODE, "", text).split("\n"))
-    for line, run in groupby(drawn):
+    for line, run in groupby(map(as_drawn, without_colour(text).split("\n"))):
         count = len(list(run))
-        lines += (
-            [line, f"[repeated {count - 1:,} more times]"] if line and count > 2 else [line] * (count if line else 1)
-        )
-    if sum(map(len, lines)) + len(lines) <= limit:
-        return "\n".join(lines).strip("\n")
-    width = max(400, (limit - 100) // len(lines) - 10)
-    lines = [line if len(line) <= width else f"{line[: width * 3 // 4]} [...] {line[-width // 4 :]}" for line in lines]
-    kept, room = set[int](), limit - 60
-    for numbers, share in telling_lines(lines, limit > REPORT_SIZE):
+        lines.append(line)
+        if line and count == 2:
+            lines.append(line)
+        elif line and count > 2:
+            lines.append(f"[repeated {count - 1:,} more times]")
+    return lines
+
+
+def lines_to_keep(lines: Sequence[str], limit: int) -> set[int]:
+    kept = set[int]()
+    room = limit - 2 * GAP_NOTE_SIZE
+    for numbers, share in telling_lines(lines, fill_up=limit > REPORT_SIZE):
         floor = room * (1 - share)
-        for number in (number for number in numbers if 0 <= number < len(lines) and number not in kept):
-            cost = len(lines[number]) + 1 + (0 if kept & {number - 1, number + 1} else 30)
+        for number in numbers:
+            if number in kept or not 0 <= number < len(lines):
+                continue
+            cost = len(lines[number]) + 1
+            if kept.isdisjoint((number - 1, number + 1)):
+                cost += GAP_NOTE_SIZE
             if room - cost < floor:
                 break
             kept.add(number)
             room -= cost
-    runs = groupby(enumerate(lines), lambda entry: entry[0] in kept)
-    parts = (
-        "\n".join(line for _, line in run) if is_kept else f"[{len(list(run)):,} lines left out]"
-        for is_kept, run in runs
-    )
-    return "\n".join(parts).strip("\n")
+    return kept
 
 
-def telling_lines(lines: Sequence[str], fill_up: bool) -> list[tuple[Iterable[int], float]]:
-    """Lines in the order of their worth, each group with the share of the remaining room that it may take."""
-    is_error, is_harmless, is_summary = (re.compile(own).search for own in (ERROR_LINE, HARMLESS_LINE, SUMMARY_LINE))
-    errors = [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
-    # Of errors that differ only in their numbers, the first will do.
-    distinct = sorted({re.sub(r"\d+", "", lines[number]): number for number in errors[::-1]}.values())
-    first, backwards = errors[0] if errors else 0, range(len(lines) - 1, -1, -1)
-    return [
-        ([first, 0, 1, 2, *backwards[:3]], 1),
-        ((number for number in backwards if is_summary(lines[number])), 0.1),
-        ([number + step for number in distinct[:3] for step in range(4)], 0.3),
-        ([*range(first, first + 40), *range(first, first - 6, -1)], 0.35),
-        (backwards[:25], 0.3),
-        ((number + step for number in distinct for step in (0, 1, 2, -1, *range(3, 12))), 0.8),
-        *([(range(len(lines)), 0.4), (backwards, 1)] if fill_up or not errors else []),
-    ]
+def error_lines(lines: Sequence[str]) -> list[int]:
+    is_error = re.compile(ERROR_LINE).search
+    is_harmless = re.compile(HARMLESS_LINE).search
+    return [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
+
+
+def telling_lines(lines: Sequence[str], fill_up: bool) -> Iterator[tuple[Iterable[int], float]]:
+    """Line numbers in the order of their worth, each group with the share of the remaining room that it may take."""
+    errors = error_lines(lines)
+    first_of_kind = dict[str, int]()  # errors that differ only in their numbers are of one kind
+    for number in errors:
+        first_of_kind.setdefault(re.sub(r"\d+", "", lines[number]), number)
+    distinct = list(first_of_kind.values())
+    first = min(errors, default=0)
+    backwards = range(len(lines) - 1, -1, -1)
+    is_summary = re.compile(SUMMARY_LINE).search
+
+    def around(numbers: Sequence[int], steps: Sequence[int]) -> Iterator[int]:
+        return (number + step for number in numbers for step in steps)
+
+    yield [first, 0, 1, 2, *backwards[:3]], 1
+    yield (number for number in backwards if is_summary(lines[number])), 0.1
+    yield around(distinct[:3], range(4)), 0.3
+    yield around([first], [*range(40), *range(-1, -6, -1)]), 0.35
+    yield backwards[:25], 0.3
+    yield around(distinct, [0, 1, 2, -1, *range(3, 12)]), 0.8
+    if fill_up or not errors:
+        yield range(len(lines)), 0.4
+        yield backwards, 1
+
+
+# ======================================================================================================================
+# Scope: what all running work is handed
+# ======================================================================================================================
+
+TICK = 0.05  # seconds that a wait may last before it looks for a reason to stop
+
+
+class Cancelled(BaseException):
+    """Unwinds concurrent work whose result is no longer wanted."""
+
+
+class Expired(Exception):
+    """A scope's deadline has passed. Whoever set the deadline words the error."""
+
+
+class Scope:
+    """Where to report events, what to mask, and when to give up."""
+
+    def __init__(self, listener: Callable[..., None], parent: Scope | None = None) -> None:
+        self.listener = listener  # is given each event's kind and, by name, its fields
+        self.parent = parent
+        self.masker: Masker = parent.masker if parent else Masker()
+        self.deadline: float = parent.deadline if parent else math.inf
+        self.cancelled = False
+
+    def child(self, seconds: float = math.inf) -> Scope:
+        scope = Scope(self.listener, self)
+        scope.deadline = min(self.deadline, time.monotonic() + seconds)
+        return scope
+
+    def check(self) -> None:
+        if self.parent:
+            self.parent.check()
+        if self.cancelled:
+            raise Cancelled
+        if time.monotonic() > self.deadline:
+            raise Expired
+
+    def close(self) -> None:
+        """Stop whatever still runs under it, in any thread."""
+        self.cancelled = True
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        """Every warning, notice and error passes here, so no message needs masking where it is made."""
+        if "message" in fields:
+            fields["message"] = self.masker.for_log(fields["message"])
+        self.listener(kind, **fields)
+
+    def warn(self, message: str) -> None:
+        self.emit("warning", message=message)
+
+    def notice(self, message: str) -> None:
+        self.emit("notice", message=message)
+
+    def mask(self, text: str) -> str:
+        return self.masker.mask(text)
+
+    def mask_aloud(self, text: str) -> str:
+        """Mask text that is about to leave, and tell the user if anything in it is hidden."""
+        text = self.mask(text)
+        if MASK in text:
+            self.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
+        return text
+
+
+# ======================================================================================================================
+# Flags: the words of a command line, and the names that were mistyped in them
+# ======================================================================================================================
+
+SHORT_FLAGS = {"-m": "--model", "-n": "--name", "-r": "--resume", "-h": "--help"}
+
+
+def nearest(word: str, known: Iterable[str], likeness: float) -> str:
+    import difflib
+
+    return "".join(difflib.get_close_matches(word[:100].lower(), list(known), 1, likeness))
+
+
+def unknown(what: str, name: str, known: Collection[str]) -> str:
+    problem = f'unknown {what} "{one_line(name, 60)}"'
+    if guess := nearest(name, known, 0.7):
+        return f'{problem}; did you mean "{guess}"?'
+    return f"{problem}; choose from: {', '.join(known) or 'none'}"
+
+
+class Parsed(NamedTuple):
+    flags: dict[str, Any]
+    plain: list[str]
+    error: str  # the first mistake; the flags around it are read all the same
+
+
+def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
+    """Split words into flags and the rest. A flag's default in `known` gives its type; a tuple may be repeated.
+
+    argparse would add half an interpreter start to every run, and read the task "-n is lost" as -n.
+    """
+    flags = dict(known)
+    plain = list[str]()
+    errors = list[str]()
+    rest = iter(words)
+    for word in rest:
+        name, equals, value = word.partition("=")
+        name = SHORT_FLAGS.get(name, name)
+        takes_text = isinstance(known.get(name), (str, tuple))
+        is_sentence = len(word.split()) > 1 and not takes_text
+        if word == "--":
+            plain += rest
+        elif word == "-" or not word.startswith("-") or is_sentence:
+            plain.append(word)
+        elif name not in known:
+            errors.append(unknown("flag", name, known))
+        elif known[name] is False and not equals:
+            flags[name] = True
+        else:
+            if not equals:
+                value = next(rest, "")
+            try:
+                flags[name] = flag_value(value, flags[name])
+            except ValueError as error:
+                errors.append(f"{name} {error}")
+    return Parsed(flags, plain, "".join(errors[:1]))
+
+
+def flag_value(value: str, before: object) -> object:
+    if isinstance(before, bool):
+        raise ValueError("takes no value")
+    if not value:
+        raise ValueError("needs a value")
+    if isinstance(before, tuple):
+        return (*before, value)
+    if not isinstance(before, int):
+        return value
+    if not re.fullmatch("0*[1-9][0-9]{0,8}", value):
+        raise ValueError(f'needs a whole number above 0, not "{value}"')
+    return int(value)
 
 
 # ======================================================================================================================
@@ -636,15 +1011,10 @@ class Config(NamedTuple):
     workflows: dict[str, tuple[Step, ...]]
     pipeline_tools: dict[str, str]  # their descriptions
     servers: dict[str, Server]
-    secrets: set[str]  # values from the project's secret files
 
-    def mask(self, text: str) -> str:
-        return mask(text, self.settings["redact"], tuple(self.secrets))
-
-    def learn_secrets(self, most_folders: int) -> None:
-        self.secrets.update(
-            secrets_under([self.root, *([f"{self.root}/{self.here}"] if self.here else [])], most_folders)
-        )
+    @property
+    def user_folder(self) -> str:
+        return os.path.join(self.root, os.fsdecode(encode(self.here)))
 
     def role(self, name: str) -> Agent:
         if name not in self.roles:
@@ -876,14 +1246,19 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
         if fault := why_not_runnable(name, path):  # `#!/usr/bin/env bash\r` starts, then exits 127
             raise CannotStart(fault)
         # Test runners and linters report on either stream, or on both.
-        said = [decode(stream[-STDERR_TAIL:]).rstrip() for stream in (done.stdout, done.stderr) if stream.strip()]
+        said = [last_words(stream, scope) for stream in (done.stdout, done.stderr) if stream.strip()]
         failure = overdue(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"
         raise StepFailed("\n".join([failure, *said]), done)
     if done.stopped:
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
-        scope.emit("stderr", text=decode(done.stderr[-STDERR_TAIL:]).rstrip())
+        scope.emit("stderr", text=last_words(done.stderr, scope))
     return decode(done.stdout)
+
+
+def last_words(output: bytes, scope: Scope) -> str:
+    """The end of a program's output, for the user."""
+    return tail(scope.masker.for_log(decode(output[-MIB:])), STDERR_TAIL).rstrip()
 
 
 def overdue(leaf: Leaf) -> str:
@@ -897,7 +1272,9 @@ def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False) -> Fin
     def watch(output: bytearray) -> None:
         nonlocal shown
         if live and (end := output.rfind(b"\n", shown) + 1):
-            scope.emit("output", text=output[shown : end - 1].decode("utf-8", "replace"))
+            scope.emit(
+                "output", text=scope.masker.for_log(without_colour(output[shown : end - 1].decode("utf-8", "replace")))
+            )
             shown = end
 
     argv = [on_path("bash") or "/bin/sh", "-c", b"exec 2>&1\n" + encode(command), "octomind"]
@@ -1137,7 +1514,9 @@ class Interpreter:
                     f'loop "{step.name}" reached max_iterations ({step.max_iterations}) without matching exit_pattern'
                 )
                 if step.on_exhausted == "fail":
-                    raise OctomindError(f"{problem}\n{condense(text, STDERR_TAIL)}".rstrip())
+                    raise OctomindError(
+                        f"{problem}\n{condense(place.scope.masker.for_log(text), STDERR_TAIL)}".rstrip()
+                    )
                 place.scope.warn(f"{problem}; going on with its last output")
                 outcome["note"] = EXHAUSTED
             outcome["output"] = text
@@ -1353,7 +1732,7 @@ class Project:
         if b"safe.directory" in done.stderr:
             raise Unreadable("git refuses a folder of another owner (see git's safe.directory)")
         if done.failure() and not (done.code == 1 and args[0] in ("check-ignore", "grep")):  # their way to say no
-            raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(decode(done.stderr), 200)}")
+            raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(last_words(done.stderr, self.scope), 200)}")
         return decode(done.stdout)
 
     @cached_property
@@ -1535,7 +1914,7 @@ class Project:
         if b"\0" in data[:8000] or data.startswith(UTF16_MARKS):  # git's own test
             self.in_utf16.update([path] if data.startswith(UTF16_MARKS) else [])
             raise Unreadable("UTF-16; save it as UTF-8" if path in self.in_utf16 else "binary or UTF-16")
-        if b"PRIVATE KEY" in data[:80] and re.match(r"\W*" + KEY_HEADER, decode(data[:80])):
+        if b"PRIVATE KEY" in data[:80] and re.match(r"\W*-----BEGIN" + KEY_KIND, decode(data[:80])):
             raise Unreadable("a private key")
         return data
 
@@ -1544,7 +1923,7 @@ class Project:
 
     def shown(self, data: bytes) -> str:
         """A file is masked whole, since half a credential cannot be recognised."""
-        return self.config.mask(as_lines(data))
+        return self.scope.mask(as_lines(data))
 
     def text(self, path: str, limit: int = MAX_RANKED_FILE) -> str:
         return self.shown(self.source(path, limit))
@@ -1607,7 +1986,7 @@ class Project:
             self.scope.warn(f"no history: {error}")
             return []
         commits = []
-        for entry in filter(None, self.config.mask(log).split("\0\0")):
+        for entry in filter(None, self.scope.mask(log).split("\0\0")):
             head, _, names = entry.strip("\0").partition("\0\n")
             digest, date, subject = (head + "  ").split(" ", 2)
             commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
@@ -1794,6 +2173,7 @@ def split_blocks(path: str, text: str) -> list[Block]:
 # Ranking: which files, and which parts of them, a task is about
 # ======================================================================================================================
 
+WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"  # URLs, HTTP, Server, 2
 # What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
@@ -2890,7 +3270,7 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
     passages = asked_for(project, given.query)
     named = dict.fromkeys(passage.path for passage in passages)
     paths = list({**named, **{path: None for path in chances if not (brief and is_seldom_fixed(path, query))}})
-    budget = flags["--tokens"] * 4 - len("=== Code ===") - 4
+    budget = size_of(flags["--tokens"]) - len("=== Code ===") - 4
     page = Page(project, query, ranking.rare, budget - min(budget // 4, 40 + sum(len(path) + 36 for path in paths)))
     for path in named:
         page.add_asked(path, passages)
@@ -3157,21 +3537,13 @@ class Workspace:
         else:
             self.look = None
 
-    def redact(self, text: str, scope: Scope) -> str:
-        """Mask text that is about to leave, with a notice."""
-        text = self.config.mask(text)
-        if MASK in text:
-            scope.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
-        return text
+    def condensed(self, text: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
+        return condense(scope.mask(without_colour(text)), limit)
 
-    def condensed(self, text: str, limit: int = REPORT_SIZE) -> str:
-        """Masked first, since half a credential cannot be recognised."""
-        return condense(self.config.mask(re.sub(COLOUR_CODE, "", text)), limit)
-
-    def report_of(self, error: OctomindError) -> str:
+    def report_of(self, error: OctomindError, scope: Scope) -> str:
         if not isinstance(error, StepFailed):
-            return self.condensed(str(error))
-        return self.condensed(str(error).partition("\n")[0] + f":\n{error.finished.report()}")
+            return self.condensed(str(error), scope)
+        return self.condensed(str(error).partition("\n")[0] + f":\n{error.finished.report()}", scope)
 
     def builtin(self, leaf: Leaf, text: str, scope: Scope) -> str:
         (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
@@ -3188,7 +3560,7 @@ class Workspace:
         if skipped := sorted(project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         for name, body in bodies.items():
-            text = with_section(text, BUILTINS[name].heading, self.redact(body, scope))
+            text = with_section(text, BUILTINS[name].heading, scope.mask_aloud(body))
         return text
 
     def command(self, flow: str, leaf: Leaf, text: str, place: Place) -> str:
@@ -3217,14 +3589,14 @@ class Workspace:
             with stage(kind, name, scope):
                 text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
         except OctomindError as error:
-            error.args = (self.config.mask(mask(str(error))),)
+            error.args = (scope.masker.for_log(str(error)),)
             raise
-        return self.redact(text, scope)
+        return scope.mask_aloud(text)
 
     def gather(self, pipeline: str, task: str, scope: Scope) -> str:
         """A role's first stage, which must neither get nor give blank text."""
         require_task(task)
-        text = self.pipeline(pipeline, task, scope) if pipeline else self.redact(task, scope)
+        text = self.pipeline(pipeline, task, scope) if pipeline else scope.mask_aloud(task)
         if not text.strip():
             remedy = "a step must print its input to pass it on (-v shows where it was lost)"
             raise OctomindError(f'pipeline "{pipeline}" gave blank output; {remedy}')
@@ -3232,7 +3604,7 @@ class Workspace:
 
     def additions(self, pipeline: str, task: str, scope: Scope) -> str:
         """For another agent, which has the task already. Nothing, if no file matches it."""
-        task = self.config.mask(well_formed(task))
+        task = scope.mask(well_formed(task))
         added = f"\n{self.gather(pipeline, task, scope)}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n")
         return added if f"\n{NO_MATCH}\n" not in added or "\n=== Diff ===\n" in added else ""
 
@@ -3902,7 +4274,6 @@ def provider_words(body: str) -> str:
 
 def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> CallError:
     """Word an error response, or an error inside a 200, and judge whether to try again."""
-    body = mask(body)
     words, remedy, kind = one_line(provider_words(body), 400), "", CallError
     passing = status in (408, 409, 429) or status >= 500 or "tool_use_failed" in body
     passing |= status == 200 and bool(re.search(PASSING_ERROR, body))
@@ -3911,7 +4282,7 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
         words = f"an HTML page, not the API ({one_line(title[1] if title else re.sub('<[^<>]*>', ' ', body), 80)})"
         remedy = f"check the proxy settings and {endpoint.variable('API_URL')}"
     if 300 <= status < 400:
-        words = f"a redirect to {mask(headers.get('location', '?').partition('?')[0])}, which is never followed"
+        words = f"a redirect to {headers.get('location', '?').partition('?')[0]}, which is never followed"
         remedy = f"if you trust it, set {endpoint.variable('API_URL')} to it"
     elif status == 402 or re.search(SPENT_QUOTA, body):
         passing, remedy = False, "the quota or credit is spent; check the account's billing"
@@ -3928,7 +4299,7 @@ def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: s
 def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> OctomindError:
     if isinstance(error, OctomindError):
         return error
-    cause = one_line(mask(str(getattr(error, "reason", error)) or type(error).__name__), 300)
+    cause = str(getattr(error, "reason", error)) or type(error).__name__
     if "CERTIFICATE_VERIFY_FAILED" in str(error) or "CA certificate bundle" in cause:
         return CallError(
             f"cannot verify the TLS certificate of {endpoint.host} ({cause}); install the system's "
@@ -4015,7 +4386,7 @@ class Exchange:
                 data += chunk
         text = data.decode("utf-8", "replace")
         if status != 200 or not (json_object(text) or {}).get("choices"):
-            raise refusal(self.endpoint, status, returned, text[:65536])
+            raise refusal(self.endpoint, status, returned, self.scope.masker.for_log(text[:65536]))
         yield [bytes(data), b"[DONE]"]  # a server that does not stream
 
     def receive(self) -> None:
@@ -4051,9 +4422,9 @@ class Exchange:
         try:
             yield
         except StreamError as error:
-            raise refusal(self.endpoint, 200, {}, to_json(error.args[0])) from None
+            raise refusal(self.endpoint, 200, {}, self.scope.masker.for_log(to_json(error.args[0]))) from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            sample = one_line(mask(decode(data)), 120)
+            sample = one_line(self.scope.masker.for_log(decode(data)), 120)
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
 
     def report_usage(self) -> None:
@@ -4292,7 +4663,7 @@ class Checker:
     def watch(self, scope: Scope) -> None:
         """Call this before a command that may change anything. A run without one never pays for it."""
         if not self.snapshot:
-            self.config.learn_secrets(20_000)
+            scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
             self.snapshot = Snapshot(Project(self.config, scope))
 
     def changed(self, scope: Scope, by_check: bool = False) -> dict[str, FileState]:
@@ -4326,16 +4697,17 @@ class Checker:
 
     def run_command(self, command: str, scope: Scope) -> str:
         seconds = self.config.settings["shell_timeout_seconds"]
-        with stage("check", one_line(mask(command), 100), scope):
+        with stage("check", one_line(scope.masker.for_log(command), 100), scope):
             done = run_shell(
                 command, os.fsencode(self.config.root) + encode("/" + self.config.here), scope.child(seconds)
             )
+        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
         refuse_unstarted(done)
         if not (failure := done.failure()):
             return ""
         limit = f" after {seconds:g}s (shell_timeout_seconds)" * (done.stopped == "timeout")
         where = f" in {self.config.here}" * bool(self.config.here)
-        return f"`{command}`{where} {failure}{limit}:\n{self.workspace.condensed(done.report())}"
+        return f"`{command}`{where} {failure}{limit}:\n{self.workspace.condensed(done.report(), scope)}"
 
     def run_pipeline(self, changed: str, scope: Scope) -> str:
         try:
@@ -4346,7 +4718,7 @@ class Checker:
         except OctomindError as error:
             if isinstance(error, StepFailed):
                 refuse_unstarted(error.finished)
-            return self.workspace.report_of(error)
+            return self.workspace.report_of(error, scope)
         return ""
 
 
@@ -4492,6 +4864,7 @@ class Toolbox:
         self.actions += 1
         with self.workspace.changing():
             yield
+        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
 
     def run(self, call: Call, scope: Scope) -> Message:
         tool = self.tools.get(call.name)
@@ -4500,7 +4873,7 @@ class Toolbox:
             if tool and tool.is_foreign
             else str(call.valid_arguments().get(tool and tool.subject or "", ""))
         )
-        scope.emit("tool", name=call.name, subject=self.for_user(subject))
+        scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         try:
             if not tool:
                 raise ToolError(unknown("tool", call.name, self.tools))
@@ -4510,13 +4883,13 @@ class Toolbox:
         except (ToolError, OSError) as error:
             text, failed = f"Error: {error}", True
         # In a file, a colour code is content.
-        text = self.workspace.redact(text if call.name == "read" else re.sub(COLOUR_CODE, "", text), scope)
+        text = scope.mask_aloud(text if call.name == "read" else without_colour(text))
         scope.emit("tool_result", name=call.name, ok=not failed, text=text)
         return Message("tool", text, call_id=call.id, failed=failed)
 
-    def for_user(self, text: str) -> str:
+    def for_user(self, text: str, scope: Scope) -> str:
         """Masked for a log, but whole for someone who is asked to approve it."""
-        return text if self.ask else self.workspace.config.mask(mask(text))
+        return text if self.ask else scope.masker.for_log(text)
 
     def approve(self, needed: Sequence[str], question: str) -> None:
         """`needed` are words for --allow. "Always" grants only the first, which is the tool's own."""
@@ -4562,7 +4935,7 @@ def read_tool(box: Toolbox, scope: Scope, path: str, start: int = 1, end: int = 
     if start > end:
         raise ToolError(f"no lines in that range; the file has {len(lines)}")
     text = numbered(start, "\n".join(lines[start - 1 : end][: MAX_TOOL_OUTPUT // 4]), width=LONG_LINE)
-    text = text[: text.rfind("\n", 0, MAX_TOOL_OUTPUT) + 1]
+    text = whole_lines(text, MAX_TOOL_OUTPUT)
     following = start + text.count("\n")
     return text + (f"[{len(lines)} lines in all; go on with start={following}]" if following <= end else "")
 
@@ -4653,7 +5026,7 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     if old:
         match = only_match(text, old, partial(project.shown, before or b""))
         after = text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
-    scope.emit("diff", text=box.for_user(show_diff(path, text, after)))
+    scope.emit("diff", text=box.for_user(show_diff(path, text, after), scope))
     # Rewriting what octomind runs, or what it may read, is as good as having a shell.
     needed = ["edit", "shell"] if is_own(project, path, box.checker.scripts()) else ["edit"]
     box.approve(needed, f"Apply this edit to {path}?")
@@ -4695,7 +5068,9 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
         )
     # Short output stays as it is, since the model may copy from it into an edit.
     output = (
-        done.report() if len(done.stdout) < MAX_TOOL_OUTPUT else box.workspace.condensed(done.report(), MAX_TOOL_OUTPUT)
+        done.report()
+        if len(done.stdout) < MAX_TOOL_OUTPUT
+        else box.workspace.condensed(done.report(), scope, MAX_TOOL_OUTPUT)
     )
     if failure := done.failure():
         raise ToolError(
@@ -4711,7 +5086,7 @@ def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> 
     try:
         output = box.workspace.pipeline(name, input, scope)
     except OctomindError as error:
-        raise ToolError(box.workspace.report_of(error)) from None
+        raise ToolError(box.workspace.report_of(error, scope)) from None
     return (
         output if len(output) < MAX_TOOL_OUTPUT else condense(output, MAX_TOOL_OUTPUT)
     ).strip() or "(passed, with no output)"
@@ -4777,13 +5152,13 @@ def rpc_line(**message: Any) -> str:
 class McpClient:
     """One server's process, which ends with the stack. Requests go one at a time."""
 
-    def __init__(self, stack: ExitStack, server: Server, config: Config) -> None:
+    def __init__(self, stack: ExitStack, server: Server, config: Config, masker: Masker) -> None:
         (program, *arguments), folder = server.leaf.argv, server.leaf.folder
         self.server, self.name, self.meta, self.count = server, server.leaf.name, dict[str, Any](), 0
         env = {name: os.environ[name] for name in SERVER_ENV if name in os.environ}
         for name, value in server.env.items():
             env[name] = re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", lambda own: os.environ.get(own[1]) or own[2] or "", value)
-            config.secrets.update(secret_values(f'{name}="{env[name]}"'))
+            masker.learn(name, env[name])
         try:
             self.child = Child(stack, [locate(program, folder), *arguments], config.root, env)
         except OSError as error:
@@ -4812,7 +5187,9 @@ class McpClient:
                 child.end()
                 raise ToolError(f"{self.name} was stopped: its reply is over the limit of 32 MiB")
             elif child.process.stdout not in child.pipes.get_map():
-                raise ToolError(f"{self.name} has ended. {one_line(decode(child.stderr[-600:]), 300)}".strip())
+                raise ToolError(
+                    f"{self.name} has ended. {one_line(tail(last_words(bytes(child.stderr), scope), 600), 300)}".strip()
+                )
             else:
                 child.transfer()
             scope.check()
@@ -4828,7 +5205,7 @@ class McpClient:
                 elif message.get("id", 0) in (self.count, None):  # null answers a request that it could not read
                     break
             if message.get("error"):
-                raise RpcError(0, f"{self.name} refused: {one_line(provider_words(to_json(message)), 500)}")
+                raise RpcError(0, f"{self.name} refused: {one_line(scope.mask(provider_words(to_json(message))), 500)}")
             check_shape(message.get("result"), shape)
         except ValueError:
             raise ToolError(f"{self.name} sent a malformed reply") from None
@@ -4870,12 +5247,12 @@ class McpClient:
             if own.get("text") != ""
         ]
         text = "\n".join(parts) or (to_json(own) if (own := result.get("structuredContent")) else "(no output)")
-        text = clip(box.workspace.config.mask(well_formed(text)), MAX_TOOL_OUTPUT)
+        text = clip(scope.mask(well_formed(text)), MAX_TOOL_OUTPUT)
         if result.get("isError"):
             raise ToolError(text)
         return text
 
-    def rows(self, listed: Sequence[dict[str, Any]], role: Agent) -> Iterator[tuple[str, Tool]]:
+    def rows(self, listed: Sequence[dict[str, Any]], role: Agent, scope: Scope) -> Iterator[tuple[str, Tool]]:
         from fnmatch import fnmatchcase
 
         for own in listed:
@@ -4888,7 +5265,7 @@ class McpClient:
                 given = own["inputSchema"] if isinstance(own.get("inputSchema"), dict) else {}
                 schema = {key: value for key, value in given.items() if key != "$schema"} | {"type": "object"}
                 schema["properties"] = given.get("properties") or {}
-                description = clip(mask(str(own.get("description") or own["name"])), 1000)
+                description = clip(scope.mask(str(own.get("description") or own["name"])), 1000)
                 yield name, Tool(description, schema, partial(self.call, own["name"]), needs=self.name, is_foreign=True)
 
 
@@ -4906,8 +5283,8 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
 
     for name in (name for name in role.server_refs if name in config.servers and (box.ask or name in box.allowed)):
         try:
-            client = McpClient(stack, config.servers[name], config)
-            pending[name] = meanwhile(partial(lambda own: list(own.rows(own.listed_tools(scope), role)), client))
+            client = McpClient(stack, config.servers[name], config, scope.masker)
+            pending[name] = meanwhile(partial(lambda own: list(own.rows(own.listed_tools(scope), role, scope)), client))
         except ToolError as error:
             outer.warn(f'going on without the MCP server "{name}": {error}')
     stack.callback(scope.close)
@@ -4997,12 +5374,12 @@ class McpServer:
             raise RpcError(-32602, unknown("tool", call.name, self.tools))
 
         def work() -> None:
-            self.config.learn_secrets(FOLDERS_AT_START)
+            scope.masker.learn_files(FOLDERS_AT_START)
             checker = Checker(Workspace(self.config, self.role.name, Reader(True)), self.role, (), ())
             try:
                 result = Toolbox(checker, self.tools, (), None).run(call, scope)
             except Exception as error:  # a host would wait for ever
-                result = Message("tool", self.config.mask(f"Error: {error}"), failed=True)
+                result = Message("tool", scope.mask(f"Error: {error}"), failed=True)
             scope.check()
             content = [{"type": "text", "text": well_formed(result.text)}]
             self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **done}))
@@ -5350,7 +5727,7 @@ class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str = "") -> None:
-        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {}, set())
+        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {})
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.unsupported: dict[str, dict[str, None]] = {}
@@ -5566,7 +5943,11 @@ class Loader:
             scope.warn(notice)
         if self.problems:
             usage_error("\n".join(dict.fromkeys(self.problems)))
-        self.config.learn_secrets(FOLDERS_AT_START)
+        scope.masker.redacts = self.config.settings["redact"]
+        scope.masker.folders = [self.config.root]
+        if self.config.here:
+            scope.masker.folders.append(self.config.user_folder)
+        scope.masker.learn_files(FOLDERS_AT_START)
         return self.config
 
 
@@ -5613,6 +5994,7 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 
 SESSION_FORMAT = 1
 TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
+SETTING_FIELDS = {"role", "model", "origin"}  # these are read back as names, so they are not masked
 RECORD_SHAPES = {
     "start": Needs(role=str, system=str, task=str),
     "model": Needs(model=str),
@@ -5640,12 +6022,15 @@ def session_name(path: str) -> str:
     return os.path.basename(path).removesuffix(".jsonl")
 
 
-def masked(value: Any, config: Config) -> Any:
+def masked(value: Any, masker: Masker) -> Any:
+    """JSON with every text in it masked."""
     if isinstance(value, dict):
-        return {key: masked(item, config) for key, item in value.items()}
+        return {key: masked(item, masker) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [masked(item, config) for item in value]
-    return config.mask(value) if isinstance(value, str) else value
+        return [masked(item, masker) for item in value]
+    if isinstance(value, str):
+        return masker.mask(value)
+    return value
 
 
 def checked_record(record: Any, path: str) -> Any:
@@ -5707,7 +6092,7 @@ def stub(call: Call, result: Message) -> Message:
     return result._replace(text=f"[{what} left out to save room; call it again to see them]")
 
 
-def tokens_in(messages: Iterable[Message]) -> int:
+def tokens_of(messages: Iterable[Message]) -> int:
     """An estimate, a little above four bytes of the request for each token."""
     size = 0
     for own in messages:
@@ -5746,7 +6131,8 @@ class History:
             self.cut = Cut(*map(record.__getitem__, Cut._fields)) if kind == "compact" else self.cut
             self.messages = [without_thinking(message, kind == "compact") for message in self.messages]
         elif kind == "model":
-            self.model = record["model"]
+            if MASK not in record["model"]:  # version 1.1 could take a model's name for a secret
+                self.model = record["model"]
         elif kind == "usage":
             self.totals = {key: total + (record.get(key) or 0) for key, total in self.totals.items()}
 
@@ -5778,22 +6164,22 @@ class History:
     def cut_for(self, room: int) -> Cut:
         """The mildest cut that halves the room's use, so that the next one is far off. The user's words go last."""
         exchanges, cut = list(self.exchanges()), self.cut
-        size, latest = tokens_in(self.window()), exchanges[-1]
+        size, latest = tokens_of(self.window()), exchanges[-1]
         for field, enough in ("stubbed", room // 2), ("dropped", room * 3 // 4):
             for exchange, following in pairs(exchanges) if size > enough else ():
                 if size > room // 2 and following[0] > getattr(cut, field):
                     harder = cut._replace(cap=0, stubbed=max(cut.stubbed, following[0]))._replace(
                         **{field: following[0]}
                     )
-                    size += tokens_in(harder.shorten(*exchange)) - tokens_in(cut.shorten(*exchange))
+                    size += tokens_of(harder.shorten(*exchange)) - tokens_of(cut.shorten(*exchange))
                     cut = harder
-        own = tokens_in(cut.shorten(*latest))
+        own = tokens_of(cut.shorten(*latest))
         reserved = min(own, room // 10) if latest[2] else own
         while size - own + reserved > room and cut.dropped and not 0 < cut.user_cap < 400:
             cut = cut._replace(user_cap=(cut.user_cap or 4 * room + 400) // 2)
-            size = tokens_in(self.window(cut))
+            size = tokens_of(self.window(cut))
         if size > room and latest[2]:
-            spare = room - (size - own) - tokens_in([latest[1]._replace(calls=(), replay=None)])
+            spare = room - (size - own) - tokens_of([latest[1]._replace(calls=(), replay=None)])
             cut = cut._replace(stubbed=latest[0], cap=max(200, 3 * spare // len(latest[2]) // 2 - 200))
         return cut
 
@@ -5870,7 +6256,9 @@ class Log(History):
             self.give_up(error)
 
     def record(self, kind: str, **fields: Any) -> None:
-        record = {"v": SESSION_FORMAT, "type": kind, **masked(fields, self.config)}
+        record = {"v": SESSION_FORMAT, "type": kind, **fields}
+        for name in fields.keys() - SETTING_FIELDS:
+            record[name] = masked(fields[name], self.scope.masker)
         with self.lock:
             if not self.file and not self.unsaved:
                 self.open()
@@ -5880,7 +6268,7 @@ class Log(History):
     def add(self, message: Message) -> None:
         fields = {**message._asdict(), "calls": [call._asdict() for call in message.calls]}
         # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
-        self.saves_replays &= masked(message.replay, self.config) == message.replay
+        self.saves_replays &= masked(message.replay, self.scope.masker) == message.replay
         if not self.saves_replays:
             del fields["replay"]
         self.record("message", **{key: value for key, value in fields.items() if value or key == "text"})
@@ -5922,7 +6310,7 @@ def too_large(window: Sequence[Message], fixed: int) -> str:
         "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
         "the message": (len(task) // 4, f"shorten it, or {SHRINK}"),
         "the gathered context": ((len(last.text) - len(task)) // 4, "pass --brief or a lower --tokens"),
-        "the conversation": (tokens_in(window) - tokens_in([last]), "start a new session"),
+        "the conversation": (tokens_of(window) - tokens_of([last]), "start a new session"),
     }
     name = max(parts, key=parts.__getitem__)
     return f"the largest part is {name}, at about {parts[name][0]:,} tokens: {parts[name][1]}"
@@ -5962,7 +6350,7 @@ class Session:
 
     def expand(self, template: str, agent: Agent) -> str:
         text = fill_placeholders(template, agent, self.role.name, Project(self.config, self.scope))
-        return self.workspace.redact(text, self.scope)
+        return self.scope.mask_aloud(text)
 
     def check_budget(self) -> None:
         limit = self.config.settings["max_session_tokens"]
@@ -5997,7 +6385,7 @@ class Session:
         self.check_budget()
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
-        messages = [Message("user", self.workspace.redact(text, scope))]
+        messages = [Message("user", scope.mask_aloud(text))]
         try:
             reply, problem = self.layer_models[layer.name].ask(
                 self.expand(layer.system, layer), messages, (), scope, False
@@ -6012,12 +6400,12 @@ class Session:
 
     def fitted(self, text: str, task: str, limit: int, share: float = 0.5) -> str:
         """A message that leaves room to work in. Its largest part gives way: the task, or all of it."""
-        if (tokens := tokens_in([Message("user", text)])) <= limit - tokens_in([Message("", to_json(self.offer()))]):
+        if (tokens := tokens_of([Message("user", text)])) <= limit - tokens_of([Message("", to_json(self.offer()))]):
             return text
         self.scope.warn(
             f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})"
         )
-        size, task = int(len(text) * limit / tokens * share), self.config.mask(task)
+        size, task = int(len(text) * limit / tokens * share), self.scope.mask(task)
         if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
             return condense(task, size - (len(text) - len(task))) + text[len(task) :]
         return condense(text, size)
@@ -6035,13 +6423,13 @@ class Session:
                 "start",
                 role=self.role.name,
                 system=self.expand(self.role.system, self.role),
-                task=one_line(self.config.mask(mask(task)), 200),
+                task=one_line(self.scope.masker.for_log(task), 200),
             )
             if self.role.workflow:
                 text = self.run_workflow(self.fitted(text, task, self.limit))
         if log.model != self.model.name:
             log.record("model", model=self.model.name)
-        log.add(Message("user", self.note + self.fitted(self.workspace.redact(text, self.scope), task, self.limit)))
+        log.add(Message("user", self.note + self.fitted(self.scope.mask_aloud(text), task, self.limit)))
         self.tools.edits_are_current = False
         with stage("main", self.model.name, self.scope):
             return self.converse()
@@ -6063,17 +6451,17 @@ class Session:
 
     def overhead(self) -> int:
         """The tokens that every request holds beside the conversation."""
-        return len(to_json(self.offer())) // 4
+        return tokens_in(to_json(self.offer()))
 
     def compact(self, limit: int) -> bool:
         """Leave out what is old, in a big step. Says whether there was anything to leave out."""
-        before, fixed = tokens_in(self.log.window()), self.overhead()
+        before, fixed = tokens_of(self.log.window()), self.overhead()
         if (cut := self.log.cut_for(max(0, limit - fixed))) != self.log.cut:
             if cut.user_cap != self.log.cut.user_cap:
                 self.scope.warn(f"to fit the context, earlier messages are cut to {cut.user_cap:,} characters each")
             self.log.record("compact", **cut._asdict())
             self.repeats.clear()  # it may have to look again at what is left out
-        if (after := tokens_in(self.log.window())) < before:
+        if (after := tokens_of(self.log.window())) < before:
             self.scope.emit("compacted", before=before + fixed, after=after + fixed)
         return after < before
 
@@ -6090,7 +6478,7 @@ class Session:
         """Make the conversation fit, first by our estimate and then by the provider's word."""
         system, schemas = self.offer()
         fixed = self.overhead()
-        if fixed + tokens_in(self.log.window()) > self.limit:
+        if fixed + tokens_of(self.log.window()) > self.limit:
             self.compact(self.limit)
         while True:
             self.scope.emit("waiting", name=self.model.name)
@@ -6098,7 +6486,7 @@ class Session:
             try:
                 return self.model.ask(system, window, schemas, self.scope, True)
             except Overflow as error:
-                half = (fixed + tokens_in(window)) // 2
+                half = (fixed + tokens_of(window)) // 2
                 if self.shown or not (self.compact(half) or self.shorten_message(half)):
                     raise Overflow(f"{error}; {too_large(window, fixed)}") from None
                 self.limit = half
@@ -6139,7 +6527,7 @@ class Session:
                 for call in reply.calls:
                     self.run_call(call)
             elif objection := self.reminder(reply.text) or self.check():
-                self.log.add(Message("user", self.workspace.redact(objection, self.scope)))
+                self.log.add(Message("user", self.scope.mask_aloud(objection)))
             else:
                 return reply.text
         raise OctomindError(
@@ -6344,8 +6732,6 @@ class Progress:
                 if fields["message"] in self.warned:
                     return
                 self.warned.add(fields["message"])
-            if "message" in fields:
-                fields["message"] = mask(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
                 outcome = self.outcome if kind in ("result", "error") else {}
                 self.write_json(kind, {name: fields[name] for name in JSON_FIELDS[kind].split()} | outcome)
@@ -6402,7 +6788,7 @@ class Progress:
                 console.say(f"{indent}stderr: {line}", "dim")
 
     def on_stderr(self, text: str) -> None:
-        self.stderr_of[threading.get_ident()] = mask(text)
+        self.stderr_of[threading.get_ident()] = text
 
     def on_waiting(self, name: str) -> None:
         self.console.start(step_label(name, 0))
@@ -6429,7 +6815,7 @@ class Progress:
 
     def on_output(self, text: str) -> None:
         self.streamed = True
-        for line in mask(re.sub(COLOUR_CODE, "", text)).split("\n"):
+        for line in text.split("\n"):
             self.console.say("      " + line.rstrip().rpartition("\r")[2], "dim")
 
     def on_compacted(self, before: int, after: int) -> None:
@@ -6757,7 +7143,7 @@ class Terminal:
             self.progress.console.stop()
             self.say("\nCancelled. /exit or Ctrl-D ends the session.", "dim")
         except OctomindError as error:
-            self.progress("error", message=str(error), exit_code=error.exit_code)
+            self.session.scope.emit("error", message=str(error), exit_code=error.exit_code)
         except UnicodeDecodeError:
             self.say("That message is not valid UTF-8; check the terminal's encoding.", "red")
         self.progress.close()
@@ -6790,7 +7176,7 @@ class Terminal:
         self.say("Cleared. The next message runs the pipeline again.")
 
     def do_compact(self, _: str) -> None:
-        limit = self.session.overhead() + tokens_in(self.log.window()) * 4 // 3  # never the user's words
+        limit = self.session.overhead() + tokens_of(self.log.window()) * 4 // 3  # never the user's words
         if not (self.log.messages and self.session.compact(limit)):
             self.say("There is nothing to compact.")
 
@@ -7012,7 +7398,9 @@ class Commands:
         lines = [f"Config: {', '.join(config.files) or 'the defaults'}", f"Root: {config.root}"]
         for name, (leaf, *_) in config.servers.items():
             fault = why_not_runnable(leaf.argv[0], locate(leaf.argv[0], leaf.folder))
-            lines.append(f"MCP server {name}: {config.mask(' '.join(leaf.argv))}{fault and f' ({fault})'}")
+            lines.append(
+                f"MCP server {name}: {self.scope.masker.for_log(' '.join(leaf.argv))}{fault and f' ({fault})'}"
+            )
         for role in config.roles.values():
             lines += ["", f"Role {role.name}"]
             for kind, name, flows in (
@@ -7089,10 +7477,11 @@ def unwind(number: int, _: object) -> None:
 
 
 def run_command(line: Invocation, progress: Progress) -> int:
+    scope = Scope(progress)
     try:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
-        with handling(unwind, lambda handler: handler == signal.SIG_DFL), closing(Scope(progress)) as scope:
+        with handling(unwind, lambda handler: handler == signal.SIG_DFL), closing(scope):
             Commands(line, progress, scope).dispatch()
         return 0
     except OctomindError as error:
@@ -7104,7 +7493,7 @@ def run_command(line: Invocation, progress: Progress) -> int:
         raise
     except OSError as error:  # a full disk, or a working folder that is gone
         message, code = str(error), STEP_FAILED
-    progress("error", message=message, exit_code=code)
+    scope.emit("error", message=message, exit_code=code)
     return code
 
 
@@ -7142,7 +7531,7 @@ def prepare(
         if kind == "warning":
             import logging
 
-            logging.getLogger("octomind").warning("%s", mask(fields["message"]))
+            logging.getLogger("octomind").warning("%s", fields["message"])
 
     scope = Scope(emit)
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import octomind
 from octomind import REPORT_SIZE, condense
 
 # For each tool: a line of noise, its first error, and its summary.
@@ -40,3 +41,14 @@ def test_no_report_is_over_the_limit(runs):
 def test_a_short_report_is_kept_whole():
     report = "\n".join(["error: first", *(f"line {n}" for n in range(300))])
     assert condense(report) == report
+
+
+@pytest.mark.parametrize("cutter", ["clip", "whole_lines", "tail", "one_line", "both_ends", "condense"])
+@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(st.tuples(st.sampled_from(["\n", "a", "é ", "error 1\n", "\r", "x\ny\n"]), st.integers(1, 900))),
+    st.integers(-5, 40) | st.integers(0, 3000),
+)
+def test_no_cutter_returns_more_than_its_limit(cutter, runs, limit):
+    text = "".join(piece * count for piece, count in runs)
+    assert len(getattr(octomind, cutter)(text, limit)) <= max(0, limit)

@@ -11,6 +11,7 @@ from sandbox import PRODUCT
 from server import KEY, fail
 from wire import call
 
+mask = octomind.Masker().mask
 BODY = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC"
 HEADER = "-----BEGIN PRIVATE " + "KEY-----"
 # Built from halves, so that scanners do not flag this file.
@@ -77,7 +78,7 @@ def test_redaction_can_be_turned_off_but_not_for_the_providers_key(box, server):
     ],
 )
 def test_what_only_resembles_a_credential_stays(text):
-    assert octomind.mask(text) == text
+    assert mask(text) == text
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ def test_what_only_resembles_a_credential_stays(text):
     ids=["diff", "json", "encrypted", "quoted without a footer", "on one line"],
 )
 def test_a_key_block_is_masked_as_people_paste_it_and_no_more(text):
-    masked = octomind.mask(f"{text}\nso please accept it")
+    masked = mask(f"{text}\nso please accept it")
     assert (
         BODY not in masked and masked.endswith("\nso please accept it") and masked.count("\n") == text.count("\n") + 1
     )
@@ -118,7 +119,7 @@ def test_a_well_known_stand_in_for_a_key_is_no_secret(box, server, bare, key):
 
 @pytest.mark.parametrize("kind", credentials.KINDS)
 def test_each_kind_of_credential(kind):
-    assert sum(credentials.is_masked(octomind.mask, kind, seed) for seed in range(100)) >= 90
+    assert sum(credentials.is_masked(mask, kind, seed) for seed in range(100)) >= 90
 
 
 @pytest.mark.parametrize(
@@ -166,19 +167,22 @@ def test_no_run_of_one_thing_stalls_the_masking(box, piece):
 
 
 @pytest.mark.parametrize(
-    "line, hidden",
+    "line, shown",
     [
-        ("SORT_KEY=created_at", []),
-        ("AUTH_TOKEN_HEADER=Authorization\nBYPASS_MODE=strict_mode\nPRIVATE_KEY=config/jwt.pem", []),
-        ("B_PASS=sunshinedog", ["B_PASS=sunshinedog"]),
-        ("E_PASSWORD=*Kd93kfLq02xY", ["*Kd93kfLq02xY"]),
-        ("DSN=https://k7Qz0pLm3vXs8RtY1bNc@errors.invalid/1", ["k7Qz0pLm3vXs8RtY1bNc"]),
-        ('TOKEN="first line 1\nsecond line 2"', ["first line 1", "second line 2"]),
-        ('{"auths":{"x":{"auth":"Ym9iOmh1bnRlcjI="}}}', ["Ym9iOmh1bnRlcjI="]),
+        ("SORT_KEY=created_at", None),
+        ("AUTH_TOKEN_HEADER=Authorization\nBYPASS_MODE=strict_mode\nPRIVATE_KEY=config/jwt.pem", None),
+        ("LLM_MODEL=gpt-4o-mini-2024-07-18\nIMAGE_TAG=k7Qz0pLm3vXs8RtY1bNc\nQUEUE=jobs-eu-2024-07-v12b", None),
+        ("B_PASS=sunshinedog\n# a sunshinedog", "B_PASS=*\n# a sunshinedog"),
+        ("E_PASSWORD=*Kd93kfLq02xY", "E_PASSWORD=*"),
+        ("DSN=https://k7Qz0pLm3vXs8RtY1bNc@errors.invalid/1", "DSN=https://*@errors.invalid/1"),
+        ('TOKEN="first line 1\nsecond line 2"', 'TOKEN="*\n*"'),
+        ('{"auths":{"x":{"auth":"Ym9iOmh1bnRlcjI="}}}', '{"auths":{"x":{"auth":"*"}}}'),
     ],
 )
-def test_which_values_of_a_secret_file_look_secret(line, hidden):
-    assert list(octomind.secret_values(line)) == hidden
+def test_which_values_of_a_secret_file_look_secret(box, line, shown):
+    box.write(".env", line)
+    box.pipeline("cat")
+    assert box.run("context", stdin=line).out.replace(octomind.MASK, "*") == (shown or line)
 
 
 def test_a_secret_file_that_a_command_made_is_known_by_the_next_check(box, server):

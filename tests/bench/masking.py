@@ -15,6 +15,7 @@ import credentials  # noqa: E402
 import octomind  # noqa: E402
 
 EACH = 1000
+mask = octomind.Masker().mask
 
 
 def texts(trees):
@@ -26,22 +27,20 @@ def texts(trees):
 
 
 def main(trees):
-    found = {
-        kind: sum(credentials.is_masked(octomind.mask, kind, n) for n in range(EACH)) for kind in credentials.KINDS
-    }
+    found = {kind: sum(credentials.is_masked(mask, kind, n) for n in range(EACH)) for kind in credentials.KINDS}
     worst = ", ".join(f"{kind} {100 * found[kind] / EACH:.1f}%" for kind in sorted(found, key=found.get)[:3])
     print(f"{100 * sum(found.values()) / EACH / len(found):.1f}% of {len(found)} kinds are masked; least: {worst}")
     lines, masked, sample = 0, 0, []
     for path, text in texts(trees):
         lines += text.count("\n")
         sample.append(text if len(sample) < 9000 else "")
-        for old, new in zip(text.split("\n"), octomind.mask(text).split("\n")):
+        for old, new in zip(text.split("\n"), mask(text).split("\n")):
             if octomind.MASK in new:
                 masked += 1
                 print(f"{path}: {old[max(0, new.index(octomind.MASK) - 40) :][:110].strip()}", file=sys.stderr)
     print(f"{masked} of {lines:,} lines are masked: {masked / lines * 100_000:.2f} in 100,000")
     text = "".join(sample) * (1 + (32 << 20) // sum(map(len, sample)))
-    small, large = (timeit.timeit(lambda size=size: octomind.mask(text[: size << 20]), number=1) for size in (4, 32))
+    small, large = (timeit.timeit(lambda size=size: mask(text[: size << 20]), number=1) for size in (4, 32))
     print(f"32 MiB take {large:.1f}s, {large / small:.1f}x the time of 4 MiB")
 
 

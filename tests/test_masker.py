@@ -1,0 +1,69 @@
+"""Each way out passes the one masker, and paths and settings stay true."""
+
+import pytest
+
+from octomind import MASK
+from wire import call
+
+VALUE = "wJalr9XUtnFEMI7K7MDENGbPxRfiCY3x"
+
+
+def everything(box, server, done):
+    return server.sent() + done.out + done.err + "".join(path.read_text() for path in box.sessions())
+
+
+def test_the_warning_of_an_optional_step(box):
+    box.write(".env", "DB_PASSWORD=opensesame42\n")
+    box.pipeline({"command": ["sh", "-c", "cut -d= -f2 .env; false"], "optional": True})
+    done = box.run("context", "--format", "jsonl", "a task")
+    assert MASK in done.err
+    assert "opensesame" not in done.out + done.err
+
+
+@pytest.mark.parametrize(
+    "name", ["AWS_SECRET_ACCESS_KEY", "DB_PASSWORD", "PGPASSWORD", "CI_JOB_TOKEN", "STRIPE_WEBHOOK_SECRET"]
+)
+def test_a_credential_in_the_environment(box, server, name):
+    done = box.run("fix", "--allow", "edit", f"echo got ${name}; false", env={name: VALUE}, code=5)
+    assert f"got {MASK}" in server.sent()
+    assert VALUE not in everything(box, server, done)
+
+
+def test_a_secret_that_pytest_has_shortened(box, server):
+    box.write("test_a.py", "import os\ndef test():\n    assert os.environ['DB_PASSWORD'] == 'a' * 40\n")
+    done = box.run("fix", "--allow", "edit", "pytest -q", env={"DB_PASSWORD": VALUE + "Zk81mQw04LpT"}, code=5)
+    assert f"'{MASK}...{MASK}'" in server.sent()
+    assert VALUE[:8] not in everything(box, server, done)
+
+
+def test_a_secret_file_that_a_command_makes_and_prints(box, server):
+    box.write("../vault", "DB_PASSWORD=opensesame42\n")
+    server.script = [call("shell", command="cp ../vault .env; cut -d= -f2 .env"), "Done."]
+    done = box.run("run", "--allow", "shell", "a task")
+    assert "opensesame" not in everything(box, server, done)
+
+
+def test_a_secret_across_the_cut_of_a_failed_steps_output(box):
+    box.pipeline(["sh", "-c", "printf %s $DB_PASSWORD; printf '%4080s' .; false"])
+    done = box.run("context", "a task", env={"DB_PASSWORD": VALUE}, code=1)
+    assert VALUE[-10:] not in done.err
+
+
+def test_a_models_name_in_a_secret_file_is_a_setting(box, server):
+    name = "gpt-4o-mini-2024-07-18"
+    box.commit(files={".env": f"LLM_MODEL={name}\n", "llm.py": f"MODEL = '{name}'\n"})
+    box.run("run", "-n", "s", "-m", f"mock:{name}", "a task")
+    server.script = [call("edit", path="llm.py", old=name, new="other")] * 2 + ["Done."]
+    box.run("run", "-r", "s", "--allow", "edit", "change the model", env={"OCTOMIND_MODEL": ""})
+    assert server.requests[-1]["model"] == name
+    assert (box.root / "llm.py").read_text() == "MODEL = 'other'\n"
+
+
+def test_a_path_that_holds_a_password_stays_a_path(box):
+    code = "def cart():\n    connect('acme-shop')\n"
+    box.commit(files={".env": "POSTGRES_PASSWORD=acme-shop\n", "packages/acme-shop/cart.py": code})
+    box.pipeline("builtin:detect-files", "builtin:excerpts", "tee ../seen")
+    box.run("context", "the cart")
+    seen = (box.folder / "seen").read_text()
+    assert "--- packages/acme-shop/cart.py (whole)" in seen
+    assert f"connect('{MASK}')" in seen
