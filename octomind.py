@@ -11,7 +11,7 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Steps
+    running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
     finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
     asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
@@ -944,7 +944,13 @@ class Leaf(NamedTuple):
 
     @property
     def layer(self) -> str:
-        return "" if self.argv or self.flags is not None else self.name
+        if self.argv or self.is_builtin:
+            return ""
+        return self.name
+
+    @property
+    def is_builtin(self) -> bool:
+        return self.flags is not None
 
 
 class Step(NamedTuple):
@@ -963,9 +969,13 @@ class Step(NamedTuple):
     on_exhausted: str = "warn"
 
     def only_adds(self) -> bool:
-        if self.type == "parallel" and not self.leaf:
-            return self.append or any(lane.only_adds() for lane in self.substeps)
-        return self.append or (self.type == "once" and self.leaf is not None and self.leaf.flags is not None)
+        """Whether its output is sure to be its input with sections below."""
+        return self.append or self.adds_by_nature()
+
+    def adds_by_nature(self) -> bool:
+        if self.leaf:
+            return self.type == "once" and self.leaf.is_builtin
+        return self.type == "parallel" and any(lane.only_adds() for lane in self.substeps)
 
 
 class Agent(NamedTuple):
@@ -1038,7 +1048,8 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
 STDERR_TAIL = 4096
-CORES = min(8, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll would cost a descriptor each
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # Nobody is there to close an editor or a pager, or to type a password.
 NEVER_ASK = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
@@ -1063,7 +1074,9 @@ class Finished(NamedTuple):
         if self.code < 0:
             names = {number.value: number.name for number in signal.Signals}
             return f"was killed by {names.get(-self.code, f'signal {-self.code}')}"
-        return f"exited with code {self.code}" if self.code else ""
+        if self.code:
+            return f"exited with code {self.code}"
+        return ""
 
     def report(self) -> str:
         return b"\n".join(filter(None, (self.stdout, self.stderr))).decode("utf-8", "replace")
@@ -1082,14 +1095,34 @@ class StepFailed(OctomindError):
 
 
 @contextmanager
-def handling(handler: Callable[[int, object], None], replaces: Callable[[Any], bool]) -> Iterator[None]:
-    """For a while, replace some handlers of the signals that stop us. Only the main thread has any."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+def handling(names: Iterable[str], handler: Any, replaces: Callable[[Any], bool]) -> Iterator[None]:
+    """For a while, give these signals a handler in place of some others. Only the main thread can."""
     with ExitStack() as stack:
-        for number in numbers if threading.current_thread() is threading.main_thread() else ():
-            if replaces(signal.getsignal(number)):
-                stack.callback(signal.signal, number, signal.signal(number, handler))
+        if threading.current_thread() is threading.main_thread():
+            for name in names:
+                number = getattr(signal, name)
+                if replaces(signal.getsignal(number)):
+                    before = signal.signal(number, handler)
+                    stack.callback(signal.signal, number, before)
         yield
+
+
+@contextmanager
+def keeping_exit_codes(scope: Scope) -> Iterator[None]:
+    """A parent may hand down SIGCHLD as ignored. The system then drops each exit code, and Python reports 0."""
+    with handling(["SIGCHLD"], signal.SIG_DFL, lambda handler: handler == signal.SIG_IGN):
+        if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            scope.warn("SIGCHLD is ignored, so a step's failure cannot be seen; call this from the main thread")
+        yield
+
+
+@contextmanager
+def stop_signals_held() -> Iterator[None]:
+    held = list[int]()
+    with handling(STOP_SIGNALS, lambda number, _: held.append(number), callable):
+        yield
+    for number in held:
+        signal.raise_signal(number)
 
 
 class Child:
@@ -1097,19 +1130,20 @@ class Child:
 
     def __init__(self, stack: ExitStack, argv: Sequence[str | bytes], cwd: str | bytes, env: Any) -> None:
         """Start it, to be ended with the stack. Raises OSError."""
-        pipes, held = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), list[int]()
-        # A signal that unwound us halfway through the start would leave it running, unknown.
-        with handling(lambda number, _: held.append(number), callable):
-            self.process: Any = stack.enter_context(
-                subprocess.Popen(argv, 0, cwd=cwd, env=env, start_new_session=True, **pipes)  # type: ignore[call-overload]
+        pipe = subprocess.PIPE
+        with stop_signals_held():  # one that unwound us halfway through the start would leave it running, unknown
+            process: Any = subprocess.Popen(
+                argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, start_new_session=True
             )
+            self.process = stack.enter_context(process)
             stack.callback(self.end)
-        for number in held:
-            signal.raise_signal(number)
-        self.stdout, self.stderr = bytearray(), bytearray()
-        self.pipes, self.unsent, self.more_to_come = selectors.PollSelector(), memoryview(b""), False
-        for pipe, sink in (self.process.stdout, self.stdout), (self.process.stderr, self.stderr):
-            self.pipes.register(pipe, selectors.EVENT_READ, sink)
+        self.stdout = bytearray()
+        self.stderr = bytearray()
+        self.unsent = memoryview(b"")  # of its input
+        self.more_to_come = False  # so its input stays open once all is sent
+        self.pipes = Selector()  # those with work left; an output's data is where it goes
+        self.pipes.register(self.process.stdout, selectors.EVENT_READ, self.stdout)
+        self.pipes.register(self.process.stderr, selectors.EVENT_READ, self.stderr)
         os.set_blocking(self.process.stdin.fileno(), False)
 
     def post(self, data: bytes) -> None:
@@ -1117,32 +1151,42 @@ class Child:
             self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
         self.unsent = memoryview(bytes(self.unsent) + data)
 
-    def serve(self, stdin: bytes, scope: Scope, watch: Callable[[bytearray], None]) -> str:
+    def serve(self, stdin: bytes, scope: Scope, watch: Callable[[bytearray], object]) -> str:
         """Move bytes until all is done. Returns why it stopped early, if it did."""
         self.post(stdin)
-        leave_at, nap = math.inf, TICK / 1024
+        leave_at = math.inf
+        nap = TICK / 1024
         while self.pipes.get_map() or self.alive():
             if leave_at == math.inf and self.process.poll() is not None:
                 leave_at = time.monotonic() + LINGER
             if time.monotonic() > leave_at:
                 return "straggler"
-            with suppress(*([Expired] if leave_at < math.inf else [])):  # it exited in time
+            try:
                 scope.check()
-            if not self.pipes.get_map():  # usually it is microseconds from its exit
-                time.sleep(nap := min(TICK, nap * 2))
-            elif self.transfer() > MAX_TEXT:
-                return "output"
+            except Expired:
+                if leave_at == math.inf:  # or else it exited in time
+                    return "timeout"
+            if self.pipes.get_map():
+                self.transfer()
+            else:  # usually it is microseconds from its exit
+                nap = min(TICK, nap * 2)
+                time.sleep(nap)
             watch(self.stdout)
+            if len(self.stdout) > MAX_TEXT:
+                return "output"
         return ""
 
-    def transfer(self) -> int:
+    def transfer(self) -> None:
         for key, _ in self.pipes.select(TICK):
-            if not (self.send(key.fd) if key.data is None else self.receive(key.fd, key.data)):
+            if key.data is None:
+                has_more = self.send(key.fd)
+            else:
+                has_more = self.receive(key.fd, key.data)
+            if not has_more:
                 self.pipes.unregister(key.fileobj)
                 if not self.more_to_come:
                     key.fileobj.close()  # type: ignore[union-attr]
-        del self.stderr[MIB:-MIB]  # a report's first error and its summary
-        return len(self.stdout)
+        del self.stderr[MIB:-MIB]  # a report's first error and its summary stay
 
     def send(self, pipe: int) -> bool:
         try:
@@ -1188,26 +1232,29 @@ def run_process(
     """Run a command to its end or the scope's deadline, letting `watch` see its output grow. Raises OSError."""
     with ExitStack() as stack:
         child = Child(stack, argv, cwd, env)
-        try:
-            stopped = child.serve(stdin, scope, watch)
-        except Expired:
-            stopped = "timeout"
+        stopped = child.serve(stdin, scope, watch)
     return Finished(child.process.returncode, bytes(child.stdout), bytes(child.stderr), stopped)
 
 
 def on_path(name: str) -> str:
-    paths = (os.path.join(folder, name) for folder in os.get_exec_path())
-    return next((path for path in paths if os.access(path, os.X_OK) and os.path.isfile(path)), "")
+    for folder in os.get_exec_path():
+        path = os.path.join(folder, name)
+        if os.access(path, os.X_OK) and os.path.isfile(path):
+            return path
+    return ""
 
 
 def locate(program: str, folder: str) -> str:
     """A bare name is looked up on PATH first, so that a file named `cat` cannot replace cat."""
     local = os.path.join(folder, os.path.expanduser(program))
-    return local if "/" in program else on_path(program) or local
+    if "/" in program:
+        return local
+    return on_path(program) or local
 
 
-def why_not_runnable(program: str, path: str) -> str:
+def why_not_runnable(program: str, folder: str) -> str:
     """The cause and the fix. The system's own errors mislead: CRLF gives "No such file"."""
+    path = locate(program, folder)
     if not os.path.exists(path):
         remedy = f"looked for {os.path.normpath(path)}" if "/" in program else "install it or fix PATH"
         return f"command not found: {program} ({remedy})"
@@ -1216,8 +1263,8 @@ def why_not_runnable(program: str, path: str) -> str:
     if not os.access(path, os.X_OK):
         return f"{program} is not executable; run: chmod +x {program}"
     with suppress(PermissionError), open(path, "rb") as file:  # a binary may be execute-only
-        fault = script_fault(file.readline(256))
-        return fault and f"{program} {fault}"
+        if fault := script_fault(file.readline(256)):
+            return f"{program} {fault}"
     return ""
 
 
@@ -1228,32 +1275,47 @@ def script_fault(first_line: bytes) -> str:
         return "" if b"\0" in first_line else "has no shebang; add a first line such as #!/bin/sh"
     if b"\r" in first_line:
         return "has Windows (CRLF) line endings; save it with LF, or run dos2unix on it"
-    interpreter, *rest = os.fsdecode(first_line[2:].replace(b"\0", b" ")).split() or ["(none)"]
-    found = os.path.isfile(interpreter)
-    if found and interpreter.endswith("/env") and rest and not re.search("^-|=", rest[0]):
-        interpreter, found = rest[0], bool(on_path(rest[0]))
-    return "" if found else f"needs the missing interpreter {interpreter}; install it or fix the #! line"
+    if interpreter := missing_interpreter(os.fsdecode(first_line[2:].replace(b"\0", b" "))):
+        return f"needs the missing interpreter {interpreter}; install it or fix the #! line"
+    return ""
+
+
+def missing_interpreter(shebang: str) -> str:
+    interpreter, *arguments = shebang.split() or ["(none)"]
+    if not os.path.isfile(interpreter):
+        return interpreter
+    if interpreter.endswith("/env") and arguments:
+        is_option = re.search("^-|=", arguments[0])
+        if not is_option and not on_path(arguments[0]):
+            return arguments[0]
+    return ""
 
 
 def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes]) -> str:
     """Run a user's program as a filter, and explain any failure."""
-    name, path = leaf.argv[0], locate(leaf.argv[0], leaf.folder)
+    name, *arguments = leaf.argv
     try:
-        done = run_process([path, *map(encode, leaf.argv[1:])], cwd, scope, encode(text), env)
+        done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env)
     except OSError as error:
-        raise CannotStart(why_not_runnable(name, path) or f"cannot run {name}: {error.strerror}") from None
+        raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
     if done.failure():
-        if fault := why_not_runnable(name, path):  # `#!/usr/bin/env bash\r` starts, then exits 127
-            raise CannotStart(fault)
-        # Test runners and linters report on either stream, or on both.
-        said = [last_words(stream, scope) for stream in (done.stdout, done.stderr) if stream.strip()]
-        failure = overdue(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"
-        raise StepFailed("\n".join([failure, *said]), done)
+        raise failure_of(leaf, done, scope)
     if done.stopped:
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
         scope.emit("stderr", text=last_words(done.stderr, scope))
     return decode(done.stdout)
+
+
+def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
+    name = leaf.argv[0]
+    if fault := why_not_runnable(name, leaf.folder):  # `#!/usr/bin/env bash\r` starts, then exits 127
+        return CannotStart(fault)
+    lines = [overdue(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"]
+    for output in done.stdout, done.stderr:  # test runners and linters report on either, or on both
+        if output.strip():
+            lines.append(last_words(output, scope))
+    return StepFailed("\n".join(lines), done)
 
 
 def last_words(output: bytes, scope: Scope) -> str:
@@ -1269,21 +1331,31 @@ def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False) -> Fin
     """Run a command line with both streams as one. The shell calls itself "octomind" in its own complaints."""
     shown = 0
 
-    def watch(output: bytearray) -> None:
+    def show_new_lines(output: bytearray) -> None:
         nonlocal shown
-        if live and (end := output.rfind(b"\n", shown) + 1):
-            scope.emit(
-                "output", text=scope.masker.for_log(without_colour(output[shown : end - 1].decode("utf-8", "replace")))
-            )
+        end = output.rfind(b"\n", shown) + 1
+        if live and end:
+            text = without_colour(output[shown : end - 1].decode("utf-8", "replace"))
+            scope.emit("output", text=scope.masker.for_log(text))
             shown = end
 
     argv = [on_path("bash") or "/bin/sh", "-c", b"exec 2>&1\n" + encode(command), "octomind"]
-    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
+    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=show_new_lines)
+
+
+# ======================================================================================================================
+# Concurrency: work in threads and in forked processes
+# ======================================================================================================================
+
+MAX_THREADS = 64
+WORKER_LIFETIME = 600  # seconds, in case we are killed outright
 
 
 def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
     """Start work that mostly waits, such as for git, in a thread. The function returned gives its result, or raises."""
-    outcome, done = list[Any](), threading.Event()
+    outcome = list[Any]()
+    # An event, because Thread.join can report a live thread as ended once Ctrl-C has interrupted it.
+    done = threading.Event()
 
     def run() -> None:
         try:
@@ -1298,8 +1370,51 @@ def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
             raise outcome[0]
         return outcome[0]
 
-    threading.Thread(target=run).start()
+    try:
+        threading.Thread(target=run).start()
+    except RuntimeError:  # the system allows no more
+        run()
     return result
+
+
+def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> list[str]:
+    """Run `width` lanes at a time and give the results in order. One failure stops them all."""
+    scope = parent.child()
+    waiting = iter(list(enumerate(lanes)))
+    results = [""] * len(lanes)
+    failures = list[BaseException]()
+    sizes = [0] * min(width, len(lanes), MAX_THREADS)  # of each thread's results
+
+    def work(thread: int) -> None:
+        try:
+            for index, lane in waiting:
+                results[index] = lane(scope).rstrip("\n")
+                sizes[thread] += len(results[index])
+                if sum(sizes) > MAX_TEXT:
+                    raise OctomindError("the joined output is over the limit of 32 MiB")
+        except BaseException as error:
+            failures.append(error)
+            scope.close()
+
+    running = []
+    try:
+        for thread in range(len(sizes)):
+            running.append(meanwhile(partial(work, thread)))
+        for wait in running:
+            wait()
+    finally:
+        scope.close()
+        for wait in running:
+            wait()
+    if failures:
+        raise failures[0]
+    return results
+
+
+def core_count() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return min(8, len(os.sched_getaffinity(0)))
+    return min(8, os.cpu_count() or 1)
 
 
 def in_workers(
@@ -1309,37 +1424,64 @@ def in_workers(
     if not is_worth_it:
         return [work(items)]
     import marshal
-    import warnings
 
-    with ExitStack() as stack, selectors.PollSelector() as pipes:
-        results = [bytearray() for _ in range(CORES)]
-        for number, result in enumerate(results):
-            reader, writer = os.pipe()
-            stack.callback(os.close, reader)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about other threads, whose locks a worker never takes
-                if not (pid := os.fork()):
-                    try:
-                        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-                        signal.alarm(600)  # in case we are killed outright
-                        os.close(reader)
-                        with open(writer, "wb") as file:
-                            file.write(marshal.dumps(work(items[number::CORES])))
-                    finally:
-                        os._exit(0)
-            os.close(writer)
-            stack.callback(os.waitpid, pid, 0)
-            stack.callback(os.kill, pid, signal.SIGKILL)
-            pipes.register(reader, selectors.EVENT_READ, result)
+    cores = core_count()
+    shares = [items[core::cores] for core in range(cores)]
+    outputs = [bytearray() for _ in shares]
+    with ExitStack() as stack, Selector() as pipes:
+        for share, output in zip(shares, outputs):
+            with suppress(OSError):  # a sandbox, or a limit on processes, may refuse
+                pipes.register(start_worker(stack, partial(work, share)), selectors.EVENT_READ, output)
         while pipes.get_map():
             scope.check()
             for key, _ in pipes.select(TICK):
-                key.data.extend(data := os.read(key.fd, MIB))
+                data = os.read(key.fd, MIB)
+                key.data.extend(data)
                 if not data:
                     pipes.unregister(key.fd)
     scope.check()
-    # What went wrong in a worker goes wrong here too, where it can be told.
-    return [marshal.loads(result) if result else work(items[number::CORES]) for number, result in enumerate(results)]
+    results = []
+    for share, output in zip(shares, outputs):
+        try:
+            results.append(marshal.loads(output))
+        except EOFError:  # what went wrong in a worker goes wrong here too, where it can be told
+            results.append(work(share))
+    return results
+
+
+def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
+    """Returns the pipe on which its result comes. It ends with the stack."""
+    import warnings
+
+    reader, writer = os.pipe()
+    stack.callback(os.close, reader)
+    with open(writer, "wb"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about other threads, whose locks a worker never takes
+        pid = os.fork()
+        if pid == 0:
+            be_worker(work, writer)
+    stack.callback(end_worker, pid)
+    return reader
+
+
+def be_worker(work: Callable[[], Any], pipe: int) -> NoReturn:
+    import marshal
+
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(WORKER_LIFETIME)
+        os.dup2(pipe, 0)
+        os.closerange(1, 1024)  # if it outlives us, it must not hold the session's lock, or a caller's pipe
+        with open(0, "wb") as file:
+            file.write(marshal.dumps(work()))
+    finally:
+        os._exit(0)
+
+
+def end_worker(pid: int) -> None:
+    with suppress(ProcessLookupError, ChildProcessError):  # where SIGCHLD is ignored, it is gone without a trace
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
 
 
 # ======================================================================================================================
@@ -1347,8 +1489,14 @@ def in_workers(
 # ======================================================================================================================
 
 MAX_ITEMS = 10_000
-MAX_THREADS = 64
 EXHAUSTED = "out of rounds"
+
+
+class Fork(NamedTuple):
+    """One choice on the way to a step: which of several steps, rounds or lanes."""
+
+    position: int
+    is_lane: bool  # so its siblings run at the same time
 
 
 class Place(NamedTuple):
@@ -1360,29 +1508,35 @@ class Place(NamedTuple):
     name: str = ""
     owner: str = ""  # for a branch's leaf, the name of its step
     tags: tuple[str, ...] = ()  # such as ("Round 2", "Branch")
-    trail: tuple[tuple[int, bool], ...] = ()  # each turn taken, and if it was one of several lanes
+    trail: tuple[Fork, ...] = ()
 
-    def at(self, position: int, tag: str = "", lane: bool = False) -> Place:
+    def at(self, position: int, tag: str = "", is_lane: bool = False) -> Place:
         tags = (*self.tags, tag) if tag else self.tags
-        return self._replace(tags=tags, trail=(*self.trail, (position, lane)))
+        return self._replace(tags=tags, trail=(*self.trail, Fork(position, is_lane)))
 
     def follows(self, other: Place) -> bool:
         """Whether `other` ends before this starts on every run, however threads are timed."""
-        forks = ((mine, theirs) for mine, theirs in zip(self.trail, other.trail) if mine != theirs)
-        return next((mine > theirs and not mine[1] for mine, theirs in forks), True)
+        for mine, theirs in zip(self.trail, other.trail):
+            if mine != theirs:
+                return mine.position > theirs.position and not mine.is_lane
+        return True
 
     def label(self) -> str:
-        return f"{', '.join(self.tags) or f'Step {self.number}/{self.total}'}: {self.name}"
+        where = ", ".join(self.tags) or f"Step {self.number}/{self.total}"
+        return f"{where}: {self.name}"
 
 
 def with_section(text: str, heading: str, body: str) -> str:
-    return text + "\n" * (2 - text.endswith("\n")) + f"=== {heading} ===\n{body}\n"
+    gap = "\n" if text.endswith("\n") else "\n\n"
+    return f"{text}{gap}=== {heading} ===\n{body}\n"
 
 
 def added_to(given: str, output: str) -> str:
     """An output without the input that it passes on, as whole lines. Text that merely begins alike is all new."""
     given = given.rstrip("\n")
-    return (output[len(given) :] if f"{output}\n".startswith(given + "\n") else output).strip("\n")
+    if f"{output}\n".startswith(given + "\n"):
+        output = output[len(given) :]
+    return output.strip("\n")
 
 
 def holds_lines(text: str, part: str) -> bool:
@@ -1398,45 +1552,20 @@ def branch_text(mode: str, given: str, output: str) -> str:
     return within_limit(f"{given}\n{output}", "the branch's input")
 
 
-def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> list[str]:
-    """Run `width` lanes at a time and give the results in order. One failure stops them all."""
-    scope, waiting = parent.child(), iter(list(enumerate(lanes)))
-    results, failures, sizes = [""] * len(lanes), list[BaseException](), Counter[int]()
-
-    def work(worker: int, done: threading.Event) -> None:
-        try:
-            for index, lane in waiting:
-                results[index] = lane(scope).rstrip("\n")
-                sizes[worker] += len(results[index])
-                if sum(list(sizes.values())) > MAX_TEXT:
-                    raise OctomindError("the joined output is over the limit of 32 MiB")
-        except BaseException as error:
-            failures.append(error)
-            scope.close()
-        done.set()
-
-    # Events, because Thread.join can report a live thread as ended once Ctrl-C has interrupted it.
-    running = []
-    try:
-        for worker in range(min(width, len(lanes), MAX_THREADS)):
-            threading.Thread(target=work, args=(worker, done := threading.Event())).start()
-            running.append(done)
-        for done in running:
-            done.wait()
-    finally:
-        scope.close()
-        for done in running:
-            done.wait()
-    if failures:
-        raise failures[0]
-    return results
-
-
 def joined(results: Iterable[str]) -> str:
     return within_limit("\n\n".join(results), "the joined output")
 
 
+class Outcome:
+    """How a step ended."""
+
+    output: str | None = None  # None if it failed
+    note: str = ""  # for its line of progress
+
+
 class Interpreter:
+    """A method for each type of step, named after it."""
+
     def __init__(self, run_leaf: Callable[[Leaf, str, Place], str]) -> None:
         self.run_leaf = run_leaf
 
@@ -1459,47 +1588,51 @@ class Interpreter:
                 raise
             place.scope.warn(f'optional step "{step.name}" failed, so its input goes on: {error}')
             return text
-        if step.append and not step._replace(append=False).only_adds():
+        if step.append and not step.adds_by_nature():
             return within_limit(with_section(text, step.name, added_to(text, output)), "the step's output")
         return output
 
     @contextmanager
-    def reported(self, place: Place, text: str, group: str = "") -> Iterator[dict[str, Any]]:
-        """Announce work and report how it ended. The body adds its `output`, and maybe a `note`."""
+    def reported(self, place: Place, text: str, group: str = "") -> Iterator[Outcome]:
+        """Announce work and report how it ended. The body fills in the outcome."""
         place.scope.check()
         shown = {"name": place.name, "label": place.label(), "depth": len(place.tags)}
         place.scope.emit("begin", group=group, **shown)
-        start, outcome = time.monotonic(), dict[str, Any]()
+        start = time.monotonic()
+        outcome = Outcome()
         try:
             yield outcome
         except (Cancelled, KeyboardInterrupt):
-            outcome["note"] = "stopped"
+            outcome.note = "stopped"
             raise
         finally:
-            place.scope.emit(
-                "step", ok="output" in outcome, seconds=round(time.monotonic() - start, 4),
-                note=outcome.get("note", ""), texts=(text, outcome.get("output", "")),
-                **shown,
-            )  # fmt: skip
+            seconds = round(time.monotonic() - start, 4)
+            ok = outcome.output is not None
+            texts = text, outcome.output or ""
+            place.scope.emit("step", ok=ok, seconds=seconds, note=outcome.note, texts=texts, **shown)
 
-    def leaf(self, leaf: Leaf, text: str, place: Place, pattern: re.Pattern[str] | None = None) -> tuple[str, bool]:
+    def leaf(self, leaf: Leaf, text: str, place: Place) -> str:
         with self.reported(place, text) as outcome:
-            outcome["output"] = output = self.run_leaf(leaf, text, place)
-            matched = bool(pattern and pattern.search(output))
-            if pattern:
-                outcome["note"] = "matched" if matched else "not matched"
-        return output, matched
+            outcome.output = self.run_leaf(leaf, text, place)
+        return outcome.output
 
     def once(self, step: Step, text: str, place: Place) -> str:
         assert step.leaf
-        return self.leaf(step.leaf, text, place)[0]
+        return self.leaf(step.leaf, text, place)
 
     def conditional(self, step: Step, text: str, place: Place) -> str:
-        assert step.leaf
-        output, matched = self.leaf(step.leaf, text, place.at(0), step.pattern)
-        text = branch_text(step.branch_input, text, output)
-        for index, leaf in enumerate(step.on_match if matched else step.on_no_match, 1):
-            text = self.leaf(leaf, text, place.at(index, "Branch")._replace(name=leaf.name, owner=step.name))[0]
+        assert step.leaf and step.pattern
+        with self.reported(place, text) as outcome:
+            outcome.output = self.run_leaf(step.leaf, text, place.at(0))
+            if step.pattern.search(outcome.output):
+                outcome.note = "matched"
+                branch = step.on_match
+            else:
+                outcome.note = "not matched"
+                branch = step.on_no_match
+        text = branch_text(step.branch_input, text, outcome.output)
+        for index, leaf in enumerate(branch, 1):
+            text = self.leaf(leaf, text, place.at(index, "Branch")._replace(name=leaf.name, owner=step.name))
         return text
 
     def loop(self, step: Step, text: str, place: Place) -> str:
@@ -1510,54 +1643,54 @@ class Interpreter:
                 if step.pattern.search(text):
                     break
             else:
-                problem = (
-                    f'loop "{step.name}" reached max_iterations ({step.max_iterations}) without matching exit_pattern'
-                )
-                if step.on_exhausted == "fail":
-                    raise OctomindError(
-                        f"{problem}\n{condense(place.scope.masker.for_log(text), STDERR_TAIL)}".rstrip()
-                    )
-                place.scope.warn(f"{problem}; going on with its last output")
-                outcome["note"] = EXHAUSTED
-            outcome["output"] = text
+                report_exhausted(step, text, place.scope)
+                outcome.note = EXHAUSTED
+            outcome.output = text
         return text
 
     def foreach(self, step: Step, text: str, place: Place) -> str:
         with self.reported(place, text, "foreach") as outcome:
             items = parse_items(step, text, place.scope)
-            lanes = [
-                self.lane(step.substeps, item, place.at(n, f"Item {n}/{len(items)}", True))
-                for n, item in enumerate(items, 1)
-            ]
-            outcome["output"] = output = joined(run_lanes(lanes, step.jobs, place.scope))
-        return output
+            lanes = []
+            for number, item in enumerate(items, 1):
+                lane_place = place.at(number, f"Item {number}/{len(items)}", is_lane=True)
+                lanes.append(partial(self.lane, step.substeps, item, lane_place))
+            outcome.output = joined(run_lanes(lanes, step.jobs, place.scope))
+        return outcome.output
 
     def parallel(self, step: Step, text: str, place: Place) -> str:
         with self.reported(place, text, "parallel") as outcome:
-            count, fork = len(step.substeps), place.at(0)
-            lanes = [
-                self.lane([inner], text, fork.at(n, f"Lane {n}/{count}", True))
-                for n, inner in enumerate(step.substeps, 1)
-            ]
-            results = run_lanes(lanes, count, place.scope)
+            lanes = []
+            for number, inner in enumerate(step.substeps, 1):
+                lane_place = place.at(0).at(number, f"Lane {number}/{len(step.substeps)}", is_lane=True)
+                lanes.append(partial(self.lane, [inner], text, lane_place))
+            results = run_lanes(lanes, len(lanes), place.scope)
             if any(inner.only_adds() for inner in step.substeps):  # the input once, then what each lane adds
-                results = [text.rstrip("\n"), *filter(None, (added_to(text, result) for result in results))]
+                additions = [added_to(text, result) for result in results]
+                results = [text.rstrip("\n"), *filter(None, additions)]
             output = joined(results)
             if step.leaf:
-                last = place.at(1, "Aggregator")._replace(name=step.leaf.name)
-                output = self.leaf(step.leaf, output, last)[0]
-            outcome["output"] = output
+                output = self.leaf(step.leaf, output, place.at(1, "Aggregator")._replace(name=step.leaf.name))
+            outcome.output = output
         return output
 
-    def lane(self, steps: Sequence[Step], text: str, place: Place) -> Callable[[Scope], str]:
-        return lambda scope: self.sequence(steps, text, place._replace(scope=scope))
+    def lane(self, steps: Sequence[Step], text: str, place: Place, scope: Scope) -> str:
+        return self.sequence(steps, text, place._replace(scope=scope))
+
+
+def report_exhausted(loop: Step, text: str, scope: Scope) -> None:
+    problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
+    if loop.on_exhausted == "fail":
+        raise OctomindError(f"{problem}\n{condense(scope.masker.for_log(text), STDERR_TAIL)}".rstrip())
+    scope.warn(f"{problem}; going on with its last output")
 
 
 def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
     assert step.pattern
     items = []
     for match in step.pattern.finditer(text):
-        items.append(match[1] if match.re.groups and match[1] is not None else match[0])
+        has_group = match.re.groups and match[1] is not None
+        items.append(match[1] if has_group else match[0])
         if len(items) > MAX_ITEMS:
             raise OctomindError(f"foreach found more than the limit of {MAX_ITEMS:,} items")
     if not items:
@@ -4648,7 +4781,7 @@ class Checker:
                 not os.path.exists(locate(program, folder))
                 and run_shell(f"command -v {shlex.quote(program)}", b"/", scope).code
             ):
-                usage_error(f"the check cannot start: {why_not_runnable(program, locate(program, folder))}")
+                usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
 
     def scripts(self) -> list[str]:
         """The files that the commands run, as against those that they are given to judge."""
@@ -5162,7 +5295,7 @@ class McpClient:
         try:
             self.child = Child(stack, [locate(program, folder), *arguments], config.root, env)
         except OSError as error:
-            raise ToolError(why_not_runnable(program, locate(program, folder)) or error.strerror) from None
+            raise ToolError(why_not_runnable(program, folder) or error.strerror) from None
         self.child.more_to_come = True
         with suppress(OSError):  # if we are killed outright, this one's input ends
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
@@ -7392,12 +7525,12 @@ class Commands:
     def do_check(self) -> None:
         loader = self.loader()
         for leaf in loader.config.leaves():
-            if leaf.argv and (fault := why_not_runnable(leaf.argv[0], locate(leaf.argv[0], leaf.folder))):
+            if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
                 loader.problems.append(f"{leaf.where}: {fault}")
         config = loader.finish(self.scope)
         lines = [f"Config: {', '.join(config.files) or 'the defaults'}", f"Root: {config.root}"]
         for name, (leaf, *_) in config.servers.items():
-            fault = why_not_runnable(leaf.argv[0], locate(leaf.argv[0], leaf.folder))
+            fault = why_not_runnable(leaf.argv[0], leaf.folder)
             lines.append(
                 f"MCP server {name}: {self.scope.masker.for_log(' '.join(leaf.argv))}{fault and f' ({fault})'}"
             )
@@ -7481,7 +7614,8 @@ def run_command(line: Invocation, progress: Progress) -> int:
     try:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
-        with handling(unwind, lambda handler: handler == signal.SIG_DFL), closing(scope):
+        unwinding = handling(STOP_SIGNALS, unwind, lambda handler: handler == signal.SIG_DFL)
+        with unwinding, keeping_exit_codes(scope), closing(scope):
             Commands(line, progress, scope).dispatch()
         return 0
     except OctomindError as error:
@@ -7536,7 +7670,8 @@ def prepare(
     scope = Scope(emit)
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))
-    return Workspace(loaded, role, Reader()).gather(loaded.role(role).pipeline, task, scope)
+    with keeping_exit_codes(scope):
+        return Workspace(loaded, role, Reader()).gather(loaded.role(role).pipeline, task, scope)
 
 
 if __name__ == "__main__":
