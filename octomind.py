@@ -12,7 +12,7 @@ name is private. Each section below has one job and uses only the sections above
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
     running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
-    finding the code  Files, Outline, Ranking, Excerpts, Context, Pipelines
+    finding the code  Ignoring, Files, Diffs, Outline, Ranking, Excerpts, Context, Pipelines
     asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
 """
@@ -151,6 +151,14 @@ def checksum(path: str) -> str:
 def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     """Each item with the next."""
     return zip(items, items[1:])
+
+
+def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many items at their start are the same."""
+    for at, (mine, theirs) in enumerate(zip(one, other)):
+        if mine != theirs:
+            return at
+    return min(len(one), len(other))
 
 
 def any_of(*patterns: str) -> str:
@@ -1699,27 +1707,90 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
 
 
 # ======================================================================================================================
+# Ignoring: the rules of .gitignore, for protected files and for where git cannot be asked
+# ======================================================================================================================
+
+
+class IgnoreRule(NamedTuple):
+    """One line of a .gitignore file."""
+
+    segments: list[Any]  # from the top level down: "**", or a function that matches one name
+    folders_only: bool
+    ignores: bool  # False for a line that starts with !
+
+    def matches(self, names: Sequence[str]) -> bool:
+        reached = {0}  # how many of the names the segments so far may have used up
+        for segment in self.segments:
+            if segment == "**":
+                reached = set(range(min(reached), len(names) + 1))
+            else:
+                reached = {used + 1 for used in reached if used < len(names) and segment(names[used])}
+            if not reached:
+                return False
+        return len(names) in reached
+
+
+def ignore_rules(path: bytes, base: Sequence[str]) -> list[IgnoreRule]:
+    """Those in one file. `base` names the folders from the top level down to it."""
+    if not os.path.isfile(path):
+        return []
+    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+        lines = [re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")]
+    return list(glob_rules(lines, base))
+
+
+def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule]:
+    for line in lines:
+        glob = line.removeprefix("!").removesuffix("/")
+        if not glob or line.startswith("#"):
+            continue
+        glob = glob.lstrip("/") if "/" in glob else "**/" + glob
+        if glob.endswith("**"):
+            glob += "/*"
+        with suppress(re.error):  # git also skips a pattern that it cannot read
+            segments = [name.__eq__ for name in base] + [glob_segment(part) for part in glob.split("/")]
+            yield IgnoreRule(segments, line.endswith("/"), not line.startswith("!"))
+
+
+def glob_segment(glob: str) -> Any:
+    import fnmatch
+
+    glob = re.sub(r"\\(.)", lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], glob)
+    if glob == "**":
+        return glob
+    return re.compile(fnmatch.translate(glob.replace("[^", "[!"))).match
+
+
+def deciding_rule(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: bool) -> IgnoreRule | None:
+    for rule in rules[::-1]:
+        if rule.folders_only and not is_folder:
+            continue
+        if rule.segments[-1](names[-1]) and rule.matches(names):
+            return rule
+    return None
+
+
+def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: bool) -> bool:
+    rule = deciding_rule(rules, names, is_folder)
+    return rule is not None and rule.ignores
+
+
+# ======================================================================================================================
 # Files: what a project holds, what may be read, and what git knows
 # ======================================================================================================================
 
 MAX_RANKED_FILE = 2 * MIB
 HISTORY_DEPTH = 1000  # commits
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
-GIT_OPTIONS = (
-    "--no-optional-locks",
-    "-c",
-    "core.fsmonitor=false",
-    "-c",
-    "protocol.allow=never",
-    "-c",
-    "core.quotePath=false",
-)
+GIT_OPTIONS = "--no-optional-locks -c core.fsmonitor=false -c protocol.allow=never -c core.quotePath=false"
 GIT_ENV = {
     b"LC_ALL": b"C",
     b"GIT_NO_LAZY_FETCH": b"1",
     **{b"GIT_%s_PATHSPECS" % kind: b"0" for kind in (b"LITERAL", b"GLOB", b"NOGLOB", b"ICASE")},
 }
 GIT_LOCATION = (b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR")
+GIT_QUESTIONS = ("check-ignore", "grep")  # for these, exit code 1 is a "no"
+INSTALLED_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")  # whatever their folder is called
 
 
 def folders_to_top(folder: str) -> list[str]:
@@ -1737,8 +1808,8 @@ def folders_of(path: str) -> list[str]:
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
-def user_folder(variable: str, default: str) -> str:
-    """An XDG folder. A relative value is void, or a project could pose as the user."""
+def xdg_folder(variable: str, default: str) -> str:
+    """A relative value is void, or a project could pose as the user."""
     value = os.environ.get(variable, "")
     return value if os.path.isabs(value) else os.path.abspath(os.path.expanduser(default))
 
@@ -1753,68 +1824,8 @@ class Unreadable(Exception):
     """A file that cannot or must not be read. The message says why."""
 
 
-class Commit(NamedTuple):
-    digest: str
-    date: str
-    subject: str
-    paths: list[str]
-
-    def line(self, short: bool = False) -> str:
-        return (
-            f"  {one_line(self.subject, 72)}"
-            if short
-            else f"  {self.digest[:8]} {self.date} {one_line(self.subject, 100)}"
-        )
-
-
-class IgnoreRule(NamedTuple):
-    """One line of a .gitignore file, for where git cannot be asked."""
-
-    segments: list[Any]  # from the top level down: "**", or a function that matches one name
-    folders_only: bool
-    ignores: bool
-
-    def matches(self, names: Sequence[str]) -> bool:
-        reached = {0}
-        for segment in self.segments:
-            if segment == "**":
-                reached = set(range(min(reached), len(names) + 1))
-            else:
-                reached = {at + 1 for at in reached if at < len(names) and segment(names[at])}
-            if not reached:
-                return False
-        return len(names) in reached
-
-
-def ignore_rules(path: bytes, base: Sequence[str]) -> list[IgnoreRule]:
-    if not os.path.isfile(path):
-        return []
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        return list(glob_rules((re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")), base))
-
-
-def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule]:
-    import fnmatch
-
-    def matcher(glob: str) -> Any:
-        glob = re.sub(r"\\(.)", lambda m: f"[{m[1]}]" if m[1] in "*?[" else m[1], glob)
-        return glob if glob == "**" else re.compile(fnmatch.translate(glob.replace("[^", "[!"))).match
-
-    for line in lines:
-        glob = line.removeprefix("!").removesuffix("/")
-        if glob and not line.startswith("#"):
-            glob = glob.lstrip("/") if "/" in glob else "**/" + glob
-            parts = (glob + "/*" if glob.endswith("**") else glob).split("/")
-            with suppress(re.error):  # git also skips a pattern that it cannot read
-                segments = [*(name.__eq__ for name in base), *map(matcher, parts)]
-                yield IgnoreRule(segments, line.endswith("/"), not line.startswith("!"))
-
-
-def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: bool) -> bool:
-    for rule in rules[::-1]:
-        if (is_folder or not rule.folders_only) and rule.segments[-1](names[-1]) and rule.matches(names):
-            return rule.ignores
-    return False
+class NotText(Unreadable):
+    """A file in which nobody would expect to find text, or no file at all."""
 
 
 def as_lines(data: bytes) -> str:
@@ -1833,17 +1844,39 @@ def source_of(path: str, data: bytes) -> bytes:
     return encode(well_formed(re.sub(r"(?<=;base64,)[\w+/=]{100,}", "...", "\n".join(cells))))
 
 
+class Commit(NamedTuple):
+    digest: str
+    date: str
+    subject: str
+    paths: list[str]
+
+
+class Status(NamedTuple):
+    branch: str
+    states: dict[str, str]  # git's two letters for each tracked file that has changed
+
+
+class Listing(NamedTuple):
+    paths: list[str]  # of every regular file in order, the secret ones too
+    untracked: set[str]
+    unindexed: set[str]  # those for which git's index cannot vouch, and links
+
+
 class Project:
-    """One look at a project's tree. Steps and tools read through it and in no other way."""
+    """One look at a project's tree. Steps and tools read through it and in no other way.
+
+    What it has found out, it keeps. No answer depends on what was asked before.
+    """
 
     def __init__(self, config: Config, scope: Scope) -> None:
         self.config = config
         self.scope = scope
         self.root = os.fsencode(config.root)
-        self.to_top, self.itself = folders_to_top(config.root), self.relative(os.fsencode(__file__))
-        self.untracked: set[str] = set()  # filled with `listing`, which spares git a second walk
-        self.unindexed: set[str] = set()  # likewise: those for which git's index cannot vouch, and links
-        self.real_folders = {"": True}
+        self.to_top = folders_to_top(config.root)
+        self.itself = self.relative(os.fsencode(__file__))  # octomind.py, if it lies in the project
+        self.is_listed = False
+        self.known_status: Status | None = None
+        self.real_folders = {"": True}  # False where a link lies on the way
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
     def full(self, path: str) -> bytes:
@@ -1855,8 +1888,9 @@ class Project:
     def git(self, *args: str, folder: str = "", stdin: str = "") -> str:
         env = {**os.environb, **GIT_ENV}
         if self.to_top or folder:  # inside a git hook these point at one repository of several
-            env = {name: value for name, value in env.items() if name not in GIT_LOCATION}
-        argv = [encode(word) for word in ("git", *GIT_OPTIONS, *args)]
+            for name in GIT_LOCATION:
+                env.pop(name, None)
+        argv = [encode(word) for word in ("git", *GIT_OPTIONS.split(), *args)]
         try:
             done = run_process(argv, self.full(folder), self.scope, encode(stdin), env)
         except OSError as error:
@@ -1864,32 +1898,36 @@ class Project:
         self.scope.check()
         if b"safe.directory" in done.stderr:
             raise Unreadable("git refuses a folder of another owner (see git's safe.directory)")
-        if done.failure() and not (done.code == 1 and args[0] in ("check-ignore", "grep")):  # their way to say no
+        says_no = done.code == 1 and args[0] in GIT_QUESTIONS
+        if done.failure() and not says_no:
             raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(last_words(done.stderr, self.scope), 200)}")
         return decode(done.stdout)
 
+    def git_entries(self, *args: str, folder: str = "") -> list[str]:
+        """For a command that is given -z."""
+        return self.git(*args, folder=folder).split("\0")[:-1]
+
+    # Which files there are
+
     @cached_property
-    def listing(self) -> list[str]:
-        """Every regular file in order, the secret ones too."""
-        return sorted(self.list_folder(""))
+    def listing(self) -> Listing:
+        listing = Listing([], set(), set())
+        list_folder(self, "", listing)
+        listing.paths.sort()
+        self.is_listed = True
+        return listing
 
     @cached_property
     def files(self) -> dict[str, tuple[str, str]]:
-        """Every file that may be read, with its folder and its name. Both repeat, so what is known of them is kept."""
-        is_secret, files = Memo(is_secret_file), {}
-        for path in self.listing:
+        """Every file that is ranked and searched, with its folder and its name."""
+        is_secret = Memo(is_secret_file)
+        files = {}
+        for path in self.listing.paths:
             folder, _, name = path.rpartition("/")
-            if not is_secret[path if path[0] == "." or "/." in path else name]:
+            is_hidden = path[0] == "." or "/." in path  # only then do its folders count; names repeat
+            if not is_secret[path if is_hidden else name]:
                 files[path] = folder, name
         return files
-
-    def size(self, path: str) -> int:
-        """Or -1, for what is gone or is no regular file. A link's target is either listed or off limits."""
-        try:
-            status = os.lstat(self.full(path))
-        except OSError:
-            return -1
-        return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
@@ -1900,108 +1938,26 @@ class Project:
 
     def under(self, place: str) -> list[str]:
         """The files in a folder, or the one file of that name."""
-        return list(self.files) if place == "." else [path for path in self.files if f"{path}/".startswith(place + "/")]
+        if place == ".":
+            return list(self.files)
+        return [path for path in self.files if f"{path}/".startswith(place + "/")]
 
     def may_hold(self, text: str, place: str) -> list[str]:
         """Those of `under` that may hold some ASCII text. Git rules out the rest, on every core."""
         options = "-lzaiF", "--no-color", "--no-full-name", "--no-recurse-submodules"
-        grep = meanwhile(partial(self.git, "grep", *options, "-e", text, "--", f":(literal){place}"))
+        grep = meanwhile(partial(self.git_entries, "grep", *options, "-e", text, "--", f":(literal){place}"))
         paths = self.under(place)
         with suppress(Unreadable, ValueError):
-            found = {*grep().split("\0"), *self.unindexed, place}
+            found = {*grep(), *self.listing.unindexed, place}
             return [path for path in paths if path in found or path.endswith(".ipynb")]
         return paths
 
-    def list_folder(self, folder: str) -> Iterator[str]:
-        try:
-            plain, doubtful = self.ask_git_for_files(folder)
-        except Unreadable as error:
-            if self.to_top or folder:
-                self.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
-            plain, doubtful = [], list(self.walk(folder))
-        self.unindexed.update(doubtful)
-        yield from plain
-        for path in doubtful:
-            if self.size(path) >= 0:
-                yield path
-            elif not os.path.islink(self.full(path)) and os.path.exists(self.full(path + "/.git")):
-                yield from self.list_folder(path.rstrip("/") + "/")
+    def survives_edit(self, path: str) -> bool:
+        """Take note that one file was written. Unless it is new or holds git's rules, the listing stands."""
+        self.known_status = None
+        return self.is_listed and path in self.files and not path.endswith(".gitignore")
 
-    def ask_git_for_files(self, folder: str) -> tuple[list[str], list[str]]:
-        """The paths that git knows to be regular files, and the rest. A look at each would take longer than git."""
-        others = meanwhile(partial(self.git, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
-        entries = self.git("ls-files", "-zv", "--stage", folder=folder).split("\0")[:-1]
-        tracked = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
-        if folder + "./" in tracked:
-            raise Unreadable("a submodule's .git is damaged")
-        try:
-            changed = tracked if folder else self.tracked_status[1]
-        except Unreadable:
-            changed = tracked
-        tracked |= dict.fromkeys(tracked.keys() & changed, False)
-        self.untracked.update(new := self.without_installed([folder + path for path in others().split("\0")[:-1]]))
-        return [path for path in tracked if tracked[path]], [path for path in tracked if not tracked[path]] + new
-
-    def without_installed(self, paths: list[str]) -> list[str]:
-        """Leave out the untracked folders of packages and caches that nobody ignored."""
-        marks = "/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG"  # whatever the folder is called
-        venvs = [re.escape(path.removesuffix(mark) + "/") for mark in marks for path in paths if path.endswith(mark)]
-        folders = "|".join([*venvs, *(rf"(?:.*?/)??{re.escape(name)}/" for name in sorted(NEVER_WALKED))])
-        found = {path: match[0] for path in paths if (match := re.match(folders, path))}
-        if names := sorted({name for name in found.values() if "cache" not in name}):
-            self.scope.warn(f"leaving out {one_line(', '.join(names), 200)}, which git neither tracks nor ignores")
-        return [path for path in paths if path not in found]
-
-    def outer_rules(self) -> tuple[list[str], list[IgnoreRule]]:
-        """The folders from the top level down to the root, and the rules that come from above the root."""
-        above = self.to_top[::-1] or [self.config.root]
-        base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
-        shared = os.path.join(user_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
-        with suppress(Unreadable):  # this works even in a folder that git refuses
-            shared = self.git("config", "--path", "core.excludesFile").rstrip("\n")
-        sources = [(shared, 0), (above[0] + "/.git/info/exclude", 0)]
-        sources += [(folder + "/.gitignore", depth) for depth, folder in enumerate(above[:-1])]
-        return base, [rule for path, depth in sources for rule in ignore_rules(os.fsencode(path), base[:depth])]
-
-    def walk(self, start: str) -> Iterator[str]:
-        base, inherited = self.outer_rules()
-        pending = [(start, inherited)]
-        while pending:
-            self.scope.check()
-            folder, rules = pending.pop()
-            names = base + folder.split("/")[:-1]
-            try:
-                rules = [*rules, *ignore_rules(self.full(folder + ".gitignore"), names)]
-                entries = list(os.scandir(self.full(folder)))
-            except OSError as error:
-                self.scope.warn(f"skipping {folder or 'the project'}: {error.strerror}")
-                continue
-            for entry in entries:
-                name, is_folder = decode(entry.name), entry.is_dir(follow_symlinks=False)
-                if name in NEVER_WALKED or is_ignored(rules, [*names, name], is_folder):
-                    continue
-                if is_folder:
-                    pending.append((f"{folder}{name}/", rules))
-                else:
-                    yield folder + name
-
-    def rules_ignore(self, path: str) -> bool:
-        """Whether a rule covers a path, which need not exist. Far quicker than listing the tree."""
-        if NEVER_WALKED.intersection(path.split("/")):
-            return True
-        folders = folders_of(path)
-        owners = [folder for folder in folders if not folder or os.path.exists(self.full(folder + ".git"))]
-        with suppress(Unreadable):
-            ask = partial(self.git, "check-ignore", "--no-index", "-z", "--stdin")
-            stops = zip(owners, [*owners[1:], path])  # each repository judges the way to the next
-            return any(ask(folder=owner, stdin=f"./{stop.removeprefix(owner)}\0") for owner, stop in stops)
-        names, rules = self.outer_rules()
-        for folder, name in zip(folders, path.split("/")):
-            rules += ignore_rules(self.full(folder + ".gitignore"), names)
-            names = [*names, name]
-            if is_ignored(rules, names, folder + name != path):
-                return True
-        return False
+    # Reading
 
     def resolve(self, name: str) -> str:
         """The root-relative path behind a name that a user, a script or a model gave."""
@@ -2016,6 +1972,14 @@ class Project:
             raise Unreadable("inside .git")
         return path
 
+    def size(self, path: str) -> int:
+        """Or -1, for what is gone or is no regular file. A link's target is either listed or off limits."""
+        try:
+            status = os.lstat(self.full(path))
+        except OSError:
+            return -1
+        return status.st_size if stat.S_ISREG(status.st_mode) else -1
+
     def is_real_folder(self, folder: str) -> bool:
         """Git still lists a tracked file after a link has replaced one of its folders."""
         if folder not in self.real_folders:
@@ -2024,19 +1988,29 @@ class Project:
         return self.real_folders[folder]
 
     def admits(self, path: str) -> bool:
-        """Until the tree is listed, one question to git settles most paths."""
-        if "files" not in self.__dict__ and not is_secret_file(path) and not self.rules_ignore(path):
+        """A file may be read if it is listed, or if no rule ignores it. Whichever is quicker is asked first."""
+        if not self.is_real_folder(path.rpartition("/")[0]):
+            return False
+        if self.is_listed and path in self.files:
             return True
-        return path in self.files
+        if is_secret_file(path) or path.startswith("/") or {"..", ".git"} & set(path.lower().split("/")):
+            return False
+        return not rules_ignore(self, path) or path in self.files
 
-    def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
-        """The one gate for file contents."""
+    def checked_size(self, path: str, limit: int) -> int:
+        """The one gate before a file's contents."""
         self.scope.check()
-        if (size := self.size(path)) < 0 or not self.is_real_folder(path.rpartition("/")[0]) or not self.admits(path):
-            there = os.path.lexists(self.full(path))
-            raise Unreadable("ignored, secret, or not a regular file" if there else "no such file")
+        size = self.size(path)
+        if size < 0 and not os.path.lexists(self.full(path)):
+            raise NotText("no such file")
+        if size < 0 or not self.admits(path):
+            raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
             raise Unreadable(f"over {limit // MIB} MiB")
+        return size
+
+    def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
+        self.checked_size(path, limit)
         try:
             with open(self.full(path), "rb", buffering=0) as file:
                 return self.checked(path, file.readall())
@@ -2044,11 +2018,13 @@ class Project:
             raise Unreadable(error.strerror) from None
 
     def checked(self, path: str, data: bytes) -> bytes:
-        if b"\0" in data[:8000] or data.startswith(UTF16_MARKS):  # git's own test
-            self.in_utf16.update([path] if data.startswith(UTF16_MARKS) else [])
-            raise Unreadable("UTF-16; save it as UTF-8" if path in self.in_utf16 else "binary or UTF-16")
+        if data.startswith(UTF16_MARKS):
+            self.in_utf16.add(path)
+            raise Unreadable("UTF-16; save it as UTF-8")
+        if b"\0" in data[:8000]:  # git's own test
+            raise NotText("binary or UTF-16")
         if b"PRIVATE KEY" in data[:80] and re.match(r"\W*-----BEGIN" + KEY_KIND, decode(data[:80])):
-            raise Unreadable("a private key")
+            raise NotText("a private key")
         return data
 
     def source(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
@@ -2060,6 +2036,8 @@ class Project:
 
     def text(self, path: str, limit: int = MAX_RANKED_FILE) -> str:
         return self.shown(self.source(path, limit))
+
+    # What has changed
 
     def diff_base(self, ref: str) -> str:
         if ref:
@@ -2073,57 +2051,315 @@ class Project:
             return encode(self.git("cat-file", "blob", f"{commit}:./{path}"))
         return None
 
-    def changed_lines(self, paths: Sequence[str]) -> dict[str, list[set[int]]]:
-        """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
-        changed = dict[str, list[set[int]]]()
-        for commit in dict.fromkeys(self.history[: back + 1][-1].digest for back in (5, 30) if self.history and paths):
-            with suppress(Unreadable):
-                patch = self.git(
-                    "diff-index", "-U0", "--relative", commit, "--", *(f":(literal){path}" for path in paths)
-                )
-                for path, hunks in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-                    spans = re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks)
-                    lines = {int(start) - 1 + n for start, size in spans for n in range(int(size or 1) or 1)}
-                    changed.setdefault(path, []).append(lines)
-        return changed
-
-    @cached_property
-    def tracked_status(self) -> tuple[str, dict[str, str]]:
-        """The branch, and git's two letters for each tracked file that has changed."""
-        options = "--porcelain", "-z", "--branch", "--no-ahead-behind", "--no-renames", "-uno"
-        head, *entries = self.git("status", *options, "--ignore-submodules=untracked", "--", ".").split("\0")[:-1]
-        branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
-        prefix = decode(os.fsencode(self.config.root[len(self.to_top[-1]) + 1 :] + "/")) if self.to_top else ""
-        states = {entry[3:].removeprefix(prefix): entry[:2] for entry in entries}
-        return re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch), states
+    def status(self) -> Status:
+        if self.known_status is None:
+            self.known_status = read_status(self)
+        return self.known_status
 
     def uncommitted(self) -> dict[str, str]:
-        files = self.files
-        states = {path: own for path, own in self.tracked_status[1].items() if not is_secret_file(path)}
-        return states | {path: "??" for path in sorted(self.untracked) if path in files}
+        """Git's two letters for each file that has changed or is new, the secret ones apart."""
+        new = {path: "??" for path in sorted(self.listing.untracked) if path in self.files}
+        changed = {path: state for path, state in self.status().states.items() if not is_secret_file(path)}
+        return changed | new
 
     @cached_property
     def history(self) -> list[Commit]:
-        """The latest commits, newest first. Plumbing commands, which the user's settings do not reach."""
+        return read_history(self)
+
+
+def list_folder(project: Project, folder: str, listing: Listing) -> None:
+    """Add the files of the root, or of a repository inside it."""
+    try:
+        doubtful = list_with_git(project, folder, listing)
+    except Unreadable as error:
+        if project.to_top or folder:
+            project.scope.warn(f"{error}; walking {folder or 'the tree'} instead, honouring .gitignore")
+        doubtful = list(walk(project, folder))
+    listing.unindexed.update(doubtful)
+    for path in doubtful:
+        if project.size(path) >= 0:
+            listing.paths.append(path)
+        elif not os.path.islink(project.full(path)) and os.path.exists(project.full(path + "/.git")):
+            list_folder(project, path.rstrip("/") + "/", listing)
+
+
+def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
+    """Add the paths that git knows to be regular files, and return the rest. A look at each would take longer."""
+    others = meanwhile(partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
+    entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)  # "H 100644 DIGEST 0\tPATH"
+    is_regular = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
+    if folder + "./" in is_regular:
+        raise Unreadable("a submodule's .git is damaged")
+    changed: Collection[str] = is_regular  # unless git can tell
+    if not folder:
+        with suppress(Unreadable):
+            changed = project.status().states
+    new = without_installed([folder + path for path in others()], project.scope)
+    listing.untracked.update(new)
+    doubtful = []
+    for path, is_plain in is_regular.items():
+        if is_plain and path not in changed:
+            listing.paths.append(path)
+        else:
+            doubtful.append(path)
+    return doubtful + new
+
+
+def without_installed(paths: list[str], scope: Scope) -> list[str]:
+    """Leave out the untracked folders of packages and caches that nobody ignored."""
+    if not paths:
+        return []
+    patterns = []
+    for mark in INSTALLED_MARKS:
+        patterns += [re.escape(path.removesuffix(mark) + "/") for path in paths if path.endswith(mark)]
+    patterns += [rf"(?:.*?/)??{re.escape(name)}/" for name in sorted(NEVER_WALKED)]
+    installed_folder = re.compile(any_of(*patterns)).match
+    kept = []
+    worth_telling = set()
+    for path in paths:
+        folder = installed_folder(path)
+        if not folder:
+            kept.append(path)
+        elif "cache" not in folder[0]:
+            worth_telling.add(folder[0])
+    if worth_telling:
+        scope.warn(
+            f"leaving out {one_line(', '.join(sorted(worth_telling)), 200)}, which git neither tracks nor ignores"
+        )
+    return kept
+
+
+def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
+    """The folders from the top level down to the root, and the rules that come from above the root."""
+    above = project.to_top[::-1] or [project.config.root]
+    base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
+    users_file = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
+    with suppress(Unreadable):  # this works even in a folder that git refuses
+        users_file = project.git("config", "--path", "core.excludesFile").rstrip("\n")
+    rules = ignore_rules(os.fsencode(users_file), [])
+    rules += ignore_rules(os.fsencode(above[0] + "/.git/info/exclude"), [])
+    for depth, folder in enumerate(above[:-1]):
+        rules += ignore_rules(os.fsencode(folder + "/.gitignore"), base[:depth])
+    return base, rules
+
+
+def walk(project: Project, start: str) -> Iterator[str]:
+    base, inherited = outer_rules(project)
+    pending = [(start, inherited)]
+    while pending:
+        project.scope.check()
+        folder, rules = pending.pop()
+        names = base + folder.split("/")[:-1]
         try:
-            hashes = self.git("rev-list", "--no-merges", f"--max-count={HISTORY_DEPTH}", "HEAD", "--")
-        except Unreadable:  # no commits; or no git, which listing the files reports
-            return []
-        options = ["--stdin", "--always", "-r", "-z", "--relative", "--name-only", "--encoding=UTF-8"]
-        try:
-            # The oldest commit of a shallow clone only seems to add every file. In a large tree, listing them is slow.
-            if len(self.listing) < 2000 and "false" in self.git("rev-parse", "--is-shallow-repository"):
-                options.append("--root")
-            log = self.git("diff-tree", *options, "--format=%x00%x00%H %as %s", stdin=hashes)
-        except Unreadable as error:
-            self.scope.warn(f"no history: {error}")
-            return []
-        commits = []
-        for entry in filter(None, self.scope.mask(log).split("\0\0")):
-            head, _, names = entry.strip("\0").partition("\0\n")
-            digest, date, subject = (head + "  ").split(" ", 2)
-            commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
-        return commits
+            rules = [*rules, *ignore_rules(project.full(folder + ".gitignore"), names)]
+            entries = list(os.scandir(project.full(folder)))
+        except OSError as error:
+            project.scope.warn(f"skipping {folder or 'the project'}: {error.strerror}")
+            continue
+        for entry in entries:
+            name = decode(entry.name)
+            is_folder = entry.is_dir(follow_symlinks=False)
+            if name in NEVER_WALKED or is_ignored(rules, [*names, name], is_folder):
+                continue
+            if is_folder:
+                pending.append((f"{folder}{name}/", rules))
+            else:
+                yield folder + name
+
+
+def rules_ignore(project: Project, path: str) -> bool:
+    """Whether a rule covers a path, which need not exist. Far quicker than listing the tree."""
+    if NEVER_WALKED.intersection(path.split("/")):
+        return True
+    with suppress(Unreadable):
+        return git_ignores(project, path)
+    names, rules = outer_rules(project)
+    for folder, name in zip(folders_of(path), path.split("/")):
+        rules += ignore_rules(project.full(folder + ".gitignore"), names)
+        names = [*names, name]
+        if is_ignored(rules, names, folder + name != path):
+            return True
+    return False
+
+
+def git_ignores(project: Project, path: str) -> bool:
+    nested = [folder for folder in folders_of(path)[1:] if os.path.exists(project.full(folder + ".git"))]
+    for repository, stop in pairs(["", *nested, path]):  # each repository judges the way to the next
+        question = f"./{stop.removeprefix(repository)}\0"
+        if project.git("check-ignore", "--no-index", "-z", "--stdin", folder=repository, stdin=question):
+            return True
+    return False
+
+
+def read_status(project: Project) -> Status:
+    options = "--porcelain -z --branch --no-ahead-behind --no-renames -uno --ignore-submodules=untracked -- ."
+    head, *entries = project.git_entries("status", *options.split())  # "## main...origin/main", " M PATH"
+    branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
+    branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
+    prefix = ""  # git gives these paths from its top level
+    if project.to_top:
+        prefix = decode(os.fsencode(project.config.root[len(project.to_top[-1]) + 1 :] + "/"))
+    return Status(branch, {entry[3:].removeprefix(prefix): entry[:2] for entry in entries})
+
+
+def read_history(project: Project) -> list[Commit]:
+    """The latest commits, newest first. Plumbing commands, which the user's settings do not reach."""
+    try:
+        hashes = project.git("rev-list", "--no-merges", f"--max-count={HISTORY_DEPTH}", "HEAD", "--")
+    except Unreadable:  # no commits; or no git, which listing the files reports
+        return []
+    options = ["--stdin", "--always", "-r", "-z", "--relative", "--name-only", "--encoding=UTF-8"]
+    try:
+        # The oldest commit of a shallow clone only seems to add every file. In a large tree, listing them is slow.
+        if len(project.listing.paths) < 2000 and "false" in project.git("rev-parse", "--is-shallow-repository"):
+            options.append("--root")
+        log = project.git("diff-tree", *options, "--format=%x00%x00%H %as %s", stdin=hashes)
+    except Unreadable as error:
+        project.scope.warn(f"no history: {error}")
+        return []
+    commits = []
+    for entry in filter(None, log.split("\0\0")):
+        head, _, names = entry.strip("\0").partition("\0\n")
+        digest, date, subject = (head + "  ").split(" ", 2)
+        commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
+    return commits
+
+
+def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
+    """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
+    if not paths or not project.history:
+        return {}
+    commits = [project.history[: back + 1][-1].digest for back in (5, 30)]
+    pathspecs = [f":(literal){path}" for path in paths]
+    changed = defaultdict[str, list[set[int]]](list)
+    for commit in dict.fromkeys(commits):
+        with suppress(Unreadable):
+            patch = project.git("diff-index", "-U0", "--relative", commit, "--", *pathspecs)
+            for path, hunks in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
+                changed[path].append(lines_of_hunks(hunks))
+    return changed
+
+
+def lines_of_hunks(hunks: str) -> set[int]:
+    """Their lines in the new file, from 0. A deletion counts for the line before it."""
+    lines = set[int]()
+    for start, size in re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks):
+        first = int(start) - 1
+        lines.update(range(first, first + max(1, int(size or 1))))
+    return lines
+
+
+# ======================================================================================================================
+# Diffs: the difference between two texts
+# ======================================================================================================================
+
+# Git's own diff would show secret files, and halves of credentials that cannot be masked.
+
+MOST_COMPARISONS = 4_000_000  # difflib takes minutes on more
+
+
+def show_diff(path: str, before: str, after: str) -> str:
+    import difflib
+
+    old = lines_to_compare(before)
+    new = lines_to_compare(after)
+    runs = same_runs(old, new)
+    removed = len(old) - sum(run.size for run in runs)
+    if new and removed > max(3000, len(old) // 2):
+        return f"--- a/{path}\n+++ b/{path}\n[rewritten: {len(old):,} lines became {len(new):,}]"
+    matcher: Any = difflib.SequenceMatcher()
+    matcher.matching_blocks = [*runs, (len(old), len(new), 0)]  # which it then need not find
+    lines = []
+    for hunk in matcher.get_grouped_opcodes():
+        _, old_starts, old_ends, new_starts, new_ends = zip(*hunk)
+        lines.append(f"@@ -{hunk_range(old_starts[0], old_ends[-1])} +{hunk_range(new_starts[0], new_ends[-1])} @@")
+        for kind, old_start, old_end, new_start, new_end in hunk:
+            if kind == "equal":
+                lines += [" " + line for line in old[old_start:old_end]]
+            else:
+                lines += ["-" + line for line in old[old_start:old_end]]
+                lines += ["+" + line for line in new[new_start:new_end]]
+    if not lines:
+        return ""
+    return "\n".join([f"--- a/{path}", f"+++ b/{path}", *lines])
+
+
+def lines_to_compare(text: str) -> list[str]:
+    if not text:
+        return []
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+
+
+def hunk_range(start: int, end: int) -> str:
+    if end - start == 1:
+        return str(end)
+    return f"{min(start + 1, end)},{end - start}"
+
+
+class Run(NamedTuple):
+    """Lines that two texts share."""
+
+    old_start: int
+    new_start: int
+    size: int
+
+
+def same_runs(old: list[str], new: list[str]) -> list[Run]:
+    """In large texts, the lines that occur once in each are matched first, and difflib gets what lies between."""
+    if len(old) * len(new) <= MOST_COMPARISONS:
+        return runs_between(old, new)
+    runs = list[Run]()
+
+    def add(old_start: int, new_start: int, size: int) -> None:
+        last = runs[-1] if runs else Run(-1, -1, 0)
+        if (last.old_start + last.size, last.new_start + last.size) == (old_start, new_start):
+            runs[-1] = Run(last.old_start, last.new_start, last.size + size)
+        else:
+            runs.append(Run(old_start, new_start, size))
+
+    old_at = new_at = 0
+    for old_anchor, new_anchor in [*anchors(old, new), (len(old), len(new))]:
+        for run in runs_between(old[old_at:old_anchor], new[new_at:new_anchor]):
+            add(old_at + run.old_start, new_at + run.new_start, run.size)
+        if old_anchor < len(old):
+            add(old_anchor, new_anchor, 1)
+        old_at = old_anchor + 1
+        new_at = new_anchor + 1
+    return runs
+
+
+def runs_between(old: list[str], new: list[str]) -> list[Run]:
+    import difflib
+
+    if old == new:
+        return [Run(0, 0, len(old))] if old else []
+    if len(old) * len(new) <= MOST_COMPARISONS:
+        return list(map(Run._make, difflib.SequenceMatcher(None, old, new).get_matching_blocks()[:-1]))
+    head = shared_start(old, new)
+    end = shared_start(old[head:][::-1], new[head:][::-1])
+    return [run for run in (Run(0, 0, head), Run(len(old) - end, len(new) - end, end)) if run.size]
+
+
+def anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
+    """The places of the most lines that occur once in each text and keep their order, by patience sorting."""
+    from bisect import bisect
+
+    old_counts = Counter(old)
+    new_counts = Counter(new)
+    new_places = {line: at for at, line in enumerate(new) if new_counts[line] == old_counts[line] == 1}
+    ends = list[int]()  # for each length of a rising chain, the earliest place in `new` at which one ends
+    chains: list[Any] = [None]  # those chains by length, each as its last places and the chain before them
+    for old_at, line in enumerate(old):
+        if line in new_places:
+            length = bisect(ends, new_places[line])
+            ends[length : length + 1] = [new_places[line]]
+            chains[length + 1 : length + 2] = [((old_at, new_places[line]), chains[length])]
+    found = []
+    rest = chains[-1]
+    while rest:
+        places, rest = rest
+        found.append(places)
+    return found[::-1]
 
 
 # ======================================================================================================================
@@ -3099,15 +3335,6 @@ def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX
     return "".join(lines)
 
 
-def show_diff(path: str, before: str, after: str) -> str:
-    import difflib
-
-    old, new = (text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else [] for text in (before, after))
-    if new and sum((Counter(pairs(old)) - Counter(pairs(new))).values()) > 3000:  # difflib would take minutes
-        return f"--- a/{path}\n+++ b/{path}\n[rewritten: {len(old):,} lines became {len(new):,}]"
-    return "\n".join(difflib.unified_diff(old, new, f"a/{path}", f"b/{path}", lineterm=""))
-
-
 class Piece(NamedTuple):
     """Lines that may be shown or pointed at, and the chance that they hold the fix."""
 
@@ -3205,7 +3432,7 @@ class Page:
 
     def pieces(self, chances: Mapping[str, float], whole: bool) -> list[Piece]:
         outlines = {path: outline for path in chances if (outline := self.outline(path))}
-        changed, pieces = self.project.changed_lines(list(outlines)), []
+        changed, pieces = lately_changed_lines(self.project, list(outlines)), []
         for path, outline in outlines.items():
             features = block_features(path, outline, self.query, self.rare, changed.get(path, ()))
             pieces += pieces_of(path, outline.blocks, features, chances[path], whole)
@@ -3428,6 +3655,13 @@ def file_chances(paths: list[str], scores: Mapping[str, float], brief: bool) -> 
     return {path: sure if brief else (sure + hedged) / 2 for path, sure, hedged in zip(paths, by_score, by_order)}
 
 
+def commit_line(commit: Commit, short: bool, scope: Scope) -> str:
+    subject = scope.mask(commit.subject)
+    if short:
+        return f"  {one_line(subject, 72)}"
+    return f"  {commit.digest[:8]} {commit.date} {one_line(subject, 100)}"
+
+
 def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
     project, brief, changes = given.project, flags["--brief"], []
     try:
@@ -3436,9 +3670,15 @@ def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
         return f"(no history: {error if project.to_top else 'not a git repository'})"
     for path in [] if brief else paths_in(project, (given.listed or [])[:10]):
         if path in project.files and (own := [commit for commit in project.history if path in commit.paths]):
-            changes += [f"--- {show_path(path)} ---", *map(Commit.line, own[:3])]
+            changes += [
+                f"--- {show_path(path)} ---",
+                *(commit_line(commit, False, project.scope) for commit in own[:3]),
+            ]
     if not changes and (latest := [commit for commit in project.history if commit.paths] or project.history):
-        changes = ["Latest commits:", *(commit.line(brief) for commit in latest[: 3 if brief else 5])]
+        changes = [
+            "Latest commits:",
+            *(commit_line(commit, brief, project.scope) for commit in latest[: 3 if brief else 5]),
+        ]
     return "\n".join(lines + changes)
 
 
@@ -3458,7 +3698,9 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
         try:
             if room < 100:
                 raise Unreadable("no room")
-            text = file_diff(project, path, None if path in project.untracked else project.at_commit(base, path))
+            text = file_diff(
+                project, path, None if path in project.listing.untracked else project.at_commit(base, path)
+            )
         except Unreadable as error:
             left.append(f"{show_path(path)} ({error})")
             continue
@@ -3514,7 +3756,7 @@ def rules_in(project: Project, folder: str) -> Iterator[tuple[str, str]]:
 
 
 def git_status(project: Project, most: int = 15) -> list[str]:
-    branch, states = project.tracked_status[0], project.uncommitted()
+    branch, states = project.status().branch, project.uncommitted()
     changes = [f"  {state} {show_path(path)}" for path, state in states.items()]
     more = [f"  and {len(changes) - most:,} more"] if len(changes) > most else []
     return [f"Branch: {branch}", f"Uncommitted changes:{'' if changes else ' none'}", *changes[:most], *more]
@@ -3663,9 +3905,7 @@ class Workspace:
             self.look = None
 
     def edited(self, path: str) -> None:
-        """One file was written. Unless it is new or holds git's rules, the list of files stands."""
-        if self.look and path in self.look.__dict__.get("files", ()) and not path.endswith(".gitignore"):
-            self.look.__dict__.pop("tracked_status", None)
+        if self.look and self.look.survives_edit(path):
             self.rank.cache_clear()
         else:
             self.look = None
@@ -4698,7 +4938,7 @@ class Snapshot:
         self.taken = time.time_ns() - 2 * 10**9  # file systems round their times
         with suppress(Unreadable):
             self.commit = project.diff_base("")
-            unsaved &= project.unindexed
+            unsaved &= project.listing.unindexed
         for path in sorted(unsaved, key=self.stamps.__getitem__):
             room -= self.stamps[path][0]
             self.contents[path] = state_of(project.full(path))[0] if room > 0 else UNKNOWN
@@ -4720,7 +4960,7 @@ class Snapshot:
 def stamps(project: Project) -> dict[str, tuple[int, ...]]:
     """What any write to a file changes. Its ctime cannot be set back."""
     found = dict[str, tuple[int, ...]]()
-    for path in (*project.listing, *project.unindexed):
+    for path in (*project.listing.paths, *project.listing.unindexed):
         with suppress(OSError):
             if not stat.S_ISDIR((own := os.lstat(project.full(path))).st_mode):
                 found[path] = own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns
@@ -4767,7 +5007,7 @@ class Checker:
         import shlex
 
         for glob in self.globs:
-            if not any(self.protects(path, glob) for path in self.workspace.project(scope).listing):
+            if not any(self.protects(path, glob) for path in self.workspace.project(scope).listing.paths):
                 scope.warn(f'the protected pattern "{glob}" matches no file')
         here, steps = os.path.join(self.config.root, self.config.here), self.config.pipelines.get(self.pipeline, ())
         programs = [
@@ -4804,7 +5044,7 @@ class Checker:
         project, snapshot, self.snapshot = Project(self.config, scope), self.snapshot, None
         for path, before in snapshot.changes(project) if snapshot else ():
             # Until the model has changed something, a check does only what it always does.
-            is_own = before[0] is None or (path in project.untracked and not self.is_tainted)
+            is_own = before[0] is None or (path in project.listing.untracked and not self.is_tainted)
             if by_check and is_own and path not in self.originals:
                 self.litter.add(path)
             elif path not in self.litter:
@@ -5112,7 +5352,7 @@ def matching_lines(
             if not text and "\ufffd" in raw and not pattern.pattern.isascii():
                 raise Unreadable("not UTF-8")
         except Unreadable as error:
-            is_text = not str(error).startswith(("binary", "a private", "no such"))
+            is_text = not isinstance(error, NotText)
             found += [(place, False, f"{show_path(path)} ({error})")] * is_text
             continue
         number, start, end = 1, 0, -1
@@ -5144,7 +5384,7 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
         f"{path} is protected; make the check pass by changing the code that it tests": is_protected
         or box.checker.protects(path),
         f"git would ignore {path}, so it could never be read again; choose another path": not exists
-        and project.rules_ignore(path),
+        and rules_ignore(project, path),
         f"{path} exists; give the text to replace in old": text and not old,
         "old and new are the same": exists and old == new,
         f"{MASK} stands for a hidden credential; edit around it": MASK in old + new and MASK not in text,
@@ -6112,7 +6352,7 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
                 root, chosen = folder, os.path.join(folder, CONFIG_NAME)
                 break
     loader = Loader(root, decode(os.fsencode(folders[0] + "/"))[len(decode(os.fsencode(root.rstrip("/")))) + 1 :])
-    own = os.path.join(user_folder("XDG_CONFIG_HOME", "~/.config"), "octomind", "config.toml")
+    own = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "octomind", "config.toml")
     if os.path.exists(own):
         loader.add_file(own, os.path.dirname(own))
     if chosen:
@@ -6140,7 +6380,7 @@ RECORD_SHAPES = {
 
 def sessions_folder(root: str) -> str:
     name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
-    return os.path.join(user_folder("XDG_STATE_HOME", "~/.local/state"), "octomind", f"{name}-{checksum(root)}")
+    return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind", f"{name}-{checksum(root)}")
 
 
 def saved_sessions(root: str) -> list[str]:
@@ -6317,7 +6557,7 @@ class History:
         return cut
 
 
-def read_history(path: str, scope: Scope) -> History:
+def read_session(path: str, scope: Scope) -> History:
     """A look at a saved session, which another process may be writing."""
     history = History()
     try:
@@ -7479,7 +7719,7 @@ class Commands:
         if name and name not in (names := list(map(session_name, paths))):
             usage_error(unknown("session", name, names[:20]))
         # A run that failed before its first message leaves a file too.
-        name = name or next((session_name(path) for path in paths if read_history(path, self.scope).messages), "")
+        name = name or next((session_name(path) for path in paths if read_session(path, self.scope).messages), "")
         return name or usage_error(f"there is no saved session for {config.root}; start one without resuming")
 
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
@@ -7595,7 +7835,7 @@ class Commands:
     def do_sessions(self) -> None:
         paths = saved_sessions(self.loader().config.root)
         for path in paths:
-            history = read_history(path, self.scope)
+            history = read_session(path, self.scope)
             when = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path)))
             write_stdout(
                 f"{session_name(path)}\t{when}\t{len(history.messages)} messages\t{one_line(history.task, 60)}\n"

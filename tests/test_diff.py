@@ -1,7 +1,12 @@
 """The built-in step `diff`."""
 
+import json
+import random
+import re
+
 import pytest
 
+import octomind
 from sandbox import section
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
@@ -67,3 +72,31 @@ def test_changes_that_a_text_diff_would_hide_or_choke_on(box):
     output = diff(box).out
     assert "[rewritten: 40,000 lines" in output and "@@ -0,0 +1,9000 @@" in output and "touched" not in output
     assert "Left out: big.py (shown in part), staged.py (" in output
+
+
+def lock_file(bumped):
+    entries = {
+        f"node_modules/p{n}": {"version": f"1.0.{int(n in bumped)}", "dev": True, "engines": {"node": ">=8"}}
+        for n in range(7000)
+    }
+    return json.dumps(entries, indent=2) + "\n"
+
+
+def test_a_huge_lock_file_with_many_changes_gets_gits_diff(box):
+    box.commit(files={"package-lock.json": lock_file(())})
+    box.write("package-lock.json", lock_file(range(0, 7000, 14)))
+    gits = re.sub(r"(?m)^(@@ .* @@).*", r"\1", box.git("diff").decode())
+    assert section(diff(box, "--tokens", "100000").out, "Diff") == gits[gits.index("--- a/") :]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_diff_of_large_texts_applies(box, seed):
+    chance = random.Random(seed)
+    old = [f"line {chance.randrange(chance.choice([5, 10**6]))}\n" for _ in range(2500)]
+    new = list(old)
+    for _ in range(chance.randrange(1, 30)):
+        at, source = chance.randrange(len(new)), chance.randrange(len(old))
+        new[at : at + chance.randrange(40)] = old[source : source + chance.randrange(40)]
+    box.write("a", "".join(old))
+    box.git("apply", box.write("../patch", octomind.show_diff("a", "".join(old), "".join(new)) + "\n"))
+    assert (box.root / "a").read_text() == "".join(new)

@@ -259,3 +259,13 @@ def test_a_call_written_as_text_gets_one_reminder_and_then_a_warning(box, server
     server.script = ['<tool_call>{"name": "read"}</tool_call>']
     assert "did not run" in box.run("run", "a task").err
     assert len(server.requests) == 2 and "real tool call" in server.sent()
+
+
+def test_a_file_in_an_untracked_venv_can_be_read_before_a_search_and_after_it(box, server, bare):
+    box.commit()
+    box.write("env/pyvenv.cfg")
+    box.write("env/lib/module.py", "x = 1\n")
+    read = call("read", path="env/lib/module.py")
+    server.script = [read, call("search", query="x"), read, "Done."]
+    events = box.events("run", "a task")
+    assert [event["text"] for event in events if event.get("name") == "read" and "text" in event] == ["1: x = 1\n"] * 2
