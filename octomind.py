@@ -2371,52 +2371,98 @@ WHOLE_LINES = 70  # a definition up to this long is never shown in part by the b
 NOT_CODE = (
     r"(?i)\.(?:txt|jsonl?|ya?ml|toml|xml|html?|svg|[sl]?[ce]ss|ini|cfg|conf|[ct]sv|lock|sum|pot?|log|adoc|rdoc|\d)$"
 )
-MODIFIER = (
-    r"(?:(?:export|default|pub|pub\([\w: ]+\)|public|private|protected|internal|static|async|abstract|final"
-    r"|sealed|inline|partial|unsafe|const|local|open|override|data|typedef|declare|readonly|ref|file|extern(?: \"C\")?"
-    r"|actual|expect|operator|suspend|infix|inner|enum|companion|@\w+(?:\([^()\n]{0,80}\))?) +){0,8}"
+
+# The parts of a definition's first line.
+MODIFIER = any_of(
+    r"export|default|pub|pub\([\w: ]+\)|public|private|protected|internal|static|async|abstract|final|sealed|inline",
+    r"partial|unsafe|const|local|open|override|data|typedef|declare|readonly|ref|file|extern(?: \"C\")?",
+    r"actual|expect|operator|suspend|infix|inner|enum|companion",
+    r"@\w+(?:\([^()\n]{0,80}\))?",  # @Override
 )
-GENERICS = r"(?:<(?:[^<>\n;]|<(?:[^<>\n;]|<[^<>\n;]{0,80}>){0,160}>|(?<=[-=])>){0,300}>)?"
-DOTTED = r"[\w$]{1,200}(?:(?:\.|::)~?\w{1,200}){0,8}"
+MODIFIERS = rf"(?:{MODIFIER} +){{0,8}}"
+GENERICS = r"(?:<(?:[^<>\n;]|<(?:[^<>\n;]|<[^<>\n;]{0,80}>){0,160}>|(?<=[-=])>){0,300}>)?"  # <K, Vec<V>>, if any
+DOTTED = r"[\w$]{1,200}(?:(?:\.|::)~?\w{1,200}){0,8}"  # Cart.add, Cart::~Cart
+ANNOTATION = r"(?:: [^=\n]{1,80})?"  # : Promise<void>, if any
+OWNER = r"(?:[\w.]{1,80}\.)?"  # module.exports., if any
+
+FUNCTION_KEYWORD = r"(?:def|defp|defmacrop?|fn|func|function\*?|fun|sub|proc|macro_rules!|# *define)"
+GO_RECEIVER = r"(?<=func )\((?:\w+ )?\*?(?P<receiver>\w+)[^()\n]{0,80}\) "  # (c *Cart)
+FUNCTION_NAME = rf"{DOTTED}\b(?! ->)(?:[?!]|=(?=\())?"  # total, empty?, name=
+OPERATOR_NAME = r"[-+*/<=>\[\]~%]{1,3}(?=\()"  # <=>
+FUNCTION_FORM = (
+    rf"{FUNCTION_KEYWORD} +{GENERICS} ?(?:{GO_RECEIVER}|self\.|&)?(?P<function>{FUNCTION_NAME}|{OPERATOR_NAME})"
+)
+
+TYPE_KEYWORD = any_of(
+    r"class(?: [A-Z_]{3,40}(?= [A-Z]))?",  # class API_EXPORT Cart
+    r"interface|trait|module|object|defmodule|record|type",
+    rf"impl{GENERICS}(?: [^\n]{{1,120}}? for)?",  # impl<T> Display for Cart
+    r"(?:struct|enum|union)(?= \w+\b(?! *[*&;,)]| +(?!where|implements)\w))",  # but not `struct cart *c;`
+)
+RUST_REFERENCE = r"(?:&(?:'\w+ )?(?:mut )?)?"  # &'a mut, if any
+NO_PROSE = r"(?! [a-z]+ [a-z]+ | for |[,)])"  # "class of the object"
+TYPE_FORM = rf"{TYPE_KEYWORD} +{RUST_REFERENCE}(?P<type>{DOTTED})\b{NO_PROSE}"
+
+FUNCTION_VALUE = any_of(r"function\b", rf"\([^()\n]{{0,200}}\){ANNOTATION} => \{{")  # function, (a, b) => {
+LAMBDA_FORM = rf"(?:let |var )?{OWNER}(?P<lambda>[\w$]{{1,200}}){ANNOTATION}(?: =|:) (?:async )?{FUNCTION_VALUE}"
+
 # The name of each form's last group says what it is. A `type` may hold methods; a `call` may be no definition at all.
-KEYWORD_FORMS = (
-    rf"{MODIFIER}(?:(?:def|defp|defmacrop?|fn|func|function\*?|fun|sub|proc|macro_rules!|# *define) +{GENERICS} ?"
-    r"(?:(?<=func )\((?:\w+ )?\*?(?P<receiver>\w+)[^()\n]{0,80}\) |self\.|&)?"
-    rf"(?P<function>{DOTTED}\b(?! ->)(?:[?!]|=(?=\())?|[-+*/<=>\[\]~%]{{1,3}}(?=\())"
-    r"|(?:class(?: [A-Z_]{3,40}(?= [A-Z]))?|interface|trait|module|object|defmodule|record|type"
-    rf"|impl{GENERICS}(?: [^\n]{{1,120}}? for)?"
-    r"|(?:struct|enum|union)(?= \w+\b(?! *[*&;,)]| +(?!where|implements)\w)))"
-    rf" +(?:&(?:'\w+ )?(?:mut )?)?(?P<type>{DOTTED})\b(?! [a-z]+ [a-z]+ | for |[,)])"
-    r"|(?:let |var )?(?:[\w.]{1,80}\.)?(?P<lambda>[\w$]{1,200})(?:: [^=\n]{1,80})?(?: =|:) (?:async )?"
-    r"(?:function\b|\([^()\n]{0,200}\)(?:: [^=\n]{1,80})? => \{))"
-)
-VALUE_FORM = (
-    r"(?<=\n)(?:export |pub )?(?:const |let |var |static )?(?:[\w.]{1,80}\.)?(?P<value>\w{1,200})(?:: [^=\n]{1,80})? ="
-)
-CALL_FORM = (
+KEYWORD_FORMS = MODIFIERS + any_of(FUNCTION_FORM, TYPE_FORM, LAMBDA_FORM)
+VALUE_FORM = rf"(?<=\n)(?:export |pub )?(?:const |let |var |static )?{OWNER}(?P<value>\w{{1,200}}){ANNOTATION} ="
+NO_STATEMENT = (
     r"(?!(?:if|for|while|switch|catch|else|return|match|foreach|using|new|lock|try|synchronized|await|throw)\b)"
-    r"(?=[\w~$#@])(?:[\w:<>\[\],*&?.@ ]{0,160}[ *&])??(?<!new )(?!func(?:tion)?\b|__attribute__)"
-    rf"(?P<call>[~#]?{DOTTED}){GENERICS} ?(?=\()"
 )
-# By a file's ending: the forms that count outside functions, and those that count inside one.
-FORMS = {
-    r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$": (f"{KEYWORD_FORMS}|{VALUE_FORM}",) * 2,
-    r"\.(?:java|[cm]?[jt]sx?|vue)$": (
-        f"{KEYWORD_FORMS}|{VALUE_FORM}|{CALL_FORM}",
-        rf"{KEYWORD_FORMS}|(?=.*\{{\n){CALL_FORM}",
+RETURN_TYPE = r"(?=[\w~$#@])(?:[\w:<>\[\],*&?.@ ]{0,160}[ *&])??"  # static const char *, if any
+NO_KEYWORD = r"(?<!new )(?!func(?:tion)?\b|__attribute__)"
+CALL_FORM = rf"{NO_STATEMENT}{RETURN_TYPE}{NO_KEYWORD}(?P<call>[~#]?{DOTTED}){GENERICS} ?(?=\()"
+OPENS_A_BODY = r"(?=.*\{\n)"
+
+
+class Forms(NamedTuple):
+    """What counts as a definition in some languages."""
+
+    endings: str  # of their files
+    outside_functions: str
+    inside_functions: str
+
+
+FORMS = (
+    Forms(
+        r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$",
+        any_of(KEYWORD_FORMS, VALUE_FORM),
+        any_of(KEYWORD_FORMS, VALUE_FORM),
     ),
-    "": (f"{KEYWORD_FORMS}|{VALUE_FORM}|{CALL_FORM}", KEYWORD_FORMS),
-}
+    Forms(
+        r"\.(?:java|[cm]?[jt]sx?|vue)$",
+        any_of(KEYWORD_FORMS, VALUE_FORM, CALL_FORM),
+        any_of(KEYWORD_FORMS, OPENS_A_BODY + CALL_FORM),
+    ),
+    Forms("", any_of(KEYWORD_FORMS, VALUE_FORM, CALL_FORM), KEYWORD_FORMS),
+)
+
 # C and its kin have no keyword: after a name come its parameters, then a body.
-SIGNATURE = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
+PARAMETERS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # with brackets three deep
+SIGNATURE = PARAMETERS + r"\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
 # At a definition's own indent, these lines go on with it. Directives and labels do so at any indent.
 GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private|protected)\n"
 NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
-# A comment that starts a line, a here-document, and Rust's long strings. Each ends with the file at the latest.
-LONG_TEXT = (
-    r"(?s)\n */\*.*?(?:\*/|\Z)|<<[<~-]?[\"']?([A-Z]{2}\w*)[\"']?(?=[,.)\n]).*?(?:\n *\1\b|\Z)"
-    r"|r(?<!\wr)(#*)\"(?:(?<=#\")|\n).*?(?:\"\2|\Z)|\"\\\n(?:[^\"\\]+|\\.)*"
+LEADS_IN = any_of(
+    r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
+    r"(?!end$)\w[\w *]{0,60}$",  # a return type on a line of its own
 )
+# Each of these ends with the file at the latest.
+LONG_TEXT = "(?s)" + any_of(
+    r"\n */\*.*?(?:\*/|\Z)",  # a comment that starts a line
+    r"<<[<~-]?[\"']?([A-Z]{2}\w*)[\"']?(?=[,.)\n]).*?(?:\n *\1\b|\Z)",  # a here-document
+    r"r(?<!\wr)(#*)\"(?:(?<=#\")|\n).*?(?:\"\2|\Z)",  # Rust's r#"..."#
+    r"\"\\\n(?:[^\"\\]+|\\.)*",  # a string that starts with an escaped line break
+)
+SECOND_LONG_QUOTE = {".py": "'''", ".go": "`", ".js": "`", ".ts": "`"}  # beside """
+
+FENCE = "(?:```|~~~)"
+FENCED_CODE = rf"^{FENCE}.*(?:\n(?!{FENCE}).*)*(?:\n{FENCE})?"
+MARKDOWN_HEADING = rf"(?m){FENCED_CODE}|^#{{1,6}} +(\S.*)"
+UNDERLINED_HEADING = r"(?m)^(\w.*|[`:*\"].*\w.*)\n(?=([-=~^\"'*+#])\2+$)"
 
 
 class Definition(NamedTuple):
@@ -2437,19 +2483,40 @@ class Block(NamedTuple):
     unit: int  # shared by the blocks that are shown together or not at all
 
 
+class LineCursor:
+    """Gives the line of each offset in a text, where those never go back."""
+
+    def __init__(self, text: str, offset: int = 0, line: int = 0) -> None:
+        self.text = text
+        self.offset = offset
+        self.line = line
+
+    def line_at(self, offset: int) -> int:
+        self.line += self.text.count("\n", self.offset, offset)
+        self.offset = offset
+        return self.line
+
+
 def skeleton(path: str, text: str) -> str:
     """Code with the same lines, but without the long strings and comments in which anything may stand."""
-
-    def blank(inside: str) -> str:
-        ending = "" if inside.endswith("*/") else " " * 60 + "_"  # a string's last line is part of its definition
-        return "\n" * inside.count("\n") + ending if "\n" in inside else inside
-
-    for quote in '"""', "'" * 3 if path.endswith(".py") else "`" if path.endswith((".go", ".js", ".ts")) else '"""':
-        if len(parts := text.split(quote)) % 2:
-            parts[1::2] = map(blank, parts[1::2])
+    for quote in '"""', SECOND_LONG_QUOTE.get(os.path.splitext(path)[1], '"""'):
+        parts = text.split(quote)
+        if len(parts) % 2:
+            parts[1::2] = map(blanked, parts[1::2])
             text = quote.join(parts)
     text = "\n" + text.expandtabs(4) + "\n"
-    return text if path.endswith(".py") else re.sub(LONG_TEXT, lambda match: blank(match[0]), text)
+    if path.endswith(".py"):
+        return text
+    return re.sub(LONG_TEXT, lambda match: blanked(match[0]), text)
+
+
+def blanked(inside: str) -> str:
+    if "\n" not in inside:
+        return inside
+    breaks = "\n" * inside.count("\n")
+    if inside.endswith("*/"):
+        return breaks
+    return breaks + " " * 60 + "_"  # a string's last line is part of its definition
 
 
 @cache
@@ -2460,45 +2527,65 @@ def ending_at(indent: int) -> re.Pattern[str]:
     return re.compile(rf"\n(?:{closer}|(?={outsider}))")
 
 
-def definitions(code: str, start: int, stop: int, outer: Definition, forms: tuple[str, str]) -> Iterator[Definition]:
+def definitions(code: str, start: int, stop: int, outer: Definition, forms: Forms) -> Iterator[Definition]:
     """Those between two offsets of a skeleton, each before those inside it. `start` is on `outer`'s first line."""
-    pattern, line, counted = re.compile(rf"\n( {{0,24}})(?![ \n])(?:{forms[outer.is_function]})"), outer.start, start
-    while match := pattern.search(code, start, stop):
-        start, kind, indent = match.end(), match.lastgroup or "", len(match[1])
-        end = end_of(match, stop) if indent > outer.indent else 0
-        if end and (kind != "call" or re.compile(SIGNATURE).match(code, start, min(end, start + 4000))):
-            line, counted, start = line + code.count("\n", counted, match.end(1)), match.end(1), end
-            name = ".".join(filter(None, (outer.name, match["receiver"], match[kind].replace("::", "."))))
-            is_function = re.search(r"=>|\bfunction\b", code[counted:end][:400]) if kind == "value" else kind != "type"
-            yield (own := Definition(line, line + 1 + code.count("\n", counted, end), name, bool(is_function), indent))
-            yield from definitions(code, counted, end, own, forms)
+    form = forms.inside_functions if outer.is_function else forms.outside_functions
+    pattern = re.compile(rf"\n(?P<indent> {{0,24}})(?![ \n]){form}")
+    cursor = LineCursor(code, start, outer.start)
+    while head := pattern.search(code, start, stop):
+        start = head.end()
+        indent = len(head["indent"])
+        if indent <= outer.indent:
+            continue
+        begin = head.end("indent")
+        end = end_of(head, stop)
+        kind = head.lastgroup or ""
+        if kind == "call" and not re.compile(SIGNATURE).match(code, start, min(end, start + 4000)):
+            continue
+        is_function = kind != "type"
+        if kind == "value":
+            is_function = bool(re.search(r"=>|\bfunction\b", code[begin:end][:400]))
+        name = ".".join(filter(None, (outer.name, head["receiver"], head[kind].replace("::", "."))))
+        line = cursor.line_at(begin)
+        found = Definition(line, line + 1 + code.count("\n", begin, end), name, is_function, indent)
+        yield found
+        yield from definitions(code, begin, end, found, forms)
+        start = end
 
 
 def end_of(head: re.Match[str], stop: int) -> int:
     code = head.string
-    pattern = re.compile(r"(?<!\\)(?=\n)") if code[head.end(1)] == "#" else ending_at(len(head[1]))  # as #define ends
-    end = ending.end() if (ending := pattern.search(code, head.end(), stop)) else stop
-    while (last := code.rfind("\n", head.end(), end)) > 0 and re.match(rf"\s*(?:$|{NO_INDENT})", code[last:end] + "\n"):
-        end = last  # blank lines and comments belong to the next one
+    if code[head.end("indent")] == "#":  # a #define ends with the first line that does not end in a backslash
+        pattern = re.compile(r"(?<!\\)(?=\n)")
+    else:
+        pattern = ending_at(len(head["indent"]))
+    ending = pattern.search(code, head.end(), stop)
+    end = ending.end() if ending else stop
+    while (last_line := code.rfind("\n", head.end(), end)) > 0:
+        if not re.match(rf"\s*(?:$|{NO_INDENT})", code[last_line:end] + "\n"):
+            break
+        end = last_line  # blank lines and comments belong to the next one
     return end
 
 
-def headings(text: str, markdown: bool) -> Iterator[Definition]:
+def headings(text: str, pattern: str) -> Iterator[Definition]:
     """Each section of a page, up to the next heading of any level."""
-    pattern = r"^#{1,6} +(\S.*)" if markdown else r"^(\w.*|[`:*\"].*\w.*)\n(?=([-=~^\"'*+#])\2+$)"
-    fence, found, line, counted = "(?:```|~~~)" if markdown else "(?!)", [], 0, 0
-    for match in re.finditer(rf"(?m)^{fence}.*(?:\n(?!{fence}).*)*(?:\n{fence})?|{pattern}", text):
-        line, counted = line + text.count("\n", counted, match.start()), match.start()
-        found += [(line, match[1].strip())] if match[1] else []
-    for (start, name), (end, _) in pairs([*found, (text.count("\n") + 1, "")]):
+    cursor = LineCursor(text)
+    starts = [(cursor.line_at(match.start()), match[1].strip()) for match in re.finditer(pattern, text) if match[1]]
+    starts.append((text.count("\n") + 1, ""))
+    for (start, name), (end, _) in pairs(starts):
         yield Definition(start, end, name, True)
 
 
-def definitions_in(path: str, text: str) -> Iterator[Definition]:
-    if page := re.search(r"(?i)\.(?:(mdx?|markdown)|rst)$", path):
-        return headings(text, bool(page[1]))
-    code = "" if re.search(NOT_CODE, path) else skeleton(path, text)
-    forms = next(own for ending, own in FORMS.items() if re.search(ending, path))
+def definitions_in(path: str, text: str) -> Iterable[Definition]:
+    if re.search(r"(?i)\.(?:mdx?|markdown)$", path):
+        return headings(text, MARKDOWN_HEADING)
+    if path.lower().endswith(".rst"):
+        return headings(text, UNDERLINED_HEADING)
+    if re.search(NOT_CODE, path):
+        return ()
+    code = skeleton(path, text)
+    forms = next(row for row in FORMS if re.search(row.endings, path))
     return definitions(code, 0, len(code), Definition(-1, 0, "", False), forms)
 
 
@@ -2506,35 +2593,49 @@ def lead_in(lines: Sequence[str], line: int, least: int) -> int:
     """Where the comments, decorators and return type above a definition begin."""
     if line - 1 > least and not lines[line - 1] and lines[line - 2].endswith("*/"):
         line -= 1
-    while line > least and re.match(
-        r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)|(?!end$)\w[\w *]{0,60}$", lines[line - 1]
-    ):
+    while line > least and re.match(LEADS_IN, lines[line - 1]):
         line -= 1
     return line
 
 
-def split_blocks(path: str, text: str) -> list[Block]:
-    lines = text.removesuffix("\n").split("\n")
-    # Each definition marks its lines with its name and unit; then those inside it mark theirs.
-    marks, floor = [("", -1)] * len(lines), 0
-    for start, end, name, is_function, _ in definitions_in(path, text.removesuffix("\n")):
-        first, unit = lead_in(lines, start, floor), marks[start][1]
-        while marks[first] != marks[start]:  # the one before keeps its lines
+NO_UNIT = -1
+
+
+def line_owners(lines: Sequence[str], found: Iterable[Definition]) -> list[tuple[str, int]]:
+    """For each line, the name of its innermost definition, and the first line of the short one that it lies in."""
+    owners = [("", NO_UNIT)] * len(lines)
+    floor = 0
+    for start, end, name, is_function, _ in found:  # those inside come later, and mark their lines anew
+        first = lead_in(lines, start, floor)
+        while owners[first] != owners[start]:  # the one before keeps its lines
             first += 1
-        marks[first:end], floor = [(name, unit)] * (end - first), start + 1
-        if unit < 0 and end - start <= (WHOLE_LINES if is_function else BLOCK_LINES):
-            first = first if start - first <= 4 else start  # a long comment is no part of what must be shown
-            marks[first:end] = [(name, first)] * (end - first)
-    blocks, last = list[Block](), 0
-    for (name, unit), run in groupby(marks):
-        first, last = last, last + len(list(run))
+        unit = owners[start][1]
+        owners[first:end] = [(name, unit)] * (end - first)
+        is_short = end - start <= (WHOLE_LINES if is_function else BLOCK_LINES)
+        if is_short and unit == NO_UNIT:
+            if start - first > 4:  # a long comment is no part of what must be shown
+                first = start
+            owners[first:end] = [(name, first)] * (end - first)
+        floor = start + 1
+    return owners
+
+
+def split_blocks(path: str, text: str) -> list[Block]:
+    text = text.removesuffix("\n")
+    lines = text.split("\n")
+    blocks = list[Block]()
+    last = 0
+    for (name, unit), run in groupby(line_owners(lines, definitions_in(path, text))):
+        first = last
+        last += len(list(run))
         if blocks and not re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last])):  # blank lines and closing braces
             blocks[-1] = blocks[-1]._replace(end=last, text="\n".join(lines[blocks[-1].start : last]))
             continue
-        size = math.ceil((last - first) / math.ceil((last - first) / BLOCK_LINES))
+        windows = math.ceil((last - first) / BLOCK_LINES)
+        size = math.ceil((last - first) / windows)
         for start in range(first, last, size):
             end = min(start + size, last)
-            blocks.append(Block(start, end, name, "\n".join(lines[start:end]), start if unit < 0 else unit))
+            blocks.append(Block(start, end, name, "\n".join(lines[start:end]), start if unit == NO_UNIT else unit))
     return blocks
 
 
