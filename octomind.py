@@ -12,7 +12,8 @@ name is private. Each section below has one job and uses only the sections above
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
     running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
-    finding the code  Ignoring, Files, Diffs, Outline, Ranking, Excerpts, Context, Pipelines
+    finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Scanning, Ranking,
+                      Excerpts, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
 """
@@ -56,7 +57,7 @@ from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice
+from itertools import accumulate, chain, groupby, islice, product
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
@@ -1808,6 +1809,11 @@ def folders_of(path: str) -> list[str]:
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
+def base_name(path: str) -> str:
+    """As "cart" for "shop/cart.test.js"."""
+    return path.rpartition("/")[2].partition(".")[0]
+
+
 def xdg_folder(variable: str, default: str) -> str:
     """A relative value is void, or a project could pose as the user."""
     value = os.environ.get(variable, "")
@@ -2640,10 +2646,506 @@ def split_blocks(path: str, text: str) -> list[Block]:
 
 
 # ======================================================================================================================
-# Ranking: which files, and which parts of them, a task is about
+# Query: a task as search terms, and the arithmetic for matching them
 # ======================================================================================================================
 
 WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"  # URLs, HTTP, Server, 2
+WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))  # all else is a space
+LOWER_CASE = bytes(range(256)).lower()
+ENDING = "(?<=...)" + any_of(
+    r"i[sz](?:ations?|ing|e[sdr]?|ers)$",  # serial-ization
+    r"at(?:ions?|ing|e[sd]?|ors?)$",  # valid-ator
+    r"ional$",
+    r"(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?$",  # rend-ering, quer-ies; but class, status
+)
+FILLER = """a about after all also am an and any are as at be because been before bug but by can
+could did do does doesn don e for from fix fixed fixes g had has have how i if in into is isn it its
+just like me more my no not of on only or our please s should so some t than that the their them
+then there these they this to too us was we were what when where which while who why will with would
+you your"""
+ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"  # comments and tick boxes
+ODD_SPACE = "[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"  # as pasted from a web page
+CODE_WORD = any_of(
+    r"(?<=[.`])\w+",  # `total`, cart.total
+    r"\b\w+(?=\()",  # total()
+    r"\b(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+",  # add_up, addUp
+)
+BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"  # Cart::add(), `Cart#add`
+# Words in a task's first line that make it a task about that kind of file.
+ASKS_FOR = {
+    "generated": r"\b(?:vendored|third.party|lock ?file|minified|generated (?:code|file))",
+    "test": r"\b(?:tests?|specs?|testing|flaky)\b",
+    "docs": r"\b(?:docs?|documentation|^document|readme|changelog|guide|tutorial|typos?|examples?|benchmarks?)\b",
+    "data": r"\b(?:ci|workflows?|config|configuration|dependenc(?:y|ies)|bump|yaml|toml)\b",
+}
+ASKS_FOR_DIFF = "(?im)" + any_of(
+    r"\b(?:uncommitted|(?:un)?staged|working.tree) (?:changes?|edits|diff|work|files|code)\b",
+    r"\bcommit message\W*$",
+    r"\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over)) (?:my|the|this|these) "
+    r"(?:current |local |pending )?(?:changes|edits|diff)\b(?! to| in)",
+    r"\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b",
+)
+
+Worth = Mapping[str, float]  # of each term, or of each file
+
+
+def words_in(text: str) -> list[bytes]:
+    return encode(text).translate(WORD_BYTES).split()
+
+
+def folded(data: bytes) -> bytes:
+    """Text in which a plain search finds "login", whether it is written LogIn or log_in."""
+    return data.translate(LOWER_CASE, b"_")
+
+
+def stem(word: str) -> str:
+    """A prefix that the word's other forms share: "logged" and "logs" give "log"."""
+    root = re.sub(ENDING, "", word.lower())
+    if len(root) > 3 and root[-1] == root[-2] != "s":
+        return root[:-1]
+    return root
+
+
+def is_foreign_letter(character: str) -> bool:
+    is_indic = "\u0900" <= character <= "\u0eff"  # whose vowel signs are not letters to Python
+    return character > "\u036f" and (character.isalpha() or is_indic)
+
+
+def foreign_terms(word: str) -> tuple[str, list[str]]:
+    """The word without accents, and terms for its letters that are not Latin."""
+    from unicodedata import normalize
+
+    word = normalize("NFC", re.sub("[\u0300-\u036f]", "", normalize("NFKD", word)))
+    letters = "".join(character if is_foreign_letter(character) else " " for character in word)
+    terms = []
+    for run in letters.casefold().split():
+        if run[0] >= "\u0e00":  # scripts that are written without spaces: pairs of characters
+            terms += [run[at : at + 2] for at in range(max(1, len(run) - 1))]
+        elif len(run) > 2:  # endings are unknown, so a prefix stands in for the stem
+            terms.append(run[:5])
+    return word, terms
+
+
+def searchable(task: str) -> str:
+    """The part of a task that is worth searching for, however it was typed or pasted."""
+    if len(task) >= 30_000:  # a log's ends say most
+        task = task[:20_000] + "\n" + task[-10_000:]
+    task = re.sub(r"\r\n?", "\n", task)
+    if not task.isascii():
+        task = re.sub(ODD_SPACE, " ", task)
+    return re.sub(ISSUE_TEMPLATE, "", without_colour(task)).strip() or task
+
+
+class Outline(NamedTuple):
+    """A file's blocks and, for each, the task's terms in its text and in its name."""
+
+    blocks: list[Block]
+    terms: list[list[str]]
+    name_terms: list[list[str]]
+
+
+class Query:
+    """A task's search terms, and where they stand in any text."""
+
+    def __init__(self, task: str, is_failure: bool = False) -> None:
+        self.is_failure = is_failure  # the task is the report of a check
+        self.text = searchable(task)
+        self.headline = self.text.partition("\n")[0]
+        self.parts = re.compile(WORD_PART).findall
+        self.stems = Memo(stem)
+        # Splitting each distinct word once, not at each use, is what makes an index needless.
+        self.terms_of = Memo(self.word_terms)
+        self.outlines = Memo(self.outline)  # by a file's path and text
+        self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)  # the first line's terms
+        self.task = self.weigh(self.task_terms(self.text))  # all terms, with their weights
+        self.word_pairs = set(pairs(words_in(self.text.lower())))
+        self.may_match = quick_search(self.task)
+
+    @cached_property
+    def wants_diff(self) -> bool:
+        brings_one = "\n@@ " in self.text  # which is then the one that is meant
+        return bool(re.search(ASKS_FOR_DIFF, self.text[:200])) and not brings_one
+
+    @cached_property
+    def asks(self) -> dict[str, str]:
+        """The kinds of file that the title asks for, each with the term that does."""
+        asked = {}
+        for kind, words in ASKS_FOR.items():
+            if found := re.search(words, self.headline.lower()):
+                asked[kind] = stem(found[0])
+        return asked
+
+    @cached_property
+    def name(self) -> str:
+        """If the task is just a name: that name as a dotted one would end, such as ".Cart.add"."""
+        if bare := re.fullmatch(BARE_NAME, self.text):
+            return "." + re.sub("::|#", ".", bare[1])
+        return ""
+
+    def split(self, word: bytes) -> list[str]:
+        """The stems of a word's parts and, last, of the whole: QuerySet meets query_set."""
+        text = word[:200].decode("utf-8", "replace")
+        foreign = list[str]()
+        if not word.isascii():
+            text, foreign = foreign_terms(text)
+        parts = self.parts(text)
+        if len(parts) > 1:
+            parts.append("".join(parts))
+        return [*map(self.stems.__getitem__, parts), *foreign]
+
+    def task_terms(self, text: str) -> list[str]:
+        filler = set(FILLER.split())
+        terms = []
+        for word in words_in(text):
+            if decode(word).lower() not in filler:
+                terms += [term for term in self.split(word) if term not in filler and len(encode(term)) > 1]
+        return terms
+
+    def weigh(self, terms: Sequence[str]) -> dict[str, float]:
+        """A term weighs more for coming early, often, in the title, or written as code."""
+        as_code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
+        first_use = dict[str, int]()
+        for at, term in enumerate(terms):
+            first_use.setdefault(term, at)
+        weights = {}
+        for term, count in Counter(terms).items():
+            weight = 1 + math.log(count)
+            if term in self.title:
+                weight += 1.5
+            if term in as_code:
+                weight += 0.5
+            weights[term] = weight / (1 + first_use[term] / 80)
+        return weights
+
+    def word_terms(self, word: bytes) -> tuple[str, ...]:
+        if self.may_match(folded(word)) or not word.isascii():
+            return tuple(filter(self.task.__contains__, self.split(word)))
+        return ()
+
+    def is_named(self, path: str, definition: str) -> bool:
+        """Whether the task is just this definition's name, perhaps after that of its module."""
+        if not self.name or not definition:
+            return False
+        module = os.path.splitext(path)[0].removesuffix("/__init__").replace("/", ".")
+        return f".{module}.{definition}".endswith(self.name)
+
+    def terms(self, data: bytes) -> list[str]:
+        words = data.translate(WORD_BYTES).split()
+        return list(chain.from_iterable(filter(None, map(self.terms_of.__getitem__, words))))
+
+    def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
+        """Words that stand side by side both in the task and in this text."""
+        return self.word_pairs.intersection(pairs(words_in(text.lower())))
+
+    def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
+        return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
+
+    def outline(self, file: tuple[str, str]) -> Outline:
+        blocks = split_blocks(*file)
+        terms = [self.terms(encode(block.text)) for block in blocks]
+        name_terms = [self.terms(encode(block.name)) for block in blocks]
+        return Outline(blocks, terms, name_terms)
+
+
+def quick_search(terms: Iterable[str]) -> Callable[[bytes], object]:
+    """One search for the terms' first four letters, which shows that most words hold none."""
+    rests = defaultdict[str, dict[str, None]](dict)  # by first letter
+    for term in terms:
+        rests[term[0]][term[1:4]] = None
+    choices = [first + any_of(*rests[first]) for first in rests]
+    return re.compile(encode("|".join(choices)) or b"(?!)").search
+
+
+def rarity(documents: Collection[Collection[str]], total: int = 0) -> dict[str, float]:
+    """BM25's inverse document frequency. `total` counts documents that were left out for holding no term."""
+    total = total or len(documents)
+    holders = Counter(chain.from_iterable(documents))
+    return {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in holders.items()}
+
+
+def weighted(terms: Worth, rare: Worth) -> dict[str, float]:
+    return {term: weight * rare[term] for term, weight in terms.items() if term in rare}
+
+
+def bm25(counts: Worth, worth: Worth, length: float = 1, slope: float = 0.75) -> float:
+    """Okapi BM25. `length` is the document's, as a multiple of the usual one; `slope` is BM25's b."""
+    damping = 1.2 * (1 - slope + slope * length)
+    return sum([worth[term] * count / (count + damping) for term, count in counts.items() if term in worth])
+
+
+def scaled(values: Mapping[Any, float]) -> dict[Any, float]:
+    """The values above 0, each as a share of the best."""
+    top = max(values.values(), default=0)
+    return {key: value / top for key, value in values.items() if value}
+
+
+def saturated(values: Mapping[Any, float], half: float) -> dict[Any, float]:
+    """The values above 0, on a scale that has 0.5 at `half` and never reaches 1."""
+    return {key: value / (value + half) for key, value in values.items() if value}
+
+
+def shared_out(finds: Mapping[Any, Collection[Any]], worth: Callable[[Any], float]) -> dict[Any, float]:
+    """Each find's worth, split among those that have it. fsum, as a set has no fixed order."""
+    holders = Counter(chain.from_iterable(finds.values()))
+    return {holder: math.fsum(worth(find) / holders[find] for find in found) for holder, found in finds.items()}
+
+
+def softmax(scores: Sequence[float]) -> list[float]:
+    top = max(scores, default=0)
+    odds = [math.exp(score - top) for score in scores]
+    total = sum(odds)
+    return [one / total for one in odds]
+
+
+# ======================================================================================================================
+# Kinds: whether a file is source, a test, a page, data or generated
+# ======================================================================================================================
+
+
+class Kind(NamedTuple):
+    folders: str  # a pattern for the whole name of any folder in the path
+    names: str  # a pattern for the file's name
+
+
+# A file is of the first kind that fits. All else is source, so no language needs listing.
+KINDS = {
+    "generated": Kind(
+        r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist|generated"
+        r"|site-packages|__snapshots__",
+        r"(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
+    ),
+    "test": Kind(
+        r"(?:^|(?<=/src/)|(?<=^src/))(?:test|testing)|(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",
+        r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$|(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",
+    ),
+    "docs": Kind(
+        r"^(?:docs?|man)|(?:examples?|samples?|bench(?:es|marks?)?)",
+        r"\.(?:mdx?|rst|txt|adoc|rdoc|\d)$"
+        r"|^(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
+    ),
+    "data": Kind(
+        r"^\..*", r"^\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$"
+    ),
+}
+
+
+def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
+    kind_names = [*KINDS, "source"]  # below, a kind is its place in this list
+    source = len(KINDS)
+    folder_fits = re.compile("|".join(f"({kind.folders})$" for kind in KINDS.values())).match
+    name_fits = [re.compile(kind.names).search for kind in KINDS.values()]
+
+    def folder_kind(folder: str) -> int:
+        parent, slash, _ = folder.rpartition("/")
+        kind: int = by_folder[parent] if slash else source
+        found = folder_fits(folder, len(parent + slash))
+        if found and found.lastindex:
+            return min(kind, found.lastindex - 1)
+        return kind
+
+    def name_kind(name: str) -> int:
+        for kind, fits in enumerate(name_fits):
+            if fits(name):
+                return kind
+        return source
+
+    by_folder = Memo(folder_kind)
+    by_name = Memo(name_kind)
+    kinds = {}
+    for path in paths:
+        folder, name = project.files.get(path) or os.path.split(path)
+        kinds[path] = kind_names[min(by_folder[folder], by_name[name])]
+    return kinds
+
+
+def looks_generated(data: bytes) -> bool:
+    head = data[:400].lower()
+    if b"generated" in head and re.search(b"do not edit|@generated|auto-generated", head):
+        return True
+    return len(data) > 5000 and data.count(b"\n", 0, 5000) < 5  # minified
+
+
+# ======================================================================================================================
+# Mentions: the files and lines that a task or a report points at
+# ======================================================================================================================
+
+STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
+QUOTED_PATH = r"(?<=[\"`])[\w./ -]{1,200}\.\w+(?=[\"`:#])"  # which may have spaces
+BARE_PATH = r"(?:[\w@$./\\+-]|(?<=/)[(\[][\w.-]{1,40}[)\]])+"  # app/[id]/page.tsx
+LINE_RANGE = r"(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?"  # :40, :40-60, #L40C2-L60
+MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"
+LOOKS_LIKE_A_FILE = r"[./]\w|^[A-Z]\w+file$|^README$"
+CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"  # a.c:9, a.ts(9,1), "a.py", line 9
+TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
+RUNNER_WORD = (
+    r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
+)
+CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
+ASKS_FOR_ENTRY = (
+    r"(?i)^(?=.*\b(?:change ?log|release notes|changes\.\w+)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
+)
+
+
+class Passage(NamedTuple):
+    path: str
+    start: int = 0  # lines, from 0
+    end: int = 0  # 0 for the whole file
+
+
+def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: bool) -> dict[str, float]:
+    """The files that a task names. The more it names, or the more files fit a name, the less each gets."""
+    words = set(re.findall(r"[\w@+-]+", task))
+    is_said = Memo(lambda name: name.lstrip(".").partition(".")[0] in words)
+    by_name = dict[str, list[str]]()
+    by_module = dict[str, list[str]]()
+    for path, (_, name) in files.items():
+        if is_said[name]:
+            by_name.setdefault(name, []).append(path)
+            by_module.setdefault(base_name(name), []).append(path)
+    groups = set()  # for each mention, the files that fit it
+    for mention in set(re.findall(r"[\w@./\\+-]+", task)):
+        *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
+        if name in by_name and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
+            groups.add(best_fits(folders, by_name[name], 0))
+        elif name in ("README", "CHANGELOG"):
+            groups.add(best_fits(folders, by_module.get(name, []), 0))
+        elif modules_too:
+            groups.add(module_fits(mention, by_module))
+    groups.discard(())
+    shares = {}
+    for group in sorted(groups, key=len, reverse=True):
+        shares.update(dict.fromkeys(group, 1 / len(group) / math.sqrt(len(groups))))
+    return shares
+
+
+def module_fits(mention: str, by_module: Mapping[str, list[str]]) -> tuple[str, ...]:
+    """The files for the longest start of a dotted name that is a module: shop.cart in shop.cart.Cart.add"""
+    names = re.split(r"[./\\]", mention)[:12]
+    for at in range(len(names) - 1, 0, -1):
+        if fits := best_fits(names[:at], by_module.get(names[at], []), 1):
+            return fits
+    return ()
+
+
+def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ...]:
+    """The paths whose folders end most like these, if at least `least` of them agree."""
+    fits = dict[str, float]()
+    for path in paths:
+        upwards = path.split("/")[-2::-1]
+        fits[path] = shared_start(upwards, folders[::-1])
+        if fits[path] == len(upwards):
+            fits[path] += 0.5
+    best = max([least, *fits.values()])
+    return tuple(path for path in paths if fits[path] == best)
+
+
+def asked_for(project: Project, query: Query) -> list[Passage]:
+    """What a task asks to see: a file or lines that it names beyond doubt, or the top of the changelog."""
+    if query.is_failure:
+        return failing_tests(project, query.text)
+    passages = list(named_passages(project, query.text))
+    if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
+        logs = [passage.path for passage in passages if re.fullmatch(CHANGELOG, os.path.basename(passage.path))]
+        passages += [Passage(path, 0, 40) for path in logs or islice(changelogs(project), 1)]
+    return list(dict.fromkeys(passages))
+
+
+def named_passages(project: Project, task: str) -> Iterator[Passage]:
+    without_commands = re.sub(STACK_FRAME + r"|\bpython3? \S+", "", task)
+    for number, line in enumerate(without_commands.split("\n")):
+        for mention, first, last in re.findall(MENTION, line):
+            is_report = number > 0 and first and not last  # below the title, a tool wrote `a.py:9`, not the user
+            if is_report or not re.search(LOOKS_LIKE_A_FILE, mention):
+                continue
+            path = the_file(project, mention)
+            if path and last:
+                start, end = sorted((int(first), int(last)))
+                yield Passage(path, max(0, start - 1), end)
+            elif path:
+                yield Passage(path)
+
+
+def changelogs(project: Project) -> Iterator[str]:
+    """The nearest to the user first."""
+    for folder in folders_of(project.config.here)[::-1]:
+        for path in project.files:
+            if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :]):
+                yield path
+
+
+def the_file(project: Project, mention: str) -> str:
+    """The one file that a name stands for, if any: read from the user's folder, from the root, or as a path's end."""
+    mention = mention.rstrip(".-").replace("\\", "/").removeprefix("@")
+    for start in project.config.here, "":
+        path = os.path.normpath(start + mention)
+        if path in project.files:
+            return path
+    namesakes = project.by_name[mention.rpartition("/")[2]]
+    fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
+    fits = [path for path in fits if path.startswith(project.config.here)] or fits
+    return fits[0] if len(fits) == 1 else ""
+
+
+def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
+    """Each path and line number, from 1, once."""
+    path_of = Memo(partial(the_file, project))
+    cited = [(path_of[name], int(line)) for name, line in re.findall(CITED_LINE, report) if path_of[name]]
+    return list(dict.fromkeys(cited))
+
+
+def failing_tests(project: Project, report: str) -> list[Passage]:
+    """The first few tests that a report cites, each from its head to the line that failed."""
+    cited = cited_lines(project, report)
+    kinds = kinds_of(project, (path for path, _ in cited))
+    passages = list[Passage]()
+    for path, line in cited:
+        if kinds[path] == "test" and len(passages) < 3:
+            with suppress(Unreadable):
+                back = lines_back_to_test(project.text(path).split("\n")[:line])
+                passages.append(Passage(path, max(0, line - 1 - back), line + 1))
+    return passages
+
+
+def lines_back_to_test(lines: Sequence[str]) -> int:
+    for back, line in enumerate(reversed(lines[-40:])):
+        if re.match(TEST_HEAD, line):
+            return back
+    return 8
+
+
+def failure_task(project: Project, report: str) -> str:
+    """A failure in the words of the code under test. Most of a report's own words are the test runner's."""
+    _, *lines = report.split("\n")  # the first is ours
+    output = lines[1:]  # and the next names the command
+    errors = [output[number] for number in error_lines(output)]
+    tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
+    places = [f"{path}:{line}" for path, line in cited_lines(project, report)]
+    if body := [*chain(*tests), *errors[:20], *places[:20]]:
+        title = [test[0] for test in tests if test] or errors[:2]
+        lines = [" ".join(title), *body]
+    return re.sub(RUNNER_WORD, " ", "\n".join(lines))
+
+
+def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
+    """Source files that a report cites, or that its tests are named after."""
+    cited = {path for path, _ in cited_lines(project, report) if path in kinds}
+    tests = [base_name(path) for path in cited if kinds[path] == "test"]
+    subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in tests}
+    for path, kind in kinds.items():
+        if kind == "source" and (path in cited or base_name(path) in subjects):
+            yield path
+
+
+# ======================================================================================================================
+# Scanning: count a task's terms in as much of the tree as can pay
+# ======================================================================================================================
+
+SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
+HUGE_SOURCE = 36 * MIB  # past this, a sixth as much is picked out to be read word by word
+OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
+MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
+RESPELL_FILES = 2000
+BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
 # What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
@@ -2672,378 +3174,12 @@ WEIGHTS = {
     "test": -5.0,
     "generated": -7.0,
 }
-SHORTLIST = 40
-RESPELL_FILES = 2000
-CLOSE_BUDGET = 6 * MIB  # of the shortlist
-SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
-HUGE_SOURCE = 36 * MIB  # past this, a sixth as much is picked out to be read word by word
-OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
-MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
-# The first kind that fits one of a path's folders, or its name. All else is source, so no language needs listing.
-KINDS = {
-    "generated": (
-        r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist|generated"
-        r"|site-packages|__snapshots__",
-        r"(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
-    ),
-    "test": (
-        r"(?:^|(?<=/src/)|(?<=^src/))(?:test|testing)|(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",
-        r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$|(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",
-    ),
-    "docs": (
-        r"^(?:docs?|man)|(?:examples?|samples?|bench(?:es|marks?)?)",
-        r"\.(?:mdx?|rst|txt|adoc|rdoc|\d)$"
-        r"|^(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
-    ),
-    "data": (r"^\..*", r"^\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$"),
-}
-# Words in a task's first line that make it a task about that kind of file.
-ASKS_FOR = {
-    "generated": r"\b(?:vendored|third.party|lock ?file|minified|generated (?:code|file))",
-    "test": r"\b(?:tests?|specs?|testing|flaky)\b",
-    "docs": r"\b(?:docs?|documentation|^document|readme|changelog|guide|tutorial|typos?|examples?|benchmarks?)\b",
-    "data": r"\b(?:ci|workflows?|config|configuration|dependenc(?:y|ies)|bump|yaml|toml)\b",
-}
-BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
-FILLER = """a about after all also am an and any are as at be because been before bug but by can
-could did do does doesn don e for from fix fixed fixes g had has have how i if in into is isn it its
-just like me more my no not of on only or our please s should so some t than that the their them
-then there these they this to too us was we were what when where which while who why will with would
-you your"""
-ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"
-CODE_WORD = r"(?<=[.`])\w+|\b(?:\w+(?=\()|(?=\w{0,40}?(?:_|[a-z][A-Z]))\w+)"
-STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
-# A path, in quotes if it has spaces, and perhaps its lines.
-MENTION = (
-    r"((?<=[\"`])[\w./ -]{1,200}\.\w+(?=[\"`:#])|(?:[\w@$./\\+-]|(?<=/)[(\[][\w.-]{1,40}[)\]])+)[\"`]?"
-    r"(?:(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?)?"
-)
-PLACE = r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)|(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)"
-FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
-CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"
-TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
-RUNNER_WORD = (
-    r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
-)
-BARE_NAME = r"`?([\w$]+(?:(?:\.|::|#)[\w$]+)*)(?:\(\))?`?"
-CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
-ASKS_FOR_ENTRY = (
-    r"(?i)^(?=.*\b(?:change ?log|release notes|changes\.\w+)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
-)
-ASKS_FOR_DIFF = (
-    r"(?im)\b(?:uncommitted|(?:un)?staged|working.tree) (?:changes?|edits|diff|work|files|code)\b|\bcommit message\W*$"
-    r"|\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over)) (?:my|the|this|these) "
-    r"(?:current |local |pending )?(?:changes|edits|diff)\b(?! to| in)"
-    r"|\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b"
-)
-WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
-LOWER_CASE = bytes(range(256)).lower()
-ENDING = (
-    r"(?<=...)(?:i[sz](?:ations?|ing|e[sdr]?|ers)|at(?:ions?|ing|e[sd]?|ors?)|ional"
-    r"|(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?)$"
-)
 
+Signals = dict[str, Worth]  # for some names in WEIGHTS, each file's value from 0 to 1
 
-Worth = Mapping[str, float]
 
-
-def words_in(text: str) -> list[bytes]:
-    return encode(text).translate(WORD_BYTES).split()
-
-
-def folded(data: bytes) -> bytes:
-    """Text in which a plain search finds "login", whether it is written LogIn or log_in."""
-    return data.translate(LOWER_CASE, b"_")
-
-
-def stem(word: str) -> str:
-    """A prefix that the word's other forms share: "logged" and "logs" give "log"."""
-    root = re.sub(ENDING, "", word.lower())
-    return root[:-1] if len(root) > 3 and root[-1] == root[-2] and root[-1] != "s" else root
-
-
-def foreign_terms(word: str) -> tuple[str, list[str]]:
-    """The word without accents, and terms for its letters that are not Latin."""
-    from unicodedata import normalize
-
-    word = normalize("NFC", re.sub("[\u0300-\u036f]", "", normalize("NFKD", word)))
-    letters = "".join(c if c > "\u036f" and (c.isalpha() or "\u0900" <= c <= "\u0eff") else " " for c in word)
-    terms = []
-    for run in letters.casefold().split():
-        if run[0] >= "\u0e00":  # scripts that are written without spaces: pairs of characters
-            terms += [run[at : at + 2] for at in range(max(1, len(run) - 1))]
-        elif len(run) > 2:  # endings are unknown, so a prefix stands in for the stem
-            terms.append(run[:5])
-    return word, terms
-
-
-class Query:
-    """A task's search terms, and where they stand in any text."""
-
-    def __init__(self, task: str) -> None:
-        self.stems, self.parts = Memo(stem), re.compile(WORD_PART).findall
-        # Splitting each distinct word once, not at each use, is what makes an index needless.
-        self.terms_of, self.outlines = Memo(self.word_terms), Memo(self.outline)
-        task = task if len(task) < 30_000 else task[:20_000] + "\n" + task[-10_000:]  # a log's ends say most
-        self.text = re.sub(f"{ISSUE_TEMPLATE}|{COLOUR_CODE}", "", task).strip() or task
-        self.headline = self.text.partition("\n")[0]
-        self.is_failure = task.startswith(FAILED_CHECK)
-        # A diff that came with the task is the one that is meant.
-        self.wants_diff = bool(re.search(ASKS_FOR_DIFF, self.text[:200])) and "\n@@ " not in self.text
-        asking = ((kind, re.search(words, self.headline.lower())) for kind, words in ASKS_FOR.items())
-        self.asks = {kind: stem(found[0]) for kind, found in asking if found}
-        bare = re.fullmatch(BARE_NAME, self.text)
-        self.name = "." + re.sub("::|#", ".", bare[1]) if bare else ""  # as a dotted name would end
-        self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)
-        self.code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
-        self.task = self.weigh(self.task_terms(self.text))
-        self.word_pairs = set(pairs(words_in(self.text.lower())))
-        starts = dict[str, list[str]]()
-        for term in self.task:
-            starts.setdefault(term[0], []).append(term[1:4])
-        # Most words hold no term, and one search shows it.
-        choices = (f"{first}(?:{'|'.join(dict.fromkeys(rest))})" for first, rest in starts.items())
-        self.may_match = re.compile(encode("|".join(choices)) or b"(?!)").search
-
-    def split(self, word: bytes) -> list[str]:
-        """The stems of a word's parts and, last, of the whole: QuerySet meets query_set."""
-        text, terms = word[:200].decode("utf-8", "replace"), list[str]()
-        if not word.isascii():
-            text, terms = foreign_terms(text)
-        parts = self.parts(text)
-        if len(parts) > 1:
-            parts.append("".join(parts))
-        return [*map(self.stems.__getitem__, parts), *terms]
-
-    def task_terms(self, text: str) -> list[str]:
-        filler = set(FILLER.split())
-        words = [word for word in words_in(text) if decode(word).lower() not in filler]
-        return [term for word in words for term in self.split(word) if term not in filler and len(encode(term)) > 1]
-
-    def weigh(self, terms: Sequence[str]) -> dict[str, float]:
-        """A term weighs more for coming early, often, in the title, or written as code."""
-        first = {term: at for at, term in reversed(list(enumerate(terms)))}
-        return {
-            term: (1 + math.log(n) + 1.5 * (term in self.title) + 0.5 * (term in self.code)) / (1 + first[term] / 80)
-            for term, n in Counter(terms).items()
-        }
-
-    def word_terms(self, word: bytes) -> tuple[str, ...]:
-        promising = self.may_match(folded(word)) or not word.isascii()
-        return tuple(filter(self.task.__contains__, self.split(word))) if promising else ()
-
-    def is_named(self, path: str, definition: str) -> bool:
-        """Whether the task is just this definition's name, perhaps after that of its module."""
-        module = os.path.splitext(path)[0].removesuffix("/__init__").replace("/", ".")
-        return bool(self.name and definition) and f".{module}.{definition}".endswith(self.name)
-
-    def terms(self, data: bytes) -> list[str]:
-        words = data.translate(WORD_BYTES).split()
-        return list(chain.from_iterable(filter(None, map(self.terms_of.__getitem__, words))))
-
-    def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
-        """Words that stand side by side both in the task and in this text."""
-        return self.word_pairs.intersection(pairs(words_in(text.lower())))
-
-    def pair_worth(self, rare: Mapping[str, float], pair: Iterable[bytes]) -> float:
-        return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
-
-    def outline(self, file: tuple[str, str]) -> Outline:
-        blocks = split_blocks(*file)
-        terms = [self.terms(encode(block.text)) for block in blocks]
-        return Outline(blocks, terms, [self.terms(encode(block.name)) for block in blocks])
-
-
-def rarity(documents: Collection[Collection[str]], total: int = 0) -> dict[str, float]:
-    holders = Counter(chain.from_iterable(documents))
-    return {term: math.log(1 + ((total or len(documents)) - n + 0.5) / (n + 0.5)) for term, n in holders.items()}
-
-
-def weighted(terms: Worth, rare: Worth) -> dict[str, float]:
-    return {term: weight * rare[term] for term, weight in terms.items() if term in rare}
-
-
-def bm25(counts: Mapping[str, float], worth: Mapping[str, float], length: float = 1, slope: float = 0.75) -> float:
-    """Okapi BM25. `length` is the document's, as a multiple of the usual one; `slope` is BM25's b."""
-    damping = 1.2 * (1 - slope + slope * length)
-    return sum([worth[term] * n / (n + damping) for term, n in counts.items() if term in worth])
-
-
-def scaled(values: Mapping[Any, float], half: float = 0) -> dict[Any, float]:
-    """Values above 0 on a scale up to 1: as a share of the best, or with 0.5 at `half`."""
-    top = max(values.values(), default=0)
-    return {key: value / (value + half if half else top) for key, value in values.items() if value}
-
-
-def shared_out(finds: Mapping[Any, Collection[Any]], worth: Callable[[Any], float]) -> dict[Any, float]:
-    """Each find's worth, split among those that have it. fsum, as a set has no fixed order."""
-    holders = Counter(chain.from_iterable(finds.values()))
-    return {path: math.fsum(worth(find) / holders[find] for find in own) for path, own in finds.items()}
-
-
-class Outline(NamedTuple):
-    """A file's blocks and, for each, the task's terms in its text and in its name."""
-
-    blocks: list[Block]
-    terms: list[list[str]]
-    name_terms: list[list[str]]
-
-
-def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: bool) -> dict[str, float]:
-    """The files that a task names. The more it names, or the more files fit a name, the less each gets."""
-    by_name, by_module, words = dict[str, list[str]](), dict[str, list[str]](), set(re.findall(r"[\w@+-]+", task))
-    is_said = Memo(lambda name: name.lstrip(".").partition(".")[0] in words)
-    for path, name in [(path, name) for path, (_, name) in files.items() if is_said[name]]:
-        by_name.setdefault(name, []).append(path)
-        by_module.setdefault(name.partition(".")[0], []).append(path)
-    groups = set()
-    for mention in set(re.findall(r"[\w@./\\+-]+", task)):
-        *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
-        if name in by_name and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
-            groups.add(best_fits(folders, by_name[name], 0))
-        elif name in ("README", "CHANGELOG"):
-            groups.add(best_fits(folders, by_module.get(name, []), 0))
-        elif modules_too:
-            names = re.split(r"[./\\]", mention)[:12]
-            fits = (best_fits(names[:at], by_module.get(names[at], []), 1) for at in range(len(names) - 1, 0, -1))
-            groups.add(next(filter(None, fits), ()))
-    ordered = sorted(filter(None, groups), key=len, reverse=True)
-    return {path: 1 / len(group) / math.sqrt(len(ordered)) for group in ordered for path in group}
-
-
-def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ...]:
-    """The paths whose folders end most like these, if at least `least` of them agree."""
-    fits = {}
-    for path in paths:
-        own = path.split("/")[-2::-1]
-        shared = len(os.path.commonprefix([own, folders[::-1]]))
-        fits[path] = shared + (0.5 if shared == len(own) else 0)
-    best = max([least, *fits.values()])
-    return tuple(path for path in paths if fits[path] == best)
-
-
-class Passage(NamedTuple):
-    path: str
-    start: int = 0  # lines, from 0
-    end: int = 0  # 0 for the whole file
-
-
-def asked_for(project: Project, query: Query) -> list[Passage]:
-    """What a task asks to see: a file or lines that it names beyond doubt, or the top of the changelog."""
-    here, passages = project.config.here, []
-    if query.is_failure:
-        return failing_tests(project, query.text)
-    for number, line in enumerate(re.sub(STACK_FRAME + r"|\bpython3? \S+", "", query.text).split("\n")):
-        for mention, first, last in re.findall(MENTION, line):
-            # Below the title, a path with one line number is a tool's report and not the user's request.
-            if re.search(r"[./]\w|^[A-Z]\w+file$|^README$", mention) and (last or not (number and first)):
-                lines = sorted((int(first), int(last))) if last else (1, 0)
-                passages += [Passage(path, max(0, lines[0] - 1), lines[1]) for path in the_file(project, mention)]
-    if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
-        logs = (
-            path
-            for folder in folders_of(here)[::-1]
-            for path in project.files
-            if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :])
-        )
-        said = [own.path for own in passages if re.fullmatch(CHANGELOG, os.path.basename(own.path))]
-        passages += [Passage(path, 0, 40) for path in said or islice(logs, 1)]
-    return list(dict.fromkeys(passages))
-
-
-def the_file(project: Project, mention: str) -> list[str]:
-    """The one file that a name stands for, if any: read from the user's folder, from the root, or as a path's end."""
-    mention = mention.rstrip(".-").replace("\\", "/").removeprefix("@")
-    for path in (os.path.normpath(start + mention) for start in (project.config.here, "")):
-        if path in project.files:
-            return [path]
-    namesakes = project.by_name[mention.rpartition("/")[2]]
-    fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
-    fits = [path for path in fits if path.startswith(project.config.here)] or fits
-    return fits if len(fits) == 1 else []
-
-
-def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
-    files = Memo(partial(the_file, project))
-    return list(
-        dict.fromkeys((path, int(line)) for name, line in re.findall(CITED_LINE, report) for path in files[name])
-    )
-
-
-def failing_tests(project: Project, report: str) -> list[Passage]:
-    """The first few tests that a report cites, each from its head to the line that failed."""
-    cited, passages = cited_lines(project, report), list[Passage]()
-    kinds = kinds_of(project, (path for path, _ in cited))
-    for path, line in (own for own in cited if kinds[own[0]] == "test"):
-        with suppress(Unreadable):
-            above = project.text(path).split("\n")[:line][:-41:-1]
-            back = next((back for back, text in enumerate(above) if re.match(TEST_HEAD, text)), 8)
-            passages.append(Passage(path, max(0, line - 1 - back), line + 1))
-    return passages[:3]
-
-
-def failure_task(project: Project, report: str) -> str:
-    """A failure in the words of the code under test. Most of a report's own words are the test runner's."""
-    tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
-    errors = [
-        line for line in report.split("\n")[2:] if re.search(ERROR_LINE, line) and not re.search(HARMLESS_LINE, line)
-    ]
-    title = [lines[0] for lines in tests if lines] or errors[:2]
-    body = [*chain(*tests), *errors[:20], *(f"{path}:{line}" for path, line in cited_lines(project, report)[:20])]
-    text = "\n".join([" ".join(title), *body] if body else report.split("\n")[1:])
-    return re.sub(RUNNER_WORD, " ", text)
-
-
-def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
-    """Source files that a report cites, or that its tests are named after."""
-    cited = {path for path, _ in cited_lines(project, report) if path in kinds}
-    names = (path.rpartition("/")[2].partition(".")[0] for path in cited if kinds[path] == "test")
-    subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in names}
-    for path, kind in kinds.items():
-        if kind == "source" and (path in cited or path.rpartition("/")[2].partition(".")[0] in subjects):
-            yield path
-
-
-def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
-    names = [*KINDS, "source"]
-    folder_fits = re.compile("|".join(f"({folders})$" for folders, _ in KINDS.values())).match
-    name_fits = [re.compile(own).search for _, own in KINDS.values()]
-
-    def folder_kind(folder: str) -> int:
-        found = folder_fits(folder, slash := folder.rfind("/") + 1)
-        return min(
-            (found.lastindex or 0) - 1 if found else len(KINDS), by_folder[folder[: slash - 1]] if slash else len(KINDS)
-        )
-
-    by_folder = Memo(folder_kind)
-    by_name = Memo(lambda name: next((at for at, fits in enumerate(name_fits) if fits(name)), len(KINDS)))
-    parts = ((path, *(project.files.get(path) or os.path.split(path))) for path in paths)
-    return {path: names[min(by_folder[folder], by_name[name])] for path, folder, name in parts}
-
-
-def looks_generated(data: bytes) -> bool:
-    head = data[:400].lower()
-    marked = b"generated" in head and (b"do not edit" in head or b"@generated" in head or b"auto-generated" in head)
-    return marked or len(data) > 5000 and data.count(b"\n", 0, 5000) < 5
-
-
-Signal = tuple[str, Mapping[str, float]]  # a name in WEIGHTS, and each file's value from 0 to 1
-
-
-class Ranking(NamedTuple):
-    scores: Mapping[str, float]  # best first
-    signals: Mapping[str, Mapping[str, float]]
-    shortlist: Sequence[str]
-    rare: Worth
-    query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
-
-    def reasons(self, path: str) -> str:
-        parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
-        names = sorted((name for name in parts if abs(parts[name]) >= 0.05), key=lambda name: -abs(parts[name]))
-        return f"{sum(parts.values()):.1f} = " + ", ".join(f"{name} {parts[name]:+.1f}" for name in names)
-
-
-def totals(signals: Mapping[str, Mapping[str, float]], weights: Worth) -> dict[str, float]:
+def totals(signals: Signals, weights: Worth) -> dict[str, float]:
+    """Each file's score, best first."""
     scores = defaultdict[str, float](float)
     for name, values in signals.items():
         for path, value in values.items():
@@ -3051,154 +3187,122 @@ def totals(signals: Mapping[str, Mapping[str, float]], weights: Worth) -> dict[s
     return {path: scores[path] for path in sorted(scores, key=lambda path: (-round(scores[path], 9), path))}
 
 
-def rank(project: Project, query: Query, original: Query | None = None) -> Ranking:
-    """Score all files cheaply, then read a shortlist closely. `original` is the task before it was reworded."""
-    if query.is_failure and not original:
-        return rank(project, Query(failure_task(project, query.text)), query)
-    own = {CONFIG_NAME, project.itself, *(project.relative(os.fsencode(path)) for path in project.config.files)}
-    files = dict(project.files)
-    for path in own.intersection(files):
-        if os.path.basename(path) not in query.text:
-            del files[path]
-    history, kinds = meanwhile(lambda: project.history), kinds_of(project, files)
-    signals = dict(path_signals(project, query, files))
-    counts, sizes, rare = scan(project, query, kinds, signals)
-    if not original and (text := respelt(project, query, [path for path in counts if kinds[path] == "source"], rare)):
-        return rank(project, Query(text), query)
-    if original and original.is_failure:
-        signals["under test"] = dict.fromkeys(under_test(project, original.text, kinds), 1)
-    signals.update(text_signals(query, counts, rare, sizes))
-    signals.update(kind_signals(query, counts, kinds, signals))
-    signals["said outright"] = dict.fromkeys(filter(kinds.__contains__, said_outright(project, query, counts)), 1)
-    signals["near the user"] = nearby_signal(here, query, counts, signals) if (here := project.config.here) else {}
-    # A file's text stands in for the closer signals until those are known.
-    shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
-    texts = texts_of(project, shortlist)
-    outlines, phrases = read_closely(query, texts, project.scope)
-    signals.update(block_signals(query, outlines, counts, rare))
-    signals.update(name_signals(query, outlines, rare))
-    signals.update(order_signals(query, outlines, texts, phrases, rare))
-    signals.update(history_signals(query, shortlist, history()))
-    return Ranking(totals(signals, WEIGHTS), signals, shortlist, rare, query)
+class Scan(NamedTuple):
+    """What the files that were read hold."""
+
+    counts: dict[str, Worth]  # of the task's terms in each
+    sizes: dict[str, int]
+    generated: list[str]  # as their text shows
+    rare: Worth  # each term's rarity
 
 
-def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, str]]) -> Iterator[Signal]:
-    terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
-    matching = {path: own for path, (folder, name) in files.items() if (own := terms_in[folder] + terms_in[name])}
-    distinct = Memo(lambda own: dict.fromkeys(own, 1))
-    worth = weighted(query.task, rarity(list(map(distinct.__getitem__, matching.values())), len(files)))
-    scores = {own: bm25(terms, worth) for own, terms in distinct.items()}
-    best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
-    yield "task in path", scaled({path: scores[matching[path]] for path in best})
-    anywhere = quoted_paths(query.text, files, True)
-    yield "module or frame", anywhere
-    # A stack passes through many innocent files; a file that a person names is rarely one.
-    named = quoted_paths(re.sub(STACK_FRAME, "", query.text), files, False) if anywhere else {}
-    meant = [own.path for own in asked_for(project, query) if own.path in files] if project.config.here else []
-    yield "file named", dict.fromkeys(meant, 1.0) or named
+def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> Scan:
+    found = dict[str, tuple[Worth, int, bool]]()
 
-
-def nearby_signal(here: str, query: Query, counts: Mapping[str, Any], signals: Mapping[str, Worth]) -> dict[str, float]:
-    """The deeper a file shares the user's folder, the better, down to where the task points elsewhere."""
-    words = re.findall(r"(?a)\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+", query.text)
-    names = {query.split(encode(word))[-1] for word in words} & set[str]().union(*counts.values())
-    places, named, near = set(chain(*re.findall(PLACE, query.headline.lower()))), signals["file named"], Counter[str]()
-    for parent, folder in pairs(folders := folders_of(here)):
-        inside = {path: own for path, own in counts.items() if path.startswith(folder)}
-        siblings = {
-            path[len(parent) :].partition("/")[0].lower() for path in counts.keys() - inside if path.startswith(parent)
-        }
-        if (named and not named.keys() & inside) or names.difference(*inside.values()) or siblings & places:
-            break
-        near.update(inside.keys())
-    # A file that barely matches gains little.
-    match = {path: max(signals[name].get(path, 0) for name in ("task in text", "task in path")) for path in near}
-    return {
-        path: (depth / (len(folders) - 1)) ** 2 * min(1, 2 * match[path]) for path, depth in near.items() if match[path]
-    }
-
-
-def scan(project: Project, query: Query, kinds: dict[str, str], signals: Mapping[str, Worth]) -> tuple[Any, ...]:
-    """The terms and size of each file worth reading, and each term's rarity. Marks the files that are generated."""
-    found = dict[str, Any]()
-
-    def count(paths: Sequence[str], needed: Collection[str], is_large: bool) -> None:
-        for files, in_utf16 in in_workers(partial(count_terms, project, query, needed), paths, is_large, project.scope):
+    def count(paths: Sequence[str], only_with: Sequence[str], is_large: bool) -> None:
+        work = partial(count_terms, project, query, only_with)
+        for files, in_utf16 in in_workers(work, paths, is_large, project.scope):
             found.update(files)
             project.in_utf16.update(in_utf16)
 
     chosen, rest = worth_reading(project, query, kinds, signals)
-    rare = dict[str, float]()
+    rare_in_all = dict[str, float]()
     if sum(chosen.values()) > HUGE_SOURCE:
-        chosen, rare = sieve(project, query, chosen, signals)
-    count(sorted(chosen), query.task, sum(chosen.values()) > MIB)
-    held = set[str]().union(*(terms for terms, _, _ in found.values()))
-    if missing := [term for term in query.title if term not in held][:3]:
-        count(rest, missing, len(rest) > 500)
-    kinds.update({path: "generated" for path, (_, _, generated) in found.items() if generated})
-    paths = sorted(found)  # however many workers there were
-    counts = {path: found[path][0] for path in paths}
-    return (
-        counts,
-        {path: found[path][1] for path in paths},
-        {term: rare.get(term, own) for term, own in rarity(counts.values()).items()},
-    )
+        chosen, rare_in_all = sieve(project, query, chosen, signals)
+    count(sorted(chosen), (), sum(chosen.values()) > MIB)
+    held = set[str]().union(*(counts for counts, _, _ in found.values()))
+    if missing := [term for term in query.title if term not in held]:
+        count(rest, missing[:3], len(rest) > 500)
+    result = Scan({}, {}, [], {})
+    for path in sorted(found):  # however many workers there were
+        result.counts[path], result.sizes[path], is_generated = found[path]
+        if is_generated:
+            result.generated.append(path)
+    rare = rarity(result.counts.values())
+    return result._replace(rare={term: rare_in_all.get(term, rare[term]) for term in rare})
 
 
 def worth_reading(
-    project: Project, query: Query, kinds: Mapping[str, str], signals: Mapping[str, Worth]
+    project: Project, query: Query, kinds: Mapping[str, str], signals: Signals
 ) -> tuple[dict[str, int], list[str]]:
     """All source, and other files as far as that can pay, with their sizes; then the most promising of the rest."""
-    by_path, named, here = signals["task in path"], signals["file named"], project.config.here
-
-    def promise(path: str) -> float:
-        return -by_path.get(path, 0) - (kinds[path] in query.asks) - bool(here and path.startswith(here))
-
-    readable = [path for path in kinds if not path.lower().endswith(BINARY_ENDINGS)]
-    chosen = {path: project.size(path) for path in readable if kinds[path] == "source" or named.get(path, 0) > 0.2}
-    room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET / (2 if query.asks else 8))
-    others = sorted((path for path in readable if path not in chosen), key=promise)[:MOST_OTHERS]
+    here = project.config.here
+    chosen = {}
+    promise = {}  # of the others
+    for path, kind in kinds.items():
+        if path.lower().endswith(BINARY_ENDINGS):
+            continue
+        if kind == "source" or signals["file named"].get(path, 0) > 0.2:
+            chosen[path] = project.size(path)
+        else:
+            is_near = bool(here) and path.startswith(here)
+            promise[path] = signals["task in path"].get(path, 0) + (kind in query.asks) + is_near
+    least_room = SCAN_BUDGET / 2 if query.asks else SCAN_BUDGET / 8
+    room = max(SCAN_BUDGET - sum(chosen.values()), least_room)
+    others = sorted(promise, key=promise.__getitem__, reverse=True)[:MOST_OTHERS]
     sizes = {path: project.size(path) for path in others[: int(room // OPENING_COST)]}
-    for path in sorted(sizes, key=lambda path: (promise(path), sizes[path])):
-        if (room := room - min(sizes[path], MIB // 4) - OPENING_COST) > 0:
+    for path in sorted(sizes, key=lambda path: (-promise[path], sizes[path])):
+        room = room - min(sizes[path], MIB // 4) - OPENING_COST
+        if room > 0:
             chosen[path] = sizes[path]
     return chosen, [path for path in others if path not in chosen]
 
 
-def sieve(project: Project, query: Query, sizes: Mapping[str, int], signals: Mapping[str, Worth]) -> tuple[Any, Any]:
+def sieve(
+    project: Project, query: Query, sizes: Mapping[str, int], signals: Signals
+) -> tuple[dict[str, int], dict[str, float]]:
     """The likeliest part of a huge tree, and its terms' rarity. It counts letters, not words, which is far quicker."""
-    needles = {term: encode(term) for term in sorted(query.task, key=lambda term: -query.task[term])[:12]}
-
-    def work(paths: Sequence[str]) -> dict[str, Any]:
-        found = {}
-        for path in paths:
-            with suppress(Unreadable):
-                plain = folded(project.source(path))
-                found[path] = {term: n for term, needle in needles.items() if (n := plain.count(needle))}
-        return found
-
-    counts = {path: own for part in in_workers(work, list(sizes), True, project.scope) for path, own in part.items()}
-    rare, usual, here = rarity(counts.values()), sum(sizes.values()) / len(sizes), project.config.here
-    worth = weighted(query.task, rare)
-    scores = scaled({path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
+    weightiest = sorted(query.task, key=query.task.__getitem__, reverse=True)[:12]
+    counts = dict[str, Worth]()
+    for part in in_workers(partial(count_letters, project, weightiest), list(sizes), True, project.scope):
+        counts.update(part)
+    rare = rarity(counts.values())
+    here = project.config.here
+    scores = text_scores(counts, sizes, weighted(query.task, rare))
     near = {path: 1 for path in scores if here and path.startswith(here)}
-    best = totals({**signals, "task in text": scores, "near the user": near}, WEIGHTS | {"task in text": 7})
+    chosen = {}
     room = HUGE_SOURCE // 6
-    return {
-        path: sizes[path] for path in best if path in sizes and (room := room - sizes[path] - OPENING_COST) > 0
-    }, rare
+    for path in totals({**signals, "task in text": scores, "near the user": near}, WEIGHTS | {"task in text": 7}):
+        if path in sizes:
+            room -= sizes[path] + OPENING_COST
+            if room > 0:
+                chosen[path] = sizes[path]
+    return chosen, rare
 
 
-def count_terms(project: Project, query: Query, needed: Collection[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
-    """A search for all the task's terms counts every file. One for a few counts only the files that hold one."""
-    found, needles, is_full = {}, list(map(encode, needed)), needed is query.task
-    any_alphabet = is_full or not "".join(needed).isascii()
+def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Worth) -> dict[str, float]:
+    usual = sum(sizes.values()) / max(1, len(sizes)) or 1
+    return scaled({path: bm25(terms, worth, sizes[path] / usual) for path, terms in counts.items()})
+
+
+def sources(project: Project, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
+    """Those that can be read. They are not masked, as nothing that ranking reads is shown."""
     for path in paths:
         with suppress(Unreadable):
-            data = project.source(path)
-            terms = query.terms(lines_holding(needles, data, any_alphabet))
-            if data and (is_full or set(needed).intersection(terms)):
-                found[path] = dict(Counter(terms if is_full else query.terms(data))), len(data), looks_generated(data)
+            yield path, project.source(path)
+
+
+def count_letters(project: Project, terms: Sequence[str], paths: Sequence[str]) -> dict[str, Worth]:
+    found = dict[str, Worth]()
+    for path, data in sources(project, paths):
+        plain = folded(data)
+        found[path] = {term: count for term in terms if (count := plain.count(encode(term)))}
+    return found
+
+
+def count_terms(project: Project, query: Query, only_with: Sequence[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
+    """For each file, or each that holds a term of `only_with`: its terms, its size and whether it is generated."""
+    needles = list(map(encode, only_with or query.task))
+    any_alphabet = not only_with or not "".join(only_with).isascii()
+    found = {}
+    for path, data in sources(project, paths):
+        terms = query.terms(lines_holding(needles, data, any_alphabet))
+        if only_with:
+            if set(only_with).isdisjoint(terms):
+                continue
+            terms = query.terms(data)
+        if data:
+            found[path] = dict(Counter(terms)), len(data), looks_generated(data)
     return found, project.in_utf16
 
 
@@ -3206,176 +3310,356 @@ def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> 
     """The lines that may hold a term, which spares the rest the splitting. Only in ASCII is that look sure."""
     if len(needles) > 16:
         return data
-    plain, ends = folded(data) + b"\n", set[int]()
+    plain = folded(data) + b"\n"
+    ends = set[int]()  # of those lines
     for needle in needles:
         end = 0
         while (at := plain.find(needle, end)) >= 0:
-            ends.add(end := plain.find(b"\n", at))
+            end = plain.find(b"\n", at)
+            ends.add(end)
             if len(ends) * 200 > len(data):  # so many lines that picking them saves nothing
                 return data
-    foreign = any_alphabet and not data.isascii()
-    lines = data.split(b"\n") if ends or foreign else []
+    has_foreign_lines = any_alphabet and not data.isascii()
+    if not ends and not has_foreign_lines:
+        return b""
+    lines = data.split(b"\n")
     numbers = set(accumulate(plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)])))
-    numbers.update(number for number, line in enumerate(lines if foreign else ()) if not line.isascii())
+    if has_foreign_lines:
+        numbers.update(number for number, line in enumerate(lines) if not line.isascii())
     return b"\n".join(lines[number] for number in sorted(numbers))
 
 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
-    """The task with the project's nearest word for each in its title that no file holds; "" if there is none."""
-    words = [
-        word
-        for word in re.findall(r"\b[A-Za-z_]{7,40}\b", query.headline)
-        if query.split(encode(word))[-1] not in known
-    ]
-    words = [word for word in words if word.lower() not in FILLER.split()][:3]
-    halves = [
-        encode(half.lower().strip("_")) for word in words for half in (word[:4], word[-4:])
-    ]  # one slip spares one of them
-    seen = set[bytes]()
-    for path in paths[:: 1 + len(paths) // RESPELL_FILES] if words else ():
-        with suppress(Unreadable):
-            seen.update(lines_holding(halves, project.source(path), False).translate(WORD_BYTES).split())
-    alike = re.findall(rb"(?i)^.*(?:%s).*" % b"|".join(halves), b"\n".join(seen), re.MULTILINE) if words else []
-    vocabulary = sorted({part.lower() for word in map(decode, alike) for part in (word, *query.parts(word))})
+    """The task with the project's nearest word for each in its title that no file holds."""
+    strangers = []
+    for word in re.findall(r"\b[A-Za-z_]{7,40}\b", query.headline):
+        if query.split(encode(word))[-1] not in known and word.lower() not in FILLER.split():
+            strangers.append(word)
     text = query.text
-    for word in words:
-        if guess := nearest(
-            word, (own for own in vocabulary if abs(len(own) - len(word)) < 3 and own[0] == word[0].lower()), 0.82
-        ):
-            text = text.replace(word, guess)
-    return text if text != query.text else ""
+    if not strangers:
+        return text
+    vocabulary = words_like(project, query, strangers[:3], paths[:: 1 + len(paths) // RESPELL_FILES])
+    for word in strangers[:3]:
+        alike = [other for other in vocabulary if abs(len(other) - len(word)) < 3 and other[0] == word[0].lower()]
+        text = text.replace(word, nearest(word, alike, 0.82) or word)
+    return text
+
+
+def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequence[str]) -> list[str]:
+    """The words in some files, and their parts, that share an end with one of these. One slip spares an end."""
+    ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
+    seen = set[bytes]()
+    for _, data in sources(project, paths):
+        seen.update(lines_holding(ends, data, False).translate(WORD_BYTES).split())
+    vocabulary = set[str]()
+    for word in map(decode, re.findall(rb"(?im)^.*(?:%s).*" % b"|".join(ends), b"\n".join(seen))):
+        vocabulary.update(part.lower() for part in (word, *query.parts(word)))
+    return sorted(vocabulary)
+
+
+# ======================================================================================================================
+# Ranking: which files a task is about
+# ======================================================================================================================
+
+SHORTLIST = 40
+CLOSE_BUDGET = 6 * MIB  # of the shortlist
+COMPOUND_NAME = r"(?a)\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+"  # add_up, addUp
+PLACE = any_of(
+    r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)",  # in the api
+    r"(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)",  # api: ..., the api's
+)
+
+
+class Ranking(NamedTuple):
+    scores: Worth  # best first
+    signals: Signals
+    shortlist: Sequence[str]
+    rare: Worth
+    query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
+
+    def reasons(self, path: str) -> str:
+        parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
+        by_size = sorted(parts, key=lambda name: -abs(parts[name]))
+        telling = [f"{name} {parts[name]:+.1f}" for name in by_size if abs(parts[name]) >= 0.05]
+        return f"{sum(parts.values()):.1f} = {', '.join(telling)}"
+
+
+class Survey(NamedTuple):
+    """The first pass over all files."""
+
+    query: Query
+    kinds: dict[str, str]  # of each file that may be ranked
+    scan: Scan
+    signals: Signals  # from their paths
+
+
+def rank(project: Project, task: Query) -> Ranking:
+    """Score all files cheaply, then read a shortlist closely."""
+    if not project.files:
+        return Ranking({}, {}, [], {}, task)
+    history = meanwhile(lambda: project.history)
+    query, kinds, scanned, signals = survey_in_best_words(project, task)
+    if task.is_failure:
+        signals["under test"] = dict.fromkeys(under_test(project, task.text, kinds), 1)
+    signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title, scanned.rare))
+    signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.task, scanned.rare))
+    signals |= kind_signals(query, scanned.counts, kinds, signals)
+    signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
+    signals["near the user"] = nearby_signal(project.config.here, query, scanned.counts, signals)
+
+    # A file's text stands in for the closer signals until those are known.
+    shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
+    readings = read_closely(project, query, shortlist)
+    signals |= block_signals(query, readings, scanned)
+    signals |= name_signals(query, readings, scanned.rare)
+    signals |= order_signals(query, readings, scanned.rare)
+    signals |= history_signals(query, shortlist, history())
+    return Ranking(totals(signals, WEIGHTS), signals, shortlist, scanned.rare, query)
+
+
+def survey_in_best_words(project: Project, task: Query) -> Survey:
+    if task.is_failure:
+        return survey(project, Query(failure_task(project, task.text)))
+    first = survey(project, task)
+    source_files = [path for path in first.scan.counts if first.kinds[path] == "source"]
+    text = respelt(project, task, source_files, first.scan.rare)
+    if text != task.text:
+        return survey(project, Query(text))
+    return first
+
+
+def survey(project: Project, query: Query) -> Survey:
+    files = dict(project.files)
+    configs = [project.relative(os.fsencode(path)) for path in project.config.files]
+    for ours in CONFIG_NAME, project.itself, *configs:
+        if os.path.basename(ours) not in query.text:
+            files.pop(ours, None)
+    kinds = kinds_of(project, files)
+    signals = path_signals(project, query, files)
+    scanned = scan(project, query, kinds, signals)
+    kinds.update(dict.fromkeys(scanned.generated, "generated"))
+    return Survey(query, kinds, scanned, signals)
+
+
+def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, str]]) -> Signals:
+    anywhere = quoted_paths(query.text, files, modules_too=True)
+    named = dict[str, float]()
+    if project.config.here:  # from there, a name may be beyond doubt that is not from the root
+        named = {passage.path: 1.0 for passage in asked_for(project, query) if passage.path in files}
+    if anywhere and not named:
+        # A stack passes through many innocent files; a file that a person names is rarely one.
+        named = quoted_paths(re.sub(STACK_FRAME, "", query.text), files, modules_too=False)
+    return {"task in path": path_scores(query, files), "module or frame": anywhere, "file named": named}
+
+
+def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
+    terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
+    matching = {}
+    for path, (folder, name) in files.items():
+        if terms := terms_in[folder] + terms_in[name]:
+            matching[path] = terms
+    once_each = Memo(lambda terms: dict.fromkeys(terms, 1))
+    worth = weighted(query.task, rarity([once_each[terms] for terms in matching.values()], len(files)))
+    scores = {terms: bm25(counts, worth) for terms, counts in once_each.items()}
+    best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
+    return scaled({path: scores[matching[path]] for path in best})
+
+
+def nearby_signal(here: str, query: Query, counts: Mapping[str, Worth], signals: Signals) -> Worth:
+    """The deeper a file shares the user's folder, the better, down to where the task points elsewhere."""
+    folders = folders_of(here)
+    depths = Counter[str]()
+    for parent, folder in pairs(folders):
+        if points_elsewhere(query, parent, folder, counts, signals["file named"]):
+            break
+        depths.update(path for path in counts if path.startswith(folder))
+    nearness = {}
+    for path, depth in depths.items():
+        match = max(signals["task in text"].get(path, 0), signals["task in path"].get(path, 0))
+        if match:  # a file that barely matches gains little
+            nearness[path] = (depth / (len(folders) - 1)) ** 2 * min(1, 2 * match)
+    return nearness
+
+
+def points_elsewhere(query: Query, parent: str, folder: str, counts: Mapping[str, Worth], named: Worth) -> bool:
+    """Whether a task names a file or an identifier that only lies outside a folder, or names a sibling of it."""
+    inside = {path: terms for path, terms in counts.items() if path.startswith(folder)}
+    if named and named.keys().isdisjoint(inside):
+        return True
+    identifiers = {query.split(encode(word))[-1] for word in re.findall(COMPOUND_NAME, query.text)}
+    if identifiers.difference(*inside.values()) & set[str]().union(*counts.values()):
+        return True
+    beside = [path.removeprefix(parent) for path in counts if path.startswith(parent) and path not in inside]
+    siblings = {path.partition("/")[0].lower() for path in beside}
+    return not siblings.isdisjoint(chain(*re.findall(PLACE, query.headline.lower())))
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
     """The files that a task points at: by their lines, as its uncommitted work, or by the one name that it is."""
-    yield from (passage.path for passage in asked_for(project, query) if passage.end)
-    with suppress(Unreadable):
-        yield from project.uncommitted() if query.wants_diff else ()
-        last = query.name.rpartition(".")[2]
-        needed = query.terms_of[encode(last)]
-        for path in (path for path, own in counts.items() if needed and all(map(own.get, needed))):
-            if last in (text := project.text(path)) and any(
-                query.is_named(path, own.name) for own in definitions_in(path, text)
-            ):
-                yield path
+    for passage in asked_for(project, query):
+        if passage.end:
+            yield passage.path
+    if query.wants_diff:
+        with suppress(Unreadable):
+            yield from project.uncommitted()
+    name = query.name.rpartition(".")[2]
+    if needed := query.terms_of[encode(name)]:
+        candidates = [path for path, terms in counts.items() if all(map(terms.get, needed))]
+        for path, data in sources(project, candidates):
+            if encode(name) in data:
+                if any(query.is_named(path, found.name) for found in definitions_in(path, as_lines(data))):
+                    yield path
 
 
-def text_signals(query: Query, counts: Mapping[str, Worth], rare: Worth, sizes: Worth) -> Iterator[Signal]:
-    usual = sum(sizes[path] for path in counts) / max(1, len(counts)) or 1
-    for name, worth in ("title in text", weighted(query.title, rare)), ("task in text", weighted(query.task, rare)):
-        yield name, scaled({path: bm25(own, worth, sizes[path] / usual) for path, own in counts.items()})
-
-
-def kind_signals(query: Query, counts: Mapping[str, Any], kinds: Mapping[str, str], signals: Any) -> Iterator[Signal]:
-    sources, asked = [own for path, own in counts.items() if kinds[path] == "source"], dict.fromkeys(KINDS, 0.0)
+def kind_signals(query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, str], signals: Signals) -> Signals:
+    """Each kind's penalty, which is lifted as far as the title asks for the kind or names the file."""
+    in_source = [terms for path, terms in counts.items() if kinds[path] == "source"]
+    asked = dict.fromkeys(KINDS, 0.0)
     for kind, term in query.asks.items():
         # In a test runner's own repository, "test" is the subject and not a kind of file.
-        asked[kind] = max(0, 1 - 3 * sum(term in own for own in sources) / (len(sources) + 20))
-    titled = quoted_paths(query.headline, {path: os.path.split(path) for path in signals["file named"]}, False)
-    matching = {path for values in signals.values() for path in values if kinds[path] != "source"}
-    wanted = {path: max(asked[kinds[path]], titled.get(path, 0)) for path in matching}
-    yield "kind asked for", wanted
-    for kind in KINDS:
-        yield kind, {path: 1 - wanted[path] for path in matching if kinds[path] == kind}
+        holders = sum(term in terms for terms in in_source)
+        asked[kind] = max(0, 1 - 3 * holders / (len(in_source) + 20))
+    named = {path: os.path.split(path) for path in signals["file named"]}
+    in_title = quoted_paths(query.headline, named, modules_too=False)
+    found: dict[str, dict[str, float]] = {name: {} for name in ("kind asked for", *KINDS)}
+    for path in set[str]().union(*signals.values()):
+        kind = kinds[path]
+        if kind != "source":
+            wanted = max(asked[kind], in_title.get(path, 0))
+            found["kind asked for"][path] = wanted
+            found[kind][path] = 1 - wanted
+    return dict(found)
 
 
-def texts_of(project: Project, shortlist: Iterable[str]) -> dict[str, str]:
-    """Not masked, as none of this is shown."""
-    texts, room = {}, CLOSE_BUDGET
-    for path in shortlist:
-        with suppress(Unreadable):
-            if len(data := project.source(path)) <= room:
-                texts[path], room = as_lines(data), room - len(data)
-    return texts
+class Reading(NamedTuple):
+    """A close look at one file."""
+
+    outline: Outline
+    length: int  # characters
+    shared_pairs: set[tuple[bytes, bytes]]
 
 
-def read_closely(query: Query, texts: Mapping[str, str], scope: Scope) -> tuple[dict[str, Outline], dict[str, Any]]:
-    """Each file's outline, and the pairs of words that it shares with the task."""
+def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Reading]:
+    texts = {}
+    room = CLOSE_BUDGET
+    for path, data in sources(project, shortlist):
+        if len(data) <= room:
+            texts[path] = as_lines(data)
+            room -= len(data)
 
     def work(paths: Sequence[str]) -> dict[str, Any]:
-        found = ((path, *query.outline((path, texts[path]))) for path in paths)
-        return {
-            path: (list(map(tuple, blocks)), *terms, query.shared_pairs(texts[path])) for path, blocks, *terms in found
-        }
+        found = {}
+        for path in paths:
+            blocks, terms, name_terms = query.outline((path, texts[path]))
+            found[path] = list(map(tuple, blocks)), terms, name_terms, query.shared_pairs(texts[path])  # for marshal
+        return found
 
-    by_size, phrases = sorted(texts, key=lambda path: len(texts[path])), dict.fromkeys(texts)
-    for part in in_workers(work, by_size, sum(map(len, texts.values())) > MIB // 4, scope):
-        for path, (blocks, terms, name_terms, shared) in part.items():
-            phrases[path] = shared
-            query.outlines[path, texts[path]] = Outline(list(map(Block._make, blocks)), terms, name_terms)
-    return {path: query.outlines[path, text] for path, text in texts.items()}, phrases
-
-
-def block_signals(query: Query, outlines: Mapping[str, Outline], counts: Any, rare: Worth) -> Iterator[Signal]:
-    uses, holders = Counter[str](), Counter(chain.from_iterable(counts.values()))
-    for own in counts.values():
-        uses.update(own)
-    # A term that files repeat is a subject of the code; one that they use once is just English.
-    topical = {
-        term: worth * math.log(1 + uses[term] / holders[term]) for term, worth in weighted(query.task, rare).items()
-    }
-    title, by_title, by_task = weighted(query.title, rare), {}, {}
-    for path, outline in outlines.items():
-        # A block's name says more than its body, so it counts twice more.
-        blocks = [(Counter(terms + 2 * named), len(block.text) / 800) for block, terms, named in zip(*outline)]
-        scores = sorted((bm25(own, title, length, 0.4) for own, length in blocks), reverse=True)
-        by_title[path] = sum(score / place for place, score in enumerate(scores[:4], 1))
-        by_task[path] = max(bm25(own, topical, length, 0.4) for own, length in blocks)
-    yield "title in blocks", scaled(by_title)
-    yield "task in a block", scaled(by_task)
+    found = {}
+    by_size = sorted(texts, key=lambda path: len(texts[path]))  # so that the workers get equal shares
+    for part in in_workers(work, by_size, sum(map(len, texts.values())) > MIB // 4, project.scope):
+        found.update(part)
+    readings = {}
+    for path, text in texts.items():
+        blocks, terms, name_terms, shared_pairs = found[path]
+        outline = Outline(list(map(Block._make, blocks)), terms, name_terms)
+        query.outlines[path, text] = outline  # for the excerpts
+        readings[path] = Reading(outline, len(text), shared_pairs)
+    return readings
 
 
-def name_signals(query: Query, outlines: Mapping[str, Outline], rare: Worth) -> Iterator[Signal]:
+def topical_worth(query: Query, scanned: Scan) -> Worth:
+    """A term that files repeat is a subject of the code; one that they use once is just English."""
+    holders = Counter(chain.from_iterable(scanned.counts.values()))
+    uses = Counter[str]()
+    for counts in scanned.counts.values():
+        uses.update(counts)
+    worth = weighted(query.task, scanned.rare)
+    return {term: worth[term] * math.log(1 + uses[term] / holders[term]) for term in worth}
+
+
+def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) -> Signals:
+    title = weighted(query.title, scanned.rare)
+    topical = topical_worth(query, scanned)
+    by_title = {}
+    by_task = {}
+    for path, reading in readings.items():
+        title_scores = []
+        task_scores = []
+        for block, terms, name_terms in zip(*reading.outline):
+            if terms or name_terms:
+                counts = Counter(terms + 2 * name_terms)  # a name says more than a body
+                title_scores.append(bm25(counts, title, len(block.text) / 800, 0.4))
+                task_scores.append(bm25(counts, topical, len(block.text) / 800, 0.4))
+        title_scores.sort(reverse=True)
+        by_title[path] = sum(score / place for place, score in enumerate(title_scores[:4], 1))
+        by_task[path] = max(task_scores, default=0)
+    return {"title in blocks": scaled(by_title), "task in a block": scaled(by_task)}
+
+
+def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
+    worth = weighted(query.task, rare)
+
     def name_worth(name: str) -> float:
         terms = query.terms_of[encode(name)] or ("",)
-        return worth.get(terms[-1], 0) * (1 if len(terms) > 1 else 0.5)  # one part may be a plain word
+        if len(terms) == 1:  # it may be a plain word
+            return worth.get(terms[0], 0) * 0.5
+        return worth.get(terms[-1], 0)
 
-    worth, full = weighted(query.task, rare), {path: [b.name for b in own.blocks] for path, own in outlines.items()}
-    names = {path: dict.fromkeys(name.rpartition(".")[2] for name in own) for path, own in full.items()}
-    counts = {path: Counter(query.terms(encode(" ".join(own)))) for path, own in names.items()}
-    yield "task in names", scaled({path: bm25(own, worth, len(names[path]) / 20) for path, own in counts.items()})
-    words, titled = set(re.findall(r"\w+", query.text)), re.findall(r"\w+", query.headline)[:40]
-    yield (
-        "defines a name",
-        scaled(shared_out({path: words & own.keys() for path, own in names.items()}, name_worth), 12),
-    )
-    methods = {*re.findall(r"\b\w+\.\w+", query.text), *(f"{one}.{two}" for one in titled for two in titled)}
-    yield "defines a method", {path: 1 for path, own in full.items() if methods.intersection(own)}
+    words = set(re.findall(r"\w+", query.text))
+    title_words = re.findall(r"\w+", query.headline)[:40]
+    methods = set(re.findall(r"\b\w+\.\w+", query.text))
+    methods.update(map(".".join, product(title_words, repeat=2)))
+    likeness = {}
+    defined_words = {}
+    defines_a_method = {}
+    for path, reading in readings.items():
+        dotted = [block.name for block in reading.outline.blocks]
+        names = dict.fromkeys(name.rpartition(".")[2] for name in dotted)
+        likeness[path] = bm25(Counter(query.terms(encode(" ".join(names)))), worth, len(names) / 20)
+        defined_words[path] = words.intersection(names)
+        if methods.intersection(dotted):
+            defines_a_method[path] = 1
+    return {
+        "task in names": scaled(likeness),
+        "defines a name": saturated(shared_out(defined_words, name_worth), 12),
+        "defines a method": defines_a_method,
+    }
 
 
-def order_signals(
-    query: Query, outlines: Mapping[str, Outline], texts: Any, phrases: Any, rare: Worth
-) -> Iterator[Signal]:
+def order_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
     # Terms that follow each other in the task, and in a file with no other term between.
     wanted = {(one, two) for one, two in pairs(query.terms(encode(query.text))) if one != two}
-    found = {
-        path: Counter(map(" ".join, filter(wanted.__contains__, pairs(list(chain(*outline.terms))))))
-        for path, outline in outlines.items()
-    }
+    found = {}
+    for path, reading in readings.items():
+        in_order = list(chain(*reading.outline.terms))
+        found[path] = Counter(map(" ".join, filter(wanted.__contains__, pairs(in_order))))
     worth = rarity(found.values())
-    yield (
-        "terms together",
-        scaled({path: bm25(own, worth, len(texts[path]) / 30_000, 0.5) for path, own in found.items()}),
-    )
+    together = {path: bm25(found[path], worth, readings[path].length / 30_000, 0.5) for path in readings}
     # Exact runs of words, which is how a quoted message or line of code is found.
-    worths = shared_out(phrases, partial(query.pair_worth, rare))
-    yield "word pairs", scaled({path: own / (0.5 + len(texts[path]) / 60_000) for path, own in worths.items()}, 20)
+    runs = shared_out({path: readings[path].shared_pairs for path in readings}, partial(query.pair_worth, rare))
+    for path, reading in readings.items():
+        runs[path] /= 0.5 + reading.length / 60_000
+    return {"terms together": scaled(together), "word pairs": saturated(runs, 20)}
 
 
-def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Commit]) -> Iterator[Signal]:
+def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Commit]) -> Signals:
     # A sweeping commit, such as an import, says nothing about any one file.
     history = [commit for commit in history if 0 < len(commit.paths) <= 50]
     subjects = [dict.fromkeys(query.terms(encode(commit.subject)), 1) for commit in history]
     worth = weighted(query.task, rarity(subjects))
     likeness = [bm25(terms, worth, len(commit.subject) / 50, 0.3) for terms, commit in zip(subjects, history)]
     top = max(likeness, default=0) or 1
-    alike, lately = dict.fromkeys(shortlist, 0.0), dict.fromkeys(shortlist, 0.0)
+    alike = dict.fromkeys(shortlist, 0.0)
+    lately = dict.fromkeys(shortlist, 0.0)
     for age, commit in enumerate(history):
         for path in alike.keys() & commit.paths:
             alike[path] += (likeness[age] / top) ** 3 / len(commit.paths) / (1 + age / 200)
-            lately[path] += (age < 30) / (1 + age) / math.sqrt(len(commit.paths))
-    yield "commit subjects", scaled({path: math.sqrt(value) for path, value in alike.items()})
-    yield "changed lately", scaled({path: math.sqrt(value) for path, value in lately.items()})
+            if age < 30:
+                lately[path] += 1 / (1 + age) / math.sqrt(len(commit.paths))
+    return {
+        "commit subjects": scaled({path: math.sqrt(value) for path, value in alike.items()}),
+        "changed lately": scaled({path: math.sqrt(value) for path, value in lately.items()}),
+    }
 
 
 # ======================================================================================================================
@@ -3398,12 +3682,10 @@ BLOCK_WEIGHTS = {
 }
 MAX_LINE = 240
 LONG_LINE = 2000  # where lines are asked for, not chosen
-FULL_TOKENS = 8000
-BRIEF_TOKENS = 2500
-WORTH_SHOWING = 0.17  # in the brief: the least chance for each 1,000 tokens
 WORTH_READING = 0.1  # beside a lead: the least share of its own chance for each token
 LEADS = 12
 LEAD_LINES = 120
+COMMENT_LINE = r"\n[ \t]*(?:[/*]|# |>>>)"
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
     r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
@@ -3424,16 +3706,27 @@ def show_path(path: str) -> str:
 
 
 def numbered(first: int, text: str, focus: Query | None = None, width: int = MAX_LINE) -> str:
-    """Lines with their numbers. Of a very long line, the part around the first match is kept."""
     lines = []
     for number, line in enumerate(text.split("\n"), first):
         if len(line) > width:
-            words = re.finditer(r"\w+", line)
-            hits = () if focus is None else (w.start() for w in words if focus.terms_of[encode(w[0])])
-            start = max(0, next(iter(hits), 0) - width // 3)
-            line = f"{'...' if start else ''}{line[start : start + width]}... [line cut]"
+            line = cut_line(line, first_term_at(line, focus), width)
         lines.append(f"{number}: {line}\n" if line else f"{number}:\n")
     return "".join(lines)
+
+
+def first_term_at(line: str, query: Query | None) -> int:
+    if query:
+        for word in re.finditer(r"\w+", line):
+            if query.terms_of[encode(word[0])]:
+                return word.start()
+    return 0
+
+
+def cut_line(line: str, focus: int, width: int) -> str:
+    start = focus - width // 3
+    if start <= 0:
+        return f"{line[:width]}... [line cut]"
+    return f"...{line[start : start + width]}... [line cut]"
 
 
 class Piece(NamedTuple):
@@ -3449,78 +3742,89 @@ class Piece(NamedTuple):
     def density(self) -> float:
         """Its chance for each 1,000 tokens, with its line numbers and the mark above it."""
         lines = self.end - self.start
-        return round(4000 * self.chance / (min(len(self.text), MAX_LINE * lines) + 5 * lines + 30), 12)
+        size = min(len(self.text), MAX_LINE * lines) + 5 * lines + 30
+        return round(size_of(1000) * self.chance / size, 12)
 
 
-def block_features(
-    path: str, outline: Outline, query: Query, project_rare: Worth, changed: Sequence[set[int]]
-) -> dict[str, Mapping[int, float]]:
-    blocks, counts, names = dict(enumerate(outline.blocks)), *(list(map(Counter, own)) for own in outline[1:])
-    rare = rarity([{**count, **name} for count, name in zip(counts, names)])
+Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, the blocks' values by their place
+
+
+def block_features(path: str, outline: Outline, query: Query, rare: Worth, changed: Sequence[set[int]]) -> Features:
+    return match_features(outline, query, rare) | own_features(path, outline.blocks, query, changed)
+
+
+def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Features:
+    """How well each block matches the task, beside the others of its file."""
+    blocks = outline.blocks
+    counts = list(map(Counter, outline.terms))
+    name_counts = list(map(Counter, outline.name_terms))
+    rare = rarity([{**in_text, **in_name} for in_text, in_name in zip(counts, name_counts)])
     # A term must be rare in the file to tell its blocks apart, and is more telling if it is rare in the project too.
-    rare = {term: worth * math.sqrt(project_rare.get(term, 1)) for term, worth in rare.items()}
-    worth, words = weighted(query.task, rare), set(re.findall(r"\w+", query.text))
-    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in blocks.items()})
-    best_in = {blocks[at].name: by_text[at] for at in sorted(by_text, key=by_text.__getitem__) if blocks[at].name}
-    phrases = {at: query.shared_pairs(blocks[at].text) for at in by_text}
-    cited = re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text)
-    measures: dict[str, Callable[[Block], float]] = {
-        "own name": lambda block: (block.name.rpartition(".")[2] in words) + 10 * query.is_named(path, block.name),
-        "definition": lambda block: best_in.get(block.name, 0),
-        # In the title, a line is the user's own word for the place.
-        "line cited": lambda block: max(
-            [0, *(1 + 5 * (f":{line}" in query.headline) for line in cited if block.start < int(line) <= block.end)]
-        ),
-        "changed lately": lambda block: sum(not lines.isdisjoint(range(block.start, block.end)) for lines in changed),
-        "size": lambda block: math.log(1 + min(len(block.text), MAX_LINE * BLOCK_LINES)),
-        "branches": lambda block: math.sqrt(block.text.count("if ") + block.text.count("return ")),
-        "comments": lambda block: (
-            len(re.findall(r"\n[ \t]*(?:[/*]|# |>>>)", "\n" + block.text)) / (block.end - block.start)
-        ),
-    }
+    for term in rare:
+        rare[term] *= math.sqrt(rare_in_project.get(term, 1))
+    worth = weighted(query.task, rare)
+    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
+    best_in = defaultdict[str, float](float)  # each definition's best block
+    for at, score in by_text.items():
+        if blocks[at].name:
+            best_in[blocks[at].name] = max(best_in[blocks[at].name], score)
+    shared_pairs = {at: query.shared_pairs(blocks[at].text) for at in by_text}
     return {
         "task": by_text,
-        "name": scaled({at: bm25(own, worth) for at, own in enumerate(names)}),
-        "word pairs": scaled(shared_out(phrases, partial(query.pair_worth, rare)), 10),
-        "neighbour": {at: max(by_text.get(at - 1, 0), by_text.get(at + 1, 0)) for at in blocks},
-        **{name: dict(enumerate(map(measure, outline.blocks))) for name, measure in measures.items()},
+        "name": scaled({at: bm25(terms, worth) for at, terms in enumerate(name_counts)}),
+        "word pairs": saturated(shared_out(shared_pairs, partial(query.pair_worth, rare)), 10),
+        "neighbour": {at: max(by_text.get(at - 1, 0), by_text.get(at + 1, 0)) for at in range(len(blocks))},
+        "definition": {at: best_in[block.name] for at, block in enumerate(blocks)},
     }
 
 
-def softmax(scores: Sequence[float]) -> list[float]:
-    top = max(scores, default=0)
-    odds = [math.exp(score - top) for score in scores]
-    total = sum(odds)
-    return [own / total for own in odds]
+def own_features(path: str, blocks: Sequence[Block], query: Query, changed: Sequence[set[int]]) -> Features:
+    """What each block is, whatever the others are."""
+    words = set(re.findall(r"\w+", query.text))
+    cited = dict[int, int]()
+    for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
+        cited[int(line)] = 6 if f":{line}" in query.headline else 1  # in the title, it is the user's own word
+    features = defaultdict[str, dict[int, float]](dict)
+    for at, (start, end, name, text, _) in enumerate(blocks):
+        features["own name"][at] = (name.rpartition(".")[2] in words) + 10 * query.is_named(path, name)
+        features["line cited"][at] = max((cited[line] for line in cited if start < line <= end), default=0)
+        features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed)
+        features["size"][at] = math.log(1 + min(len(text), MAX_LINE * BLOCK_LINES))
+        features["branches"][at] = math.sqrt(text.count("if ") + text.count("return "))
+        features["comments"][at] = len(re.findall(COMMENT_LINE, "\n" + text)) / (end - start)
+    return dict(features)
 
 
-def pieces_of(
-    path: str, blocks: Sequence[Block], features: Mapping[str, Any], chance: float, whole: bool
-) -> list[Piece]:
+def pieces_of(path: str, blocks: Sequence[Block], features: Features, chance: float, whole: bool) -> list[Piece]:
     """A file's blocks, sharing its chance. With `whole`, those of a short definition are one piece."""
-    scores, pieces = [0.0] * len(blocks), []
+    scores = [0.0] * len(blocks)
     for name, values in features.items():
         for at, value in values.items():
             scores[at] += BLOCK_WEIGHTS[name] * value
-    for _, run in groupby(zip(blocks, softmax(scores)), lambda pair: pair[0].unit if whole else pair[0].start):
-        own, shares = zip(*run)
-        text = "\n".join(block.text for block in own)
-        pieces.append(Piece(path, own[0].start, own[-1].end, own[0].name, text, chance * sum(shares)))
+    pieces = []
+    together = attrgetter("unit" if whole else "start")
+    for _, run in groupby(zip(blocks, softmax(scores)), lambda pair: together(pair[0])):
+        parts, shares = zip(*run)
+        text = "\n".join(block.text for block in parts)
+        pieces.append(Piece(path, parts[0].start, parts[-1].end, parts[0].name, text, chance * sum(shares)))
     return pieces
 
 
 def gap_mark(piece: Piece) -> str:
-    return f"... in {piece.name[-120:]}\n" if piece.name else "...\n"
+    return f"... in {tail(piece.name, 120)}\n" if piece.name else "...\n"
 
 
 class Page:
     """The lines that are chosen from some files, within a number of characters."""
 
     def __init__(self, project: Project, query: Query, rare: Worth, room: int) -> None:
-        self.project, self.query, self.rare, self.room = project, query, rare, room
-        self.lengths: dict[str, int] = {}
-        self.unreadable: dict[str, str] = {}
-        self.shown: dict[str, dict[Piece, str]] = {}
+        self.project = project
+        self.query = query
+        self.rare = rare
+        self.room = room  # that is left
+        self.lengths: dict[str, int] = {}  # of each file that was read, in lines
+        self.unreadable: dict[str, str] = {}  # and why the others were not
+        self.shown: dict[str, dict[Piece, str]] = {}  # each file's chosen pieces, as they are drawn
 
     def outline(self, path: str, limit: int = MAX_RANKED_FILE) -> Outline | None:
         try:
@@ -3531,33 +3835,43 @@ class Page:
         self.lengths[path] = outline.blocks[-1].end
         return outline
 
-    def pieces(self, chances: Mapping[str, float], whole: bool) -> list[Piece]:
+    def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
         outlines = {path: outline for path in chances if (outline := self.outline(path))}
-        changed, pieces = lately_changed_lines(self.project, list(outlines)), []
+        changed = lately_changed_lines(self.project, list(outlines))
+        pieces = []
         for path, outline in outlines.items():
             features = block_features(path, outline, self.query, self.rare, changed.get(path, ()))
             pieces += pieces_of(path, outline.blocks, features, chances[path], whole)
         return pieces
 
     def add(self, piece: Piece, width: int = MAX_LINE) -> None:
-        framing = len(gap_mark(piece)) + (0 if piece.path in self.shown else len(show_path(piece.path)) + 46)
-        if min(len(piece.text), width) + framing <= self.room:
-            text = numbered(piece.start + 1, piece.text, self.query, width)
-            if len(text) + framing <= self.room:
-                self.room -= len(text) + framing
-                self.shown.setdefault(piece.path, {})[piece] = text
+        """If there is room for it."""
+        framing = len(gap_mark(piece))
+        if piece.path not in self.shown:
+            framing += len(show_path(piece.path)) + 46
+        if min(len(piece.text), width) + framing > self.room:  # not worth numbering
+            return
+        text = numbered(piece.start + 1, piece.text, self.query, width)
+        if len(text) + framing <= self.room:
+            self.room -= len(text) + framing
+            self.shown.setdefault(piece.path, {})[piece] = text
 
     def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
         """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
-        blocks = outline.blocks if (outline := self.outline(path, MAX_TEXT)) else []
-        lines = [line for block in blocks for line in block.text.split("\n")]
-        wanted = {line for own in passages if own.path == path for line in range(own.start, min(own.end, len(lines)))}
-        if blocks and not wanted:
+        outline = self.outline(path, MAX_TEXT)
+        if not outline:
+            return
+        lines = "\n".join(block.text for block in outline.blocks).split("\n")
+        wanted = set[int]()
+        for passage in passages:
+            if passage.path == path:
+                wanted.update(range(passage.start, min(passage.end, len(lines))))
+        if not wanted:
             self.add(Piece(path, 0, len(lines), "", "\n".join(lines)), LONG_LINE)
-        for block in blocks if wanted else ():
-            for is_wanted, run in groupby(range(block.start, block.end), wanted.__contains__):
-                if is_wanted and (own := list(run)):
-                    self.add(Piece(path, own[0], own[-1] + 1, block.name, "\n".join(lines[n] for n in own)), LONG_LINE)
+            return
+        for block in outline.blocks:
+            for start, end in runs_of(wanted.intersection(range(block.start, block.end))):
+                self.add(Piece(path, start, end, block.name, "\n".join(lines[start:end])), LONG_LINE)
 
     def fill(self, pieces: Sequence[Piece], least: float) -> list[Piece]:
         """Add the pieces that are worth the most for their size, and return the rest."""
@@ -3567,85 +3881,123 @@ class Page:
         return [piece for piece in pieces if piece not in self.shown.get(piece.path, ())]
 
     def draw(self, path: str) -> str:
-        pieces, length = sorted(self.shown[path]), self.lengths[path]
-        missing = length - sum(piece.end - piece.start for piece in pieces)
-        parts = [f"--- {show_path(path)} ({f'{missing} of {length} lines left out' if missing else 'whole'}) ---\n"]
-        for end, piece in zip([0, *(piece.end for piece in pieces)], pieces):
-            parts += [gap_mark(piece) * (piece.start > end), self.shown[path][piece]]
+        missing = self.lengths[path] - sum(piece.end - piece.start for piece in self.shown[path])
+        extent = f"{missing} of {self.lengths[path]} lines left out" if missing else "whole"
+        parts = [f"--- {show_path(path)} ({extent}) ---\n"]
+        end = 0
+        for piece in sorted(self.shown[path]):
+            if piece.start > end:
+                parts.append(gap_mark(piece))
+            parts.append(self.shown[path][piece])
+            end = piece.end
         return "".join(parts)
 
     def draw_leads(self, pieces: Sequence[Piece], top: str) -> str:
         """About a dozen places, with the test of the top file among them."""
-        found = [lead for at, lead in enumerate(islice(leads(pieces), LEADS)) if at < 8 or lead.chance > 0.002]
-        for test in test_file_of(self.project, top):
-            if test not in {*self.shown, *(lead.path for lead in found)} and not is_seldom_fixed(test, self.query):
-                found[LEADS - 1 :] = islice(leads(self.pieces({test: 1}, True)), 1)
-        return "".join(["Leads:\n" * bool(found), *(draw_lead(lead, self.query, self.rare) for lead in found)])
+        found = list(islice(leads(pieces), LEADS))
+        found[8:] = [lead for lead in found[8:] if lead.chance > 0.002]
+        test = test_file_of(self.project, top)
+        is_there = test in self.shown or any(lead.path == test for lead in found)
+        if test and not is_there and not is_seldom_fixed(test, self.query):
+            found[LEADS - 1 :] = islice(leads(self.pieces({test: 1}, whole=True)), 1)
+        if not found:
+            return ""
+        return "Leads:\n" + "".join(draw_lead(lead, self.query, self.rare) for lead in found)
+
+
+def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
+    """The start and the end of each run of them: 1, 2, 5 give (1, 3) and (5, 6)."""
+    runs = list[tuple[int, int]]()
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number:
+            runs[-1] = runs[-1][0], number + 1
+        else:
+            runs.append((number, number + 1))
+    return runs
 
 
 def leads(pieces: Sequence[Piece]) -> Iterator[Piece]:
     """The likeliest places first, each widened over its neighbours while those are worth reading too."""
-    free = {(piece.path, edge, side): piece for piece in pieces for side, edge in enumerate((piece.end, piece.start))}
+    # The pieces that no lead has taken, by their path and a line.
+    starts_at = {(piece.path, piece.start): piece for piece in pieces}
+    ends_at = {(piece.path, piece.end): piece for piece in pieces}
+
+    def best_neighbour(lead: Piece) -> Piece | None:
+        room = LEAD_LINES - (lead.end - lead.start)
+        worthy = []
+        for piece in ends_at.get((lead.path, lead.start)), starts_at.get((lead.path, lead.end)):
+            if piece and piece.end - piece.start <= room and piece.density() >= WORTH_READING * lead.density():
+                worthy.append(piece)
+        return max(worthy, key=Piece.density, default=None)
+
     for lead in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
-        if (lead.path, lead.start, 1) not in free:
+        joining = starts_at.get((lead.path, lead.start))
+        if not joining:
             continue
-        joining = [lead]
         while joining:
-            piece = max(joining, key=Piece.density)
-            del free[piece.path, piece.end, 0], free[piece.path, piece.start, 1]
-            lead = lead._replace(start=min(lead.start, piece.start), end=max(lead.end, piece.end))
-            sides = filter(None, (free.get((lead.path, lead.start, 0)), free.get((lead.path, lead.end, 1))))
-            room = LEAD_LINES - (lead.end - lead.start)
-            joining = [
-                own for own in sides if own.end - own.start <= room and own.density() >= WORTH_READING * lead.density()
-            ]
+            del starts_at[joining.path, joining.start]
+            del ends_at[joining.path, joining.end]
+            lead = lead._replace(start=min(lead.start, joining.start), end=max(lead.end, joining.end))
+            joining = best_neighbour(lead)
         yield lead
 
 
+def lead_label(lead: Piece) -> tuple[str, str]:
+    """The class, if that tells more than the path does, and the name."""
+    if " " in lead.name or not lead.name:  # a heading, or no definition
+        return "", lead.name or "top level"
+    outer, _, name = lead.name.rpartition(".")
+    outer = outer.rpartition(".")[2]
+    if outer in lead.path or len(outer + name) >= 50:
+        return "", name
+    return outer + ".", name
+
+
 def draw_lead(lead: Piece, query: Query, rare: Worth) -> str:
-    *outer, name = [lead.name] if " " in lead.name else (lead.name or "top level").split(".")
-    outer = [own for own in outer[-1:] if own not in lead.path and len(own + name) < 50]
+    outer, name = lead_label(lead)
 
     def worth(line: str) -> tuple[float, bool]:
         terms = set(query.terms(encode(line[:MAX_LINE])))
-        says_less = name + "(" in line or line.lstrip().startswith(("/", "*", "#"))  # a signature, or a comment
-        return math.fsum(query.task[term] * rare.get(term, 1) for term in terms) / (1 + says_less), len(line) > 20
+        score = math.fsum(query.task[term] * rare.get(term, 1) for term in terms)
+        if name + "(" in line or line.lstrip().startswith(("/", "*", "#")):  # a signature or a comment says less
+            score /= 2
+        return score, len(line) > 20
 
     best = one_line(max(lead.text.strip().split("\n"), key=worth), 60)
     place = f"{show_path(lead.path)}:{lead.start + 1}-{min(lead.end, lead.start + LEAD_LINES)}"
-    return f"{place}  {'.'.join([*outer, name[:60]])}: {best}\n"
+    return f"{place}  {outer}{name[:60]}: {best}\n"
 
 
 def is_seldom_fixed(path: str, query: Query) -> bool:
-    return any(
-        re.search(files, "/" + path) and not re.search(words, query.headline.lower())
-        for files, words in SELDOM_FIXED.items()
-    )
+    for files, words in SELDOM_FIXED.items():
+        if re.search(files, "/" + path) and not re.search(words, query.headline.lower()):
+            return True
+    return False
 
 
-def test_file_of(project: Project, path: str) -> list[str]:
+def test_file_of(project: Project, path: str) -> str:
     """The test that is named after a file or, failing that, its folder; the nearest one if there are several."""
-    folders, name = path.split("/")[:-1], path.rpartition("/")[2].partition(".")[0]
-    for subject in name, *folders[-1:]:
-        own = re.escape(subject.strip("_"))
-        is_its = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{own}|{own}[./_-]?(?:tests?|spec))\.\w+$").search
-        fits = [
-            fit
-            for fit in project.files
-            if subject.strip("_") in fit and fit != path and is_its("/" + fit.replace("/__", "/"))
-        ]
-        if fits:
-            return [max(fits, key=lambda test: len(set(test.split("/")) & set(folders)))]
-    return []
+    folders = path.split("/")[:-1]
+    for name in base_name(path), *folders[-1:]:
+        name = name.strip("_")
+        subject = re.escape(name)
+        is_its_test = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{subject}|{subject}[./_-]?(?:tests?|spec))\.\w+$")
+        candidates = [other for other in project.files if name in other and other != path]
+        if tests := [test for test in candidates if is_its_test.search("/" + test.replace("/__", "/"))]:
+            return max(tests, key=lambda test: len(set(test.split("/")) & set(folders)))
+    return ""
 
 
 # ======================================================================================================================
-# Context: the built-in steps
+# Conventions: a project's languages, its rules for agents, and how its tests are run
 # ======================================================================================================================
 
-NO_MATCH = "(no file matches the task)"
-MAX_EXCERPTED_FILES = 50
 MAX_RULES = 32 * 1024
+LANGUAGES = (
+    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
+    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
+    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
+)
 # Each row: a manifest, a pattern that it must hold, and the command that this implies.
 TEST_COMMANDS = (
     ("Makefile", r"(?m)^test *:(?!=)", "make test"),
@@ -3667,25 +4019,120 @@ TEST_COMMANDS = (
     ("mix.exs", "", "mix test"),
     ("Package.swift", "", "swift test"),
 )
-# Each row: a command, a file in its folder or above, and what that file puts in the command's place.
+# Each row: a program, a file in its folder or above, and what that file puts in the program's place.
 RUNNERS = (
-    ("npm test", "pnpm-lock.yaml", "pnpm test"),
-    ("npm test", "yarn.lock", "yarn test"),
-    ("npm test", "bun.lock", "bun run test"),
+    ("npm", "pnpm-lock.yaml", "pnpm"),
+    ("npm", "yarn.lock", "yarn"),
+    ("npm", "bun.lock", "bun run"),
     ("pytest", "uv.lock", "uv run pytest"),
     ("pytest", "poetry.lock", "poetry run pytest"),
-    ("pytest", ".venv/bin/pytest", "{up}.venv/bin/pytest"),
-    ("pytest", "venv/bin/pytest", "{up}venv/bin/pytest"),
-    ("python manage.py test", "uv.lock", "uv run python manage.py test"),
-    ("python manage.py test", ".venv/bin/python", "{up}.venv/bin/python manage.py test"),
-    ("mvn test", "mvnw", "{up}mvnw test"),
+    ("pytest", ".venv/bin/pytest", "{file}"),
+    ("pytest", "venv/bin/pytest", "{file}"),
+    ("python", "uv.lock", "uv run python"),
+    ("python", ".venv/bin/python", "{file}"),
+    ("mvn", "mvnw", "{file}"),
 )
 TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.sh)|tests/run"
-LANGUAGES = (
-    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
-    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
-    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
-)
+
+
+def first_text(project: Project, names: Iterable[str]) -> str:
+    for name in names:
+        with suppress(Unreadable):
+            return project.text(project.resolve(name)).strip()
+    return ""
+
+
+def languages(project: Project) -> str:
+    language_of = {}
+    for row in LANGUAGES.split(","):
+        language, *endings = row.split()
+        language_of.update(dict.fromkeys(endings, language))
+    files = Counter[str]()
+    for path, (_, name) in project.files.items():
+        _, dot, ending = name.rpartition(".")
+        if dot and ending in language_of and path != project.itself:
+            files[language_of[ending]] += 1
+    return ", ".join(f"{language} ({counted(count, 'file')})" for language, count in files.most_common(4))
+
+
+def rules_for(project: Project, paths: Iterable[str]) -> dict[str, str]:
+    """The text of each file of rules that applies to these paths, from the root down."""
+    rules = {}
+    for folder in sorted(set(chain.from_iterable(map(folders_of, paths)))):
+        if text := first_text(project, [folder + "AGENTS.md"]):
+            rules[folder + "AGENTS.md"] = text
+            continue
+        for path in [folder + "CLAUDE.md"] if folder else ["CLAUDE.md", "INSTRUCTIONS.md"]:
+            if text := first_text(project, [path]):
+                rules[path] = text
+    return rules
+
+
+def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str, str]:
+    """The short ones are served first, so that a huge one cannot crowd out the rest."""
+    kept = dict(rules)
+    room = most
+    for served, path in enumerate(sorted(rules, key=lambda path: len(rules[path]))):
+        kept[path] = clip(rules[path], room // (len(rules) - served))
+        room -= len(kept[path])
+        if kept[path] != rules[path]:
+            scope.warn(f"{path} is cut short: there is room for {most:,} characters of rules in all")
+    return kept
+
+
+def test_commands(project: Project, path: str) -> list[str]:
+    """Those of the nearest folder, at or above a path, that has any."""
+    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))
+    fallback = list[str]()
+    for folder in folders_of(path)[::-1]:
+        commands = {command: as_typed(project, folder, command) for command in commands_in(project, folder)}
+        fallback = fallback or list(commands.values())
+        if is_other_language:  # there, package.json serves the assets
+            commands.pop("npm test", "")
+        if commands:
+            return list(commands.values())
+    return fallback
+
+
+def commands_in(project: Project, folder: str) -> Iterator[str]:
+    if not folder and "conftest.py" in project.files:
+        yield "pytest"
+    for name, pattern, command in TEST_COMMANDS:
+        with suppress(Unreadable):
+            if re.search(pattern, decode(project.read(folder + name))):
+                yield command
+    if not folder:
+        yield from filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
+
+
+def as_typed(project: Project, folder: str, command: str) -> str:
+    """A folder's command as it is typed in the root, with the runner that the project uses."""
+    import shlex
+
+    program, space, arguments = command.partition(" ")
+    command = runner_for(project, folder, program) + space + arguments
+    if folder:
+        return f"cd {shlex.quote(folder[:-1])} && {command}"
+    return command
+
+
+def runner_for(project: Project, folder: str, program: str) -> str:
+    for steps_up, above in enumerate(folders_of(folder)[::-1]):
+        for plain, marker, runner in RUNNERS:
+            if plain == program and os.path.exists(project.full(above + marker)):
+                file = "../" * steps_up + marker
+                return runner.format(file=file if "/" in file else f"./{file}")
+    return program
+
+
+# ======================================================================================================================
+# Context: the built-in steps
+# ======================================================================================================================
+
+NO_MATCH = "(no file matches the task)"
+MAX_EXCERPTED_FILES = 50
+MOST_STATUS_LINES = 15
+FULL_TOKENS = 8000
 
 
 class StepInput(NamedTuple):
@@ -3698,253 +4145,276 @@ class StepInput(NamedTuple):
     ranking: Callable[[], Ranking]
     room: int = MAX_TEXT  # characters that the reader will still take
 
+    def top_files(self) -> list[str]:
+        return paths_in(self.project, (self.listed or [])[:10])
 
-def detect_files(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, ranking = given.project, given.ranking()
+
+class Section(NamedTuple):
+    """What a built-in step adds."""
+
+    body: str
+    verdict: bool | None = None  # whether the task is about this project at all, if the step can tell
+
+
+def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
+    project = given.project
+    ranking = given.ranking()
     paths = list(ranking.scores)[: flags["--top"]]
-    for path in paths if flags["--explain"] else ():
-        project.scope.emit("notice", message=f"{show_path(path)}: {ranking.reasons(path)}")
     if not paths:
         remedy = "name a file, a function or an error message" if project.files else "is it empty, or ignored by git?"
-        project.scope.warn(
-            f"no file matches the task among the {len(project.files):,} in {project.config.root}; {remedy}"
-        )
-    return "\n".join(map(show_path, paths)) or NO_MATCH
+        among = f"the {len(project.files):,} in {project.config.root}"
+        project.scope.warn(f"no file matches the task among {among}; {remedy}")
+        return Section(NO_MATCH, verdict=False)
+    if flags["--explain"]:
+        for path in paths:
+            project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
+    return Section("\n".join(map(show_path, paths)))
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
     """The files behind lines that detect-files, or a user's script, wrote."""
-    odd = {show_path(path): path for path in project.files} if any(line[0] == '"' for line in listed) else {}
+    quoted = {}
+    if any(line.startswith('"') for line in listed):
+        quoted = {show_path(path): path for path in project.files}
     paths = []
     for line in listed:
-        with suppress(Unreadable):
-            line = odd.get(line) or project.resolve(line.strip())
-        paths.append(line)
+        try:
+            paths.append(quoted.get(line) or project.resolve(line.strip()))
+        except Unreadable:  # reading it will say why
+            paths.append(line)
     return list(dict.fromkeys(paths))
 
 
-def excerpts(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, ranking, brief = given.project, given.ranking(), flags["--brief"]
-    query = ranking.query
-    listed = list(map(show_path, islice(ranking.scores, 10))) if given.listed is None else given.listed
-    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, brief)
-    passages = asked_for(project, given.query)
-    named = dict.fromkeys(passage.path for passage in passages)
-    paths = list({**named, **{path: None for path in chances if not (brief and is_seldom_fixed(path, query))}})
-    budget = size_of(flags["--tokens"]) - len("=== Code ===") - 4
-    page = Page(project, query, ranking.rare, budget - min(budget // 4, 40 + sum(len(path) + 36 for path in paths)))
-    for path in named:
+class Policy(NamedTuple):
+    """How the code for one kind of reader is chosen."""
+
+    most_tokens: int  # for code that the task does not ask for
+    least_density: float  # the chance for each 1,000 tokens that makes a piece worth showing
+    hedge: float  # how far a file's place in the list counts, beside its score
+    whole_definitions: bool
+    skips_seldom_fixed: bool
+    has_leads: bool  # to the files that are not shown, which are otherwise named as left out
+
+
+BRIEF = Policy(2500, 0.17, hedge=0, whole_definitions=True, skips_seldom_fixed=True, has_leads=True)
+FULL = Policy(MAX_TEXT, 0, hedge=0.5, whole_definitions=False, skips_seldom_fixed=False, has_leads=False)
+
+
+def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
+    policy = BRIEF if flags["--brief"] else FULL
+    ranking = given.ranking()
+    listed = given.listed
+    if listed is None:
+        listed = list(map(show_path, islice(ranking.scores, 10)))
+    chances = file_chances(paths_in(given.project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
+    passages = asked_for(given.project, given.query)
+    asked = dict.fromkeys(passage.path for passage in passages)
+    likely = [path for path in chances if not (policy.skips_seldom_fixed and is_seldom_fixed(path, ranking.query))]
+    paths = list(dict.fromkeys([*asked, *likely]))
+
+    budget = size_of(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
+    for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
+    page = Page(given.project, ranking.query, ranking.rare, budget - for_notes)
+    for path in asked:
         page.add_asked(path, passages)
-    page.room = min(page.room, BRIEF_TOKENS * 4) if brief else page.room
-    pieces = page.pieces({path: chances.get(path, 1) for path in paths if path not in page.shown}, brief)
-    rest = page.fill(pieces, WORTH_SHOWING if brief else 0)
+    page.room = min(page.room, size_of(policy.most_tokens))
+    waiting = {path: chances.get(path, 1) for path in paths if path not in page.shown}
+    rest = page.fill(page.pieces(waiting, policy.whole_definitions), policy.least_density)
+
     body = "".join(page.draw(path) for path in paths if path in page.shown)
-    body += page.draw_leads(rest, paths[0]) if brief and paths else ""
-    reasons = {path: page.unreadable.get(path, "" if brief else "no room") for path in paths if path not in page.shown}
-    left = [f"{show_path(path)} ({reason})" for path, reason in reasons.items() if reason]
-    if len(listed) > MAX_EXCERPTED_FILES:
-        left.insert(0, f"{len(listed) - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}")
-    if left:
+    if policy.has_leads and paths:
+        body += page.draw_leads(rest, paths[0])
+    if left := list(left_out(page, paths, len(listed), policy)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
-    return body.rstrip("\n") or "(no files to show)"
+    return Section(body.rstrip("\n") or "(no files to show)")
 
 
-def file_chances(paths: list[str], scores: Mapping[str, float], brief: bool) -> dict[str, float]:
-    """From the ranking's confidence, if this is its list. Where there is room to hedge, their order counts too."""
+def left_out(page: Page, paths: Sequence[str], listed: int, policy: Policy) -> Iterator[str]:
+    if listed > MAX_EXCERPTED_FILES:
+        yield f"{listed - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}"
+    for path in paths:
+        if path in page.unreadable:
+            yield f"{show_path(path)} ({page.unreadable[path]})"
+        elif path not in page.shown and not policy.has_leads:
+            yield f"{show_path(path)} (no room)"
+
+
+def file_chances(paths: list[str], scores: Worth, hedge: float) -> dict[str, float]:
+    """From the files' order and, if this is the ranking's own list, from its confidence."""
     by_order = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])
-    by_score = softmax([scores[path] for path in paths]) if paths == list(islice(scores, len(paths))) else by_order
-    return {path: sure if brief else (sure + hedged) / 2 for path, sure, hedged in zip(paths, by_score, by_order)}
+    if paths != list(islice(scores, len(paths))):
+        return dict(zip(paths, by_order))
+    by_score = softmax([scores[path] for path in paths])
+    return {path: (1 - hedge) * sure + hedge * unsure for path, sure, unsure in zip(paths, by_score, by_order)}
 
 
-def commit_line(commit: Commit, short: bool, scope: Scope) -> str:
-    subject = scope.mask(commit.subject)
-    if short:
-        return f"  {one_line(subject, 72)}"
-    return f"  {commit.digest[:8]} {commit.date} {one_line(subject, 100)}"
+def why_no_git(project: Project, error: Unreadable) -> str:
+    return str(error) if project.to_top else "not a git repository"
 
 
-def git_context(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, brief, changes = given.project, flags["--brief"], []
+def git_status(project: Project) -> list[str]:
+    changes = [f"  {state} {show_path(path)}" for path, state in project.uncommitted().items()]
+    if len(changes) > MOST_STATUS_LINES:
+        changes[MOST_STATUS_LINES:] = [f"  and {len(changes) - MOST_STATUS_LINES:,} more"]
+    title = "Uncommitted changes:" if changes else "Uncommitted changes: none"
+    return [f"Branch: {project.status().branch}", title, *changes]
+
+
+def git_context(given: StepInput, flags: Mapping[str, Any]) -> Section:
+    project = given.project
     try:
-        lines = git_status(project)
+        status = git_status(project)
     except Unreadable as error:
-        return f"(no history: {error if project.to_top else 'not a git repository'})"
-    for path in [] if brief else paths_in(project, (given.listed or [])[:10]):
-        if path in project.files and (own := [commit for commit in project.history if path in commit.paths]):
-            changes += [
-                f"--- {show_path(path)} ---",
-                *(commit_line(commit, False, project.scope) for commit in own[:3]),
-            ]
-    if not changes and (latest := [commit for commit in project.history if commit.paths] or project.history):
-        changes = [
-            "Latest commits:",
-            *(commit_line(commit, brief, project.scope) for commit in latest[: 3 if brief else 5]),
-        ]
-    return "\n".join(lines + changes)
+        return Section(f"(no history: {why_no_git(project, error)})")
+    latest = [commit for commit in project.history if commit.paths] or project.history
+    if flags["--brief"]:
+        subjects = [f"  {one_line(project.scope.mask(commit.subject), 72)}" for commit in latest[:3]]
+        commits = titled("Latest commits:", subjects)
+    else:
+        commits = commits_by_file(project, given.top_files()) or titled("Latest commits:", dated(project, latest[:5]))
+    return Section("\n".join(status + commits))
 
 
-def diff(given: StepInput, flags: Mapping[str, Any]) -> str:
-    project, room, diffs, left = given.project, flags["--tokens"] * 4, {}, []
+def titled(title: str, lines: list[str]) -> list[str]:
+    return [title, *lines] if lines else []
+
+
+def dated(project: Project, commits: Iterable[Commit]) -> list[str]:
+    mask = project.scope.mask
+    return [f"  {commit.digest[:8]} {commit.date} {one_line(mask(commit.subject), 100)}" for commit in commits]
+
+
+def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
+    lines = []
+    for path in paths:
+        if path in project.files:
+            commits = [commit for commit in project.history if path in commit.paths]
+            lines += titled(f"--- {show_path(path)} ---", dated(project, commits[:3]))
+    return lines
+
+
+def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
+    project = given.project
     try:
-        base, uncommitted = project.diff_base(flags["--base"]), project.uncommitted()
-        changed = project.git("diff-index", "-z", "--name-only", "--relative", base, "--").split("\0")[:-1]
+        base = project.diff_base(flags["--base"])
+        changed = project.git_entries("diff-index", "-z", "--name-only", "--relative", base, "--")
+        paths = sorted({*changed, *project.uncommitted()})
     except Unreadable as error:
         if flags["--base"]:
-            raise OctomindError(
-                f'cannot compare with "{flags["--base"]}"; is it fetched, with its history? ({error})'
-            ) from None
-        return f"(no diff: {error if project.to_top else 'not a git repository'})"
-    kinds = kinds_of(project, paths := sorted({*changed, *uncommitted}))
+            remedy = "is it fetched, with its history?"
+            raise OctomindError(f'cannot compare with "{flags["--base"]}"; {remedy} ({error})') from None
+        return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
+    return Section(diffs_within(project, base, paths, size_of(flags["--tokens"])) or "(no changes)", verdict=True)
+
+
+def diffs_within(project: Project, base: str, paths: Sequence[str], room: int) -> str:
+    """Small files are served first, and generated ones last."""
+    kinds = kinds_of(project, paths)
+    uncommitted = project.uncommitted()
+    diffs = dict.fromkeys(paths, "")
+    notes = {}
     for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.size(path))):
         try:
             if room < 100:
                 raise Unreadable("no room")
-            text = file_diff(
-                project, path, None if path in project.listing.untracked else project.at_commit(base, path)
-            )
+            is_new = path in project.listing.untracked
+            text = file_diff(project, path, None if is_new else project.at_commit(base, path))
+            if len(text) > room and room < 2000:
+                raise Unreadable("no room")
         except Unreadable as error:
-            left.append(f"{show_path(path)} ({error})")
+            notes[path] = str(error)
             continue
         if len(text) > room:
-            left.append(f"{show_path(path)} ({'no room' if room < 2000 else 'shown in part'})")
-            text = "" if room < 2000 else clip(text, room // 2)
+            notes[path] = "shown in part"
+            text = clip(text, room // 2)
         elif not text and path in uncommitted:
-            left.append(f"{show_path(path)} (empty, or only its mode, line endings or staged version differ)")
-        diffs[path], room = text, room - len(text) - 1
-    note = clip("Left out: " + ", ".join(sorted(left)), 2000) if left else ""
-    return "\n".join(filter(None, [*map(diffs.get, paths), note])) or "(no changes)"
+            notes[path] = "empty, or only its mode, line endings or staged version differ"
+        diffs[path] = text
+        room -= len(text) + 1
+    parts = list(filter(None, diffs.values()))
+    if notes:
+        named = sorted(f"{show_path(path)} ({note})" for path, note in notes.items())
+        parts.append(clip("Left out: " + ", ".join(named), 2000))
+    return "\n".join(parts)
 
 
 def file_diff(project: Project, path: str, before: bytes | None) -> str:
-    """Git's own diff would show secret files, and halves of credentials that cannot be masked."""
+    """From some earlier contents to those of now."""
     if is_secret_file(path):
         raise Unreadable("may hold secrets")
-    after = project.text(path) if os.path.lexists(project.full(path)) else ""
-    return show_diff(
-        show_path(path), project.shown(source_of(path, project.checked(path, before))) if before else "", after
-    )
+    new = project.text(path) if os.path.lexists(project.full(path)) else ""
+    old = project.shown(source_of(path, project.checked(path, before))) if before else ""
+    return show_diff(show_path(path), old, new)
 
 
-def project_context(given: StepInput, _: object) -> str:
-    project, paths = given.project, paths_in(given.project, (given.listed or [])[:10])
-    shown = paths if given.shown is None else paths_in(project, given.shown)
+def project_context(given: StepInput, _: object) -> Section:
+    project = given.project
+    here = project.config.here
+    paths = given.top_files()
+    commands = test_commands(project, paths[0] if paths else here)
     lines = [f"Languages: {languages(project) or 'none recognised'}"]
-    lines.append(f"Tests: {'; '.join(test_commands(project, [*paths, project.config.here][0])) or 'no command found'}")
-    folders = sorted({folder for path in (project.config.here, *shown) for folder in folders_of(path)})
-    rules = {path: text for folder in folders for path, text in rules_in(project, folder)}
-    room = most = min(MAX_RULES, max(0, given.room - sum(len(own) + 10 for own in (*lines, *rules))))
-    for waiting, path in enumerate(
-        sorted(rules, key=lambda path: len(rules[path]))
-    ):  # a huge one must not crowd out the rest
-        share = room // (len(rules) - waiting)
-        if len(rules[path]) > share:
-            project.scope.warn(f"{path} is cut short: there is room for {most:,} characters of rules in all")
-        rules[path] = clip(rules[path], share)
-        room -= len(rules[path])
-    for path, text in rules.items():
+    lines.append(f"Tests: {'; '.join(commands) or 'no command found'}")
+    shown = paths if given.shown is None else paths_in(project, given.shown)
+    rules = rules_for(project, [here, *shown])
+    room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
+    for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
         # Indented, a heading of ours in the file cannot end a section.
         lines += [f"--- {show_path(path)} ---", re.sub(f"(?m)^(?={HEADING})", " ", text)]
-    return "\n".join(lines)
-
-
-def rules_in(project: Project, folder: str) -> Iterator[tuple[str, str]]:
-    if text := first_text(project, [folder + "AGENTS.md"]):
-        yield folder + "AGENTS.md", text
-        return
-    for path in folder + "CLAUDE.md", *["INSTRUCTIONS.md"] * (not folder):
-        if text := first_text(project, [path]):
-            yield path, text
-
-
-def git_status(project: Project, most: int = 15) -> list[str]:
-    branch, states = project.status().branch, project.uncommitted()
-    changes = [f"  {state} {show_path(path)}" for path, state in states.items()]
-    more = [f"  and {len(changes) - most:,} more"] if len(changes) > most else []
-    return [f"Branch: {branch}", f"Uncommitted changes:{'' if changes else ' none'}", *changes[:most], *more]
-
-
-def first_text(project: Project, names: Iterable[str]) -> str:
-    for name in names:
-        with suppress(Unreadable):
-            return project.text(project.resolve(name)).strip()
-    return ""
-
-
-def languages(project: Project) -> str:
-    names = {suffix: row.split()[0] for row in LANGUAGES.split(",") for suffix in row.split()[1:]}
-    endings = Counter(
-        name.rpartition(".")[2] for path, (_, name) in project.files.items() if "." in name and path != project.itself
-    )
-    files = Counter[str]()
-    for ending in filter(names.get, endings):
-        files[names[ending]] += endings[ending]
-    return ", ".join(f"{name} ({n:,} file{'s' * (n > 1)})" for name, n in files.most_common(4))
-
-
-def test_commands(project: Project, path: str) -> list[str]:
-    """Those of the nearest folder, at or above a path, that has any."""
-    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))  # there, package.json serves the assets
-    fallback = list[str]()
-    for folder in folders_of(path)[::-1]:
-        commands = ["pytest"] if not folder and "conftest.py" in project.files else []
-        for name, pattern, command in TEST_COMMANDS:
-            with suppress(Unreadable):
-                commands += [command] if re.search(pattern, decode(project.read(folder + name))) else []
-        commands += () if folder else filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
-        typed = {command: with_runner(project, folder, command) for command in commands}
-        if fitting := [own for command, own in typed.items() if not (is_other_language and command == "npm test")]:
-            return fitting
-        fallback = fallback or list(typed.values())
-    return fallback
-
-
-def with_runner(project: Project, folder: str, command: str) -> str:
-    import shlex
-
-    runners = (
-        better.format(up="../" * steps_up or "./" * (marker == "mvnw"))
-        for steps_up, above in enumerate(folders_of(folder)[::-1])
-        for plain, marker, better in RUNNERS
-        if plain == command and os.path.exists(project.full(above + marker))
-    )
-    return f"cd {shlex.quote(folder[:-1])} && " * bool(folder) + next(runners, command)
+    return Section("\n".join(lines))
 
 
 class Builtin(NamedTuple):
     heading: str
     flags: Mapping[str, Any]  # with their defaults
-    run: Callable[[StepInput, Mapping[str, Any]], str]
+    run: Callable[[StepInput, Mapping[str, Any]], Section]
+    sets_size: bool = False  # its --brief and --tokens suit the reader, and the other steps follow its --brief
+    may_bring: str = ""  # a step that runs after it if the task asks for the diff, unless the pipeline has that step
 
 
 BUILTINS = {
     "detect-files": Builtin("Detected Files", {"--top": 10, "--explain": False}, detect_files),
-    "excerpts": Builtin("Code", {"--brief": False, "--tokens": 0}, excerpts),
-    "git-context": Builtin("Recent Changes", {"--brief": False}, git_context),
+    "excerpts": Builtin("Code", {"--brief": False, "--tokens": 0}, excerpts, sets_size=True),
+    "git-context": Builtin("Recent Changes", {"--brief": False}, git_context, may_bring="diff"),
     "diff": Builtin("Diff", {"--base": "", "--tokens": FULL_TOKENS}, diff),
     "project-context": Builtin("Project", {}, project_context),
 }
-HEADING = f"=== (?:{'|'.join(builtin.heading for builtin in BUILTINS.values())}) ==="
+HEADING = f"=== {any_of(*(builtin.heading for builtin in BUILTINS.values()))} ==="
 
 
-def split_sections(text: str) -> tuple[str, list[str] | None, list[str] | None]:
-    """The task; and the lines of the file list and the files in the code, where those sections exist."""
-    text = "\n" + text
-    last = {match[1]: match for match in re.finditer(rf"\n({HEADING})\r?(?=\n|\Z)", text)}
-    starts = sorted(match.start() for match in last.values())
+class Sections:
+    """A step's input: a task, and the built-in steps' sections below it. Only the last of a name counts."""
 
-    def lines_of(heading: str, pattern: str) -> list[str] | None:
-        if not (match := last.get(f"=== {heading} ===")):
+    def __init__(self, text: str) -> None:
+        self.text = "\n" + text
+        self.headings = {match[1]: match for match in re.finditer(rf"\n({HEADING})\r?(?=\n|\Z)", self.text)}
+        first = min((match.start() for match in self.headings.values()), default=0)
+        self.task = self.text[:first].strip() or text.strip()
+
+    def body(self, heading: str) -> str | None:
+        match = self.headings.get(f"=== {heading} ===")
+        if not match:
             return None
-        body = re.split(r"\n=== .* ===\r?(?:\n|\Z)", text[match.end() :], maxsplit=1)[0]  # a user's heading ends it too
-        return [line for line in re.findall(pattern, body.replace("\r\n", "\n")) if line.strip() and line != NO_MATCH]
+        below = self.text[match.end() :]
+        return re.split(r"\n=== .* ===\r?(?:\n|\Z)", below, maxsplit=1)[0].replace("\r\n", "\n")  # a user's ends it too
 
-    task = (text[: starts[0]].strip() if starts else "") or text.strip()
-    return task, lines_of("Detected Files", ".+"), lines_of("Code", r"(?m)^--- (.+) \([\w ]+\) ---$")
+    def listed(self) -> list[str] | None:
+        body = self.body("Detected Files")
+        if body is None:
+            return None
+        return [line for line in body.split("\n") if line.strip() and line != NO_MATCH]
+
+    def shown(self) -> list[str] | None:
+        body = self.body("Code")
+        if body is None:
+            return None
+        return re.findall(r"(?m)^--- (.+) \([\w ]+\) ---$", body)
 
 
 # ======================================================================================================================
 # Pipelines: run steps in a project, for any caller
 # ======================================================================================================================
+
+FAILURE_VARIABLE = "OCTOMIND_TASK_IS_REPORT"  # tells a step, such as `octomind.py step NAME`, that a check wrote it
 
 
 @contextmanager
@@ -3963,6 +4433,18 @@ def require_task(task: str) -> str:
     return within_limit(task, "the task", BAD_USAGE)
 
 
+def condensed(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
+    """A program's output, for a model."""
+    return condense(scope.mask(without_colour(output)), limit)
+
+
+def report_of(error: OctomindError, scope: Scope) -> str:
+    if not isinstance(error, StepFailed):
+        return condensed(str(error), scope)
+    what = str(error).partition("\n")[0]
+    return condensed(f"{what}:\n{error.finished.report()}", scope)
+
+
 class Reader(NamedTuple):
     """Who gets a pipeline's output, and so how much code it should hold."""
 
@@ -3970,14 +4452,15 @@ class Reader(NamedTuple):
     chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
     most: int = MAX_TEXT  # characters to add
 
-    def size(self, own: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's choice comes first, then a step's `own`. Code takes at most 4/7 of the reader's room."""
-        for flags in self.chosen, own, {"--brief": self.can_read}:
+    def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's choice comes first, then a step's."""
+        for flags in self.chosen, step_flags, {"--brief": self.can_read}:
             if flags.get("--brief") or flags.get("--tokens"):
                 break
+        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # the other sections need the rest
         return {
             "--brief": bool(flags.get("--brief")),
-            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, self.most // 7),
+            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens),
         }
 
 
@@ -3985,17 +4468,22 @@ class Workspace:
     """One run's view of a project. Its steps and tools share a look at the tree, until that may have changed."""
 
     def __init__(self, config: Config, role: str, reader: Reader) -> None:
-        self.config, self.role, self.reader = config, role, reader
+        self.config = config
+        self.role = role
+        self.reader = reader
         self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
         self.look: Project | None = None
-        self.built_in: dict[str, Mapping[str, Any]] = {}  # the running pipeline's built-in steps, and their flags
-        self.query, self.rank = lru_cache(1)(Query), lru_cache(1)(rank)
+        self.query = lru_cache(1)(Query)
+        self.rank = lru_cache(1)(rank)
 
     def project(self, scope: Scope) -> Project:
-        if not (project := self.look):
-            self.look = project = Project(self.config, scope)
+        project = self.look or Project(self.config, scope)
         project.scope = scope
+        self.look = project
         return project
+
+    def look_again(self) -> None:
+        self.look = None
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -4003,90 +4491,119 @@ class Workspace:
         try:
             yield
         finally:
-            self.look = None
+            self.look_again()
 
     def edited(self, path: str) -> None:
-        if self.look and self.look.survives_edit(path):
-            self.rank.cache_clear()
-        else:
-            self.look = None
+        self.rank.cache_clear()
+        if self.look and not self.look.survives_edit(path):
+            self.look_again()
 
-    def condensed(self, text: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
-        return condense(scope.mask(without_colour(text)), limit)
+    def pipeline(self, name: str, is_failure: bool = False) -> Flow:
+        """One run of it. "" names the pipeline without steps."""
+        return Flow(self, name, self.config.pipelines.get(name, ()), is_failure)
 
-    def report_of(self, error: OctomindError, scope: Scope) -> str:
-        if not isinstance(error, StepFailed):
-            return self.condensed(str(error), scope)
-        return self.condensed(str(error).partition("\n")[0] + f":\n{error.finished.report()}", scope)
 
-    def builtin(self, leaf: Leaf, text: str, scope: Scope) -> str:
-        (task, listed, shown), flags = split_sections(text), dict(leaf.flags or {})
-        if leaf.name == "excerpts":
-            flags = self.reader.size(flags)
-        elif self.reader.size(self.built_in.get("excerpts", {}))["--brief"]:  # the other steps follow suit
-            flags["--brief"] = True
-        with self.lock:
-            project, query, room = self.project(scope), self.query(task), self.reader.most - len(text) + len(task) - 30
-            given = StepInput(project, query, listed, shown, partial(self.rank, project, query), room)
-            bodies = {leaf.name: BUILTINS[leaf.name].run(given, flags)}
-            if leaf.name == "git-context" and query.wants_diff and "diff" not in self.built_in:
-                bodies["diff"] = diff(given, {"--base": "", "--tokens": min(FULL_TOKENS, max(100, room // 8))})
-        if skipped := sorted(project.in_utf16):
-            scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
-        for name, body in bodies.items():
-            text = with_section(text, BUILTINS[name].heading, scope.mask_aloud(body))
+class Flow:
+    """One run of a pipeline, or of a workflow's commands."""
+
+    def __init__(self, workspace: Workspace, name: str, steps: Sequence[Step], is_failure: bool = False) -> None:
+        self.workspace = workspace
+        self.name = name
+        self.steps = steps
+        self.is_failure = is_failure  # its task is the report of a check
+        self.built_in = {leaf.name: leaf.flags for leaf in leaves(steps) if leaf.flags is not None}
+        self.verdicts: set[bool | None] = set()  # of the sections so far
+
+    def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
+        if self.steps:
+            try:
+                with stage(kind, self.name, scope):
+                    text = Interpreter(self.command).run(self.steps, text, scope)
+            except OctomindError as error:
+                error.args = (scope.masker.for_log(str(error)),)  # for a caller of `prepare`
+                raise
+        return scope.mask_aloud(text)
+
+    def gather(self, task: str, scope: Scope) -> str:
+        """As a role's first stage, which must neither get nor give blank text."""
+        text = self.run(require_task(task), scope)
+        if not text.strip():
+            remedy = "a step must print its input to pass it on (-v shows where it was lost)"
+            raise OctomindError(f'pipeline "{self.name}" gave blank output; {remedy}')
         return text
 
-    def command(self, flow: str, leaf: Leaf, text: str, place: Place) -> str:
-        """Run a built-in step or a program, as a step of the pipeline or workflow named `flow`."""
+    def additions(self, task: str, scope: Scope) -> str:
+        """For another agent, which has the task already. Nothing, if the task is not about this project."""
+        task = scope.mask(well_formed(task))
+        output = self.gather(task, scope)
+        if False in self.verdicts and True not in self.verdicts:
+            return ""
+        task_lines = "\n" + task.strip("\n") + "\n"
+        return f"\n{output}\n".replace(task_lines, "\n", 1).strip("\n")
+
+    def command(self, leaf: Leaf, text: str, place: Place) -> str:
+        """Run a built-in step or a program."""
         timed = place.scope.child(leaf.timeout)
-        if leaf.flags is not None:
+        if leaf.is_builtin:
             try:
-                return within_limit(self.builtin(leaf, text, timed), "the step's output")
+                return within_limit(self.builtin(leaf.name, leaf.flags or {}, text, timed), "the step's output")
             except Expired:
                 raise OctomindError(overdue(leaf)) from None
-        env = {
+        with self.workspace.changing():
+            return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place))
+
+    def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
+        return {
             **os.environb,
-            b"PIPELINE_NAME": encode(flow),
+            b"PIPELINE_NAME": encode(self.name),
             b"PIPELINE_STEP": encode(f"{place.owner}:{leaf.argv[0]}" if place.owner else place.name),
             b"PIPELINE_STEP_INDEX": b"%d" % place.number,
             b"PIPELINE_TOTAL_STEPS": b"%d" % place.total,
-            b"OCTOMIND_ROLE": encode(self.role),
-            b"OCTOMIND_WORKING_DIR": os.fsencode(self.config.root),
+            b"OCTOMIND_ROLE": encode(self.workspace.role),
+            b"OCTOMIND_WORKING_DIR": os.fsencode(self.workspace.config.root),
+            encode(FAILURE_VARIABLE): b"1" if self.is_failure else b"",
         }
-        with self.changing():
-            return run_program(leaf, self.config.root, timed, text, env)
 
-    def pipeline(self, name: str, text: str, scope: Scope, kind: str = "pipeline") -> str:
-        self.built_in = {leaf.name: leaf.flags for leaf in leaves(self.config.pipelines[name]) if leaf.flags}
-        try:
-            with stage(kind, name, scope):
-                text = Interpreter(partial(self.command, name)).run(self.config.pipelines[name], text, scope)
-        except OctomindError as error:
-            error.args = (scope.masker.for_log(str(error)),)
-            raise
-        return scope.mask_aloud(text)
+    def sized(self, builtin: Builtin, flags: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A step's flags, as they suit the reader."""
+        reader = self.workspace.reader
+        if builtin.sets_size:
+            return reader.size(flags)
+        leaders = [self.built_in[name] for name in self.built_in if BUILTINS[name].sets_size]
+        if reader.size(leaders[0] if leaders else {})["--brief"]:
+            return {**flags, "--brief": True}
+        return flags
 
-    def gather(self, pipeline: str, task: str, scope: Scope) -> str:
-        """A role's first stage, which must neither get nor give blank text."""
-        require_task(task)
-        text = self.pipeline(pipeline, task, scope) if pipeline else scope.mask_aloud(task)
-        if not text.strip():
-            remedy = "a step must print its input to pass it on (-v shows where it was lost)"
-            raise OctomindError(f'pipeline "{pipeline}" gave blank output; {remedy}')
+    def builtin(self, name: str, flags: Mapping[str, Any], text: str, scope: Scope) -> str:
+        builtin = BUILTINS[name]
+        with self.workspace.lock:
+            given = self.step_input(text, scope)
+            section = builtin.run(given, self.sized(builtin, flags))
+        if skipped := sorted(given.project.in_utf16):
+            scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
+        self.verdicts.add(section.verdict)
+        text = with_section(text, builtin.heading, scope.mask_aloud(section.body))
+        brought = builtin.may_bring
+        if brought and given.query.wants_diff and brought not in self.built_in:
+            tokens = min(FULL_TOKENS, max(100, given.room // 2 // TOKEN_SIZE))
+            return self.builtin(brought, {**BUILTINS[brought].flags, "--tokens": tokens}, text, scope)
         return text
 
-    def additions(self, pipeline: str, task: str, scope: Scope) -> str:
-        """For another agent, which has the task already. Nothing, if no file matches it."""
-        task = scope.mask(well_formed(task))
-        added = f"\n{self.gather(pipeline, task, scope)}\n".replace(f"\n{task.strip(chr(10))}\n", "\n", 1).strip("\n")
-        return added if f"\n{NO_MATCH}\n" not in added or "\n=== Diff ===\n" in added else ""
+    def step_input(self, text: str, scope: Scope) -> StepInput:
+        workspace = self.workspace
+        sections = Sections(text)
+        project = workspace.project(scope)
+        query = workspace.query(sections.task, self.is_failure)
+        room = workspace.reader.most - (len(text) - len(sections.task)) - 30
+        ranking = partial(workspace.rank, project, query)
+        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room)
 
 
 # ======================================================================================================================
 # Placeholders: the {{NAME}} marks in prompts
 # ======================================================================================================================
 
+PLACEHOLDER = r"\{\{([A-Z_]+(?::[\w.-]+)?)\}\}"  # {{DATE}}, {{ENV:USER}}
 KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
 
 
@@ -4099,6 +4616,12 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
         except Unreadable as error:
             return f"(no status: {error})"
 
+    def system() -> str:
+        return "\n".join(f"{name}: {values[name]()}" for name in ("DATE", "OS", "SHELL", "CWD", "BINARIES"))
+
+    def context() -> str:
+        return "\n\n".join(values[name]() for name in ("README", "GIT_STATUS", "GIT_TREE"))
+
     values: dict[str, Callable[[], str]] = {
         "CWD": lambda: project.config.root,
         "HOME": lambda: os.path.expanduser("~"),
@@ -4108,10 +4631,10 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
         "OS": lambda: f"{os.uname().sysname} {os.uname().machine}",
         "BINARIES": lambda: ", ".join(filter(on_path, KNOWN_PROGRAMS)),
         "GIT_STATUS": status,
-        "GIT_TREE": lambda: clip("\n".join(map(show_path, project.files)), 8000),
+        "GIT_TREE": lambda: clip(project.scope.mask("\n".join(map(show_path, project.files))), 8000),
         "README": lambda: clip(first_text(project, ("README.md", "README.rst", "README.txt", "README")), 8000),
-        "SYSTEM": lambda: "\n".join(f"{key}: {values[key]()}" for key in ("DATE", "OS", "SHELL", "CWD", "BINARIES")),
-        "CONTEXT": lambda: "\n\n".join(values[key]() for key in ("README", "GIT_STATUS", "GIT_TREE")),
+        "SYSTEM": system,
+        "CONTEXT": context,
     }
     tables: dict[str, Mapping[str, Any]] = {"ENV": os.environ, "PARAM": agent.parameters}
 
@@ -4124,7 +4647,7 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
         project.scope.warn(f"{agent.where}: {match[0]} has no value, so it stays as it is")
         return match[0]
 
-    return re.sub(r"\{\{([A-Z_]+(?::[\w.-]+)?)\}\}", expand, template)
+    return re.sub(PLACEHOLDER, expand, template)
 
 
 # ======================================================================================================================
@@ -5181,18 +5704,18 @@ class Checker:
             return ""
         limit = f" after {seconds:g}s (shell_timeout_seconds)" * (done.stopped == "timeout")
         where = f" in {self.config.here}" * bool(self.config.here)
-        return f"`{command}`{where} {failure}{limit}:\n{self.workspace.condensed(done.report(), scope)}"
+        return f"`{command}`{where} {failure}{limit}:\n{condensed(done.report(), scope)}"
 
     def run_pipeline(self, changed: str, scope: Scope) -> str:
         try:
             if self.pipeline:
-                self.workspace.pipeline(self.pipeline, changed, scope, "check")
+                self.workspace.pipeline(self.pipeline).run(changed, scope, "check")
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
             if isinstance(error, StepFailed):
                 refuse_unstarted(error.finished)
-            return self.workspace.report_of(error, scope)
+            return report_of(error, scope)
         return ""
 
 
@@ -5472,7 +5995,7 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
         raise ToolError("the task is empty")
     project, query = box.workspace.project(scope), Query(task)
     given = StepInput(project, query, None, None, cache(partial(rank, project, query)))
-    return excerpts(given, {"--brief": True, "--tokens": MAX_TOOL_OUTPUT // 4})
+    return excerpts(given, {"--brief": True, "--tokens": MAX_TOOL_OUTPUT // TOKEN_SIZE}).body
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
@@ -5541,11 +6064,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
             bool(box.ask),
         )
     # Short output stays as it is, since the model may copy from it into an edit.
-    output = (
-        done.report()
-        if len(done.stdout) < MAX_TOOL_OUTPUT
-        else box.workspace.condensed(done.report(), scope, MAX_TOOL_OUTPUT)
-    )
+    output = done.report() if len(done.stdout) < MAX_TOOL_OUTPUT else condensed(done.report(), scope, MAX_TOOL_OUTPUT)
     if failure := done.failure():
         raise ToolError(
             f"the command {failure}{f' after {seconds:g}s' * (done.stopped == 'timeout')}\n{output}".rstrip()
@@ -5558,9 +6077,9 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
     box.checker.watch(scope)
     try:
-        output = box.workspace.pipeline(name, input, scope)
+        output = box.workspace.pipeline(name).run(input, scope)
     except OctomindError as error:
-        raise ToolError(box.workspace.report_of(error, scope)) from None
+        raise ToolError(report_of(error, scope)) from None
     return (
         output if len(output) < MAX_TOOL_OUTPUT else condense(output, MAX_TOOL_OUTPUT)
     ).strip() or "(passed, with no output)"
@@ -5781,7 +6300,7 @@ class McpServer:
 
     def find(self, box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
         workspace = Workspace(self.config, self.role.name, Reader(True, {"--tokens": max(0, tokens)}))
-        return workspace.additions(self.role.pipeline, task, scope) or NO_MATCH
+        return workspace.pipeline(self.role.pipeline).additions(task, scope) or NO_MATCH
 
     def serve(self, lines: Iterable[bytes]) -> None:
         try:
@@ -6558,7 +7077,7 @@ def abridged(text: str, limit: int) -> str:
     if not limit or len(text) <= limit:
         return text
     rules = found[0] if (found := re.search(r"(?s)\n=== Project ===\n.*", text)) and len(found[0]) < limit // 2 else ""
-    return (condense(split_sections(text)[0], limit - len(rules)) or "...") + rules
+    return (condense(Sections(text).task, limit - len(rules)) or "...") + rules
 
 
 def stub(call: Call, result: Message) -> Message:
@@ -6755,6 +7274,7 @@ class Log(History):
 # ======================================================================================================================
 
 
+FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
@@ -6779,7 +7299,7 @@ def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, la
 def too_large(window: Sequence[Message], fixed: int) -> str:
     """The largest part of a request that does not fit, and how to make it smaller."""
     last = next(message for message in window[::-1] if message.role == "user")
-    task = split_sections(last.text)[0]
+    task = Sections(last.text).task
     parts = {
         "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
         "the message": (len(task) // 4, f"shorten it, or {SHRINK}"),
@@ -6837,10 +7357,11 @@ class Session:
     def run_workflow(self, context: str) -> str:
         """The main model's first message: the context, the kept replies and the result."""
         kept: list[tuple[Place, str, str]] = []
+        commands = Flow(self.workspace, self.role.workflow, self.config.workflows[self.role.workflow])
 
         def run_layer(leaf: Leaf, text: str, place: Place) -> str:
             if not leaf.layer:
-                return self.workspace.command(self.role.workflow, leaf, text, place)
+                return commands.command(leaf, text, place)
             layer = self.config.layers[leaf.name]
             if layer.input_mode == "first":
                 text = context
@@ -6890,7 +7411,7 @@ class Session:
         text = task
         self.workspace.look = None  # the user may have changed anything
         if gather or not log.messages:
-            text = self.workspace.gather(self.role.pipeline, task, self.scope)
+            text = self.workspace.pipeline(self.role.pipeline, bool(self.failure)).gather(task, self.scope)
         if not log.messages:
             # The prompt is fixed here: if it changed, providers would void the saved thinking.
             log.record(
@@ -6945,7 +7466,7 @@ class Session:
         if last.role != "user" or len(last.text) < 20_000 or self.limit < self.config.settings["context_tokens"]:
             return False
         self.log.record("rewind", keep=len(self.log.messages) - 1)
-        self.log.add(last._replace(text=self.fitted(last.text, split_sections(last.text)[0], limit, 0.92)))
+        self.log.add(last._replace(text=self.fitted(last.text, Sections(last.text).task, limit, 0.92)))
         return True
 
     def ask_main(self) -> tuple[Message, str]:
@@ -7593,7 +8114,7 @@ class Terminal:
         )
         for speaker, label in ("user", "You"), ("assistant", "Model"):
             for text in [own.text for own in self.log.messages if own.role == speaker and own.text][-1:]:
-                self.say(f"{label}: {clip(split_sections(text)[0], 600)}", "dim")
+                self.say(f"{label}: {clip(Sections(text).task, 600)}", "dim")
         if role.welcome:
             self.say(self.session.expand(role.welcome, role))
         with suppress(EOFError):
@@ -7832,9 +8353,9 @@ class Commands:
                 task = read_message()
         self.progress(
             "result",
-            text=Workspace(config, role.name, Reader(False, self.flags)).gather(
-                role.pipeline, self.full_task(task), self.scope
-            ),
+            text=Workspace(config, role.name, Reader(False, self.flags))
+            .pipeline(role.pipeline)
+            .gather(self.full_task(task), self.scope),
         )
         self.progress(
             "notice", message=f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}."
@@ -7853,15 +8374,17 @@ class Commands:
         role = config.role(name or DEFAULT_ROLE)
         self.progress(
             "result",
-            text=Workspace(config, role.name, Reader(False, self.flags)).gather(
-                role.pipeline, self.full_task(task), self.scope
-            ),
+            text=Workspace(config, role.name, Reader(False, self.flags))
+            .pipeline(role.pipeline)
+            .gather(self.full_task(task), self.scope),
         )
 
     def do_step(self) -> None:
         leaf = builtin_leaf("".join(self.arguments), [])._replace(flags=self.flags)
         workspace = Workspace(self.loader().finish(self.scope), DEFAULT_ROLE, Reader())
-        self.progress("result", text=workspace.builtin(leaf, require_task(tidy_task(read_stdin())), self.scope))
+        flow = workspace.pipeline("", is_failure=bool(os.environ.get(FAILURE_VARIABLE)))
+        text = flow.builtin(leaf.name, self.flags, require_task(tidy_task(read_stdin())), self.scope)
+        self.progress("result", text=text)
 
     def do_check(self) -> None:
         loader = self.loader()
@@ -7917,7 +8440,7 @@ class Commands:
         added = (
             ""
             if is_chatter(require_task(task))
-            else clip(workspace.additions(role.pipeline, task, self.scope), HOOK_LIMIT - 1)
+            else clip(workspace.pipeline(role.pipeline).additions(task, self.scope), HOOK_LIMIT - 1)
         )
         if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
             own = {"hookEventName": "BeforeAgent", "additionalContext": added}
@@ -8012,7 +8535,7 @@ def prepare(
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))
     with keeping_exit_codes(scope):
-        return Workspace(loaded, role, Reader()).gather(loaded.role(role).pipeline, task, scope)
+        return Workspace(loaded, role, Reader()).pipeline(loaded.role(role).pipeline).gather(task, scope)
 
 
 if __name__ == "__main__":

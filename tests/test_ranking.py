@@ -128,3 +128,14 @@ def test_a_misspelt_word_matches_the_projects_nearest(box, task):
     box.commit(files={**APP, "src/form.py": "x = 1\n" * 99 + "def readMultipart():\n    pass\n"})
     output = box.run("context", "--brief", "developer", task).out
     assert output.startswith(f"{task}\n\n=== Detected Files ===\nsrc/form.py\n") and "100: def readMultipart" in output
+
+
+@pytest.mark.parametrize("space, line_end", [("\xa0", "\n"), ("\u202f", "\n"), (" ", "\r")])
+def test_a_task_ranks_the_same_with_odd_spaces_and_line_ends(box, space, line_end):
+    box.commit(files={"a.py": "raise Error('no such cart')\n", "b.py": "cart = such(no)\n", "c.py": "total = cart\n"})
+
+    def scores(task):
+        return box.run("step", "detect-files", "--explain", stdin=task).err
+
+    task = "no such cart\nthe total is wrong\n"
+    assert scores(task.replace(" ", space).replace("\n", line_end)) == scores(task)
