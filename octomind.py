@@ -14,7 +14,7 @@ Search for a name and a colon, such as "# Ranking:", to get to one:
     running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
     finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Scanning, Ranking,
                       Excerpts, Conventions, Context, Pipelines
-    asking a model    Placeholders, Protocols, Model, Checks, Tools, MCP
+    asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model, Checks, Tools, MCP
     facing the user   Config, Log, Session, Progress, Command line
 """
 
@@ -217,6 +217,10 @@ def json_object(text: str) -> dict[str, Any] | None:
         if isinstance(value, dict):
             return value
     return None
+
+
+def without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
 
 
 class Needs(dict[str, Any]):
@@ -4686,6 +4690,9 @@ class Message(NamedTuple):
     origin: str = ""  # the model and protocol that `replay` is valid for
 
 
+Json = dict[str, Any]
+
+
 class StreamError(Exception):
     """An error that the provider sent inside a stream. Its argument is the event."""
 
@@ -4693,29 +4700,41 @@ class StreamError(Exception):
 class Protocol:
     """Writes a request and, one instance for each reply, gathers the stream's events."""
 
-    path = ""
+    path = ""  # with which its URLs end
     limit_key = "max_tokens"
     usage_names = ("input_tokens", "output_tokens")
     event_shape: Any = dict
     replay_shape: Any = [dict]
+    marks_cache = False  # a request must ask for the cache
+    ends_with_done = False  # its stream's last line is [DONE]
 
     def __init__(self) -> None:
-        self.texts: list[str] = []
-        self.parts: dict[Any, dict[str, Any]] = {}  # calls, blocks or items, as they build up
-        self.pieces: dict[tuple[Any, str], list[str]] = {}
-        self.usage: dict[str, Any] = {}
-        self.stop = ""  # the provider's reason; while it is empty, the reply has not ended
-        self.refused = self.closed = False
-        self.size = 0
+        self.texts: list[str] = []  # the pieces of the answer
+        self.parts: dict[Any, Json] = {}  # calls, blocks or items, as they build up
+        self.pieces: dict[tuple[Any, str], list[str]] = {}  # of each part's streamed fields
         self.calls: list[Call] = []
+        self.usage: Json = {}
+        self.stop = ""  # the provider's reason; while it is empty, the reply has not ended
+        self.refused = False
+        self.closed = False  # the stream has said that nothing follows
+        self.size = 0  # bytes
 
     @staticmethod
-    def headers(key: str) -> dict[str, str]:
+    def headers(key: str, is_bearer: bool) -> dict[str, str]:
         return {"Authorization": f"Bearer {key}"} if key else {}
 
+    @staticmethod
+    def effort_options(effort: str) -> Json:
+        return {"reasoning": {"effort": effort}}
+
     @classmethod
-    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
+    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
         raise NotImplementedError
+
+    @staticmethod
+    def replay_after_change(replay: Any) -> Any:
+        """What is still valid of a reply's thinking once something before it has changed."""
+        return replay
 
     def feed(self, event: Any) -> None:
         raise NotImplementedError
@@ -4735,7 +4754,7 @@ class Protocol:
     def add(self, pieces: list[str], piece: str | None) -> None:
         if piece:
             pieces.append(piece)
-            self.size += len(piece) if piece.isascii() else len(encode(well_formed(piece)))
+            self.size += len(encode(well_formed(piece)))
 
     def extend(self, part: object, field: str, piece: str | None) -> None:
         self.add(self.pieces.setdefault((part, field), []), piece)
@@ -4765,13 +4784,18 @@ class ChatCompletions(Protocol):
     usage_names = ("prompt_tokens", "completion_tokens")
     event_shape = {"usage": USAGE_SHAPE, "choices": [{"finish_reason": str, "delta": DELTA, "message": DELTA}]}
     replay_shape = {"extra_content": dict}
+    ends_with_done = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.details: list[Any] = []
+        self.details: list[Any] = []  # OpenRouter's blocks of reasoning
+
+    @staticmethod
+    def effort_options(effort: str) -> Json:
+        return {"reasoning_effort": effort}
 
     @classmethod
-    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
+    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
         first = [{"role": "system", "content": system}] if system else []
         return {
             "messages": first + [cls.write(message) for message in messages],
@@ -4780,71 +4804,91 @@ class ChatCompletions(Protocol):
         }
 
     @staticmethod
-    def write(message: Message) -> dict[str, Any]:
-        entry: dict[str, Any] = {"role": message.role, "content": message.text}
+    def write(message: Message) -> Json:
+        entry: Json = {"role": message.role, "content": message.text}
         if message.role == "tool":
             entry["tool_call_id"] = message.call_id
         replay = dict(message.replay or {})
-        extras = replay.pop("extra_content", None) or {}
+        extras = replay.pop("extra_content", None) or {}  # Gemini's signatures, by call
         for call in message.calls:
-            arguments = to_json(call.valid_arguments())
-            written = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
-            extra = {"extra_content": extras[call.id]} if call.id in extras else {}
-            entry.setdefault("tool_calls", []).append({**written, **extra})
-        return {**entry, **replay}
+            function = {"name": call.name, "arguments": to_json(call.valid_arguments())}
+            written = {"id": call.id, "type": "function", "function": function}
+            if call.id in extras:
+                written["extra_content"] = extras[call.id]
+            entry.setdefault("tool_calls", []).append(written)
+        return entry | replay
+
+    @staticmethod
+    def replay_after_change(replay: Any) -> Any:
+        """Through OpenRouter, Claude binds its thinking to all that came before."""
+        return {key: value for key, value in replay.items() if key != "reasoning_details"}
 
     def feed(self, event: Any) -> None:
         self.usage.update(event.get("usage") or {})
-        for choice in (event.get("choices") or [])[:1]:
-            if choice.get("error") or choice.get("finish_reason") == "error":
-                raise StreamError(choice)
-            delta = choice.get("delta") or choice.get("message") or {}
-            content = delta.get("content") or delta.get("refusal")
-            for part in content if isinstance(content, list) else [{"text": content}]:  # Mistral's, with its thinking
-                check_shape(part, {"text": str})
-                self.add(self.texts, part.get("text"))
-            self.refused |= bool(delta.get("refusal"))
-            for field in (field for field in self.THOUGHTS if delta.get(field) is not None):
-                self.extend(None, field, delta[field])
-            for detail in delta.get("reasoning_details") or ():
-                self.feed_detail(detail)
-            for call in delta.get("tool_calls") or ():
-                self.feed_call(call)
-            self.stop = choice.get("finish_reason") or self.stop
+        if not event.get("choices"):
+            return
+        choice = event["choices"][0]
+        if choice.get("error") or choice.get("finish_reason") == "error":
+            raise StreamError(choice)
+        self.feed_delta(choice.get("delta") or choice.get("message") or {})
+        self.stop = choice.get("finish_reason") or self.stop
 
-    def feed_detail(self, detail: dict[str, Any]) -> None:
+    def feed_delta(self, delta: Json) -> None:
+        content = delta.get("content") or delta.get("refusal")
+        if isinstance(content, list):  # Mistral's, with its thinking
+            check_shape(content, [{"text": str}])
+            content = "".join(part.get("text") or "" for part in content)
+        self.add(self.texts, content)
+        if delta.get("refusal"):
+            self.refused = True
+        for field in self.THOUGHTS:
+            if delta.get(field) is not None:
+                self.extend(None, field, delta[field])
+        for detail in delta.get("reasoning_details") or ():
+            self.feed_detail(detail)
+        for call in delta.get("tool_calls") or ():
+            self.feed_call(call)
+
+    def feed_detail(self, detail: Json) -> None:
         """OpenRouter streams a reasoning block in pieces, and signs the whole."""
         self.size += len(str(detail))
-        last, field = (self.details[-1] if self.details else {}, (detail.get("type") or "").rpartition(".")[2])
-        if field in ("text", "summary") and all(last.get(key) == detail.get(key) for key in ("type", "index")):
-            text = (last.get(field) or "") + (detail.get(field) or "")
-            last.update({key: value for key, value in detail.items() if value}, **{field: text})
-        else:
+        last = self.details[-1] if self.details else {}
+        field = (detail.get("type") or "").rpartition(".")[2]
+        is_same_block = last.get("type") == detail.get("type") and last.get("index") == detail.get("index")
+        if not is_same_block or field not in ("text", "summary"):
             self.details.append(detail)
+            return
+        text = (last.get(field) or "") + (detail.get(field) or "")
+        last.update(without_blanks(detail))
+        last[field] = text
 
-    def feed_call(self, delta: dict[str, Any]) -> None:
-        index, call_id, function = delta.get("index"), delta.get("id"), delta.get("function") or {}
-        # Some servers name the call again in a last piece that holds nothing else.
-        key = self.call_continued(
-            index, call_id, function.get("name") if function.get("arguments") or not call_id else None
-        )
-        fields = {"id": call_id, "name": function.get("name"), "extra": delta.get("extra_content")}
-        self.parts.setdefault(key, {"index": index}).update({name: value for name, value in fields.items() if value})
+    def feed_call(self, delta: Json) -> None:
+        function = delta.get("function") or {}
+        name = function.get("name")
         arguments = function.get("arguments")
+        only_repeats_name = delta.get("id") and not arguments  # as some servers do in a last piece
+        key = self.call_continued(delta.get("index"), delta.get("id"), None if only_repeats_name else name)
+        call = self.parts.setdefault(key, {"index": delta.get("index")})
+        call.update(without_blanks({"id": delta.get("id"), "name": name, "extra": delta.get("extra_content")}))
         self.extend(key, "arguments", to_json(arguments) if isinstance(arguments, dict) else arguments)
 
     def call_continued(self, index: int | None, call_id: str | None, name: str | None) -> int:
         """The call that a piece belongs to, or the next free number. Servers leave out, or repeat, any of the three."""
+        new_call = len(self.parts)
+        if name and index is None and not call_id:
+            return new_call
         for key, call in reversed(self.parts.items()):
-            if index in (None, call["index"]) and (not call_id or call.get("id") in (None, call_id)):
-                starts_anew = name and "name" in call and json_object(self.joined(key, "arguments")) is not None
-                return len(self.parts) if starts_anew or (name and index is None and not call_id) else int(key)
-        return len(self.parts)
+            if index not in (None, call["index"]):
+                continue
+            if call_id and call.get("id") not in (None, call_id):
+                continue
+            if name and "name" in call and json_object(self.joined(key, "arguments")) is not None:
+                return new_call  # that one is complete
+            return int(key)
+        return new_call
 
     def finish(self) -> Any:
-        replay: dict[str, Any] = {
-            field: self.joined(None, field) for field in self.THOUGHTS if (None, field) in self.pieces
-        }
+        replay: Json = {field: self.joined(None, field) for field in self.THOUGHTS if (None, field) in self.pieces}
         for key, part in self.parts.items():
             call_id = self.add_call(part.get("id"), part.get("name", "unnamed"), self.joined(key, "arguments") or "{}")
             if "extra" in part:
@@ -4872,43 +4916,57 @@ class Messages(Protocol):
         "message": {"usage": USAGE_SHAPE},
     }
 
+    marks_cache = True
+
     @staticmethod
-    def headers(key: str) -> dict[str, str]:
-        if key and key == os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip():  # a gateway's
-            return {**Messages.headers(""), **Protocol.headers(key)}
+    def headers(key: str, is_bearer: bool) -> dict[str, str]:
         # This version, unlike later ones, is what compatible servers and gateways speak too.
-        return {"anthropic-version": "2023-06-01", **({"x-api-key": key} if key else {})}
+        headers = {"anthropic-version": "2023-06-01"}
+        if is_bearer:
+            headers["Authorization"] = f"Bearer {key}"
+        elif key:
+            headers["x-api-key"] = key
+        return headers
+
+    @staticmethod
+    def effort_options(effort: str) -> Json:
+        if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        return {"output_config": {"effort": effort}}
 
     @classmethod
-    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
-        turns: list[dict[str, Any]] = []
+    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
+        turns = list[Json]()
         for message in messages:
             role = "assistant" if message.role == "assistant" else "user"
             if not turns or turns[-1]["role"] != role:  # all of a reply's results go in one turn
                 turns.append({"role": role, "content": []})
             turns[-1]["content"] += message.replay or cls.write(message)
-        for block in turns[0]["content"][:1] if tools else ():  # every round of tools sends the context again
-            block["cache_control"] = {"type": "ephemeral"}
-        schemas = [{"name": t["name"], "description": t["description"], "input_schema": t["parameters"]} for t in tools]
+        if tools and turns and turns[0]["content"]:  # every round of tools sends the context again
+            turns[0]["content"][0]["cache_control"] = {"type": "ephemeral"}
+        schemas = [
+            {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
+            for tool in tools
+        ]
         return {"system": system, "messages": turns, "tools": schemas, "max_tokens": ROOM_TO_THINK}
 
     @staticmethod
-    def write(message: Message) -> list[dict[str, Any]]:
-        legal = partial(re.sub, r"[^A-Za-z0-9_-]", "_")  # ids may come from another provider
+    def write(message: Message) -> list[Json]:
         if message.role == "tool":
-            return [
-                {
-                    "type": "tool_result",
-                    "tool_use_id": legal(message.call_id),
-                    "content": message.text,
-                    "is_error": message.failed,
-                }
-            ]
-        blocks: list[dict[str, Any]] = [{"type": "text", "text": message.text}] if message.text.strip() else []
-        return blocks + [
-            {"type": "tool_use", "id": legal(call.id), "name": call.name, "input": call.valid_arguments()}
-            for call in message.calls
-        ]
+            result = {"tool_use_id": plain_id(message.call_id), "content": message.text, "is_error": message.failed}
+            return [{"type": "tool_result", **result}]
+        blocks = list[Json]()
+        if message.text.strip():
+            blocks.append({"type": "text", "text": message.text})
+        for call in message.calls:
+            use = {"id": plain_id(call.id), "name": call.name, "input": call.valid_arguments()}
+            blocks.append({"type": "tool_use", **use})
+        return blocks
+
+    @staticmethod
+    def replay_after_change(replay: Any) -> Any:
+        """Claude binds its thinking to all that came before."""
+        return None
 
     def feed(self, event: Any) -> None:
         kind, delta = event.get("type"), event.get("delta") or {}
@@ -4922,13 +4980,13 @@ class Messages(Protocol):
                 self.texts.append(delta[field])
         elif kind in ("message_start", "message_delta"):
             counts = event.get("message", event).get("usage") or {}  # totals so far, not steps
-            self.usage.update({name: n for name, n in counts.items() if n is not None})
+            self.usage.update({name: count for name, count in counts.items() if count is not None})
             self.stop = delta.get("stop_reason") or self.stop
         self.closed = kind == "message_stop"
 
     def finish(self) -> Any:
-        blocks = [block for _, block in sorted(self.parts.items())]
-        for index, block in zip(sorted(self.parts), blocks):
+        blocks = []
+        for index, block in sorted(self.parts.items()):
             for field in "text", "thinking", "signature":
                 if more := self.joined(index, field):
                     block[field] = (block.get(field) or "") + more
@@ -4936,11 +4994,14 @@ class Messages(Protocol):
                 arguments = self.joined(index, "partial_json") or to_json(block.get("input", {}))
                 block["id"] = self.add_call(block["id"], block["name"], arguments)
                 block["input"] = json_object(arguments) or {}
-        return [block for block in blocks if block["type"] != "text" or (block.get("text") or "").strip()]
+            if block["type"] != "text" or (block.get("text") or "").strip():  # a blank one would be refused
+                blocks.append(block)
+        return blocks
 
     def tokens(self) -> tuple[int, int, int]:
         sent, written, _ = super().tokens()
-        stored, cached = (int(self.usage.get(f"cache_{use}_input_tokens", 0)) for use in ("creation", "read"))
+        stored = int(self.usage.get("cache_creation_input_tokens", 0))
+        cached = int(self.usage.get("cache_read_input_tokens", 0))
         return sent + stored + cached, written, cached
 
 
@@ -4965,19 +5026,16 @@ class Responses(Protocol):
         }
 
     @staticmethod
-    def write(message: Message) -> list[dict[str, Any]]:
+    def write(message: Message) -> list[Json]:
         if message.role == "tool":
             return [{"type": "function_call_output", "call_id": message.call_id, "output": message.text}]
-        items = [{"type": "message", "role": message.role, "content": message.text}] if message.text else []
-        return items + [
-            {
-                "type": "function_call",
-                "call_id": call.id,
-                "name": call.name,
-                "arguments": to_json(call.valid_arguments()),
-            }
-            for call in message.calls
-        ]
+        items = []
+        if message.text:
+            items.append({"type": "message", "role": message.role, "content": message.text})
+        for call in message.calls:
+            arguments = to_json(call.valid_arguments())
+            items.append({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments})
+        return items
 
     def feed(self, event: Any) -> None:
         kind = event.get("type", "").removeprefix("response.")
@@ -5008,62 +5066,88 @@ class Responses(Protocol):
 PROTOCOLS = (ChatCompletions, Messages, Responses)
 
 
-def without_thinking(message: Message, only_bound: bool) -> Message:
-    """Claude binds its thinking to all that came before, directly and through OpenRouter. Others' outlives a change."""
-    if only_bound and isinstance(message.replay, dict):
-        return message._replace(replay={key: own for key, own in message.replay.items() if key != "reasoning_details"})
-    return message if only_bound and message.origin.endswith(Responses.path) else message._replace(replay=None)
+def after_change(message: Message) -> Message:
+    """A reply as it may be sent once something before it has changed."""
+    for protocol in PROTOCOLS:
+        if message.replay and message.origin.endswith(protocol.path):
+            return message._replace(replay=protocol.replay_after_change(message.replay))
+    return message
+
+
+def plain_id(call_id: str) -> str:
+    """As Messages wants it. It may come from another provider."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
+
+
+def with_unique_ids(messages: Iterable[Message], origin: str) -> Iterator[Message]:
+    """Some servers number each reply's calls afresh, and others refuse an id that comes twice.
+
+    The model in `origin` gets its own ids back as it wrote them.
+    """
+    used = set[str]()
+    renamed = dict[str, str]()  # in the latest reply
+    for message in messages:
+        if message.role == "tool":
+            yield message._replace(call_id=renamed.get(message.call_id, message.call_id))
+            continue
+        renamed = {}
+        for call in message.calls:
+            renamed[call.id] = call.id
+            while message.origin != origin and plain_id(renamed[call.id]) in used:
+                renamed[call.id] += f"_{len(used)}"
+            used.add(plain_id(renamed[call.id]))
+        yield message._replace(calls=tuple(call._replace(id=renamed[call.id]) for call in message.calls))
 
 
 # ======================================================================================================================
-# Model: endpoints, transports, retries, and what each failure means
+# Endpoints: the providers, and what the environment says about them
 # ======================================================================================================================
 
-MODEL_NAME = r"(?a)[A-Za-z][\w-]*:\S.*"
+
+class Provider(NamedTuple):
+    """Where a provider is, and how it differs from the others of its protocol."""
+
+    url: str = ""
+    needs_key: bool = False
+    other_key: str = ""  # a variable that is read if NAME_API_KEY is not set
+    sdk_path: str = ""  # what its SDK adds to NAME_BASE_URL
+    host_variable: str = ""  # which gives only its host and port
+    cuts_silently: bool = False  # a prompt that is too long
+    nests_effort: bool = False  # as Responses does
+    chat_limit_key: str = ChatCompletions.limit_key
+    takes_cache_key: bool = False
+    marked_models: str = ""  # a pattern for those whose requests must ask for the cache
+    needs_thought: str = ""  # a field that it wants on every reply
+    refuses_thought: str = ""  # a field that it sends, and does not take back
+
+
 LOCAL_URL = "http://localhost:11434/v1/chat/completions"
 PROVIDERS = {
-    "anthropic": "https://api.anthropic.com/v1/messages",
-    "openai": "https://api.openai.com/v1/responses",
-    "openrouter": "https://openrouter.ai/api/v1/chat/completions",
-    "google": "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions",
-    "deepseek": "https://api.deepseek.com/chat/completions",
-    "groq": "https://api.groq.com/openai/v1/chat/completions",
-    "ollama": LOCAL_URL,
-    "local": LOCAL_URL,
-}
-SDK_BASE_PATHS = {"openai": "/chat/completions", "anthropic": "/v1/messages"}
-OTHER_KEYS = {"google": ["GEMINI_API_KEY"], "anthropic": ["ANTHROPIC_AUTH_TOKEN"]}
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
-LONGEST_SILENCE = 600  # seconds
-USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
-LONGEST_RETRY_WAIT = 120
-SPENT_QUOTA = r"insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded"
-OVERFLOW = (
-    r"(?i)context.(?:length|limit|size|window)|(?:prompt|input) is too long|input token count|request_too_large"
-    r"|input tokens exceed|too many input tokens|maximum input length"
-)
-PASSING_ERROR = r'overloaded|rate_limit|(?:server|api|timeout)_error|"code": (429|5\d\d)\b'
-VOID_THINKING = (
-    r"(?i)invalid_encrypted_content|^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
-)
-# Options that a request can do without, if a server refuses them by name.
-DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
-NO_TOOLS = (
-    r"(?i)support\w* (?:for )?(?:tool|function)|\b(?:tool|function)\w*\W*(?:\w+ ){0,3}(?:not |un)support"
-    r"|tools? (?:param|choice) requires|(?:unknown|unrecognized|unsupported)[^.]*\btools\b"
-)
-SHRINK = "set context_tokens below the model's context window"
-REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
-EMPTY_ANSWER = "the model gave an empty answer"
-FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
-UNFINISHED = {
-    **dict.fromkeys(
-        ("length", "max_tokens", "max_output_tokens"),
-        "the answer was cut off at the token limit; raise max_tokens, or the server's context size",
+    "anthropic": Provider(
+        "https://api.anthropic.com/v1/messages", True, other_key="ANTHROPIC_AUTH_TOKEN", sdk_path="/v1/messages"
     ),
-    **dict.fromkeys(("content_filter", "refusal"), "the model refused, or a content filter withheld the answer"),
-    "model_context_window_exceeded": f"the answer was cut off: the context window is full; {SHRINK}",
+    "openai": Provider(
+        "https://api.openai.com/v1/responses",
+        True,
+        sdk_path="/chat/completions",
+        chat_limit_key="max_completion_tokens",
+        takes_cache_key=True,
+    ),
+    "openrouter": Provider(
+        "https://openrouter.ai/api/v1/chat/completions", True, nests_effort=True, marked_models="anthropic|claude"
+    ),
+    "google": Provider(
+        "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions", True, other_key="GEMINI_API_KEY"
+    ),
+    "deepseek": Provider("https://api.deepseek.com/chat/completions", True, needs_thought="reasoning_content"),
+    "groq": Provider("https://api.groq.com/openai/v1/chat/completions", True, refuses_thought="reasoning"),
+    "ollama": Provider(LOCAL_URL, host_variable="OLLAMA_HOST", cuts_silently=True),
+    "local": Provider(LOCAL_URL, cuts_silently=True),
 }
+MODEL_NAME = r"(?a)[A-Za-z][\w-]*:\S.*"
+HOST = r"(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?"  # example.com:8080, [::1]
+URL = rf"(?a)https?://(?P<host>{HOST})(?P<path>/[!->@-~]*?)/?(?:\?[!-~]*)?"
+LOOPBACK = r"((.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|\[::1\])(:\d+)?"
 
 
 class Endpoint(NamedTuple):
@@ -5071,7 +5155,7 @@ class Endpoint(NamedTuple):
     model: str
     url: str
     host: str
-    key: str
+    headers: Mapping[str, str]  # with the key
     protocol: type[Protocol]
 
     @property
@@ -5082,15 +5166,23 @@ class Endpoint(NamedTuple):
     def origin(self) -> str:
         return self.name + self.protocol.path
 
+    @property
+    def traits(self) -> Provider:
+        return PROVIDERS.get(self.provider, Provider())
+
     def variable(self, suffix: str) -> str:
         return provider_variable(self.provider, suffix)
 
     def is_loopback(self) -> bool:
-        return bool(re.fullmatch(r"((.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|\[::1\])(:\d+)?", self.host))
+        return bool(re.fullmatch(LOOPBACK, self.host))
 
 
 def provider_variable(provider: str, suffix: str) -> str:
     return f"{provider.upper().replace('-', '_')}_{suffix}"
+
+
+def from_environment(name: str) -> str:
+    return os.environ.get(name, "").strip()
 
 
 def find_endpoint(spec: str) -> Endpoint:
@@ -5099,45 +5191,62 @@ def find_endpoint(spec: str) -> Endpoint:
     provider, _, model = spec.strip().partition(":")
     provider = provider.lower()
     source, url = endpoint_url(provider)
-    parts = re.fullmatch(
-        r"https?://([\w.-]+(?::\d{1,5})?|\[[\da-f:]+\](?::\d{1,5})?)(/[!->@-~]*?)/?(\?[!-~]*)?", url, re.ASCII
-    )
-    fitting = [kind for kind in PROTOCOLS if parts and parts[2].endswith(kind.path)]
-    if not parts or not fitting:
-        raise OctomindError(
-            f"{source} must give a full http(s) URL, without a user or password, whose path ends "
-            "in /chat/completions, /messages or /responses", BAD_USAGE,
-        )  # fmt: skip
-    return Endpoint(provider, model, url, parts[1].lower(), endpoint_key(provider), fitting[0])
+    parts = re.fullmatch(URL, url)
+    for protocol in PROTOCOLS:
+        if parts and parts["path"].endswith(protocol.path):
+            return Endpoint(provider, model, url, parts["host"].lower(), key_headers(provider, protocol), protocol)
+    wanted = "a full http(s) URL, without a user or password"
+    usage_error(f"{source} must give {wanted}, whose path ends in /chat/completions, /messages or /responses")
 
 
 def endpoint_url(provider: str) -> tuple[str, str]:
     """The variable that decides the URL, and the URL."""
-    full, base = provider_variable(provider, "API_URL"), provider_variable(provider, "BASE_URL")
-    if url := os.environ.get(full, "").strip():
+    full = provider_variable(provider, "API_URL")
+    if url := from_environment(full):
         return full, url
-    if provider in SDK_BASE_PATHS and (url := os.environ.get(base, "").strip()):
-        return base, url.rstrip("/") + SDK_BASE_PATHS[provider]
-    if provider == "ollama" and (host := os.environ.get("OLLAMA_HOST", "").strip().rstrip("/")):
-        if "://" not in host:  # as Ollama reads it: either half may be missing
-            host = "http://" + "localhost" * host.startswith(":") + host + ":11434" * (not re.search(r":\d+$", host))
-        return "OLLAMA_HOST", host + "/v1/chat/completions"
     if provider not in PROVIDERS:
         usage_error(f"{unknown('provider', provider, PROVIDERS)} (or set {full} to add it)")
-    return full, PROVIDERS[provider]
+    traits = PROVIDERS[provider]
+    base = provider_variable(provider, "BASE_URL")
+    if traits.sdk_path and (url := from_environment(base)):
+        return base, url.rstrip("/") + traits.sdk_path
+    if traits.host_variable and (host := from_environment(traits.host_variable)):
+        return traits.host_variable, local_url(host.rstrip("/"))
+    return full, traits.url
 
 
-def endpoint_key(provider: str) -> str:
-    names = [provider_variable(provider, "API_KEY"), *OTHER_KEYS.get(provider, ())]
-    key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), "")
-    if not key and PROVIDERS.get(provider, LOCAL_URL) != LOCAL_URL:
+def local_url(host: str) -> str:
+    """As Ollama reads its host: the name or the port may be missing."""
+    if "://" not in host:
+        if host.startswith(":"):
+            host = "localhost" + host
+        if not re.search(r":\d+$", host):
+            host += ":11434"
+        host = "http://" + host
+    return host + "/v1/chat/completions"
+
+
+def key_headers(provider: str, protocol: type[Protocol]) -> dict[str, str]:
+    traits = PROVIDERS.get(provider, Provider())
+    names = list(filter(None, (provider_variable(provider, "API_KEY"), traits.other_key)))
+    for name in names:
+        if key := from_environment(name):
+            if not re.fullmatch("[!-~]*", key):  # http.client would refuse it, and quote it
+                usage_error(f"{name} holds a space or an odd character; copy the key again")
+            # Gateways want a bearer token, and may be given the same one under both names.
+            return protocol.headers(key, is_bearer=key == from_environment("ANTHROPIC_AUTH_TOKEN"))
+    if traits.needs_key:
         usage_error(f"no key for {provider}; set {' or '.join(names)}")
-    if not re.fullmatch("[!-~]*", key):  # http.client would refuse it, and quote it
-        usage_error(f"{names[0]} holds a space or an odd character; copy the key again")
-    return key
+    return protocol.headers("", is_bearer=False)
 
 
-# A transport posts a request. It yields the status and headers, then the body as it arrives.
+# ======================================================================================================================
+# Transport: post a request, and stream what comes back
+# ======================================================================================================================
+
+# A transport yields the status and headers, then the body as it arrives.
+
+REPLY_TOO_LARGE = "the model's reply is over the limit of 32 MiB"
 
 
 def post_with_urllib(endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float) -> Iterator[Any]:
@@ -5160,11 +5269,17 @@ def post_with_urllib(endpoint: Endpoint, headers: dict[str, str], body: bytes, t
 def post_with_requests(endpoint: Endpoint, headers: dict[str, str], body: bytes, timeout: float) -> Iterator[Any]:
     import requests
 
-    with requests.post(
-        endpoint.url, body, headers=headers, timeout=timeout, stream=True, allow_redirects=False,
+    response = requests.post(
+        endpoint.url,
+        body,
+        headers=headers,
+        timeout=timeout,
+        stream=True,
+        allow_redirects=False,
         proxies={"http": "", "https": "", "all": ""} if endpoint.is_loopback() else None,
         auth=lambda request: request,  # or ~/.netrc would replace the key
-    ) as response:  # fmt: skip
+    )
+    with response:
         yield response.status_code, response.headers
         read = getattr(response.raw, "read1", response.raw.read)  # read1 came with urllib3 2.2
         yield from iter(partial(read, 65536), b"")
@@ -5174,7 +5289,7 @@ def find_transport() -> Callable[..., Iterator[Any]]:
     from importlib.machinery import PathFinder
 
     transports = {"urllib": post_with_urllib, "requests": post_with_requests}
-    name = os.environ.get("OCTOMIND_HTTP", "").strip().lower() or "urllib"
+    name = from_environment("OCTOMIND_HTTP").lower() or "urllib"
     if name not in transports:
         usage_error(f"OCTOMIND_HTTP: {unknown('transport', name, transports)}")
     if name == "requests" and not PathFinder.find_spec(name):
@@ -5183,10 +5298,11 @@ def find_transport() -> Callable[..., Iterator[Any]]:
 
 
 def watched(source: Iterator[Any], scope: Scope) -> Iterator[Any]:
-    """Pull from a blocking source in a thread, so that no socket can outstay the scope."""
+    """Pull from a blocking source in a thread, so that no socket can outstay the scope. An error is the last item."""
     import queue
 
-    items, unwanted = queue.Queue[Any](16), threading.Event()
+    items = queue.Queue[Any](16)
+    unwanted = threading.Event()
 
     def pull() -> None:
         try:
@@ -5215,10 +5331,12 @@ def watched(source: Iterator[Any], scope: Scope) -> Iterator[Any]:
 
 def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     """The data of server-sent events, a chunk's worth at a time. Bytes, as U+2028 ends no line."""
-    pending, data, size = bytearray(), list[bytes](), 0
+    pending = bytearray()  # of a line that has not ended
+    data = list[bytes]()  # of an event that has not ended
+    data_size = 0
     for chunk in chain(chunks, [b"\n\n"]):
         pending += chunk
-        if size + len(pending) > MAX_TEXT + MIB:
+        if data_size + len(pending) > MAX_TEXT + MIB:
             raise OctomindError(REPLY_TOO_LARGE, INCOMPLETE)
         if b"\n" not in chunk:
             continue
@@ -5227,19 +5345,47 @@ def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
         for line in bytes(whole).removeprefix(b"\xef\xbb\xbf").split(b"\n"):
             if line.startswith(b"data:"):
                 data.append(line[5:].strip())
-                size += len(line)
+                data_size += len(line)
             elif data and not line.strip():
                 batch.append(b"\n".join(data))
-                data, size = [], 0
+                data = []
+                data_size = 0
         yield batch
 
 
+# ======================================================================================================================
+# Failures: what a provider's error means, and what may be done about it
+# ======================================================================================================================
+
+SPENT_QUOTA = r"insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded"
+OVERFLOW = (
+    r"(?i)context.(?:length|limit|size|window)|(?:prompt|input) is too long|input token count|request_too_large"
+    r"|input tokens exceed|too many input tokens|maximum input length"
+)
+BUSY_STATUSES = (429, 502, 503, 504, 529)  # with these, no words mean an overflow
+PASSING_ERROR = r'overloaded|rate_limit|(?:server|api|timeout)_error|"code": (429|5\d\d)\b'  # inside a stream
+VOID_THINKING = "(?i)" + any_of(
+    r"invalid_encrypted_content", r"^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
+)
+NO_TOOLS = "(?i)" + any_of(
+    r"support\w* (?:for )?(?:tool|function)",  # does not support tools
+    r"\b(?:tool|function)\w*\W*(?:\w+ ){0,3}(?:not |un)support",  # function calling is not supported
+    r"tools? (?:param|choice) requires",  # tools param requires --jinja flag
+    r"(?:unknown|unrecognized|unsupported)[^.]*\btools\b",
+)
+# Options that a request can do without, if a server refuses them by name.
+DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
+SHRINK = "set context_tokens below the model's context window"
+
+
 class CallError(OctomindError):
-    """A failed request. `wait` is None unless trying again may help: then the least to wait."""
+    """A failed request."""
 
     def __init__(self, message: str, wait: float | None = None, status: int = 0, said: str = "") -> None:
         super().__init__(message, MODEL_FAILED)
-        self.wait, self.status, self.said = wait, status, said
+        self.wait = wait  # None unless trying again may help: then the least to wait, in seconds
+        self.status = status
+        self.said = said  # the response's body
 
 
 class Overflow(CallError):
@@ -5254,43 +5400,68 @@ def retry_after(headers: Mapping[str, str], body: str) -> float:
             return max(0, float(headers.get(name, "")) * unit)
     with suppress(TypeError, ValueError):
         return max(0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
-    delay = re.search(r'(?:retry in |"retryDelay": *")(\d+(?:\.\d+)?)(m?s)', body)  # Gemini's
-    return float(delay[1]) / (1000 if delay[2] == "ms" else 1) if delay else 0
+    if delay := re.search(r'(?:retry in |"retryDelay": *")(\d+(?:\.\d+)?)(m?s)', body):  # Gemini's
+        return float(delay[1]) / (1000 if delay[2] == "ms" else 1)
+    return 0
 
 
 def provider_words(body: str) -> str:
     """The message in an error body, whichever provider shaped it."""
-    found: Any = json_object(body.strip().removeprefix("[").removesuffix("]")) or {}
+    found = json_object(body.strip().removeprefix("[").removesuffix("]")) or {}
     error = found.get("error") or found
     if not isinstance(error, dict):
         return str(error)
     words = str(error.get("message") or error.get("detail") or body)
     upstream = error.get("metadata")  # OpenRouter's own message is just "Provider returned error"
-    return f"{words}: {upstream['raw']}" if isinstance(upstream, dict) and "raw" in upstream else words
+    if isinstance(upstream, dict) and "raw" in upstream:
+        return f"{words}: {upstream['raw']}"
+    return words
 
 
 def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> CallError:
     """Word an error response, or an error inside a 200, and judge whether to try again."""
-    words, remedy, kind = one_line(provider_words(body), 400), "", CallError
-    passing = status in (408, 409, 429) or status >= 500 or "tool_use_failed" in body
-    passing |= status == 200 and bool(re.search(PASSING_ERROR, body))
+    words, remedy = words_and_remedy(endpoint, status, headers, body)
+    may_pass = may_pass_by_itself(status, body)
+    kind = CallError
+    if status == 402 or re.search(SPENT_QUOTA, body):
+        may_pass = False
+        remedy = "the quota or credit is spent; check the account's billing"
+    elif status == 413 or (status not in BUSY_STATUSES and re.search(OVERFLOW, body)):
+        may_pass = False
+        remedy = "the context is too large for this model"
+        kind = Overflow
+    if headers.get("x-should-retry") in ("true", "false"):
+        may_pass = headers["x-should-retry"] == "true"
+    what = f"answered HTTP {status}" if status != 200 else "sent an error, or no stream, inside HTTP 200"
+    message = f"{endpoint.name} {what}: {words.rstrip('.') or 'no details'}"
+    if remedy:
+        message += f"; {remedy}"
+    return kind(message, retry_after(headers, body) if may_pass else None, status, body)
+
+
+def words_and_remedy(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> tuple[str, str]:
+    url_variable = endpoint.variable("API_URL")
+    if 300 <= status < 400:
+        target = headers.get("location", "?").partition("?")[0]
+        return f"a redirect to {target}, which is never followed", f"if you trust it, set {url_variable} to it"
     if re.match(r"\s*<", body):
         title = re.search(r"(?is)<title>(.*?)</title>", body)
-        words = f"an HTML page, not the API ({one_line(title[1] if title else re.sub('<[^<>]*>', ' ', body), 80)})"
-        remedy = f"check the proxy settings and {endpoint.variable('API_URL')}"
-    if 300 <= status < 400:
-        words = f"a redirect to {headers.get('location', '?').partition('?')[0]}, which is never followed"
-        remedy = f"if you trust it, set {endpoint.variable('API_URL')} to it"
-    elif status == 402 or re.search(SPENT_QUOTA, body):
-        passing, remedy = False, "the quota or credit is spent; check the account's billing"
-    elif status == 413 or (status not in (429, 502, 503, 504, 529) and re.search(OVERFLOW, body)):
-        passing, remedy, kind = False, "the context is too large for this model", Overflow
-    elif status in (401, 403, 404) and not remedy:
-        remedy = "check the model's name and the URL" if status == 404 else f"check {endpoint.variable('API_KEY')}"
-    passing = {"true": True, "false": False}.get(headers.get("x-should-retry", ""), passing)
-    what = f"answered HTTP {status}" if status != 200 else "sent an error, or no stream, inside HTTP 200"
-    message = f"{endpoint.name} {what}: {words.rstrip('.') or 'no details'}{remedy and '; ' + remedy}"
-    return kind(message, retry_after(headers, body) if passing else None, status, body)
+        gist = one_line(title[1] if title else re.sub("<[^<>]*>", " ", body), 80)
+        return f"an HTML page, not the API ({gist})", f"check the proxy settings and {url_variable}"
+    words = one_line(provider_words(body), 400)
+    if status in (401, 403):
+        return words, f"check {endpoint.variable('API_KEY')}"
+    if status == 404:
+        return words, "check the model's name and the URL"
+    return words, ""
+
+
+def may_pass_by_itself(status: int, body: str) -> bool:
+    if "tool_use_failed" in body:  # Groq's word for a call that the model botched
+        return True
+    if status == 200:
+        return bool(re.search(PASSING_ERROR, body))
+    return status in (408, 409, 429) or status >= 500
 
 
 def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> OctomindError:
@@ -5308,39 +5479,62 @@ def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> O
     return CallError(f"cannot reach {endpoint.host} ({cause}); {remedy} {endpoint.variable('API_URL')} sets the URL", 0)
 
 
-def option_change(error: CallError, body: Mapping[str, Any]) -> dict[str, Any]:
+def option_change(error: CallError, body: Json) -> Json:
+    """What a server's complaint asks to change in a request. None takes an option out."""
     said = error.said if error.status in (400, 422) else ""
-    changes: list[tuple[object, dict[str, Any]]] = [
-        *((key in body and key in said, {key: None}) for key in DISPENSABLE),
-        ("include" in body and re.search("(?i)encrypted.content is not supported", said), {"include": None}),
-        (
-            "max_tokens" in body and "max_completion_tokens" in said,
-            {"max_tokens": None, "max_completion_tokens": body.get("max_tokens")},
-        ),
-        (body.get("max_tokens") == ROOM_TO_THINK and "max_tokens" in said, {"max_tokens": 8192}),
-        ("reasoning_effort" not in body and "reasoning_effort" in said, {"reasoning_effort": "none"}),
-    ]
+    for key in DISPENSABLE:
+        if key in body and key in said:
+            return {key: None}
+    if "include" in body and re.search("(?i)encrypted.content is not supported", said):
+        return {"include": None}
+    if "max_tokens" in body and "max_completion_tokens" in said:
+        return {"max_tokens": None, "max_completion_tokens": body["max_tokens"]}
+    if body.get("max_tokens") == ROOM_TO_THINK and "max_tokens" in said:
+        return {"max_tokens": 8192}
+    if "reasoning_effort" not in body and "reasoning_effort" in said:
+        return {"reasoning_effort": "none"}
+    if "tools" in body and "effort" not in said and refuses_all_tools(error):
+        return {"tools": None}
+    return {}
+
+
+def refuses_all_tools(error: CallError) -> bool:
     # A failure that may pass is no verdict on the request, though llama.cpp gives this one with a 500.
-    if "tools" in body and re.search(NO_TOOLS, error.said) and (error.wait is None or "--jinja" in error.said):
-        changes.append(("effort" not in said, {"tools": None}))
-    return next((change for applies, change in changes if applies), {})
+    is_verdict = error.wait is None or "--jinja" in error.said
+    return is_verdict and bool(re.search(NO_TOOLS, error.said))
 
 
-def effort_options(endpoint: Endpoint, effort: str) -> dict[str, Any]:
-    if endpoint.protocol is Messages:
-        return {"thinking": {"type": "disabled"}} if effort == "none" else {"output_config": {"effort": effort}}
-    nested = endpoint.protocol is Responses or endpoint.provider == "openrouter"
-    return {"reasoning": {"effort": effort}} if nested else {"reasoning_effort": effort}
+# ======================================================================================================================
+# Model: one call, with its retries
+# ======================================================================================================================
+
+LONGEST_SILENCE = 600  # seconds
+USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
+LONGEST_RETRY_WAIT = 120
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
+EMPTY_ANSWER = "the model gave an empty answer"
+FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
+UNFINISHED = {
+    **dict.fromkeys(
+        ("length", "max_tokens", "max_output_tokens"),
+        "the answer was cut off at the token limit; raise max_tokens, or the server's context size",
+    ),
+    **dict.fromkeys(("content_filter", "refusal"), "the model refused, or a content filter withheld the answer"),
+    "model_context_window_exceeded": f"the answer was cut off: the context window is full; {SHRINK}",
+}
 
 
 class Exchange:
     """One request, and its reply as it streams in."""
 
-    def __init__(self, endpoint: Endpoint, body: Mapping[str, Any], scope: Scope, show: bool) -> None:
-        self.endpoint, self.body, self.show = endpoint, body, show
+    def __init__(self, endpoint: Endpoint, body: Json, scope: Scope, show: bool) -> None:
+        self.endpoint = endpoint
+        self.body = body
+        self.payload = to_json(body)
+        self.show = show  # the answer's text, as it comes
         self.patience = LONGEST_SILENCE if scope.deadline == math.inf else math.inf
-        self.scope = scope.child(self.patience)
-        self.payload, self.reply = encode(to_json(body)), endpoint.protocol()
+        self.scope = scope.child(self.patience)  # whose deadline each event moves on
+        self.reply = endpoint.protocol()
 
     def run(self) -> tuple[Message, str]:
         """The reply, and why it is incomplete if it is."""
@@ -5361,29 +5555,31 @@ class Exchange:
             return self.conclude()
 
     def post(self) -> Iterator[Any]:
-        endpoint, scope = self.endpoint, self.scope
         headers = {"Content-Type": "application/json", "User-Agent": f"octomind.py/{__version__}"}
-        headers |= {"Accept-Encoding": "identity", **endpoint.protocol.headers(endpoint.key)}
+        headers |= {"Accept-Encoding": "identity", **self.endpoint.headers}
         # The scope is the deadline. This later one only ends the thread that is left behind.
-        timeout = max(0, scope.deadline - time.monotonic()) + 1
-        for count, item in enumerate(watched(find_transport()(endpoint, headers, self.payload, timeout), scope)):
+        timeout = max(0, self.scope.deadline - time.monotonic()) + 1
+        response = find_transport()(self.endpoint, headers, encode(self.payload), timeout)
+        for count, item in enumerate(watched(response, self.scope)):
             if isinstance(item, Exception):
-                raise connection_failure(endpoint, item, count > 0)
+                raise connection_failure(self.endpoint, item, started=count > 0)
             yield item
 
     def batches(self) -> Iterator[list[bytes]]:
         stream = self.post()
-        status, returned = next(stream)
-        data = bytearray(next((chunk for chunk in stream if chunk.strip()), b"") if status == 200 else b"")
-        if status == 200 and not data.lstrip().startswith((b"{", b"[", b"<")):  # servers mislabel both kinds
-            yield from event_batches(chain([bytes(data)], stream))
-            return
+        status, headers = next(stream)
+        data = bytearray()
+        if status == 200:
+            data += next(filter(bytes.strip, stream), b"")
+            if not data.lstrip().startswith((b"{", b"[", b"<")):  # servers mislabel both kinds of body
+                yield from event_batches(chain([bytes(data)], stream))
+                return
         with suppress(CallError):  # the status says more than a broken body does
             while len(data) < MAX_TEXT and (chunk := next(stream, b"")):
                 data += chunk
         text = data.decode("utf-8", "replace")
         if status != 200 or not (json_object(text) or {}).get("choices"):
-            raise refusal(self.endpoint, status, returned, self.scope.masker.for_log(text[:65536]))
+            raise refusal(self.endpoint, status, headers, clip(self.scope.masker.for_log(text), 65536))
         yield [bytes(data), b"[DONE]"]  # a server that does not stream
 
     def receive(self) -> None:
@@ -5400,7 +5596,7 @@ class Exchange:
 
     def feed(self, data: bytes) -> None:
         if data == b"[DONE]":
-            self.reply.closed = isinstance(self.reply, ChatCompletions)
+            self.reply.closed = self.reply.ends_with_done
             return
         with self.understood(data):
             event: Any = json_object(data.decode("utf-8", "replace"))
@@ -5425,67 +5621,101 @@ class Exchange:
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
 
     def report_usage(self) -> None:
-        (sent, written, cached), cost, name = self.reply.tokens(), self.reply.usage.get("cost"), self.endpoint.name
-        if estimated := max(sent, written) <= 0 or not (self.reply.stop or self.reply.closed):
-            sent, written = len(self.payload) // 4, math.ceil(self.reply.size / 4)
-        price = cost if type(cost) in (int, float) and 0 <= (cost or 0) < 1e15 else None
+        reply = self.reply
+        sent, written, cached = reply.tokens()
+        posted = tokens_in(self.payload)
+        has_ended = reply.stop or reply.closed
+        estimated = not has_ended or max(sent, written) <= 0
+        if estimated:
+            sent = posted
+            written = math.ceil(reply.size / TOKEN_SIZE)
         counts = {"input_tokens": sent, "output_tokens": written, "cached_tokens": cached}
-        self.scope.emit("usage", model=name, estimated=estimated, cost=price, **counts)
-        # Ollama cuts a prompt that is too long without a word; only its count gives that away.
-        if self.endpoint.provider in ("ollama", "local") and len(self.payload) > max(16_000, 6 * sent):
-            lost = f"{name} read only {sent:,} tokens of about {len(self.payload) // 4:,}"
+        self.scope.emit("usage", model=self.endpoint.name, estimated=estimated, cost=price_in(reply.usage), **counts)
+        if self.endpoint.traits.cuts_silently and posted > max(4000, 1.5 * sent):  # only its count gives that away
+            lost = f"{self.endpoint.name} read only {sent:,} tokens of about {posted:,}"
             self.scope.warn(f"{lost}; raise OLLAMA_CONTEXT_LENGTH, or {SHRINK}")
 
+    def stop_reason(self) -> str:
+        if self.reply.refused:
+            return "refusal"
+        stop = self.reply.stop.lower() or "stop"
+        if stop == "completed" and self.reply.tokens()[1] == self.body.get("max_output_tokens"):
+            return "max_output_tokens"  # llama.cpp calls a cut-off response completed
+        return stop
+
     def conclude(self) -> tuple[Message, str]:
-        reply, text = self.reply, well_formed("".join(self.reply.texts))
-        stop = "refusal" if reply.refused else (reply.stop or "stop").lower()
-        if stop == "completed" and reply.tokens()[1] == self.body.get("max_output_tokens"):
-            stop = "max_output_tokens"  # llama.cpp calls a cut-off response completed
+        text = well_formed("".join(self.reply.texts))
+        stop = self.stop_reason()
         if stop not in FINISHED:  # its calls may be cut short too, so none is kept
             return Message("assistant", text), UNFINISHED.get(stop, f"the answer stopped early: {stop}")
-        replay = reply.finish()
-        empty = "" if text.strip() or reply.calls else EMPTY_ANSWER
-        return Message("assistant", text, tuple(reply.calls), replay=replay, origin=self.endpoint.origin), empty
+        replay = self.reply.finish()
+        message = Message("assistant", text, tuple(self.reply.calls), replay=replay, origin=self.endpoint.origin)
+        if text.strip() or message.calls:
+            return message, ""
+        return message, EMPTY_ANSWER
+
+
+def price_in(usage: Json) -> float | None:
+    cost: Any = usage.get("cost")
+    if type(cost) in (int, float) and 0 <= cost < LARGEST_NUMBER:
+        return float(cost)
+    return None
+
+
+def request_options(endpoint: Endpoint, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> Json:
+    """All of a request but the conversation and the tools. With a `cache_key`, it asks for the cache."""
+    traits = endpoint.traits
+    protocol = endpoint.protocol
+    options: Json = {"model": endpoint.model, "stream": True, **agent.sampling}
+    limit = settings["max_tokens"] if agent.max_tokens is None else agent.max_tokens
+    if limit:
+        options[traits.chat_limit_key if protocol is ChatCompletions else protocol.limit_key] = limit
+    if agent.reasoning_effort:
+        wording = Responses if traits.nests_effort and protocol is ChatCompletions else protocol
+        options |= wording.effort_options(agent.reasoning_effort)
+    if cache_key and traits.takes_cache_key:
+        options["prompt_cache_key"] = cache_key
+    is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
+    if cache_key and (protocol.marks_cache or is_marked_model):
+        options["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
+    return options
 
 
 class Model:
     """One model as a role or a layer calls it. It remembers which options the server refused."""
 
     def __init__(self, spec: str, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> None:
-        self.endpoint = endpoint = find_endpoint(spec)
-        self.name, self.settings, self.effort = endpoint.name, settings, agent.reasoning_effort
-        find_transport()
-        self.overrides: dict[str, Any] = {"model": endpoint.model, "stream": True, **agent.sampling}
-        if limit := settings["max_tokens"] if agent.max_tokens is None else agent.max_tokens:
-            newer = endpoint.provider == "openai" and endpoint.protocol is ChatCompletions
-            self.overrides["max_completion_tokens" if newer else endpoint.protocol.limit_key] = limit
-        if agent.reasoning_effort:
-            self.overrides |= effort_options(endpoint, agent.reasoning_effort)
-        if cache_key and endpoint.provider == "openai":
-            self.overrides["prompt_cache_key"] = cache_key
-        if cache_key and (endpoint.protocol is Messages or re.match("openrouter:.*(?:anthropic|claude)", self.name)):
-            self.overrides["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
+        self.endpoint = find_endpoint(spec)
+        self.name = self.endpoint.name
+        self.settings = settings
+        self.effort = agent.reasoning_effort
+        self.options = request_options(self.endpoint, agent, settings, cache_key)
+        find_transport()  # to fail now, if at all
 
-    def request(self, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
-        body = {**self.endpoint.protocol.body(system, list(map(self.replayed, messages)), tools), **self.overrides}
+    def request(self, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
+        sendable = list(map(self.replayed, with_unique_ids(messages, self.endpoint.origin)))
+        body = self.endpoint.protocol.body(system, sendable, tools) | self.options
         return {key: value for key, value in body.items() if value not in (None, "", [])}
 
     def replayed(self, message: Message) -> Message:
-        replay, provider = message.replay if message.origin == self.endpoint.origin else None, self.endpoint.provider
+        """With the thinking that this model wants back, and no other."""
+        replay = message.replay if message.origin == self.endpoint.origin else None
         if message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
+            traits = self.endpoint.traits
             replay = dict(replay or {})
-            if provider == "deepseek":  # it wants the field on every reply
-                replay["reasoning_content"] = replay.get("reasoning_content") or " "
-            elif provider == "groq":  # it sends this one, and does not take it back
-                replay.pop("reasoning", "")
+            replay.pop(traits.refuses_thought, "")
+            if traits.needs_thought and not replay.get(traits.needs_thought):
+                replay[traits.needs_thought] = " "
         return message._replace(replay=replay)
 
     def ask(
         self, system: str, messages: Sequence[Message], tools: Sequence[Any], scope: Scope, show: bool
     ) -> tuple[Message, str]:
         """The reply, and why it is incomplete if it is. All attempts share one deadline."""
-        seconds, retries = self.settings["request_timeout_seconds"], 0
-        scope = scope if seconds is None else scope.child(seconds or 1e7)
+        seconds = self.settings["request_timeout_seconds"]
+        if seconds is not None:
+            scope = scope.child(seconds or 1e7)
+        retries = 0
         with suppress(Expired):
             while True:
                 exchange = Exchange(self.endpoint, self.request(system, messages, tools), scope, show)
@@ -5495,36 +5725,38 @@ class Model:
                     if show and exchange.reply.texts:  # a second try would print the answer twice
                         raise
                     if not self.adapt(error, exchange.body, scope):
-                        self.pause(error, retries := retries + 1, scope)
-        what = f"timed out after {seconds:g}s" if seconds else f"timed out, silent for {LONGEST_SILENCE}s"
-        raise CallError(f"{self.name} {what}; {'raise' if seconds else 'set a longer'} request_timeout_seconds")
+                        retries += 1
+                        self.pause(error, retries, scope)
+        if seconds:
+            raise CallError(f"{self.name} timed out after {seconds:g}s; raise request_timeout_seconds")
+        raise CallError(f"{self.name} timed out, silent for {LONGEST_SILENCE}s; set a longer request_timeout_seconds")
 
-    def adapt(self, error: CallError, body: Mapping[str, Any], scope: Scope) -> bool:
+    def adapt(self, error: CallError, body: Json, scope: Scope) -> bool:
         """Change an option that the server has refused by name. Each change can be made once."""
         change = option_change(error, body)
-        if (
-            "tools" in body
-            and self.endpoint.protocol is ChatCompletions
-            and change.keys() <= {"tools"}
-            and error.wait is None
-        ):
-            forced = not self.effort and "reasoning_effort" in body and "reasoning_effort" in error.said
-            if forced or re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said):
-                url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
-                raise CallError(
-                    f"{error}; it takes tools only through Responses: set {self.endpoint.variable('API_URL')}={url}"
-                )
-        self.overrides.update(change)
-        if change:
-            how = (f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items())
-            scope.warn(f"{self.name} refused the request; sending it again {' and '.join(how)}")
-        return bool(change)
+        if change.keys() <= {"tools"} and self.needs_responses(error, body):
+            url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
+            remedy = f"set {self.endpoint.variable('API_URL')}={url}"
+            raise CallError(f"{error}; it takes tools only through Responses: {remedy}")
+        if not change:
+            return False
+        self.options.update(change)
+        how = [f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items()]
+        scope.warn(f"{self.name} refused the request; sending it again {' and '.join(how)}")
+        return True
+
+    def needs_responses(self, error: CallError, body: Json) -> bool:
+        if "tools" not in body or self.endpoint.protocol is not ChatCompletions or error.wait is not None:
+            return False
+        if not self.effort and "reasoning_effort" in body and "reasoning_effort" in error.said:
+            return True  # it has refused the effort that it asked for itself
+        return bool(re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said))
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
         if error.wait is None or retry > self.settings["max_retries"]:
             raise error
-        # Jitter, so that parallel layers do not come back together.
-        wait = error.wait or 0.5 * 2 ** min(retry - 1, 4) * (1 - os.urandom(1)[0] / 1024)
+        jitter = 1 - os.urandom(1)[0] / 1024  # so that parallel layers do not come back together
+        wait = error.wait or 0.5 * 2 ** min(retry - 1, 4) * jitter
         until = time.monotonic() + wait
         if wait > LONGEST_RETRY_WAIT or until > scope.deadline:
             limit = f"{LONGEST_RETRY_WAIT}s" if wait > LONGEST_RETRY_WAIT else "request_timeout_seconds"
@@ -7122,7 +7354,7 @@ class History:
             )
         elif kind in ("compact", "forget_thinking"):
             self.cut = Cut(*map(record.__getitem__, Cut._fields)) if kind == "compact" else self.cut
-            self.messages = [without_thinking(message, kind == "compact") for message in self.messages]
+            self.messages = [after_change(m) if kind == "compact" else m._replace(replay=None) for m in self.messages]
         elif kind == "model":
             if MASK not in record["model"]:  # version 1.1 could take a model's name for a secret
                 self.model = record["model"]

@@ -228,3 +228,14 @@ def test_which_call_a_streamed_piece_belongs_to(pieces, calls):
         reply.feed(delta(tool_calls=[own]))
     reply.finish()
     assert [(made.name, made.arguments) for made in reply.calls] == [(name, "{}") for name in calls]
+
+
+def test_calls_that_a_server_numbered_afresh_get_unique_ids_for_another(box, server, bare):
+    def first_call(handler):
+        handler.turn = 1
+        handler.say(Say(calls=[("search", {"query": "a"})]))
+
+    server.script = [first_call, first_call, "Done."]
+    box.run("run", "-n", "s", "a task")
+    assert server.sent().count('"id": "call_1_0"') == 2
+    assert box.run("run", "-r", "s", "go on", env=server.env("messages")).out == "Done.\n"

@@ -107,6 +107,8 @@ def check_messages(body, headers, thoughts):
     assert headers["anthropic-version"] and body["max_tokens"] > 0
     assert all("input_schema" in tool for tool in body.get("tools", ()))
     assert body["messages"][-1]["role"] == "user", "a trailing assistant message"
+    ids = [block["id"] for turn in body["messages"] for block in turn["content"] if block["type"] == "tool_use"]
+    assert len(ids) == len(set(ids)), "tool_use ids must be unique"
     waiting = []
     for number, message in enumerate(body["messages"]):
         blocks = message["content"]
