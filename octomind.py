@@ -14,8 +14,9 @@ Search for a name and a colon, such as "# Ranking:", to get to one:
     running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
     finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Scanning, Ranking,
                       Excerpts, Conventions, Context, Pipelines
-    asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model, Checks, Tools, MCP
-    facing the user   Config, Log, Session, Progress, Command line
+    asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
+    letting it act    Protection, Ledger, Checks, Tools, MCP client, MCP server
+    facing the user   Config, Fitting, Log, Workflows, Session, Progress, Command line
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -828,6 +829,13 @@ class Scope:
     def child(self, seconds: float = math.inf) -> Scope:
         scope = Scope(self.listener, self)
         scope.deadline = min(self.deadline, time.monotonic() + seconds)
+        return scope
+
+    def detached(self) -> Scope:
+        """For what must be done even after a cancellation."""
+        scope = Scope(self.listener, self)
+        scope.parent = None
+        scope.deadline = math.inf
         return scope
 
     def check(self) -> None:
@@ -4046,16 +4054,20 @@ def first_text(project: Project, names: Iterable[str]) -> str:
     return ""
 
 
+@cache
+def languages_by_ending() -> dict[str, str]:
+    rows = [row.split() for row in LANGUAGES.split(",")]
+    return {ending: language for language, *endings in rows for ending in endings}
+
+
+def language_of(path: str) -> str:
+    _, dot, ending = path.rpartition(".")
+    return languages_by_ending().get(ending, "") if dot else ""
+
+
 def languages(project: Project) -> str:
-    language_of = {}
-    for row in LANGUAGES.split(","):
-        language, *endings = row.split()
-        language_of.update(dict.fromkeys(endings, language))
-    files = Counter[str]()
-    for path, (_, name) in project.files.items():
-        _, dot, ending = name.rpartition(".")
-        if dot and ending in language_of and path != project.itself:
-            files[language_of[ending]] += 1
+    files = Counter(language_of(path) for path in project.files if path != project.itself)
+    del files[""]
     return ", ".join(f"{language} ({counted(count, 'file')})" for language, count in files.most_common(4))
 
 
@@ -4391,8 +4403,8 @@ class Sections:
     def __init__(self, text: str) -> None:
         self.text = "\n" + text
         self.headings = {match[1]: match for match in re.finditer(rf"\n({HEADING})\r?(?=\n|\Z)", self.text)}
-        first = min((match.start() for match in self.headings.values()), default=0)
-        self.task = self.text[:first].strip() or text.strip()
+        self.start = min((match.start() for match in self.headings.values()), default=len(text))  # of the first
+        self.task = text[: self.start].strip() or text.strip()
 
     def body(self, heading: str) -> str | None:
         match = self.headings.get(f"=== {heading} ===")
@@ -4688,6 +4700,7 @@ class Message(NamedTuple):
     failed: bool = False  # of a tool's result
     replay: Any = None  # thinking, signatures and the like, which a provider wants back unchanged
     origin: str = ""  # the model and protocol that `replay` is valid for
+    ends: Sequence[int] = ()  # of a user's message: where their own words end, and where a check's report does
 
 
 Json = dict[str, Any]
@@ -5768,185 +5781,470 @@ class Model:
 
 
 # ======================================================================================================================
-# Checks: what a run has changed, and whether the user's check passes
+# Protection: the files that a run must leave alone
 # ======================================================================================================================
 
+FileState = tuple[Optional[bytes], int]  # a file's contents, or a link's target, and its mode
+ABSENT: FileState = (None, 0)
+UNKNOWN = b"\0not kept"  # in place of contents
+
+
+class Protection:
+    """The globs of a role, which are read from the root, and those that the user typed, also from their folder."""
+
+    def __init__(self, config: Config, of_role: Sequence[str] = (), typed: Sequence[str] = ()) -> None:
+        self.root = config.root
+        self.globs = {glob: self.rules_for(glob, "") for glob in of_role}
+        for glob in typed:
+            self.globs[glob] = self.rules_for(glob, "") + self.rules_for(glob, config.here)
+        self.rules = list(chain(*self.globs.values()))
+
+    def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
+        glob = glob.removeprefix(self.root)
+        if glob.startswith(("./", "../")):
+            return list(glob_rules([os.path.normpath(f"/{folder}{glob}")], []))
+        return list(glob_rules([glob], folder.split("/")[:-1]))
+
+    def covers(self, path: str) -> bool:
+        return any_rule_covers(self.rules, path)
+
+    def warn_of_idle_globs(self, project: Project) -> None:
+        for glob, rules in self.globs.items():
+            if not any(any_rule_covers(rules, path) for path in project.listing.paths):
+                project.scope.warn(f'the protected pattern "{glob}" matches no file')
+
+
+def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
+    """The file itself, or one of its folders."""
+    names = path.split("/")
+    return any(is_ignored(rules, names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
+
+
+# ======================================================================================================================
+# Ledger: what has changed, and who changed it
+# ======================================================================================================================
+
+# `Ledger`, at the end of this section, owns that promise. It is told when the model or a check acts, and otherwise
+# only answers questions. `changed`, --protect, /diff and /undo all read it.
+
 KEPT_CONTENTS = 64 * MIB
-UNKNOWN = b"\0not kept"
-FileState = tuple[Optional[bytes], int]  # its contents, if it exists, and its mode
-RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
-COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
-SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
-# The shell's own complaint anywhere; or, from a shell or a wrapper, a missing file and nothing else.
-CANNOT_START = (
-    r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
-    r"|\A(?:octomind|\S*sh|env|timeout): (?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
-)
-RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
+COARSEST_CLOCK = 2 * 10**9  # nanoseconds, to which a file system may round its times
+MODEL = "the model"
+CHECK = "a check"
+OTHERS = "someone else"
+REPORT_NAME = r"(?i)report|junit|result|cover|\.(?:log|out|prof|tap|trx)$"
+
+
+class Stamp(NamedTuple):
+    """What any write to a file changes."""
+
+    size: int
+    mode: int
+    inode: int
+    ctime: int  # which cannot be set back
+    mtime: int
+
+
+def stamp_of(path: bytes) -> Stamp | None:
+    with suppress(OSError):
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            return Stamp(status.st_size, status.st_mode, status.st_ino, status.st_ctime_ns, status.st_mtime_ns)
+    return None
+
+
+def state_of(path: bytes) -> FileState:
+    stamp = stamp_of(path)
+    if not stamp:
+        return ABSENT
+    with suppress(OSError):
+        if stat.S_ISLNK(stamp.mode):
+            return os.readlink(path), stamp.mode
+        if stat.S_ISREG(stamp.mode):
+            return contents_of(path), stamp.mode
+    return UNKNOWN, stamp.mode
 
 
 class Snapshot:
     """The tree at one moment. It keeps only the contents that git cannot give back."""
 
-    def __init__(self, project: Project) -> None:
-        self.stamps, self.contents, self.commit = stamps(project), dict[str, Any](), ""
-        unsaved, room = set(self.stamps), KEPT_CONTENTS
-        self.taken = time.time_ns() - 2 * 10**9  # file systems round their times
+    def __init__(self, project: Project, earlier: Snapshot | None) -> None:
+        self.project = project
+        self.taken = time.time_ns() - COARSEST_CLOCK  # a later write may have any time after this
+        listing = project.listing
+        self.names = names_by_folder(project, listing.paths)
+        self.commit = ""
+        self.in_git = set[str]()  # the files that are as that commit has them
         with suppress(Unreadable):
             self.commit = project.diff_base("")
-            unsaved &= project.listing.unindexed
-        for path in sorted(unsaved, key=self.stamps.__getitem__):
-            room -= self.stamps[path][0]
-            self.contents[path] = state_of(project.full(path))[0] if room > 0 else UNKNOWN
+            self.in_git = set(listing.paths) - listing.unindexed
+        watched = {*listing.paths, *listing.unindexed}
+        if earlier:
+            watched.update(earlier.stamps)  # to be ignored from now on is no way out
+        self.stamps: dict[str, Stamp] = {path: stamp for path in watched if (stamp := stamp_of(project.full(path)))}
+        self.contents = dict[str, Optional[bytes]]()
+        room = KEPT_CONTENTS
+        for path in sorted(self.stamps.keys() - self.in_git, key=self.stamps.__getitem__):  # the smallest first
+            room -= self.stamps[path].size
+            if earlier and path in earlier.contents and earlier.vouches_for(path, self.stamps[path]):
+                self.contents[path] = earlier.contents[path]
+            elif room > 0:
+                self.contents[path] = state_of(project.full(path))[0]
 
-    def changes(self, project: Project) -> Iterator[tuple[str, FileState]]:
-        """The files that were written to since, and how each was."""
-        now = stamps(project)
-        for path in (path for path in self.stamps.keys() | now.keys() if self.stamps.get(path) != now.get(path)):
-            if path in self.stamps:
-                size, mode, *_ = self.stamps[path]
-                before = self.contents[path] if path in self.contents else project.at_commit(self.commit, path)
-                if before and len(before) < size:  # git gave it CRLF on checkout
-                    before = before.replace(b"\n", b"\r\n")
-                yield path, (UNKNOWN if before is None else before, mode)
-            elif now[path][-1] > self.taken:  # or else it was only ignored until now
-                yield path, (None, 0)
+    def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
+        """Whether a file that has this stamp now is surely as it was."""
+        return stamp is not None and self.stamps.get(path) == stamp and stamp.ctime < self.taken
+
+    def note(self, path: str, contents: bytes | None) -> None:
+        """We have written a file ourselves."""
+        self.in_git.discard(path)
+        self.contents[path] = contents
+        self.stamps.pop(path, None)
+        if stamp := stamp_of(self.project.full(path)):
+            self.stamps[path] = stamp
+
+    def lacked(self, path: str) -> bool:
+        """Whether a file surely did not exist, as against being ignored."""
+        for folder, name in zip(folders_of(path), path.split("/")):
+            if folder not in self.names:
+                return False
+            if name not in self.names[folder]:
+                return True
+        return False
+
+    def state(self, path: str) -> FileState:
+        if path not in self.stamps:
+            return ABSENT if path in self.contents or self.lacked(path) else (UNKNOWN, 0)
+        stamp = self.stamps[path]
+        if path not in self.in_git:
+            return self.contents.get(path, UNKNOWN), stamp.mode
+        contents = self.project.at_commit(self.commit, path) or b""
+        for as_checked_out in contents, contents.replace(b"\n", b"\r\n"):
+            if len(as_checked_out) == stamp.size:
+                return as_checked_out, stamp.mode
+        return UNKNOWN, stamp.mode  # a filter, such as LFS, stands between
+
+    def written_before(self, later: Snapshot) -> Iterator[str]:
+        """The files that may have been written between this moment and a later one."""
+        for path in sorted(self.stamps.keys() | later.stamps.keys()):
+            stamp = later.stamps.get(path)
+            if path not in self.stamps and stamp:
+                if self.lacked(path) or stamp.ctime > self.taken:  # or else it was only ignored until now
+                    yield path
+            elif stamp != self.stamps[path]:
+                yield path
+            elif not self.vouches_for(path, stamp) and self.contents.get(path) != later.contents.get(path):
+                yield path  # twice within one tick of the file system's clock
 
 
-def stamps(project: Project) -> dict[str, tuple[int, ...]]:
-    """What any write to a file changes. Its ctime cannot be set back."""
-    found = dict[str, tuple[int, ...]]()
-    for path in (*project.listing.paths, *project.listing.unindexed):
+def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str]]:
+    """All that lies in the folders of these files, and directly below those; ignored or not."""
+    occupied = {folder for parent in set(map(os.path.dirname, paths)) for folder in folders_of(parent + "/")}
+    names = {}
+    pending = [""]
+    for folder in pending:
         with suppress(OSError):
-            if not stat.S_ISDIR((own := os.lstat(project.full(path))).st_mode):
-                found[path] = own.st_size, own.st_mode, own.st_ino, own.st_ctime_ns
-    return found
+            entries = {decode(entry.name): entry for entry in os.scandir(project.full(folder))}
+            names[folder] = set(entries)
+            inner = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
+            if folder in occupied or len(inner) == len(entries):
+                pending += [f"{folder}{name}/" for name in inner if name not in NEVER_WALKED]
+    return names
 
 
-def state_of(path: bytes) -> FileState:
-    with suppress(OSError):
-        mode = os.lstat(path).st_mode
-        return contents_of(path) if stat.S_ISREG(mode) else os.readlink(path), mode
-    return None, 0
+def write_atomically(path: bytes, data: bytes) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
+    try:
+        with open(draft, "xb") as file:
+            with suppress(FileNotFoundError):
+                original = os.stat(path)
+                with suppress(PermissionError):  # root in a container must not take the file over
+                    os.fchown(file.fileno(), original.st_uid, original.st_gid)
+                os.fchmod(file.fileno(), stat.S_IMODE(original.st_mode))
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(draft)
+
+
+@contextmanager
+def writing_alone(folder: bytes) -> Iterator[None]:
+    """Other runs wait, so that none writes over what it has not read."""
+    import fcntl
+
+    with ExitStack() as stack:
+        with suppress(OSError):  # some network file systems have no locks
+            descriptor = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+class Change(NamedTuple):
+    original: FileState  # as the run found the file
+    latest: FileState  # as the run last left it
+    is_mixed: bool  # someone else has changed it too, between two changes of the run's
+
+
+class Ledger:
+    """The changes that a run has made. The user's own, and what a check writes of itself, are not among them."""
+
+    def __init__(self, config: Config, protection: Protection, scope: Scope, watches: bool = True) -> None:
+        self.config = config
+        self.protection = protection
+        self.scope = scope.detached()  # what a cancelled command did is written down too
+        self.watches = watches  # False where nobody will ask what a command did
+        self.snapshot: Snapshot | None = None  # the latest; a run without a command never pays for one
+        self.changes: dict[str, Change] = {}
+        self.model_has_changed = False  # anything, ever; from then on its code may run inside a check
+        self.check_outputs: dict[str, bool] = {}  # the files that a check wrote of itself, and whether it made them
+        self.foreign: dict[str, FileState] = {}  # protected files that others have changed in this turn, as they were
+        self.edits: dict[str, tuple[bytes | None, bytes]] = {}  # of the last turn that had any: before it, and now
+        self.edits_are_old = True
+
+    # What it is told
+
+    def begin_turn(self) -> None:
+        """Between two turns the user may change anything."""
+        self.snapshot = None
+        self.foreign = {}
+        self.edits_are_old = True
+
+    @contextmanager
+    def acting(self, actor: str) -> Iterator[None]:
+        """Around a command of the model's, or a check."""
+        self.settle(OTHERS)
+        try:
+            yield
+        finally:
+            self.settle(actor)
+
+    def edit(self, path: str, before: bytes | None, after: bytes) -> None:
+        self.write(path, after)
+        if self.edits_are_old:
+            self.edits = {}
+            self.edits_are_old = False
+        if path in self.edits:
+            before = self.edits[path][0]
+        self.edits[path] = before, after
+
+    def undo(self) -> list[str]:
+        """Take back the latest turn's edits, all of them or none."""
+        for path, (_, after) in self.edits.items():
+            if contents_of(self.full(path)) != after:
+                raise OctomindError(f"{path} has changed since the edit, so nothing was undone")
+        for path, (before, _) in self.edits.items():
+            self.write(path, before)
+        paths = list(self.edits)
+        self.edits = {}
+        return paths
+
+    # What it is asked
+
+    def changed(self) -> dict[str, FileState]:
+        """The files that differ from how the run found them, in order, as they are now."""
+        states = {path: state_of(self.full(path)) for path in sorted(self.changes)}
+        return {path: state for path, state in states.items() if state != self.changes[path].original}
+
+    def breaches(self) -> set[str]:
+        """The protected files that are not as they were. A process that the model left behind counts as others."""
+        originals = self.foreign | {path: change.original for path, change in self.changes.items()}
+        covered = filter(self.protection.covers, originals)
+        return {path for path in covered if state_of(self.full(path)) != originals[path]}
+
+    # How it keeps its books
+
+    def full(self, path: str) -> bytes:
+        return os.fsencode(self.config.root) + b"/" + encode(path)
+
+    def write(self, path: str, contents: bytes | None) -> None:
+        target = self.full(path)
+        before = state_of(target)
+        if contents is None:
+            os.unlink(target)
+        else:
+            write_atomically(target, contents)
+        if self.snapshot:
+            self.snapshot.note(path, contents)
+        self.record(path, before, state_of(target))
+
+    def settle(self, actor: str) -> None:
+        """Put all that was written since the last look down to an actor."""
+        if not self.watches:
+            return
+        earlier = self.snapshot
+        self.snapshot = Snapshot(Project(self.config, self.scope), earlier)
+        if not earlier:
+            return
+        for path in earlier.written_before(self.snapshot):
+            if actor == OTHERS:
+                if self.protection.covers(path):
+                    self.foreign.setdefault(path, earlier.state(path))
+            elif not self.is_excused(path, actor, earlier):
+                self.record(path, earlier.state(path), state_of(self.full(path)))
+            elif actor == CHECK:
+                self.check_outputs.setdefault(path, path not in earlier.stamps)
+
+    def record(self, path: str, before: FileState, after: FileState) -> None:
+        if before == after and after[0] != UNKNOWN:
+            return
+        self.model_has_changed = True
+        change = self.changes.get(path, Change(before, before, is_mixed=False))
+        self.changes[path] = Change(change.original, after, change.is_mixed or change.latest != before)
+        if after == change.original:
+            del self.changes[path]
+
+    def is_excused(self, path: str, actor: str, earlier: Snapshot) -> bool:
+        """Whether a write is only a check's own doing: its report, say, or its formatting of the user's files."""
+        if path in self.changes:
+            return False
+        is_new = path not in earlier.stamps
+        is_untracked = is_new or not earlier.commit or path in earlier.project.listing.untracked
+        is_output = is_untracked and not is_code(path)
+        if actor == MODEL:  # which may well run the check's command itself
+            is_report = path in self.check_outputs and re.search(REPORT_NAME, os.path.basename(path))
+            return is_output and bool(self.check_outputs.get(path) or is_report)
+        if not self.model_has_changed:
+            return True
+        if self.protection.covers(path):
+            return is_output
+        return is_output or is_new or path in self.check_outputs
+
+
+def is_code(path: str) -> bool:
+    return language_of(path) not in ("", "HTML", "CSS")
+
+
+# ======================================================================================================================
+# Checks: whether the user's check passes
+# ======================================================================================================================
+
+RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
+COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
+SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
+PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
+SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
+ONLY_A_MISSING_FILE = (
+    r"\A(?:octomind|\S*sh|env|timeout): (?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
+)
+RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
 
 def refuse_unstarted(done: Finished) -> None:
-    if done.code and (found := re.search(CANNOT_START, done.report())) and (found[2] or done.code in (2, 127)):
-        usage_error(f"the check cannot start: {found[1] or found[2]}")
+    if not done.code:
+        return
+    complaint = re.search(ONLY_A_MISSING_FILE, done.report())
+    if not complaint and done.code in (2, 127):
+        complaint = re.search(SHELL_COMPLAINT, done.report())
+    if complaint:
+        usage_error(f"the check cannot start: {complaint[1]}")
+
+
+def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
+    """The files that shell commands may run, as against those that they are given to judge."""
+
+    def words_after(start: str) -> list[str]:
+        return [word.strip("\"'") for word in re.findall(COMMAND_START + start + SHELL_WORD, "\n".join(commands))]
+
+    names = [RECIPES.get(name, name) for name in words_after(f"(?:{RUNS_A_SCRIPT})?")]
+    return [os.path.join(folder, inner, name) for name in names for inner in ("", *words_after("cd +"))]
+
+
+@contextmanager
+def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Scope) -> Iterator[None]:
+    """Around whatever may write to any file, or print a secret one."""
+    scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
+    try:
+        with ledger.acting(actor), workspace.changing():
+            yield
+    finally:
+        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
 
 
 class Checker:
-    """The user's commands and the role's pipeline that judge a run, and the files that it must leave alone."""
+    """The user's commands and the role's pipeline that judge a run."""
 
-    def __init__(self, workspace: Workspace, role: Agent, commands: Sequence[str], protect: Sequence[str]) -> None:
-        self.workspace, self.config, self.commands, self.pipeline = workspace, workspace.config, commands, role.verify
-        self.exists = bool(commands or role.verify)
+    def __init__(self, workspace: Workspace, ledger: Ledger, commands: Sequence[str], pipeline: str) -> None:
+        self.workspace = workspace
+        self.config = workspace.config
+        self.ledger = ledger
+        self.commands = commands
+        self.pipeline = pipeline
+        self.exists = bool(commands or pipeline)
         self.verified = False if self.exists else None
-        self.originals: dict[str, FileState] = {}  # of each file that the run has written to
-        self.snapshot: Snapshot | None = None  # from before a command that may have written to any
-        self.is_tainted = False
-        self.litter: set[str] = set()  # files that a check made, such as its logs
-        self.globs = {glob: self.rules_for(glob, "") for glob in role.protect}
-        self.globs |= {glob: self.rules_for(glob, "") + self.rules_for(glob, self.config.here) for glob in protect}
-
-    def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
-        if (glob := glob.removeprefix(self.config.root)).startswith(("./", "../")):
-            glob, folder = os.path.normpath(f"/{folder}{glob}"), ""
-        return list(glob_rules([glob], folder.split("/")[:-1]))
-
-    def protects(self, path: str, glob: str = "") -> bool:
-        rules, names = self.globs[glob] if glob else list(chain(*self.globs.values())), path.split("/")
-        return bool(rules) and any(is_ignored(rules, names[:end], end < len(names)) for end in range(1, len(names) + 1))
 
     def prepare(self, scope: Scope) -> None:
         """Find what is wrong with the check itself before any model is paid."""
         import shlex
 
-        for glob in self.globs:
-            if not any(self.protects(path, glob) for path in self.workspace.project(scope).listing.paths):
-                scope.warn(f'the protected pattern "{glob}" matches no file')
-        here, steps = os.path.join(self.config.root, self.config.here), self.config.pipelines.get(self.pipeline, ())
-        programs = [
-            (found[0], here) for command in self.commands if (found := re.match(r"[\w./][\w./-]*(?= |$)", command))
-        ]
-        for program, folder in (
-            *programs,
-            *((step.leaf.argv[0], step.leaf.folder) for step in steps[:1] if step.leaf and step.leaf.argv),
-        ):
-            if (
-                not os.path.exists(locate(program, folder))
-                and run_shell(f"command -v {shlex.quote(program)}", b"/", scope).code
-            ):
-                usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
+        self.ledger.protection.warn_of_idle_globs(self.workspace.project(scope))
+        for program, folder in self.first_programs():
+            if not os.path.exists(locate(program, folder)):
+                is_shells_own = not run_shell(f"command -v {shlex.quote(program)}", b"/", scope).code
+                if not is_shells_own:
+                    usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
 
-    def scripts(self) -> list[str]:
-        """The files that the commands run, as against those that they are given to judge."""
-        text = "\n".join(self.commands)
-        names, folders = (
-            [word.strip("\"'") for word in re.findall(COMMAND_START + before + SHELL_WORD, text)]
-            for before in (f"(?:{RUNS_A_SCRIPT})?", "cd +")
-        )
-        here = os.path.join(self.config.root, self.config.here)
-        return [os.path.join(here, folder, RECIPES.get(name, name)) for name in names for folder in ("", *folders)]
-
-    def watch(self, scope: Scope) -> None:
-        """Call this before a command that may change anything. A run without one never pays for it."""
-        if not self.snapshot:
-            scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-            self.snapshot = Snapshot(Project(self.config, scope))
-
-    def changed(self, scope: Scope, by_check: bool = False) -> dict[str, FileState]:
-        """The files that differ from how the run found them, in order, as they are now."""
-        project, snapshot, self.snapshot = Project(self.config, scope), self.snapshot, None
-        for path, before in snapshot.changes(project) if snapshot else ():
-            # Until the model has changed something, a check does only what it always does.
-            is_own = before[0] is None or (path in project.listing.untracked and not self.is_tainted)
-            if by_check and is_own and path not in self.originals:
-                self.litter.add(path)
-            elif path not in self.litter:
-                self.originals.setdefault(path, before)
-        states = {path: state_of(project.full(path)) for path in sorted(self.originals)}
-        return {path: state for path, state in states.items() if state != self.originals[path]}
+    def first_programs(self) -> Iterator[tuple[str, str]]:
+        """Each with the folder in which it is looked for."""
+        for command in self.commands:
+            if program := re.match(PLAIN_PROGRAM, command):
+                yield program[0], self.config.user_folder
+        if self.pipeline:
+            leaf = self.config.pipelines[self.pipeline][0].leaf
+            if leaf and leaf.argv:
+                yield leaf.argv[0], leaf.folder
 
     def failure(self, scope: Scope) -> str:
         """Run the check. Returns its condensed report, or "" if it passed."""
-        self.verified, before = False if self.exists else None, self.changed(scope)
-        self.is_tainted = bool(before)
-        self.watch(scope)
-        with self.workspace.changing():
-            reports = (self.run_command(command, scope) for command in self.commands)
-            report = next(filter(None, reports), "") or self.run_pipeline(
-                "".join(f"{path}\n" for path in before), scope
-            )
-        # The check ran the model's code, which may have put a test back as it was, or rewritten one.
-        if touched := sorted(filter(self.protects, {*before, *self.changed(scope, True)})):
-            raise OctomindError(f"not verified: protected files were changed: {', '.join(touched)}", NOT_VERIFIED)
-        self.verified = not report if self.exists else None
+        if self.exists:
+            self.verified = False
+        with running_commands(self.workspace, self.ledger, CHECK, scope):
+            breaches = self.ledger.breaches()  # the model's code may put a test back while the check runs
+            report = self.first_failure(scope)
+        breaches |= self.ledger.breaches()
+        if breaches:
+            names = ", ".join(sorted(breaches))
+            raise OctomindError(f"not verified: protected files were changed: {names}", NOT_VERIFIED)
+        if self.exists:
+            self.verified = not report
         return report
+
+    def first_failure(self, scope: Scope) -> str:
+        for command in self.commands:
+            if report := self.run_command(command, scope):
+                return report
+        return self.run_pipeline(scope)
 
     def run_command(self, command: str, scope: Scope) -> str:
         seconds = self.config.settings["shell_timeout_seconds"]
         with stage("check", one_line(scope.masker.for_log(command), 100), scope):
-            done = run_shell(
-                command, os.fsencode(self.config.root) + encode("/" + self.config.here), scope.child(seconds)
-            )
-        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
+            done = run_shell(command, os.fsencode(self.config.user_folder), scope.child(seconds))
         refuse_unstarted(done)
-        if not (failure := done.failure()):
+        if not done.failure():
             return ""
-        limit = f" after {seconds:g}s (shell_timeout_seconds)" * (done.stopped == "timeout")
-        where = f" in {self.config.here}" * bool(self.config.here)
-        return f"`{command}`{where} {failure}{limit}:\n{condensed(done.report(), scope)}"
+        what = f"`{command}`"
+        if self.config.here:
+            what += f" in {self.config.here}"
+        what += f" {done.failure()}"
+        if done.stopped == "timeout":
+            what += f" after {seconds:g}s (shell_timeout_seconds)"
+        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
+        return f"{what}:\n{condensed(done.report(), scope)}"
 
-    def run_pipeline(self, changed: str, scope: Scope) -> str:
+    def run_pipeline(self, scope: Scope) -> str:
+        changed = "".join(f"{path}\n" for path in self.ledger.changed())
         try:
-            if self.pipeline:
-                self.workspace.pipeline(self.pipeline).run(changed, scope, "check")
+            self.workspace.pipeline(self.pipeline).run(changed, scope, "check")
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
             if isinstance(error, StepFailed):
                 refuse_unstarted(error.finished)
+            scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
             return report_of(error, scope)
         return ""
 
@@ -6047,40 +6345,38 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
 
 
-def write_atomically(path: bytes, data: bytes) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
-    try:
-        with open(draft, "xb") as file:
-            with suppress(FileNotFoundError):
-                original = os.stat(path)
-                with suppress(PermissionError):  # root in a container must not take the file over
-                    os.fchown(file.fileno(), original.st_uid, original.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(original.st_mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
-
-
 class Toolbox:
     """Runs the model's calls. `ask` puts a question to the user, where there is one."""
 
-    def __init__(self, checker: Checker, tools: dict[str, Tool], allowed: Iterable[str], ask: Any) -> None:
-        self.checker, self.workspace = checker, checker.workspace
-        self.tools, self.allowed, self.ask = tools, set(allowed), ask
-        self.edits: dict[bytes, tuple[bytes | None, bytes]] = {}  # before the turn, and now
-        self.edits_are_current = False
+    def __init__(
+        self,
+        workspace: Workspace,
+        ledger: Ledger,
+        tools: dict[str, Tool],
+        allowed: Iterable[str] = (),
+        ask: Callable[[str], str] | None = None,
+        check_scripts: Sequence[str] = (),
+    ) -> None:
+        self.workspace = workspace
+        self.ledger = ledger
+        self.tools = tools
+        self.allowed = set(allowed)  # the words of --allow, and each answer of "always"
+        self.ask = ask
+        self.check_scripts = check_scripts
         self.actions = 0  # calls that may have changed something
+        self.coming: list[Callable[[], dict[str, Tool]]] = []  # the tools of servers that are starting
 
     def offers(self, name: str) -> bool:
         """A tool that could only be refused is not worth its tokens."""
         return name in self.tools and bool(self.ask or self.tools[name].needs in ("", *self.allowed))
 
-    def schemas(self) -> list[dict[str, Any]]:
+    def can_change_files(self) -> bool:
+        return self.offers("edit") or self.offers("shell")
+
+    def schemas(self) -> list[Json]:
+        while self.coming:
+            self.tools.update(self.coming[0]())
+            del self.coming[0]
         offered = {name: tool for name, tool in self.tools.items() if self.offers(name)}
         return [
             {"name": name, "description": tool.description, "parameters": tool.parameters}
@@ -6089,11 +6385,9 @@ class Toolbox:
 
     @contextmanager
     def acting(self, scope: Scope) -> Iterator[None]:
-        self.checker.watch(scope)
         self.actions += 1
-        with self.workspace.changing():
+        with running_commands(self.workspace, self.ledger, MODEL, scope):
             yield
-        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
 
     def run(self, call: Call, scope: Scope) -> Message:
         tool = self.tools.get(call.name)
@@ -6120,10 +6414,10 @@ class Toolbox:
         """Masked for a log, but whole for someone who is asked to approve it."""
         return text if self.ask else scope.masker.for_log(text)
 
-    def approve(self, needed: Sequence[str], question: str) -> None:
-        """`needed` are words for --allow. "Always" grants only the first, which is the tool's own."""
+    def approve(self, needed: Sequence[str], question: str) -> bool:
+        """Returns whether the user was asked. `needed` are words for --allow; "always" grants only the first."""
         if self.allowed.issuperset(needed):
-            return
+            return False
         if not self.ask:
             raise ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
         answer = self.ask(question)
@@ -6133,20 +6427,7 @@ class Toolbox:
             raise ToolError("the user declined; do not try it again, but ask what they want")
         elif answer.lower() not in ("y", "yes"):
             raise ToolError(f"the user declined, and says: {answer}")
-
-    def undo(self) -> list[str]:
-        """Take back the latest turn's edits, all of them or none."""
-        names = [os.path.relpath(os.fsdecode(path), self.workspace.config.root) for path in self.edits]
-        for name, (path, (_, after)) in zip(names, self.edits.items()):
-            if contents_of(path) != after:
-                raise OctomindError(f"{name} has changed since the edit, so nothing was undone")
-        for path, (before, _) in self.edits.items():
-            if before is None:
-                os.unlink(path)
-            else:
-                write_atomically(path, before)
-        self.edits = {}
-        return names
+        return True
 
 
 def read_tool(box: Toolbox, scope: Scope, path: str, start: int = 1, end: int = 0) -> str:
@@ -6232,44 +6513,48 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str) -> str:
     project = box.workspace.project(scope)
-    is_protected = box.checker.protects(os.path.normpath(path))  # by the name of a link, too
-    target = project.full(path := project.resolve(path))
-    before = project.read(path, MAX_TEXT) if old or os.path.lexists(target) else None
-    text, after, exists = decode(before or b""), new, before is not None
-    obstacles = {
-        f"{path} is protected; make the check pass by changing the code that it tests": is_protected
-        or box.checker.protects(path),
-        f"git would ignore {path}, so it could never be read again; choose another path": not exists
-        and rules_ignore(project, path),
-        f"{path} exists; give the text to replace in old": text and not old,
-        "old and new are the same": exists and old == new,
-        f"{MASK} stands for a hidden credential; edit around it": MASK in old + new and MASK not in text,
-        f"{path} is read-only": exists and not os.access(target, os.W_OK),
-        f"{path} is not UTF-8, so only ASCII can be matched or written; edit around other characters": not (
-            old + new
-        ).isascii()
-        and well_formed(text) != text,
-    }
-    for obstacle in filter(obstacles.get, obstacles):
-        raise ToolError(obstacle)
-    if old:
-        match = only_match(text, old, partial(project.shown, before or b""))
-        after = text[: match.start()] + with_endings_of(match, new) + text[match.end() :]
-    scope.emit("diff", text=box.for_user(show_diff(path, text, after), scope))
+    name = os.path.normpath(path)  # which may be a link's
+    path = project.resolve(path)
+    if box.ledger.protection.covers(name) or box.ledger.protection.covers(path):
+        raise ToolError(f"{path} is protected; make the check pass by changing the code that it tests")
+    before, after = planned_edit(project, path, old, new)
+    scope.emit("diff", text=box.for_user(show_diff(path, decode(before or b""), decode(after)), scope))
     # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-    needed = ["edit", "shell"] if is_own(project, path, box.checker.scripts()) else ["edit"]
-    box.approve(needed, f"Apply this edit to {path}?")
-    if contents_of(target) != before:
-        raise ToolError(f"{path} has changed meanwhile; read it again")
-    if not box.checker.snapshot:  # which would know an older state
-        box.checker.originals.setdefault(path, state_of(target))
-    write_atomically(target, encode(after))
+    needed = ["edit", "shell"] if is_own(project, path, box.check_scripts) else ["edit"]
+    was_asked = box.approve(needed, f"Apply this edit to {path}?")
+    with writing_alone(project.root):
+        if contents_of(project.full(path)) != before:
+            if was_asked:
+                raise ToolError(f"{path} has changed meanwhile; read it again")
+            before, after = planned_edit(project, path, old, new)
+        box.ledger.edit(path, before, after)
     box.actions += 1
     box.workspace.edited(path)
-    if not box.edits_are_current:
-        box.edits, box.edits_are_current = {}, True
-    box.edits[target] = (box.edits.get(target, (before,))[0], encode(after))
-    return f"{'Edited' if exists else 'Created'} {path}"
+    return f"Created {path}" if before is None else f"Edited {path}"
+
+
+def planned_edit(project: Project, path: str, old: str, new: str) -> tuple[bytes | None, bytes]:
+    """A file's contents, if it exists, and what they would become."""
+    before = None
+    if old or os.path.lexists(project.full(path)):
+        before = project.read(path, MAX_TEXT)
+    text = decode(before or b"")
+    if before is None and rules_ignore(project, path):
+        raise ToolError(f"git would ignore {path}, so it could never be read again; choose another path")
+    if text and not old:
+        raise ToolError(f"{path} exists; give the text to replace in old")
+    if before is not None and old == new:
+        raise ToolError("old and new are the same")
+    if MASK in old + new and MASK not in text:
+        raise ToolError(f"{MASK} stands for a hidden credential; edit around it")
+    if before is not None and not os.access(project.full(path), os.W_OK):
+        raise ToolError(f"{path} is read-only")
+    if not (old + new).isascii() and well_formed(text) != text:
+        raise ToolError(f"{path} is not UTF-8, so only ASCII can be matched or written; edit around other characters")
+    if not old:
+        return before, encode(new)
+    match = only_match(text, old, partial(project.shown, before or b""))
+    return before, encode(text[: match.start()] + with_endings_of(match, new) + text[match.end() :])
 
 
 def is_own(project: Project, path: str, scripts: Iterable[str]) -> bool:
@@ -6307,9 +6592,9 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
 
 
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
-    box.checker.watch(scope)
     try:
-        output = box.workspace.pipeline(name).run(input, scope)
+        with running_commands(box.workspace, box.ledger, MODEL, scope):
+            output = scope.mask(box.workspace.pipeline(name).run(input, scope))
     except OctomindError as error:
         raise ToolError(report_of(error, scope)) from None
     return (
@@ -6350,7 +6635,7 @@ def tools_of(config: Config, names: Iterable[str] | None = None) -> dict[str, To
 
 
 # ======================================================================================================================
-# MCP: the tools of other servers, and ours for other agents, over stdio
+# MCP client: the tools of other servers, over stdio
 # ======================================================================================================================
 
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
@@ -6358,8 +6643,10 @@ STATELESS_VERSION = "2026-07-28"
 META = "io.modelcontextprotocol/"
 OUR_INFO = {"name": "octomind.py", "version": __version__}
 SERVER_ENV = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
+VARIABLE_WITH_DEFAULT = r"\$\{(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${NAME:-default}
 TOOL_LIST = {"tools": [Needs(name=str)], "nextCursor": str}
 TOOL_RESULT = {"content": [{"type": str, "text": str, "resource": {"text": str}}]}
+MOST_TOOL_PAGES = 100
 
 
 class RpcError(ToolError):
@@ -6374,20 +6661,52 @@ def rpc_line(**message: Any) -> str:
     return json.dumps({"jsonrpc": "2.0", **message}) + "\n"  # in ASCII, so that no reader finds another line end
 
 
+def server_environment(server: Server, masker: Masker) -> dict[str, str]:
+    def expand(variable: re.Match[str]) -> str:
+        return os.environ.get(variable[1]) or variable[2] or ""
+
+    env = {name: os.environ[name] for name in SERVER_ENV if name in os.environ}
+    for name, value in server.env.items():
+        env[name] = re.sub(VARIABLE_WITH_DEFAULT, expand, value)
+        masker.learn(name, env[name])
+    return env
+
+
+def result_text(result: Json) -> str:
+    parts = []
+    for part in result.get("content") or ():
+        text = part.get("text")
+        if text is None:
+            text = (part.get("resource") or {}).get("text") or f"[{part.get('type')} {part.get('uri', 'left out')}]"
+        if text:
+            parts.append(text)
+    if not parts and result.get("structuredContent"):
+        parts.append(to_json(result["structuredContent"]))
+    return "\n".join(parts) or "(no output)"
+
+
+def schema_to_offer(given: object) -> Json:
+    schema = dict(given) if isinstance(given, dict) else {}
+    schema.pop("$schema", None)
+    schema["type"] = "object"
+    schema["properties"] = schema.get("properties") or {}
+    return schema
+
+
 class McpClient:
     """One server's process, which ends with the stack. Requests go one at a time."""
 
     def __init__(self, stack: ExitStack, server: Server, config: Config, masker: Masker) -> None:
-        (program, *arguments), folder = server.leaf.argv, server.leaf.folder
-        self.server, self.name, self.meta, self.count = server, server.leaf.name, dict[str, Any](), 0
-        env = {name: os.environ[name] for name in SERVER_ENV if name in os.environ}
-        for name, value in server.env.items():
-            env[name] = re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", lambda own: os.environ.get(own[1]) or own[2] or "", value)
-            masker.learn(name, env[name])
+        self.server = server
+        self.name = server.leaf.name
+        self.meta: Json = {}  # for each request's params
+        self.last_id = 0
+        program, *arguments = server.leaf.argv
+        env = server_environment(server, masker)
         try:
-            self.child = Child(stack, [locate(program, folder), *arguments], config.root, env)
+            self.child = Child(stack, [locate(program, server.leaf.folder), *arguments], config.root, env)
         except OSError as error:
-            raise ToolError(why_not_runnable(program, folder) or error.strerror) from None
+            raise ToolError(why_not_runnable(program, server.leaf.folder) or error.strerror) from None
         self.child.more_to_come = True
         with suppress(OSError):  # if we are killed outright, this one's input ends
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
@@ -6402,60 +6721,72 @@ class McpClient:
     def post(self, **message: Any) -> None:
         self.child.post(encode(rpc_line(**message)))
 
-    def messages(self, scope: Scope) -> Iterator[dict[str, Any]]:
-        child, searched = self.child, 0
-        while True:
-            if (end := child.stdout.find(b"\n", searched)) >= 0:
-                line, child.stdout[: end + 1], searched = child.stdout[:end], b"", 0
-                yield from filter(None, [json_object(line.decode("utf-8", "replace"))])  # some servers log to stdout
-            elif (searched := len(child.stdout)) > MAX_TEXT:
+    def next_line(self, scope: Scope) -> str:
+        child = self.child
+        searched = 0
+        while (end := child.stdout.find(b"\n", searched)) < 0:
+            searched = len(child.stdout)
+            if searched > MAX_TEXT:
                 child.end()
                 raise ToolError(f"{self.name} was stopped: its reply is over the limit of 32 MiB")
-            elif child.process.stdout not in child.pipes.get_map():
-                raise ToolError(
-                    f"{self.name} has ended. {one_line(tail(last_words(bytes(child.stderr), scope), 600), 300)}".strip()
-                )
-            else:
-                child.transfer()
+            if child.process.stdout not in child.pipes.get_map():
+                complaint = one_line(tail(last_words(bytes(child.stderr), scope), 600), 300)
+                raise ToolError(f"{self.name} has ended. {complaint}".strip())
+            child.transfer()
             scope.check()
+        line = child.stdout[:end].decode("utf-8", "replace")
+        del child.stdout[: end + 1]
+        return line
 
-    def request(self, method: str, params: Mapping[str, Any], shape: Any, scope: Scope) -> dict[str, Any]:
-        self.count += 1
-        self.post(id=self.count, method=method, params={**params, **self.meta})
+    def next_reply(self, scope: Scope) -> Json:
+        """To our latest request. The server's own requests are answered on the way."""
+        while True:
+            scope.check()
+            message = json_object(self.next_line(scope)) or {}  # some servers log to stdout
+            if "id" not in message:
+                continue
+            if message.get("method") == "ping":
+                self.post(id=message["id"], result={})
+            elif "method" in message:
+                self.post(id=message["id"], error={"code": -32601, "message": "not supported"})
+            elif message["id"] in (self.last_id, None):  # null answers a request that it could not read
+                return message
+
+    def request(self, method: str, params: Json, shape: Any, scope: Scope) -> Json:
+        self.last_id += 1
+        self.post(id=self.last_id, method=method, params=params | self.meta)
+        seconds = self.server.leaf.timeout
         try:
-            for message in self.messages(scope.child(self.server.leaf.timeout)):
-                if "method" in message and "id" in message:
-                    refusal = {"error": {"code": -32601, "message": "not supported"}}
-                    self.post(id=message["id"], **({"result": {}} if message["method"] == "ping" else refusal))
-                elif message.get("id", 0) in (self.count, None):  # null answers a request that it could not read
-                    break
-            if message.get("error"):
-                raise RpcError(0, f"{self.name} refused: {one_line(scope.mask(provider_words(to_json(message))), 500)}")
-            check_shape(message.get("result"), shape)
+            reply = self.next_reply(scope.child(seconds))
+        except Expired:
+            self.cancel(method)
+            raise ToolError(f"{self.name} gave no reply in {seconds:g}s (timeout_seconds)") from None
+        except KeyboardInterrupt:
+            self.cancel(method)
+            raise
+        if reply.get("error"):
+            raise RpcError(0, f"{self.name} refused: {one_line(scope.mask(provider_words(to_json(reply))), 500)}")
+        try:
+            check_shape(reply.get("result"), shape)
         except ValueError:
             raise ToolError(f"{self.name} sent a malformed reply") from None
-        except (Expired, KeyboardInterrupt) as stop:
-            if method != "initialize":
-                self.post(method="notifications/cancelled", params={"requestId": self.count})
-                self.child.transfer()
-            late = ToolError(f"{self.name} gave no reply in {self.server.leaf.timeout:g}s (timeout_seconds)")
-            raise late if isinstance(stop, Expired) else stop from None
-        return dict(message["result"])
+        return dict(reply["result"])
 
-    def listed_tools(self, scope: Scope) -> list[dict[str, Any]]:
+    def cancel(self, method: str) -> None:
+        if method != "initialize":  # which the protocol forbids
+            self.post(method="notifications/cancelled", params={"requestId": self.last_id})
+            self.child.transfer()
+
+    def listed_tools(self, scope: Scope) -> list[Json]:
+        greeting = {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": OUR_INFO}
         try:
-            self.request(
-                "initialize",
-                {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": OUR_INFO},
-                dict,
-                scope,
-            )
+            self.request("initialize", greeting, dict, scope)
             self.post(method="notifications/initialized")
         except RpcError:  # it knows only the stateless era
             self.meta = {"_meta": {META + "protocolVersion": STATELESS_VERSION, META + "clientCapabilities": {}}}
         pages = [self.request("tools/list", {}, TOOL_LIST, scope)]
-        while (cursor := pages[-1].get("nextCursor")) and len(pages) < 100:
-            pages.append(self.request("tools/list", {"cursor": cursor}, TOOL_LIST, scope))
+        while pages[-1].get("nextCursor") and len(pages) < MOST_TOOL_PAGES:
+            pages.append(self.request("tools/list", {"cursor": pages[-1]["nextCursor"]}, TOOL_LIST, scope))
         return [tool for page in pages for tool in page.get("tools") or ()]
 
     def call(self, name: str, box: Toolbox, scope: Scope, /, **arguments: Any) -> str:
@@ -6464,68 +6795,83 @@ class McpClient:
             result = self.request("tools/call", {"name": name, "arguments": arguments}, TOOL_RESULT, scope)
         if result.get("resultType") == "input_required":
             raise ToolError(f"{self.name} wants input from the user, which cannot be given here")
-        parts = [
-            own.get("text")
-            or (own.get("resource") or {}).get("text")
-            or f"[{own.get('type')} {own.get('uri', 'left out')}]"
-            for own in result.get("content") or ()
-            if own.get("text") != ""
-        ]
-        text = "\n".join(parts) or (to_json(own) if (own := result.get("structuredContent")) else "(no output)")
-        text = clip(scope.mask(well_formed(text)), MAX_TOOL_OUTPUT)
+        text = clip(scope.mask(well_formed(result_text(result))), MAX_TOOL_OUTPUT)
         if result.get("isError"):
             raise ToolError(text)
         return text
 
-    def rows(self, listed: Sequence[dict[str, Any]], role: Agent, scope: Scope) -> Iterator[tuple[str, Tool]]:
+    def is_chosen(self, tool: str, role: Agent) -> bool:
         from fnmatch import fnmatchcase
 
-        for own in listed:
-            name = f"{self.name}__{own['name']}"
-            spellings = own["name"], f"{self.name}:{own['name']}", name
-            choices = filter(None, (self.server.tools, role.allowed_tools))
-            if all(any(fnmatchcase(spelling, glob) for spelling in spellings for glob in globs) for globs in choices):
-                if not re.fullmatch(TOOL_NAME, name):
-                    name = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{checksum(well_formed(name))}"
-                given = own["inputSchema"] if isinstance(own.get("inputSchema"), dict) else {}
-                schema = {key: value for key, value in given.items() if key != "$schema"} | {"type": "object"}
-                schema["properties"] = given.get("properties") or {}
-                description = clip(scope.mask(str(own.get("description") or own["name"])), 1000)
-                yield name, Tool(description, schema, partial(self.call, own["name"]), needs=self.name, is_foreign=True)
+        spellings = tool, f"{self.name}:{tool}", f"{self.name}__{tool}"
+        for globs in self.server.tools, role.allowed_tools:
+            if globs and not any(fnmatchcase(*pair) for pair in product(spellings, globs)):
+                return False
+        return True
+
+    def tools(self, role: Agent, scope: Scope) -> dict[str, Tool]:
+        tools = {}
+        for listed in self.listed_tools(scope):
+            if not self.is_chosen(listed["name"], role):
+                continue
+            name = f"{self.name}__{listed['name']}"
+            if not re.fullmatch(TOOL_NAME, name):
+                name = f"{plain_id(name)[:55]}_{checksum(well_formed(name))}"
+            description = clip(scope.mask(str(listed.get("description") or listed["name"])), 1000)
+            schema = schema_to_offer(listed.get("inputSchema"))
+            run = partial(self.call, listed["name"])
+            tools[name] = Tool(description, schema, run, needs=self.name, is_foreign=True)
+        return tools
 
 
-def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> Callable[[], None]:
-    """Start those that the run may use. The function returned waits for them, and adds their tools to the box."""
-    config, scope, pending = box.workspace.config, outer.child(), dict[str, Any]()
+def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> None:
+    """Start those that the run may use. The box waits for their tools when it first needs them."""
+    config = box.workspace.config
+    scope = outer.child()
 
-    def collect() -> None:
-        for name in list(pending):
-            try:
-                box.tools.update(pending[name]())
-            except ToolError as error:
-                outer.warn(f'going on without the MCP server "{name}": {error}')
-            del pending[name]
+    def go_on_without(name: str, error: ToolError) -> None:
+        outer.warn(f'going on without the MCP server "{name}": {error}')
 
-    for name in (name for name in role.server_refs if name in config.servers and (box.ask or name in box.allowed)):
+    def tools_or_none(name: str, wait: Callable[[], dict[str, Tool]]) -> dict[str, Tool]:
         try:
-            client = McpClient(stack, config.servers[name], config, scope.masker)
-            pending[name] = meanwhile(partial(lambda own: list(own.rows(own.listed_tools(scope), role, scope)), client))
+            return wait()
         except ToolError as error:
-            outer.warn(f'going on without the MCP server "{name}": {error}')
+            go_on_without(name, error)
+            return {}
+
+    for name in role.server_refs:
+        if name in config.servers and (box.ask or name in box.allowed):
+            try:
+                client = McpClient(stack, config.servers[name], config, scope.masker)
+            except ToolError as error:
+                go_on_without(name, error)
+            else:
+                box.coming.append(partial(tools_or_none, name, meanwhile(partial(client.tools, role, scope))))
     stack.callback(scope.close)
-    return collect
+
+
+# ======================================================================================================================
+# MCP server: our tools for other agents, over stdio
+# ======================================================================================================================
+
+
+class RunningCall(NamedTuple):
+    scope: Scope
+    wait: Callable[[], None]
 
 
 class McpServer:
     """Answers a host. Each call has a thread and a workspace of its own, so it can be cancelled and is never stale."""
 
     def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None]) -> None:
-        self.config, self.role, self.scope, self.write = config, role, scope, write
-        self.calls: dict[str, tuple[Scope, Callable[[], None]]] = {}
-        schema = parameters({"task": "string"}, tokens="integer")
+        self.config = config
+        self.role = role
+        self.scope = scope
+        self.write = write
+        self.calls: dict[str, RunningCall] = {}  # by the repr of their id
         find = Tool(
             "Get the likeliest code for a task, and leads to more. tokens asks for that much code instead.",
-            schema,
+            parameters({"task": "string"}, tokens="integer"),
             self.find,
         )
         self.tools = {"find": find, **tools_of(config, config.pipeline_tools)}
@@ -6544,72 +6890,83 @@ class McpServer:
                     self.write(rpc_line(id=(message or {}).get("id"), error=error.error))
         finally:
             self.scope.close()
-            for _, wait in list(self.calls.values()):
+            for call in list(self.calls.values()):
                 with suppress(Cancelled):
-                    wait()
+                    call.wait()
 
-    def receive(self, message: dict[str, Any] | None) -> None:
+    def receive(self, message: Json | None) -> None:
         if message is None:
             raise RpcError(-32700, "each line must be one JSON object")
         try:
             check_shape(message, {"method": str, "params": {"_meta": dict}})
         except ValueError:
             raise RpcError(-32600, "not a valid request") from None
-        method, params = message.get("method"), message.get("params") or {}
-        if method == "notifications/cancelled" and (running := self.calls.get(repr(params.get("requestId")))):
-            running[0].close()
+        method = message.get("method")
+        params = message.get("params") or {}
+        if method == "notifications/cancelled":
+            if call := self.calls.get(repr(params.get("requestId"))):
+                call.scope.close()
         if "id" not in message or "result" in message or "error" in message:
             return
-        versions = [STATELESS_VERSION, *HANDSHAKE_VERSIONS]
-        version = (params.get("_meta") or {}).get(META + "protocolVersion")
-        if version not in (None, *versions):
-            raise RpcError(-32022, "unsupported protocol version", data={"supported": versions, "requested": version})
-        done = {"resultType": "complete"} if version or method == "server/discover" else {}
+        marks = {"resultType": "complete"} if is_stateless(method, params) else {}
         if method == "tools/call":
-            self.start_call(message["id"], params, done)
+            self.start_call(message["id"], params, marks)
         else:
-            self.write(rpc_line(id=message["id"], result=self.answer(method, params, done)))
+            self.write(rpc_line(id=message["id"], result=self.answer(method, params, marks)))
 
-    def answer(self, method: object, params: Mapping[str, Any], done: dict[str, Any]) -> dict[str, Any]:
-        able = {"capabilities": {"tools": dict[str, Any]()}}
-        lasting = done and {**done, "ttlMs": 0, "cacheScope": "private"}
+    def answer(self, method: object, params: Json, marks: Json) -> Json:
+        """`marks` are what every result carries in the stateless era."""
+        about: Json = {"capabilities": {"tools": {}}}
+        lifetime = {**marks, "ttlMs": 0, "cacheScope": "private"} if marks else {}
         if method == "initialize":
-            version = own if (own := params.get("protocolVersion")) in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
-            return {"protocolVersion": version, "serverInfo": OUR_INFO, **able}
+            version = params.get("protocolVersion")
+            if version not in HANDSHAKE_VERSIONS:
+                version = HANDSHAKE_VERSIONS[0]
+            return {"protocolVersion": version, "serverInfo": OUR_INFO, **about}
         if method == "server/discover":
-            return {
-                "supportedVersions": [STATELESS_VERSION],
-                "_meta": {META + "serverInfo": OUR_INFO},
-                **able,
-                **lasting,
-            }
+            meta = {META + "serverInfo": OUR_INFO}
+            return {"supportedVersions": [STATELESS_VERSION], "_meta": meta, **about, **lifetime}
         if method == "tools/list":
-            rows = (
-                {"name": name, "description": own.description, "inputSchema": own.parameters}
-                for name, own in self.tools.items()
-            )
-            return {"tools": list(rows), **lasting}
-        if method != "ping":
-            raise RpcError(-32601, f"unknown method {one_line(str(method), 60)}")
-        return done
+            return {"tools": list(map(self.describe, self.tools)), **lifetime}
+        if method == "ping":
+            return marks
+        raise RpcError(-32601, f"unknown method {one_line(str(method), 60)}")
 
-    def start_call(self, request: object, params: Mapping[str, Any], done: dict[str, Any]) -> None:
-        call, scope = Call("", str(params.get("name")), to_json(params.get("arguments") or {})), self.scope.child()
+    def describe(self, name: str) -> Json:
+        tool = self.tools[name]
+        return {"name": name, "description": tool.description, "inputSchema": tool.parameters}
+
+    def start_call(self, request: object, params: Json, marks: Json) -> None:
+        call = Call("", str(params.get("name")), to_json(params.get("arguments") or {}))
         if call.name not in self.tools:
             raise RpcError(-32602, unknown("tool", call.name, self.tools))
+        scope = self.scope.child()
 
         def work() -> None:
-            scope.masker.learn_files(FOLDERS_AT_START)
-            checker = Checker(Workspace(self.config, self.role.name, Reader(True)), self.role, (), ())
-            try:
-                result = Toolbox(checker, self.tools, (), None).run(call, scope)
-            except Exception as error:  # a host would wait for ever
-                result = Message("tool", scope.mask(f"Error: {error}"), failed=True)
+            result = self.run(call, scope)
             scope.check()
             content = [{"type": "text", "text": well_formed(result.text)}]
-            self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **done}))
+            self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **marks}))
 
-        self.calls[repr(request)] = scope, meanwhile(work)
+        self.calls[repr(request)] = RunningCall(scope, meanwhile(work))
+
+    def run(self, call: Call, scope: Scope) -> Message:
+        scope.masker.learn_files(FOLDERS_AT_START)
+        workspace = Workspace(self.config, self.role.name, Reader(True))
+        ledger = Ledger(self.config, Protection(self.config), scope, watches=False)
+        try:
+            return Toolbox(workspace, ledger, self.tools).run(call, scope)
+        except Exception as error:  # a host would wait for ever
+            return Message("tool", scope.mask(f"Error: {error}"), failed=True)
+
+
+def is_stateless(method: object, params: Json) -> bool:
+    """Whether a request is of the era in which each names its version."""
+    version = (params.get("_meta") or {}).get(META + "protocolVersion")
+    versions = [STATELESS_VERSION, *HANDSHAKE_VERSIONS]
+    if version not in (None, *versions):
+        raise RpcError(-32022, "unsupported protocol version", data={"supported": versions, "requested": version})
+    return bool(version) or method == "server/discover"
 
 
 # ======================================================================================================================
@@ -7214,6 +7571,222 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 
 
 # ======================================================================================================================
+# Fitting: what gives way when a request is too large
+# ======================================================================================================================
+
+# This section owns the promise that a request fits. Things give way in this order:
+#
+#   1. old results, then old replies. That is a `Cut`, which is saved, and made in big steps to spare the cache.
+#   2. the rows of `SQUEEZES`: the latest results, gathered code, reports, and last the user's earlier words.
+#   3. the task itself, but only once, as it arrives: `admitted`.
+
+Measure = Callable[[Sequence[Message]], int]  # the tokens of a request with these messages
+RULES_START = "\n=== Project ===\n"
+FEWEST_WORDS = 400  # characters, to which the user's words are cut while anything else is left
+
+
+class Parts(NamedTuple):
+    """A message of the user's, or one that is sent in their name."""
+
+    words: str = ""  # their own
+    report: str = ""  # a check's
+    code: str = ""  # all that was gathered, up to the rules
+    rules: str = ""
+
+    def message(self) -> Message:
+        ends = len(self.words), len(self.words + self.report)
+        return Message("user", "".join(self) or "...", ends=ends)
+
+
+def parts_of(message: Message) -> Parts:
+    text = message.text
+    if len(message.ends) == 2:
+        words_end, report_end = message.ends
+    else:
+        words_end = report_end = Sections(text).start
+    rules_start = text.rfind(RULES_START, report_end)
+    if rules_start < 0:
+        rules_start = len(text)
+    return Parts(text[:words_end], text[words_end:report_end], text[report_end:rules_start], text[rules_start:])
+
+
+def shortened(text: str, limit: int) -> str:
+    """Unlike `condense`, this leaves a text that fits exactly as it is."""
+    return text if len(text) <= limit else condense(text, limit)
+
+
+def shortened_calls(message: Message, limit: int) -> Message:
+    """A reply or a result, with so many characters for its text and for each argument."""
+    calls = []
+    for call in message.calls:
+        if len(call.arguments) > limit:
+            arguments = {key: clip(str(value), limit // 2) for key, value in call.valid_arguments().items()}
+            call = call._replace(arguments=to_json(arguments))
+        calls.append(call)
+    short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
+    if message.text and not short.text:
+        short = short._replace(text="...")
+    if short != message and isinstance(message.replay, list):  # which holds them whole
+        return short._replace(replay=None)
+    return short
+
+
+class Cut(NamedTuple):
+    """How much of a conversation is left out of what is sent."""
+
+    stubbed: int = 0  # before this message, a tool's result is one line
+    dropped: int = 0  # before this one, only the user's messages remain
+    # Only version 1.1 set these. 0 is no limit.
+    cap: int = 0  # characters for each call and result of the reply at `stubbed`
+    user_cap: int = 0  # likewise, for each of the user's messages before `dropped`
+
+    def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
+        if message.role == "user":
+            return [self.shorten_user(at, message)]
+        if at < self.dropped:
+            return []
+        if at < self.stubbed:
+            return [message, *map(stub, message.calls, results)]
+        if at == self.stubbed and self.cap:
+            return [shortened_calls(part, self.cap) for part in (message, *results)]
+        return [message, *results]
+
+    def shorten_user(self, at: int, message: Message) -> Message:
+        if at < self.dropped and 0 < self.user_cap < len(message.text):
+            parts = parts_of(message)
+            rules = parts.rules if len(parts.rules) < self.user_cap // 2 else ""
+            return Parts(condense(parts.words, self.user_cap - len(rules)), rules=rules).message()
+        return message
+
+
+def stub(call: Call, result: Message) -> Message:
+    lines = result.text.count("\n") + 1
+    what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
+    text = f"[{what} left out to save room; call it again to see them]"
+    return result._replace(text=text) if len(text) < len(result.text) else result
+
+
+def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
+    """The first of some ever harder cuts that is enough, or else the last."""
+    low = 0
+    high = len(cuts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if is_enough(cuts[middle]):
+            high = middle
+        else:
+            low = middle + 1
+    return cuts[low]
+
+
+def task_place(window: Sequence[Message]) -> int:
+    """Of the latest message that has words of the user's."""
+    for at in range(len(window) - 1, 0, -1):
+        if window[at].role == "user" and parts_of(window[at]).words:
+            return at
+    return 0
+
+
+def task_alone(window: Sequence[Message]) -> list[Message]:
+    return [Parts(parts_of(window[task_place(window)]).words).message()]
+
+
+def cap_replies(window: Sequence[Message], limit: int) -> list[Message]:
+    """`limit` is shared among the replies and results that are left."""
+    share = limit // max(1, sum(message.role != "user" for message in window))
+    return [message if message.role == "user" else shortened_calls(message, share) for message in window]
+
+
+def cap_part(part: str, cutter: Callable[[str, int], str], window: Sequence[Message], limit: int) -> list[Message]:
+    """One of the `Parts` of each message of the user's. The words of the latest task stay."""
+    capped = list(window)
+    spared = task_place(window) if part == "words" else -1
+    for at, message in enumerate(window):
+        if message.role == "user" and at != spared:
+            parts = parts_of(message)
+            capped[at] = parts._replace(**{part: cutter(getattr(parts, part), limit)}).message()
+    return capped
+
+
+class Squeeze(NamedTuple):
+    cap: Callable[[Sequence[Message], int], list[Message]]  # given so many characters
+    share: float = 0  # of the room, below which this row does not go
+    least: int = 0  # likewise, in characters
+
+
+SQUEEZES = (
+    Squeeze(cap_replies, share=0.1),
+    Squeeze(partial(cap_part, "code", clip)),
+    Squeeze(partial(cap_part, "rules", clip), share=0.1),
+    Squeeze(partial(cap_part, "report", shortened), share=0.1),
+    Squeeze(partial(cap_part, "words", shortened), least=FEWEST_WORDS),
+    Squeeze(partial(cap_part, "rules", clip)),
+    Squeeze(partial(cap_part, "words", shortened)),
+    Squeeze(partial(cap_part, "report", shortened)),
+    Squeeze(cap_replies),
+)
+
+
+def just_fitting(cap: Callable[[int], list[Message]], least: int, limit: int, measure: Measure) -> list[Message]:
+    """What `cap` gives for about the most characters that fit, or else for `least`."""
+    smallest = cap(least)
+    spare = limit - measure(smallest)
+    characters = size_of(limit)
+    while spare > 0 and characters > least:
+        window = cap(characters)
+        excess = measure(window) - limit
+        if excess <= 0:
+            return window
+        characters = least + int(0.97 * (characters - least) * spare / (spare + excess))
+    return smallest
+
+
+def squeezed(window: list[Message], limit: int, measure: Measure) -> list[Message]:
+    """Within the limit, unless the fixed part and the task alone are not."""
+    room = size_of(limit - measure([]))
+    for squeeze in SQUEEZES:
+        if measure(window) > limit:
+            least = max(squeeze.least, int(squeeze.share * room))
+            window = just_fitting(partial(squeeze.cap, window), least, limit, measure)
+    if measure(window) > limit:
+        return task_alone(window)
+    return window
+
+
+def admitted(message: Message, limit: int, measure: Measure, share: float) -> Message:
+    """A new message that is too large, made to take a share of the room that the user's words leave."""
+    words_alone = measure(task_alone([message]))
+    if words_alone <= limit:
+        return squeezed([message], words_alone + int(share * (limit - words_alone)), measure)[0]
+    # The words must give way anyhow, as when a huge log is pasted. So they leave some room for the code.
+    target = measure([]) + int(share * (limit - measure([])))
+    parts = parts_of(message)
+    without_words = parts._replace(words="...").message()
+    rest = parts_of(squeezed([without_words], (3 * target + measure([])) // 4, measure)[0])
+
+    def with_words(characters: int) -> list[Message]:
+        return [rest._replace(words=shortened(parts.words, characters)).message()]
+
+    return just_fitting(with_words, FEWEST_WORDS, target, measure)[0]
+
+
+def too_large(window: Sequence[Message], measure: Measure) -> str:
+    """The largest part of a request that does not fit, and how to make it smaller."""
+    fixed = measure([])
+    last = next(message for message in window[::-1] if message.role == "user")
+    parts = parts_of(last)
+    sizes = {
+        "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
+        "the message": (tokens_in(parts.words + parts.report), f"shorten it, or {SHRINK}"),
+        "the gathered context": (tokens_in(parts.code + parts.rules), "pass --brief or a lower --tokens"),
+        "the conversation": (measure(window) - measure([last]), "start a new session"),
+    }
+    name = max(sizes, key=sizes.__getitem__)
+    tokens, remedy = sizes[name]
+    return f"the largest part is {name}, at about {tokens:,} tokens: {remedy}"
+
+
+# ======================================================================================================================
 # Log: sessions saved as append-only files
 # ======================================================================================================================
 
@@ -7223,24 +7796,31 @@ SETTING_FIELDS = {"role", "model", "origin"}  # these are read back as names, so
 RECORD_SHAPES = {
     "start": Needs(role=str, system=str, task=str),
     "model": Needs(model=str),
-    "message": {"role": str, "text": str, "calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str},
+    "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str, "ends": [int]},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "rewind": Needs(keep=int),
     "compact": Needs(stubbed=int, dropped=int, cap=int, user_cap=int),
 }
+LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
+
+
+def state_folder() -> str:
+    return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind")
 
 
 def sessions_folder(root: str) -> str:
     name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
-    return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind", f"{name}-{checksum(root)}")
+    return os.path.join(state_folder(), f"{name}-{checksum(root)}")
 
 
 def saved_sessions(root: str) -> list[str]:
     """The paths of a project's sessions, newest first."""
+    found = []
     with suppress(OSError):
-        entries = [e for e in os.scandir(sessions_folder(root)) if e.name.endswith(".jsonl") and e.stat().st_size]
-        return [e.path for e in sorted(entries, key=lambda e: (-e.stat().st_mtime_ns, e.name))]
-    return []
+        for entry in os.scandir(sessions_folder(root)):
+            if entry.name.endswith(".jsonl") and entry.stat().st_size:
+                found.append((-entry.stat().st_mtime_ns, entry.path))
+    return [path for _, path in sorted(found)]
 
 
 def session_name(path: str) -> str:
@@ -7272,94 +7852,55 @@ def checked_record(record: Any, path: str) -> Any:
     return record
 
 
-class Cut(NamedTuple):
-    """How much of a conversation is left out of what is sent."""
-
-    stubbed: int = 0  # before this message, a tool's result is one line
-    dropped: int = 0  # before this one, only the user's messages remain
-    cap: int = 0  # characters for each call and result of the reply at `stubbed`; 0 for no limit
-    user_cap: int = 0  # likewise, for each of the user's messages before `dropped`
-
-    def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
-        if at < self.dropped:
-            return [message._replace(text=abridged(message.text, self.user_cap))] if message.role == "user" else []
-        if at < self.stubbed:
-            results = [
-                min(own, stub(call, own), key=lambda own: len(own.text)) for call, own in zip(message.calls, results)
-            ]
-        elif at == self.stubbed and self.cap:
-            results = [own._replace(text=abridged(own.text, self.cap)) for own in results]
-            if any(len(call.arguments) > self.cap for call in message.calls):
-                calls = (
-                    call._replace(
-                        arguments=to_json(
-                            {key: clip(str(own), self.cap // 2) for key, own in call.valid_arguments().items()}
-                        )
-                    )
-                    for call in message.calls
-                )
-                message = message._replace(
-                    calls=tuple(calls), replay=message.replay if isinstance(message.replay, dict) else None
-                )
-        return [message, *results]
-
-
-def abridged(text: str, limit: int) -> str:
-    """Within a limit, unless that is 0. Gathered code gives way first, then the task; rules stay if they fit."""
-    if not limit or len(text) <= limit:
-        return text
-    rules = found[0] if (found := re.search(r"(?s)\n=== Project ===\n.*", text)) and len(found[0]) < limit // 2 else ""
-    return (condense(Sections(text).task, limit - len(rules)) or "...") + rules
-
-
-def stub(call: Call, result: Message) -> Message:
-    what = f"{call.name} {one_line(call.arguments, 100)}: {result.text.count(chr(10)) + 1:,} lines"
-    return result._replace(text=f"[{what} left out to save room; call it again to see them]")
-
-
-def tokens_of(messages: Iterable[Message]) -> int:
-    """An estimate, a little above four bytes of the request for each token."""
-    size = 0
-    for own in messages:
-        written = own.replay if isinstance(own.replay, list) else [own.text, own.calls, own.replay]
-        size += len(encode(to_json(written))) + 100 * (1 + len(own.calls))
-    return size // 4
-
-
 class History:
-    """A conversation's state, built from records alike whether they are new or read back."""
+    """A conversation's state, built from records alike whether they are new or read back.
+
+    A method `on_TYPE` applies each type of record. Those of a later release are passed over.
+    """
 
     def __init__(self) -> None:
         self.messages: list[Message] = []
-        self.role = self.model = self.system = self.task = ""
-        self.totals, self.cut = dict.fromkeys(TOTALS, 0.0), Cut()
+        self.role = ""
+        self.model = ""
+        self.system = ""
+        self.task = ""  # its start, as a title
+        self.totals = dict.fromkeys(TOTALS, 0.0)
+        self.cut = Cut()
 
-    def apply(self, record: Mapping[str, Any]) -> None:
-        kind = record["type"]
-        if kind == "start":
-            self.role, self.system, self.task = record["role"], record["system"], record["task"]
-        elif kind == "message":
-            fields = {key: record[key] for key in Message._fields if record.get(key) is not None}
-            fields["calls"] = tuple(
-                Call(call["id"], call["name"], call["arguments"]) for call in fields.get("calls", ())
-            )
-            self.messages.append(Message(**fields))
-        elif kind == "rewind":
-            del self.messages[record["keep"] :]
-            self.cut = Cut(
-                min(self.cut.stubbed, record["keep"]),
-                min(self.cut.dropped, record["keep"]),
-                0,
-                self.cut.user_cap * bool(record["keep"]),
-            )
-        elif kind in ("compact", "forget_thinking"):
-            self.cut = Cut(*map(record.__getitem__, Cut._fields)) if kind == "compact" else self.cut
-            self.messages = [after_change(m) if kind == "compact" else m._replace(replay=None) for m in self.messages]
-        elif kind == "model":
-            if MASK not in record["model"]:  # version 1.1 could take a model's name for a secret
-                self.model = record["model"]
-        elif kind == "usage":
-            self.totals = {key: total + (record.get(key) or 0) for key, total in self.totals.items()}
+    def apply(self, record: Json) -> None:
+        if handler := getattr(self, f"on_{record['type']}", None):
+            handler(record)
+
+    def on_start(self, record: Json) -> None:
+        self.role = record["role"]
+        self.system = record["system"]
+        self.task = record["task"]
+
+    def on_model(self, record: Json) -> None:
+        if MASK not in record["model"]:  # version 1.1 could take a model's name for a secret
+            self.model = record["model"]
+
+    def on_message(self, record: Json) -> None:
+        fields = {key: record[key] for key in Message._fields if record.get(key) is not None}
+        fields["calls"] = tuple(Call(call["id"], call["name"], call["arguments"]) for call in fields.get("calls", ()))
+        self.messages.append(Message(**fields))
+
+    def on_usage(self, record: Json) -> None:
+        for key in TOTALS:
+            self.totals[key] += record.get(key) or 0
+
+    def on_rewind(self, record: Json) -> None:
+        keep = record["keep"]
+        del self.messages[keep:]
+        user_cap = self.cut.user_cap if keep else 0
+        self.cut = Cut(min(self.cut.stubbed, keep), min(self.cut.dropped, keep), 0, user_cap)
+
+    def on_compact(self, record: Json) -> None:
+        self.cut = Cut(*(record[field] for field in Cut._fields))
+        self.messages = list(map(after_change, self.messages))
+
+    def on_forget_thinking(self, _: Json) -> None:
+        self.messages = [message._replace(replay=None) for message in self.messages]
 
     def load(self, data: bytes, path: str) -> None:
         """Apply every whole line. What follows the last line break was torn by a crash."""
@@ -7372,41 +7913,33 @@ class History:
 
     def exchanges(self) -> Iterator[tuple[int, Message, list[Message]]]:
         """Each message with one result for each of its calls, as providers demand, whatever a crash left open."""
-        lost = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
         for at, message in enumerate(self.messages):
             if message.role != "tool":
-                found = [own for own in self.messages[at + 1 : at + 1 + len(message.calls)] if own.role == "tool"]
-                results = []
-                for call in message.calls:
-                    ids = [result.call_id for result in found]
-                    results.append(found.pop(ids.index(call.id)) if call.id in ids else lost._replace(call_id=call.id))
+                following = self.messages[at + 1 : at + 1 + len(message.calls)]
+                found = {result.call_id: result for result in following[::-1] if result.role == "tool"}
+                results = [found.get(call.id, LOST_RESULT)._replace(call_id=call.id) for call in message.calls]
                 yield at, message, results
 
     def window(self, cut: Cut | None = None) -> list[Message]:
-        """What is sent."""
-        return [message for exchange in self.exchanges() for message in (cut or self.cut).shorten(*exchange)]
+        """What is sent, if it fits."""
+        cut = cut or self.cut
+        return [message for exchange in self.exchanges() for message in cut.shorten(*exchange)]
 
-    def cut_for(self, room: int) -> Cut:
-        """The mildest cut that halves the room's use, so that the next one is far off. The user's words go last."""
-        exchanges, cut = list(self.exchanges()), self.cut
-        size, latest = tokens_of(self.window()), exchanges[-1]
-        for field, enough in ("stubbed", room // 2), ("dropped", room * 3 // 4):
-            for exchange, following in pairs(exchanges) if size > enough else ():
-                if size > room // 2 and following[0] > getattr(cut, field):
-                    harder = cut._replace(cap=0, stubbed=max(cut.stubbed, following[0]))._replace(
-                        **{field: following[0]}
-                    )
-                    size += tokens_of(harder.shorten(*exchange)) - tokens_of(cut.shorten(*exchange))
-                    cut = harder
-        own = tokens_of(cut.shorten(*latest))
-        reserved = min(own, room // 10) if latest[2] else own
-        while size - own + reserved > room and cut.dropped and not 0 < cut.user_cap < 400:
-            cut = cut._replace(user_cap=(cut.user_cap or 4 * room + 400) // 2)
-            size = tokens_of(self.window(cut))
-        if size > room and latest[2]:
-            spare = room - (size - own) - tokens_of([latest[1]._replace(calls=(), replay=None)])
-            cut = cut._replace(stubbed=latest[0], cap=max(200, 3 * spare // len(latest[2]) // 2 - 200))
-        return cut
+    def cut_for(self, limit: int, measure: Measure) -> Cut:
+        """The mildest cut that halves the room's use, so that the next one is far off. It spares the last exchange."""
+        fixed = measure([])
+
+        def uses_at_most(share: float, cut: Cut) -> bool:
+            return measure(self.window(cut)) - fixed <= share * (limit - fixed)
+
+        places = [at for at, _, _ in self.exchanges()]
+        cut = self.cut
+        stubbing = [cut._replace(stubbed=at, cap=0) for at in places if at > cut.stubbed]
+        cut = mildest([cut, *stubbing], partial(uses_at_most, 0.5))
+        if uses_at_most(0.75, cut):
+            return cut
+        dropping = [cut._replace(dropped=at) for at in places if at > cut.dropped]
+        return mildest([cut, *dropping], partial(uses_at_most, 0.5))
 
 
 def read_session(path: str, scope: Scope) -> History:
@@ -7428,9 +7961,11 @@ class Log(History):
             usage_error("a session's name is up to 80 letters, digits, spaces and . _ - + @")
         self.name = name or f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         self.path = os.path.join(sessions_folder(config.root), self.name + ".jsonl")
-        self.config, self.scope, self.lock = config, scope, threading.Lock()
-        self.file: Any = None
-        self.unsaved, self.saves_replays = False, True
+        self.scope = scope
+        self.lock = threading.Lock()  # layers report their usage from their lanes
+        self.file: Any = None  # of a session without a name, not before its first record
+        self.unsaved = False  # the file cannot be written
+        self.saves_replays = True
         if name:
             self.open()
 
@@ -7443,9 +7978,7 @@ class Log(History):
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
-            raise OctomindError(
-                f'session "{self.name}" is in use by another process; end it or choose another name', BAD_USAGE
-            ) from None
+            usage_error(f'session "{self.name}" is in use by another process; end it or choose another name')
         except OSError as error:
             self.give_up(error)
         if os.path.isfile(self.path):
@@ -7453,18 +7986,18 @@ class Log(History):
 
     def recover(self, data: bytes) -> None:
         last = data.rpartition(b"\n")[2]
-        complete = json_object(decode(last)) is not None  # only its line break is missing
-        self.load(data + b"\n" * complete, self.path)
-        if complete:
+        if json_object(decode(last)) is not None:  # only its line break is missing
+            self.load(data + b"\n", self.path)
             self.write(b"\n")
-        elif last and self.file:
+            return
+        self.load(data, self.path)
+        if last and self.file:
             self.scope.warn(f'session "{self.name}" ends in a half-written line, which is dropped')
             self.file.truncate(len(data) - len(last))
 
     def give_up(self, error: OSError) -> None:
-        self.scope.warn(
-            f"the session is not saved: {error.strerror}: {self.path}; set XDG_STATE_HOME to a writable folder"
-        )
+        remedy = "set XDG_STATE_HOME to a writable folder"
+        self.scope.warn(f"the session is not saved: {error.strerror}: {self.path}; {remedy}")
         self.close()
         self.unsaved = True
 
@@ -7472,6 +8005,9 @@ class Log(History):
         if self.file:
             self.file.close()
         self.file = None
+
+    def is_saved(self) -> bool:
+        return bool(self.file and os.path.getsize(self.path))
 
     def write(self, data: bytes) -> None:
         try:
@@ -7491,69 +8027,224 @@ class Log(History):
             self.apply(record)
 
     def add(self, message: Message) -> None:
-        fields = {**message._asdict(), "calls": [call._asdict() for call in message.calls]}
+        fields = message._asdict()
+        fields["calls"] = [call._asdict() for call in message.calls]
         # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
-        self.saves_replays &= masked(message.replay, self.scope.masker) == message.replay
+        if masked(message.replay, self.scope.masker) != message.replay:
+            self.saves_replays = False
         if not self.saves_replays:
             del fields["replay"]
-        self.record("message", **{key: value for key, value in fields.items() if value or key == "text"})
+        self.record("message", **{**without_blanks(fields), "text": message.text})
         if message.role == "assistant":  # its own words are no secret from it, and it may need them exactly
             self.messages[-1] = message
+
+    def take_back(self) -> None:
+        self.record("rewind", keep=len(self.messages) - 1)
+
+
+# ======================================================================================================================
+# Workflows: layers that refine the pipeline's output
+# ======================================================================================================================
+
+
+class KeptReply(NamedTuple):
+    place: Place
+    layer: str
+    text: str
+
+
+def compose(context: str, kept: Iterable[KeptReply], title: str, latest: str) -> str:
+    """The context, the kept replies in the config's order, then the latest text, each once."""
+    replies = sorted(kept, key=lambda reply: reply.place.trail)
+    if replies and replies[-1].text == latest:
+        replies.pop()
+    sections = [f"=== Reply of {reply.layer} ===\n{reply.text.strip()}" for reply in replies if reply.text.strip()]
+    added = added_to(context, latest)
+    has_own_heading = added.startswith("=== ") and added != latest.strip("\n")  # a command passed the context on
+    if has_own_heading:
+        sections.append(added.strip())
+    elif added.strip():
+        sections.append(f"=== {title} ===\n{added.strip()}")
+    return "\n\n".join([context.rstrip("\n"), *sections])
+
+
+def measure_for(model: Model, system: str, tools: Sequence[Json]) -> Measure:
+    return lambda messages: tokens_in(to_json(model.request(system, messages, tools)))
+
+
+def made_to_fit(message: Message, limit: int, measure: Measure, share: float, scope: Scope) -> Message:
+    tokens = measure([message])
+    if tokens <= limit:
+        return message
+    smaller = admitted(message, limit, measure, share)
+    if smaller.text != message.text:
+        scope.warn(f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})")
+    return smaller
+
+
+def check_budget(config: Config, history: History) -> None:
+    limit = config.settings["max_session_tokens"]
+    used = history.totals["input_tokens"] + history.totals["output_tokens"]
+    if limit and used >= limit:
+        problem = f"stopped at max_session_tokens ({limit:,}), with {used:,.0f} used; raise it to go on"
+        raise OctomindError(problem, INCOMPLETE)
+
+
+def prompt_of(agent: Agent, template: str, workspace: Workspace, scope: Scope) -> str:
+    return scope.mask_aloud(fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope)))
+
+
+class Workflow:
+    """A role's workflow, with a model for each of its layers."""
+
+    def __init__(self, workspace: Workspace, name: str, main_model: str, history: History) -> None:
+        self.workspace = workspace
+        self.config = workspace.config
+        self.name = name
+        self.steps = self.config.workflows.get(name, ())
+        self.history = history
+        self.models = {}
+        for leaf in leaves(self.steps):
+            if leaf.layer:
+                layer = self.config.layers[leaf.layer]
+                self.models[layer.name] = Model(layer.model or main_model, layer, self.config.settings, "")
+
+    def run(self, context: str, scope: Scope) -> str:
+        """The main model's first message: the context, the kept replies and the result."""
+        kept = list[KeptReply]()
+        commands = Flow(self.workspace, self.name, self.steps)
+
+        def run_leaf(leaf: Leaf, text: str, place: Place) -> str:
+            if not leaf.layer:
+                return commands.command(leaf, text, place)
+            layer = self.config.layers[leaf.layer]
+            if layer.input_mode == "first":
+                text = context
+            elif layer.input_mode != "last":
+                text = compose(context, [reply for reply in kept if place.follows(reply.place)], "Input", text)
+            reply = self.ask(layer, text, place.scope)
+            if layer.output_mode != "none":
+                kept.append(KeptReply(place, layer.name, reply))
+            return reply
+
+        with stage("workflow", self.name, scope):
+            result = Interpreter(run_leaf).run(self.steps, context, scope)
+        return compose(context, kept, "Refined Task", result)
+
+    def ask(self, layer: Agent, text: str, scope: Scope) -> str:
+        check_budget(self.config, self.history)
+        if not text.strip():
+            raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
+        model = self.models[layer.name]
+        system = prompt_of(layer, layer.system, self.workspace, scope)
+        measure = measure_for(model, system, ())
+        message = Message("user", scope.mask_aloud(text))
+        message = made_to_fit(message, self.config.settings["context_tokens"], measure, 0.5, scope)
+        try:
+            reply, problem = model.ask(system, [message], (), scope, False)
+        except Overflow as error:
+            raise CallError(f'layer "{layer.name}": {error}; {too_large([message], measure)}') from None
+        answer = re.sub(r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)", "", reply.text)
+        if problem or not answer.strip():
+            problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
+            raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
+        return answer
 
 
 # ======================================================================================================================
 # Session: the way from a task to an answer
 # ======================================================================================================================
 
-
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
-CALL_AS_TEXT = (
-    r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)"
-    r'|(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"'
+CALL_AS_TEXT = any_of(
+    r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)",
+    r'(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
 )
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
+LEAST_ROOM = 500  # tokens for the work, where the limit leaves none
+LONG_MESSAGE = 20_000  # characters
 
 
-def compose(context: str, kept: Iterable[tuple[Place, str, str]], title: str, latest: str) -> str:
-    """The context, the kept replies in the config's order, then the latest text, each once."""
-    parts = [(f"Reply of {name}", text) for _, name, text in sorted(kept, key=lambda entry: entry[0].trail)]
-    if parts and parts[-1][1] == latest:
-        parts.pop()
-    added = added_to(context, latest)
-    parts.append(("" if added.startswith("=== ") and added != latest.strip("\n") else title, added))
-    sections = [f"=== {name} ===\n" * bool(name) + text.strip() for name, text in parts if text.strip()]
-    return "\n\n".join([context.rstrip("\n"), *sections])
+class Fitter:
+    """Keeps a conversation within the limit: first by our estimate, and then by the provider's word."""
+
+    def __init__(self, log: Log, limit: int, measure: Measure, scope: Scope) -> None:
+        self.log = log
+        self.limit = limit
+        self.measure = measure
+        self.scope = scope
+        self.is_lowered = False  # the model has proved to take less than the limit that was set
+        self.is_squeezed = False  # the latest window was
+        self.compactions = 0
+
+    def admit(self, message: Message) -> None:
+        self.log.add(made_to_fit(message, self.limit, self.measure, 0.5, self.scope))
+
+    def window(self) -> list[Message]:
+        """The messages for the next request."""
+        whole = self.log.window()
+        self.is_squeezed = False
+        if self.measure(whole) <= self.limit:
+            return whole
+        least = self.measure(task_alone(whole))
+        if least <= self.limit:
+            return self.compact(self.limit)
+        self.scope.warn(f"the prompt, the tools and the task alone pass the limit of {self.limit:,} tokens")
+        return self.compact(least + LEAST_ROOM)
+
+    def compact(self, limit: int) -> list[Message]:
+        before = self.measure(self.log.window())
+        cut = self.log.cut_for(limit, self.measure)
+        self.is_squeezed = self.measure(self.log.window(cut)) > limit
+        if cut != self.log.cut or self.is_squeezed:
+            self.log.record("compact", **cut._asdict())
+            self.compactions += 1
+        whole = self.log.window()
+        window = squeezed(whole, limit, self.measure)
+        if users_words(window) != users_words(whole):
+            self.scope.warn("to fit the context, earlier messages are cut")
+        if (after := self.measure(window)) < before:
+            self.scope.emit("compacted", before=before, after=after)
+        return window
+
+    def lower(self, refused: Sequence[Message]) -> bool:
+        """Halve the limit after an overflow. Says whether the next request will be smaller."""
+        if self.is_lowered and self.is_squeezed:
+            return False
+        sent = self.measure(refused)
+        last = self.log.messages[-1]
+        if last.role == "user" and len(last.text) >= LONG_MESSAGE and not self.is_lowered:
+            self.log.take_back()
+            self.log.add(made_to_fit(last, sent // 2, self.measure, 0.92, self.scope))
+        elif sent - self.measure(task_alone(refused)) <= LEAST_ROOM:
+            return False
+        self.limit = sent // 2
+        self.is_lowered = True
+        return True
 
 
-def too_large(window: Sequence[Message], fixed: int) -> str:
-    """The largest part of a request that does not fit, and how to make it smaller."""
-    last = next(message for message in window[::-1] if message.role == "user")
-    task = Sections(last.text).task
-    parts = {
-        "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
-        "the message": (len(task) // 4, f"shorten it, or {SHRINK}"),
-        "the gathered context": ((len(last.text) - len(task)) // 4, "pass --brief or a lower --tokens"),
-        "the conversation": (tokens_of(window) - tokens_of([last]), "start a new session"),
-    }
-    name = max(parts, key=parts.__getitem__)
-    return f"the largest part is {name}, at about {parts[name][0]:,} tokens: {parts[name][1]}"
+def users_words(window: Sequence[Message]) -> list[str]:
+    return [words for message in window if message.role == "user" and (words := parts_of(message).words)]
 
 
 class Session:
-    """A role's conversation: pipeline and workflow for the first message, then the tool loop."""
+    """A role's conversation: pipeline and workflow for the first message, then a `Turn` for each."""
 
-    def __init__(self, role: Agent, model: str, log: Log, tools: Toolbox, scope: Scope) -> None:
-        self.config, self.role, self.log, self.tools, self.workspace = log.config, role, log, tools, tools.workspace
-        self.outer, self.scope = scope, Scope(self.observe, scope)
+    def __init__(self, role: Agent, model: str, log: Log, tools: Toolbox, checker: Checker, scope: Scope) -> None:
+        self.role = role
+        self.log = log
+        self.tools = tools
+        self.checker = checker
+        self.ledger = tools.ledger
+        self.workspace = tools.workspace
+        self.config = tools.workspace.config
+        self.outer = scope
+        self.scope = Scope(self.observe, scope)
         self.note = ""  # for the model, with the next message
         self.shown: list[str] = []  # of the reply that is streaming
-        self.interactive, self.repeats = False, Counter[tuple[str, ...]]()
-        self.await_servers: Callable[[], None] = lambda: None
-        self.failure = ""  # of the check, as the model last saw it
-        self.failed_tree: dict[str, FileState] = {}
         self.use_model(model)
 
     def observe(self, kind: str, **fields: Any) -> None:
@@ -7565,174 +8256,80 @@ class Session:
 
     def use_model(self, spec: str) -> None:
         """Check every model and key now, before any work is done."""
-        settings, used = (self.config.settings, leaves(self.config.workflows.get(self.role.workflow, ())))
-        layers = [self.config.layers[leaf.name] for leaf in used if leaf.layer]
-        cache_key = f"octomind-{checksum(self.log.path)}" if self.tools.tools or self.role.server_refs else ""
-        self.model, self.layer_models = (
-            Model(spec, self.role, settings, cache_key),
-            {layer.name: Model(layer.model or spec, layer, settings, "") for layer in layers},
-        )
-        self.limit: int = settings["context_tokens"]  # lowered when the model proves to take less
+        may_call_tools = self.tools.tools or self.role.server_refs
+        cache_key = f"octomind-{checksum(self.log.path)}" if may_call_tools else ""
+        model = Model(spec, self.role, self.config.settings, cache_key)
+        self.workflow = Workflow(self.workspace, self.role.workflow, spec, self.log)
+        self.model = model
+        self.fitter = Fitter(self.log, self.config.settings["context_tokens"], self.measure, self.scope)
 
-    def expand(self, template: str, agent: Agent) -> str:
-        text = fill_placeholders(template, agent, self.role.name, Project(self.config, self.scope))
-        return self.scope.mask_aloud(text)
-
-    def check_budget(self) -> None:
-        limit = self.config.settings["max_session_tokens"]
-        used = self.log.totals["input_tokens"] + self.log.totals["output_tokens"]
-        if limit and used >= limit:
-            raise OctomindError(
-                f"stopped at max_session_tokens ({limit:,}), with {used:,.0f} used; raise it to go on", INCOMPLETE
-            )
-
-    def run_workflow(self, context: str) -> str:
-        """The main model's first message: the context, the kept replies and the result."""
-        kept: list[tuple[Place, str, str]] = []
-        commands = Flow(self.workspace, self.role.workflow, self.config.workflows[self.role.workflow])
-
-        def run_layer(leaf: Leaf, text: str, place: Place) -> str:
-            if not leaf.layer:
-                return commands.command(leaf, text, place)
-            layer = self.config.layers[leaf.name]
-            if layer.input_mode == "first":
-                text = context
-            elif layer.input_mode != "last":
-                text = compose(context, [entry for entry in kept if place.follows(entry[0])], "Input", text)
-            reply = self.ask_layer(layer, text, place.scope)
-            if layer.output_mode != "none":
-                kept.append((place, layer.name, reply))
-            return reply
-
-        with stage("workflow", self.role.workflow, self.scope):
-            result = Interpreter(run_layer).run(self.config.workflows[self.role.workflow], context, self.scope)
-        return compose(context, kept, "Refined Task", result)
-
-    def ask_layer(self, layer: Agent, text: str, scope: Scope) -> str:
-        self.check_budget()
-        if not text.strip():
-            raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
-        messages = [Message("user", scope.mask_aloud(text))]
-        try:
-            reply, problem = self.layer_models[layer.name].ask(
-                self.expand(layer.system, layer), messages, (), scope, False
-            )
-        except Overflow as error:
-            raise CallError(f'layer "{layer.name}": {error}; {too_large(messages, 0)}') from None
-        text = re.sub(r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)", "", reply.text)
-        if problem or not text.strip():
-            problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
-            raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
-        return text
-
-    def fitted(self, text: str, task: str, limit: int, share: float = 0.5) -> str:
-        """A message that leaves room to work in. Its largest part gives way: the task, or all of it."""
-        if (tokens := tokens_of([Message("user", text)])) <= limit - tokens_of([Message("", to_json(self.offer()))]):
-            return text
-        self.scope.warn(
-            f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})"
-        )
-        size, task = int(len(text) * limit / tokens * share), self.scope.mask(task)
-        if text.startswith(task) and len(text) - len(task) < size * 3 // 4:
-            return condense(task, size - (len(text) - len(task))) + text[len(task) :]
-        return condense(text, size)
-
-    def turn(self, task: str, gather: bool = False) -> str:
-        """Answer one message. The first, or one with `gather`, goes through the pipeline."""
-        log, task = self.log, require_task(re.sub(COLOUR_CODE, "", task))
-        text = task
-        self.workspace.look = None  # the user may have changed anything
-        if gather or not log.messages:
-            text = self.workspace.pipeline(self.role.pipeline, bool(self.failure)).gather(task, self.scope)
-        if not log.messages:
-            # The prompt is fixed here: if it changed, providers would void the saved thinking.
-            log.record(
-                "start",
-                role=self.role.name,
-                system=self.expand(self.role.system, self.role),
-                task=one_line(self.scope.masker.for_log(task), 200),
-            )
-            if self.role.workflow:
-                text = self.run_workflow(self.fitted(text, task, self.limit))
-        if log.model != self.model.name:
-            log.record("model", model=self.model.name)
-        log.add(Message("user", self.note + self.fitted(self.scope.mask_aloud(text), task, self.limit)))
-        self.tools.edits_are_current = False
-        with stage("main", self.model.name, self.scope):
-            return self.converse()
-
-    def take_back(self) -> None:
-        """Drop a message that got no answer. If it is too large, it would fail all later ones too."""
-        self.log.record("rewind", keep=len(self.log.messages) - 1)
-        self.scope.warn("the message got no answer, so it is not kept in the session")
-
-    def offer(self) -> tuple[str, list[dict[str, Any]]]:
+    def offer(self) -> tuple[str, list[Json]]:
         """The system prompt and the tools. A prompt of the user's own is sent as it was written."""
-        self.await_servers()
-        system, schemas = self.log.system, self.tools.schemas()
-        if "edit" in self.tools.tools and not any(map(self.tools.offers, ("edit", "shell"))):
+        system = self.log.system
+        schemas = self.tools.schemas()
+        if "edit" in self.tools.tools and not self.tools.can_change_files():
             if system == MAIN_PROMPT or not schemas:
                 return system + CANNOT_EDIT, schemas
             schemas[0]["description"] += CANNOT_EDIT
         return system, schemas
 
-    def overhead(self) -> int:
-        """The tokens that every request holds beside the conversation."""
-        return tokens_in(to_json(self.offer()))
+    def measure(self, messages: Sequence[Message]) -> int:
+        return measure_for(self.model, *self.offer())(messages)
 
-    def compact(self, limit: int) -> bool:
-        """Leave out what is old, in a big step. Says whether there was anything to leave out."""
-        before, fixed = tokens_of(self.log.window()), self.overhead()
-        if (cut := self.log.cut_for(max(0, limit - fixed))) != self.log.cut:
-            if cut.user_cap != self.log.cut.user_cap:
-                self.scope.warn(f"to fit the context, earlier messages are cut to {cut.user_cap:,} characters each")
-            self.log.record("compact", **cut._asdict())
-            self.repeats.clear()  # it may have to look again at what is left out
-        if (after := tokens_of(self.log.window())) < before:
-            self.scope.emit("compacted", before=before + fixed, after=after + fixed)
-        return after < before
+    def answer(self, task: str, gather: bool = False, is_interactive: bool = False) -> str:
+        """Answer one message. The first, or one with `gather`, goes through the pipeline."""
+        self.ledger.begin_turn()
+        self.send(Parts(require_task(without_colour(task))), gather)
+        return Turn(self, checks_idle_turn=not is_interactive).run()
 
-    def shorten_message(self, limit: int) -> bool:
-        """When the latest message is itself too large for the model, try once with less of it."""
-        last = self.log.messages[-1]
-        if last.role != "user" or len(last.text) < 20_000 or self.limit < self.config.settings["context_tokens"]:
-            return False
-        self.log.record("rewind", keep=len(self.log.messages) - 1)
-        self.log.add(last._replace(text=self.fitted(last.text, Sections(last.text).task, limit, 0.92)))
-        return True
+    def mend(self, report: str) -> str:
+        """Have the model make a failed check pass."""
+        self.send(Parts(FAILED_CHECK, report), gather=True)
+        turn = Turn(self)
+        turn.note_failure(report)
+        return turn.run()
 
-    def ask_main(self) -> tuple[Message, str]:
-        """Make the conversation fit, first by our estimate and then by the provider's word."""
-        system, schemas = self.offer()
-        fixed = self.overhead()
-        if fixed + tokens_of(self.log.window()) > self.limit:
-            self.compact(self.limit)
-        while True:
-            self.scope.emit("waiting", name=self.model.name)
-            window = self.log.window()
-            try:
-                return self.model.ask(system, window, schemas, self.scope, True)
-            except Overflow as error:
-                half = (fixed + tokens_of(window)) // 2
-                if self.shown or not (self.compact(half) or self.shorten_message(half)):
-                    raise Overflow(f"{error}; {too_large(window, fixed)}") from None
-                self.limit = half
-            except CallError as error:
-                if self.shown or not (
-                    re.search(VOID_THINKING, one_line(error.said, 2000)) and any(own.replay for own in window)
-                ):
-                    raise
-                self.scope.warn(f"{self.model.name} no longer accepts its earlier thinking; going on without it")
-                self.log.record("forget_thinking")
+    def send(self, parts: Parts, gather: bool) -> None:
+        """Add a message of the user's, with what the pipeline and the workflow make of it."""
+        task = parts.words + parts.report
+        text = task
+        is_first = not self.log.messages
+        self.workspace.look_again()  # the user may have changed anything
+        if gather or is_first:
+            text = self.workspace.pipeline(self.role.pipeline, bool(parts.report)).gather(task, self.scope)
+        if is_first:
+            # The prompt is fixed here: if it changed, providers would void the saved thinking.
+            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
+            title = one_line(self.scope.masker.for_log(task), 200)
+            self.log.record("start", role=self.role.name, system=system, task=title)
+            if self.role.workflow:
+                text = self.workflow.run(text, self.scope)
+        if self.log.model != self.model.name:
+            self.log.record("model", model=self.model.name)
+        self.fitter.admit(self.message_for(parts, self.scope.mask_aloud(text)))
+
+    def message_for(self, parts: Parts, text: str) -> Message:
+        """`text` is what the steps made of these parts. Most leave them at its start."""
+        words = self.scope.mask(parts.words)
+        report = self.scope.mask(parts.report)
+        if text.startswith(words + report):
+            return Parts(self.note + words, report, text.removeprefix(words + report)).message()
+        return Message("user", self.note + text)
+
+    def take_back(self) -> None:
+        """Drop a message that got no answer. If it is too large, it would fail all later ones too."""
+        self.log.take_back()
+        self.scope.warn("the message got no answer, so it is not kept in the session")
 
     def next_reply(self) -> Message:
-        self.check_budget()
+        check_budget(self.config, self.log)
         self.shown = []
         try:
             reply, problem = self.ask_main()
         except BaseException as error:
-            if (text := "".join(self.shown)).strip():  # the user has read it, and may refer to it
-                self.log.add(Message("assistant", text))
+            shown = "".join(self.shown)
+            if shown.strip():  # the user has read it, and may refer to it
+                self.log.add(Message("assistant", shown))
             elif isinstance(error, Overflow) and self.log.messages[-1].role == "user":
                 self.take_back()
             raise
@@ -7741,67 +8338,112 @@ class Session:
             self.log.add(reply)
         # After its work, a model may have nothing to say. A check can tell whether that work is done.
         is_silent = problem == EMPTY_ANSWER and self.log.messages[-1].role == "tool"
-        if problem and not (is_silent and self.tools.checker.exists):
+        if problem and not (is_silent and self.checker.exists):
             raise OctomindError(problem, INCOMPLETE)
         return reply
 
-    def converse(self) -> str:
-        limit, self.rounds, self.checked_at = self.config.settings["max_turns"], 0, self.tools.actions
-        self.repeats, self.reminded = Counter[tuple[str, ...]](), False
-        for _ in range(limit):
-            reply = self.next_reply()
-            if reply.calls:
-                for call in reply.calls:
-                    self.run_call(call)
-            elif objection := self.reminder(reply.text) or self.check():
-                self.log.add(Message("user", self.scope.mask_aloud(objection)))
-            else:
-                return reply.text
-        raise OctomindError(
-            f"stopped at max_turns ({limit}) before the model had finished; raise it, or resume the session", INCOMPLETE
-        )
+    def ask_main(self) -> tuple[Message, str]:
+        system, schemas = self.offer()
+        while True:
+            window = self.fitter.window()
+            self.scope.emit("waiting", name=self.model.name)
+            try:
+                return self.model.ask(system, window, schemas, self.scope, True)
+            except Overflow as error:
+                if self.shown or not self.fitter.lower(window):
+                    raise Overflow(f"{error}; {too_large(self.log.window(), self.measure)}") from None
+            except CallError as error:
+                has_thinking = any(message.replay for message in window)
+                if self.shown or not has_thinking or not re.search(VOID_THINKING, one_line(error.said, 2000)):
+                    raise
+                self.scope.warn(f"{self.model.name} no longer accepts its earlier thinking; going on without it")
+                self.log.record("forget_thinking")
+
+
+class Turn:
+    """From one message of the user's to its answer: the model replies, its calls run, and the check judges."""
+
+    def __init__(self, session: Session, checks_idle_turn: bool = True) -> None:
+        self.session = session
+        self.log = session.log
+        self.tools = session.tools
+        self.checker = session.checker
+        self.scope = session.scope
+        self.settings = session.config.settings
+        self.checks_idle_turn = checks_idle_turn  # one in which the model only talked
+        self.repeats = Counter[tuple[object, ...]]()  # of each call with its result, since the last new change
+        self.is_reminded = False  # not to write calls as text
+        self.rounds = 0  # reports that went back to the model
+        self.checked_at = self.tools.actions  # its value at the last check
+        self.failure = ""  # that check's report
+        self.failed_tree: dict[str, FileState] = {}  # and the changes that it judged
+
+    def run(self) -> str:
+        limit = self.settings["max_turns"]
+        with stage("main", self.session.model.name, self.scope):
+            for _ in range(limit):
+                reply = self.session.next_reply()
+                if reply.calls:
+                    for call in reply.calls:
+                        self.run_call(call)
+                elif objection := self.reminder(reply.text) or self.check():
+                    self.log.add(Parts(report=self.scope.mask_aloud(objection)).message())
+                else:
+                    return reply.text
+        remedy = "raise it, or resume the session"
+        raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
 
     def run_call(self, call: Call) -> None:
         actions = self.tools.actions
         result = self.tools.run(call, self.scope)
-        key = call.name, to_json(sorted(call.valid_arguments().items()) or call.arguments), result.text
+        arguments = to_json(sorted(call.valid_arguments().items()) or call.arguments)
+        key = call.name, arguments, result.text, self.session.fitter.compactions  # after one, it must look again
         if self.tools.actions > actions and key not in self.repeats:  # after a new change, a second look is no repeat
             self.repeats = Counter(dict.fromkeys(self.repeats, 0))
         self.repeats[key] += 1
-        self.log.add(result._replace(text=result.text + NUDGE * (self.repeats[key] >= 3)))
+        if self.repeats[key] >= 3:
+            result = result._replace(text=result.text + NUDGE)
+        self.log.add(result)
         if self.repeats[key] == 5:
-            raise OctomindError(
-                f"stopped: the model made the same {call.name} call five times, with the same result", INCOMPLETE
-            )
+            problem = f"stopped: the model made the same {call.name} call five times, with the same result"
+            raise OctomindError(problem, INCOMPLETE)
 
     def reminder(self, text: str) -> str:
         """Small models write a call as text. They get one reminder."""
-        if not (self.tools.schemas() and re.search(CALL_AS_TEXT, text)):
+        if not self.tools.schemas() or not re.search(CALL_AS_TEXT, text):
             return ""
-        if self.reminded:
+        if self.is_reminded:
             self.scope.warn("the answer holds a tool call written as text, which did not run; the task may not be done")
-        reminded, self.reminded = self.reminded, True
-        return "" if reminded else CALL_FOR_REAL
+            return ""
+        self.is_reminded = True
+        return CALL_FOR_REAL
 
     def check(self) -> str:
         """The report to send back, or "" if the turn is done. Raises once another round would be wasted."""
-        checker, idle = self.tools.checker, self.tools.actions == self.checked_at
-        if not (checker.exists or checker.globs) or (idle and self.interactive and not self.failure):
+        if not self.checker.exists and not self.checker.ledger.protection.globs:
             return ""
-        unchanged = bool(self.failure) and checker.changed(self.scope) == self.failed_tree
-        if not (idle and unchanged):  # a command may mend a check without changing a file
-            self.failure, self.checked_at = checker.failure(self.scope), self.tools.actions
-        if self.failure and (unchanged or self.rounds == self.config.settings["max_fix_rounds"]):
-            why = "the model changed nothing" if unchanged else f"max_fix_rounds ({self.rounds}) is used up"
-            raise OctomindError(f"the check still fails, and {why}\n{self.failure}", NOT_VERIFIED)
+        is_idle = self.tools.actions == self.checked_at
+        if is_idle and not self.failure and not self.checks_idle_turn:
+            return ""
+        is_unchanged = bool(self.failure) and self.checker.ledger.changed() == self.failed_tree
+        if not (is_idle and is_unchanged):  # a command may mend a check without changing a file
+            self.note_failure(self.checker.failure(self.scope))
+        if not self.failure:
+            return ""
+        if is_unchanged:
+            self.give_up("the model changed nothing")
+        if self.rounds == self.settings["max_fix_rounds"]:
+            self.give_up(f"max_fix_rounds ({self.rounds}) is used up")
         self.rounds += 1
-        return self.note_failure(self.failure) and FIX_IT + self.failure
+        return FIX_IT + self.failure
 
-    def note_failure(self, failure: str) -> str:
-        self.failure = failure
-        if failure:
-            self.failed_tree = self.tools.checker.changed(self.scope)
-        return failure
+    def note_failure(self, report: str) -> None:
+        self.failure = report
+        self.failed_tree = self.checker.ledger.changed()
+        self.checked_at = self.tools.actions
+
+    def give_up(self, why: str) -> NoReturn:
+        raise OctomindError(f"the check still fails, and {why}\n{self.failure}", NOT_VERIFIED)
 
 
 # ======================================================================================================================
@@ -8261,16 +8903,25 @@ def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
                 yield f"{indent}   {title}: {', then '.join(map(describe, branch))}"
 
 
+class Job(NamedTuple):
+    """All that `run` and `fix` need, short of a model."""
+
+    config: Config
+    role: Agent
+    log: Log
+    tools: Toolbox
+    checker: Checker
+
+
 @contextmanager
 def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
     """However the work ends, note what it came to."""
     try:
         yield
     finally:
-        saved = log.name if log.file and os.path.getsize(log.path) else None
         progress.outcome = {
-            "session": saved,
-            "changed": list(checker.changed(Scope(progress))),
+            "session": log.name if log.is_saved() else None,
+            "changed": list(checker.ledger.changed()),
             "verified": checker.verified,
         }
 
@@ -8330,8 +8981,10 @@ class Terminal:
     """The interactive session. A method `do_NAME` serves the command /NAME."""
 
     def __init__(self, session: Session, progress: Progress) -> None:
-        self.session, self.log, self.progress = session, session.log, progress
-        self.say, session.interactive = progress.console.say, True
+        self.session = session
+        self.log = session.log
+        self.progress = progress
+        self.say = progress.console.say
 
     def run(self) -> None:
         with suppress(ImportError):
@@ -8339,22 +8992,27 @@ class Terminal:
 
             if "libedit" not in (readline.__doc__ or "") and os.environ.get("TERM") != "dumb":
                 readline.parse_and_bind("set enable-bracketed-paste on")
-        role = self.session.role
-        state = f"resumed with {len(self.log.messages)} messages" if self.log.messages else "new"
-        self.say(
-            f"{role.name} on {self.session.model.name}; session {self.log.name} ({state}). /help lists commands.", "dim"
-        )
-        for speaker, label in ("user", "You"), ("assistant", "Model"):
-            for text in [own.text for own in self.log.messages if own.role == speaker and own.text][-1:]:
-                self.say(f"{label}: {clip(Sections(text).task, 600)}", "dim")
-        if role.welcome:
-            self.say(self.session.expand(role.welcome, role))
+        self.greet()
         with suppress(EOFError):
             while True:
                 self.serve_one()
         if self.log.messages and not self.log.unsaved:
             name = f'"{self.log.name}"' if " " in self.log.name else self.log.name
             self.say(f"Resume with: run --resume {name}", "dim")
+
+    def greet(self) -> None:
+        session = self.session
+        role = session.role
+        state = f"resumed with {len(self.log.messages)} messages" if self.log.messages else "new"
+        self.say(
+            f"{role.name} on {session.model.name}; session {self.log.name} ({state}). /help lists commands.", "dim"
+        )
+        for speaker, label in ("user", "You"), ("assistant", "Model"):
+            said = [message.text for message in self.log.messages if message.role == speaker and message.text]
+            if said:
+                self.say(f"{label}: {clip(Sections(said[-1]).task, 600)}", "dim")
+        if role.welcome:
+            self.say(prompt_of(role, role.welcome, session.workspace, session.scope))
 
     def serve_one(self) -> None:
         try:
@@ -8376,10 +9034,10 @@ class Terminal:
         self.progress.close()
 
     def send(self, message: str, gather: bool = False) -> None:
-        before, self.session.failure = len(self.log.messages), ""
+        before = len(self.log.messages)
         try:
-            with reporting(self.session.tools.checker, self.log, self.progress):
-                answer = self.session.turn(message, gather)
+            with reporting(self.session.checker, self.log, self.progress):
+                answer = self.session.answer(message, gather, is_interactive=True)
             self.progress("result", text=answer, streamed=True)
         finally:
             if len(self.log.messages) == before + 1:
@@ -8403,29 +9061,37 @@ class Terminal:
         self.say("Cleared. The next message runs the pipeline again.")
 
     def do_compact(self, _: str) -> None:
-        limit = self.session.overhead() + tokens_of(self.log.window()) * 4 // 3  # never the user's words
-        if not (self.log.messages and self.session.compact(limit)):
+        measure = self.session.measure
+        before = measure(self.log.window())
+        limit = before + (before - measure([])) // 3  # above what is used, so the user's words stay
+        if measure(self.session.fitter.compact(limit)) == before:
             self.say("There is nothing to compact.")
 
     def do_diff(self, _: str) -> None:
-        checker, project = self.session.tools.checker, Project(self.log.config, self.session.scope)
-        for path in (changed := checker.changed(self.session.scope)):
+        ledger = self.session.ledger
+        project = Project(self.session.config, self.session.scope)
+        changed = ledger.changed()
+        for path in changed:
             try:
-                self.progress.on_diff(file_diff(project, path, checker.originals[path][0]))
+                self.progress.on_diff(file_diff(project, path, ledger.changes[path].original[0]))
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
         if not changed:
             self.say("Nothing has changed.")
 
     def do_context(self, _: str) -> None:
-        for message in [Message("system", self.log.system), *self.log.window()] if self.log.messages else ():
-            self.say(f"[{message.role}]", "bold")
-            self.say("\n".join([message.text, *(f"{call.name} {call.arguments}" for call in message.calls)]).strip())
         if not self.log.messages:
             self.say("Nothing has been sent yet.")
+            return
+        for message in Message("system", self.log.system), *self.log.window():
+            calls = [f"{call.name} {call.arguments}" for call in message.calls]
+            self.say(f"[{message.role}]", "bold")
+            self.say("\n".join([message.text, *calls]).strip())
 
     def do_pipeline(self, task: str) -> None:
-        self.send(task or usage_error("give a task, as in: /pipeline fix the login bug"), True)
+        if not task:
+            usage_error("give a task, as in: /pipeline fix the login bug")
+        self.send(task, gather=True)
 
     def do_model(self, spec: str) -> None:
         if spec:
@@ -8439,7 +9105,7 @@ class Terminal:
 
     def do_undo(self, _: str) -> None:
         try:
-            names = ", ".join(self.session.tools.undo())
+            names = ", ".join(self.session.ledger.undo())
         except OSError as error:
             raise OctomindError(f"cannot undo: {error}") from None
         if names:
@@ -8498,55 +9164,59 @@ class Commands:
     def do_run(self) -> None:
         config = self.loader().finish(self.scope)
         name, task = self.role_and_task(config)
-        with self.work(config, name, self.flags["--verify"]) as (role, log, tools):
-            if not self.model_for(role, log) and not tools.checker.exists:
-                self.first_try(config, role, task)
+        with self.job(config, name, self.flags["--verify"]) as job:
+            if not self.model_for(job) and not job.checker.exists:
+                self.first_try(config, job.role, task)
                 return
-            session = self.session_for(role, log, tools)
+            session = self.session_for(job)
             if task is None and self.can_prompt():
                 Terminal(session, self.progress).run()
                 return
-            answer = session.turn(self.full_task(task))
+            answer = session.answer(self.full_task(task))
         self.progress("result", text=answer, streamed=True)
 
     def do_fix(self) -> None:
         if not self.arguments or not self.arguments[-1].strip():
             usage_error('give the command that should pass, as in: fix "pytest -x"')
-        config, (*name, command), answer = self.loader().finish(self.scope), self.arguments, ""
-        with self.work(config, "".join(name), [command, *self.flags["--verify"]]) as (role, log, tools):
-            if not any(map(tools.offers, ("edit", "shell"))):
-                usage_error(
-                    "fix could change nothing: pass --allow edit or --allow edit,shell, in a role with those tools"
-                )
-            if failure := tools.checker.failure(self.scope):
-                session = self.session_for(role, log, tools)
-                answer = session.turn(FAILED_CHECK + session.note_failure(failure), True)
+        config = self.loader().finish(self.scope)
+        *name, command = self.arguments
+        answer = ""
+        with self.job(config, "".join(name), [command, *self.flags["--verify"]]) as job:
+            if not job.tools.can_change_files():
+                remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
+                usage_error(f"fix could change nothing: {remedy}")
+            if report := job.checker.failure(self.scope):
+                answer = self.session_for(job).mend(report)
         self.progress("result", text=answer, streamed=True)
 
     @contextmanager
-    def work(self, config: Config, name: str, commands: Sequence[str]) -> Iterator[tuple[Agent, Log, Toolbox]]:
-        """All that `run` and `fix` need, short of a model."""
-        config.settings["max_turns"] = self.flags["--max-turns"] or config.settings["max_turns"]
+    def job(self, config: Config, role_name: str, commands: Sequence[str]) -> Iterator[Job]:
+        if self.flags["--max-turns"]:
+            config.settings["max_turns"] = self.flags["--max-turns"]
         allowed = self.allowed_tools(config)
         with closing(Log(config, self.session_to_open(config), self.scope)) as log:
-            role = self.role_for(name, config, log)
-            tools = tools_of(config, role.tools)
-            workspace = Workspace(config, role.name, Reader("read" in tools, self.flags))
-            checker = Checker(workspace, role, commands, self.flags["--protect"])
+            role = self.role_for(role_name, config, log)
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
                 self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
+            tools = tools_of(config, role.tools)
+            workspace = Workspace(config, role.name, Reader("read" in tools, self.flags))
+            ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
+            checker = Checker(workspace, ledger, commands, role.verify)
+            ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
+            box = Toolbox(workspace, ledger, tools, allowed, ask, scripts_of(commands, config.user_folder))
             with reporting(checker, log, self.progress), self.servers:
                 checker.prepare(self.scope)
-                ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
-                yield role, log, Toolbox(checker, tools, allowed, ask)
+                yield Job(config, role, log, box, checker)
 
-    def model_for(self, role: Agent, log: Log) -> str:
-        return self.flags["--model"] or configured_model(log.config, role) or log.model
+    def model_for(self, job: Job) -> str:
+        return self.flags["--model"] or configured_model(job.config, job.role) or job.log.model
 
-    def session_for(self, role: Agent, log: Log, tools: Toolbox) -> Session:
-        model = self.model_for(role, log) or usage_error(NO_MODEL)
-        session = Session(role, model, log, tools, self.scope)
-        session.await_servers = start_servers(self.servers, role, tools, self.scope)
+    def session_for(self, job: Job) -> Session:
+        model = self.model_for(job)
+        if not model:
+            usage_error(NO_MODEL)
+        session = Session(job.role, model, job.log, job.tools, job.checker, self.scope)
+        start_servers(self.servers, job.role, job.tools, self.scope)
         return session
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from sandbox import PRODUCT
+from server import ModelServer
 from wire import Say, call
 
 
@@ -269,3 +270,14 @@ def test_a_file_in_an_untracked_venv_can_be_read_before_a_search_and_after_it(bo
     server.script = [read, call("search", query="x"), read, "Done."]
     events = box.events("run", "a task")
     assert [event["text"] for event in events if event.get("name") == "read" and "text" in event] == ["1: x = 1\n"] * 2
+
+
+def test_two_runs_that_edit_one_file_lose_no_edit(box, bare):
+    box.write("list", "".join(f"{run} {n} open\n" for run in "ab" for n in range(150)))
+    with ModelServer() as first, ModelServer() as second:
+        for run, server in ("a", first), ("b", second):
+            edits = [("edit", {"path": "list", "old": f"{run} {n} open", "new": f"{run} {n} shut"}) for n in range(150)]
+            server.script = [Say(calls=edits), "Done."]
+        runs = [box.spawn("run", "-q", "--allow", "edit", "a task", env=server.env()) for server in (first, second)]
+        assert [run.communicate()[0] for run in runs] == [b"Done.\n"] * 2
+    assert (box.root / "list").read_text().count("shut") == 300

@@ -1,0 +1,90 @@
+"""No request passes the limit, and the user's words give way last."""
+
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import octomind
+from octomind import Call, Message, Parts
+from test_compaction import size
+from wire import Say
+
+TEXTS = st.builds(
+    lambda line, count: "".join(f"{line} {n}\n" for n in range(count)),
+    st.sampled_from(["a", 'error: "é"', "字" * 30, "x" * 3000]),
+    st.integers(1, 5) | st.integers(1, 300),
+)
+MAYBE = st.just("") | TEXTS
+USER = st.builds(Parts, MAYBE, MAYBE, MAYBE, MAYBE.map(lambda rules: octomind.RULES_START + rules))
+ROUND = st.tuples(MAYBE, st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=12))
+
+
+def history_of(task, steps):
+    history = octomind.History()
+    history.messages.append(task.message())
+    for number, step in enumerate(steps):
+        if isinstance(step, Parts):
+            history.messages += [Message("assistant", "Done."), step.message()]
+            continue
+        text, exchanged = step
+        calls = [Call(f"c{number}_{n}", "edit", json.dumps({"new": new})) for n, (new, _) in enumerate(exchanged)]
+        history.messages.append(Message("assistant", text, tuple(calls)))
+        history.messages += [Message("tool", result, call_id=call.id) for call, (_, result) in zip(calls, exchanged)]
+    return history
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    st.sampled_from(octomind.PROTOCOLS),
+    st.builds(Parts, TEXTS, MAYBE, MAYBE),
+    st.lists(USER | ROUND, max_size=4),
+    st.integers(500, 20_000),
+)
+def test_a_request_fits_unless_the_task_alone_does_not(protocol, task, steps, limit):
+    def measure(messages):
+        return size(protocol.body("A prompt.", messages, [{"name": "edit", "description": "", "parameters": {}}]))
+
+    history = history_of(task, steps)
+    latest_words = [parts.words for parts in (task, *steps) if isinstance(parts, Parts) and parts.words][-1]
+    window = octomind.squeezed(history.window(history.cut_for(limit, measure)), limit, measure)
+    assert measure(window) <= max(limit, measure([Message("user", latest_words)]))
+    assert any(message.text.startswith(latest_words) for message in window)
+
+
+def test_ten_large_edits_in_one_reply(box, server, protocol, bare):
+    bare(context_tokens=4000)
+    edits = [("edit", {"path": f"f{n}", "old": "", "new": f"x = {n}\n" * 5000}) for n in range(10)]
+    server.script = [Say(calls=edits), "Done."]
+    box.run("run", "--allow", "edit", "my own words")
+    assert size(server.requests[-1]) <= 4000
+    assert "Created f9" in server.sent()
+
+
+def test_reports_give_way_before_the_task(box, server, bare):
+    bare(context_tokens=2500)
+    task = "".join(f"Requirement {n} must hold.\n" for n in range(60))
+    server.script = [
+        reply for n in range(4) for reply in (Say(calls=[("shell", {"command": f"echo {n} > f"})]), "Done.")
+    ]
+    box.run("run", "--allow", "shell", "--verify", "seq -f 'error %g in a long line of text' 2000; false", task, code=5)
+    assert max(map(size, server.requests)) <= 2500
+    assert all(task in server.sent(n) for n in range(len(server.requests)))
+    assert "error 1 in" in server.sent()
+
+
+def test_a_layers_input_fits_too(box, server):
+    box.config(context_tokens=1500)
+    box.commit(files={"login.py": "def login():\n" + "    check_the_login()\n" * 60, "AGENTS.md": "A rule.\n" * 2000})
+    box.run("run", "--workflow", "refine", "fix the login")
+    assert max(map(size, server.requests)) <= 1500
+
+
+@pytest.mark.parametrize("limit", [500, 700])
+def test_a_limit_that_leaves_no_room_is_named_and_the_work_goes_on(box, server, bare, limit):
+    bare({"system": "Be careful. " * 300}, context_tokens=limit)
+    box.write("a", "hello\n")
+    server.script = [Say(calls=[("read", {"path": "a"})]), "Done."]
+    assert "alone pass the limit" in box.run("run", "a task").err
+    assert "1: hello" in server.sent()
