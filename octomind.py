@@ -16,7 +16,7 @@ Search for a name and a colon, such as "# Ranking:", to get to one:
                       Excerpts, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
     letting it act    Protection, Ledger, Checks, Tools, MCP client, MCP server
-    facing the user   Config, Fitting, Log, Workflows, Session, Progress, Command line
+    facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Progress, Command line
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -6407,7 +6407,7 @@ class Toolbox:
             text, failed = f"Error: {error}", True
         # In a file, a colour code is content.
         text = scope.mask_aloud(text if call.name == "read" else without_colour(text))
-        scope.emit("tool_result", name=call.name, ok=not failed, text=text)
+        scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_output=call.name == "shell")
         return Message("tool", text, call_id=call.id, failed=failed)
 
     def for_user(self, text: str, scope: Scope) -> str:
@@ -6970,12 +6970,9 @@ def is_stateless(method: object, params: Json) -> bool:
 
 
 # ======================================================================================================================
-# Config: TOML and defaults to validated records
+# Defaults: the settings, the prompts and the config that apply without a file
 # ======================================================================================================================
 
-MAX_NESTING = 16
-# A key that resembles one of these loaded, with a warning, before they existed. So it still must.
-LATER_KEYS = {"context_tokens", "shell_timeout_seconds", "max_fix_rounds", "reasoning_effort", "tool", "mcp", "append"}
 SETTINGS: dict[str, Any] = {
     "model": "",
     "max_tokens": 0,
@@ -7051,7 +7048,11 @@ layer = "task_refiner"
 """
 
 
-# A checker returns a key's value in its one inner form, or raises ValueError with the fix.
+# ======================================================================================================================
+# Keys: what each key of a config may hold
+# ======================================================================================================================
+
+# Each `as_` function returns a key's value in its one inner form, or raises ValueError with the fix.
 
 
 def expect(valid: object, wanted: str, value: Any) -> Any:
@@ -7082,7 +7083,7 @@ def as_tables(value: Any) -> Any:
 
 
 def as_count(least: int, value: Any) -> Any:
-    valid = type(value) is int and least <= value < 1e15
+    valid = type(value) is int and least <= value < LARGEST_NUMBER
     return expect(valid, f"a whole number, {least} or more", value)
 
 
@@ -7116,14 +7117,21 @@ def as_environment(value: Any) -> Any:
 
 
 def as_tools(value: Any) -> Any:
+    """None stands for all."""
     if isinstance(value, bool):
         return None if value else ()
-    return tuple(dict.fromkeys(name.lower() if name.lower() in TOOLS else name for name in as_names(value)))
+    names = [name.lower() if name.lower() in TOOLS else name for name in as_names(value)]
+    return tuple(dict.fromkeys(names))
 
 
 def as_model(value: Any) -> Any:
-    valid = not as_text(value).strip() or re.fullmatch(MODEL_NAME, value.strip())
-    return expect(valid, 'PROVIDER:MODEL, such as "ollama:qwen3"', value).strip()
+    name = as_text(value).strip()
+    expect(not name or re.fullmatch(MODEL_NAME, name), 'PROVIDER:MODEL, such as "ollama:qwen3"', value)
+    return name
+
+
+def as_effort(value: Any) -> Any:
+    return as_text(value).lower()  # providers keep adding levels
 
 
 def as_pattern(value: Any) -> Any:
@@ -7150,6 +7158,12 @@ def as_borrowed_role(value: Any) -> Any:
     return words[2]
 
 
+# Before these keys existed, a config could hold them with any value, and got a warning. So it still must: a mistake in
+# one is a warning. Left out here, and so strict, is each key that would fake a verdict or widen access if ignored.
+LATER_KEYS = {
+    *("context_tokens", "shell_timeout_seconds", "max_fix_rounds", "mcp"),
+    *("reasoning_effort", "server_refs", "tool", "append"),
+}
 NAMED: dict[str, Any] = {"name": as_name, "description": as_text}
 AGENT_KEYS = {
     **NAMED,
@@ -7157,7 +7171,7 @@ AGENT_KEYS = {
     "temperature": partial(as_number, 2),
     "top_p": partial(as_number, 1),
     "top_k": partial(as_count, 0),
-    "reasoning_effort": lambda value: as_text(value).lower(),  # providers keep adding levels
+    "reasoning_effort": as_effort,
 }
 ROLE_KEYS = {
     **AGENT_KEYS,
@@ -7184,6 +7198,12 @@ SERVER_KEYS = {
     "tools": as_names,
     "env": as_environment,
 }
+PROFILE_KEYS = {"name": as_text, **{key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")}}
+MCP_KEYS = {"servers": as_tables, "allowed_tools": as_names}
+ROLE_MCP_KEYS = {"server_refs": as_names, "allowed_tools": as_names}
+FLOW_KEYS = {**NAMED, "steps": as_tables}
+PIPELINE_KEYS = {**FLOW_KEYS, "tool": as_switch}
+
 TOP_KEYS: dict[str, Any] = {
     **dict.fromkeys(("roles", "layers", "pipelines", "workflows"), as_tables),
     **dict.fromkeys(("max_tokens", "max_retries", "max_session_tokens", "max_fix_rounds"), partial(as_count, 0)),
@@ -7206,9 +7226,6 @@ STEP_TYPES = {
 }
 
 
-PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
-
-
 def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
     return {
         **NAMED,
@@ -7227,6 +7244,16 @@ def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
     }
 
 
+# ======================================================================================================================
+# Config: TOML files to validated records
+# ======================================================================================================================
+
+MAX_NESTING = 16
+SHELL_SIGN = r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+="
+QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
+
+
 def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     if name not in BUILTINS:
         usage_error(unknown("built-in step", name, BUILTINS))
@@ -7237,27 +7264,30 @@ def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
 
 
 def command_leaf(command: str | list[str], folder: str, root: str) -> Leaf:
-    if isinstance(command, list):
-        argv = command
-    elif re.fullmatch(r"[\w./:-]+", command) or os.path.isfile(os.path.join(folder, command)):
-        argv = [command]
-    else:
-        import shlex
-
-        argv = shlex.split(command)
-        # A sign that stands bare is meant for a shell; in quotes it is an argument.
-        bare = re.sub(r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'""", "_", command)
-        if sign := re.search(r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+=", bare):
-            raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
+    argv = command if isinstance(command, list) else split_command(command, folder)
     if argv[0].startswith("builtin:"):
         return builtin_leaf(argv[0].partition(":")[2], argv[1:])
     return program_leaf(argv, folder, root)
 
 
+def split_command(command: str, folder: str) -> list[str]:
+    if re.fullmatch(r"[\w./:-]+", command) or os.path.isfile(os.path.join(folder, command)):
+        return [command]
+    import shlex
+
+    argv = shlex.split(command)
+    if sign := re.search(SHELL_SIGN, re.sub(QUOTED, "_", command)):  # in quotes it would be an argument
+        raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
+    return argv
+
+
 def program_leaf(argv: list[str], folder: str, root: str) -> Leaf:
-    if folder != root:  # the user's own `python3 step.py` must not run a project's step.py
-        argv = argv[:1] + [path if os.path.isfile(path := os.path.join(folder, word)) else word for word in argv[1:]]
-    return Leaf(os.path.basename(argv[0]), tuple(argv), folder=folder)
+    words = argv[:1]
+    for word in argv[1:]:
+        beside = os.path.join(folder, word)
+        is_beside = folder != root and os.path.isfile(beside)  # the user's `python3 step.py` is not a project's
+        words.append(beside if is_beside else word)
+    return Leaf(os.path.basename(argv[0]), tuple(words), folder=folder)
 
 
 def toml_parser() -> Any:
@@ -7289,20 +7319,28 @@ def read_toml(path: str) -> Any:
         raise OctomindError(f"invalid TOML: {error}{toml_hint(str(error), data)}") from None
 
 
+# Each row: what a line that is not TOML may hold, and the remedy.
+TOML_HINTS = {
+    "\0": "save the file as UTF-8, not UTF-16",
+    "[\u201c\u201d\u2018\u2019]": "replace the curly quotes with straight ones",
+    "[\xa0\u200b\ufeff]": "retype the line: it has a no-break space or an invisible character",
+    "\r(?!$)": "save the file with LF or CRLF line endings",
+    r'".*\\[^"\\]': "put text that has backslashes in 'single quotes'",
+    r"=\s*(True|False)": "write true and false in lower case",
+    r"=\s*[^\s\"'\[{\d]": "put text in quotes",
+}
+
+
 def toml_hint(message: str, data: bytes) -> str:
     place = re.search(r"at line (\d+)", message)
-    line = decode(data).split("\n")[int(place[1]) - 1] if place else ""
-    hints = {
-        "\0": "save the file as UTF-8, not UTF-16",
-        "[\u201c\u201d\u2018\u2019]": "replace the curly quotes with straight ones",
-        "[\xa0\u200b\ufeff]": "retype the line: it has a no-break space or an invisible character",
-        "\r(?!$)": "save the file with LF or CRLF line endings",
-        r'".*\\[^"\\]': "put text that has backslashes in 'single quotes'",
-        r"=\s*(True|False)": "write true and false in lower case",
-        r"=\s*[^\s\"'\[{\d]": "put text in quotes",
-    }
-    hint = next((hint for pattern, hint in hints.items() if re.search(pattern, line)), "")
-    return (f" in `{one_line(line, 60)}`" if line.strip() else "") + (f"; {hint}" if hint else "")
+    if not place:
+        return ""
+    line = decode(data).split("\n")[int(place[1]) - 1]
+    quote = f" in `{one_line(line, 60)}`" if line.strip() else ""
+    for pattern, hint in TOML_HINTS.items():
+        if re.search(pattern, line):
+            return f"{quote}; {hint}"
+    return quote
 
 
 class Loader:
@@ -7310,14 +7348,15 @@ class Loader:
 
     def __init__(self, root: str, here: str = "") -> None:
         self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {})
-        self.problems: list[str] = []
-        self.notices: list[str] = []
-        self.unsupported: dict[str, dict[str, None]] = {}
+        self.problems: list[str] = []  # errors
+        self.notices: list[str] = []  # warnings
+        self.unsupported: dict[str, dict[str, None]] = {}  # each file's keys that have no effect here
         self.skipped_servers: dict[str, None] = {}
         self.allowed_tools: tuple[str, ...] = ()  # for a role that lists none
-        self.path = self.folder = self.kind = ""  # the file that is being read, and the kind of entry
-        self.add("defaults", DEFAULTS, root)
         self.refines = False  # whoever sets up the refiner wants it run
+        self.path = ""  # of the file that is being read
+        self.folder = ""  # from which its commands start
+        self.add("defaults", DEFAULTS, root)
 
     def add_file(self, path: str, folder: str) -> None:
         self.config.files.append(path)
@@ -7326,11 +7365,12 @@ class Loader:
         except OctomindError as error:
             self.problems.append(f"{path}: {error}")
 
-    def add(self, path: str, document: Mapping[str, Any], folder: str) -> None:
-        self.path, self.folder = path, folder
+    def add(self, path: str, document: Json, folder: str) -> None:
+        self.path = path
+        self.folder = folder
         top = self.values(document, TOP_KEYS, path)
         self.config.settings.update({key: top[key] for key in SETTINGS if key in top})
-        mcp = self.lenient(top.get("mcp", {}), {"servers": as_tables, "allowed_tools": as_names})
+        mcp = self.upstream_values(top.get("mcp", {}), MCP_KEYS, f"{path}: mcp")
         self.allowed_tools = mcp.get("allowed_tools", self.allowed_tools)
         for table in mcp.get("servers", ()):
             self.server(table)
@@ -7339,60 +7379,60 @@ class Loader:
         for name, table, where in self.entries(top, "layer"):
             self.config.layers[name] = self.layer(name, table, where)
         for name, table, where in self.entries(top, "pipeline"):
-            self.config.pipelines[name] = self.flow(table, where)
+            self.config.pipelines[name] = self.pipeline(name, table, where)
         for name, table, where in self.entries(top, "workflow"):
-            self.config.workflows[name] = self.flow(table, where)
+            self.config.workflows[name] = self.flow("workflow", table, FLOW_KEYS, where)[0]
 
-    def values(self, table: Mapping[str, Any], keys: Mapping[str, Any], where: str) -> Any:
+    # Keys
+
+    def complain(self, where: str, key: str, problem: str, is_lenient: bool) -> None:
+        if is_lenient:
+            self.notices.append(f"{where}: {key}: {problem}; it is ignored")
+        else:
+            self.problems.append(f"{where}: {key}: {problem}")
+
+    def values(self, table: Json, keys: Json, where: str, later: Collection[str] = LATER_KEYS) -> Json:
+        """A table's valid values in their inner form. `keys` has the `as_` function of each."""
         valid = {}
         for key, value in table.items():
-            if key in keys:
-                try:
-                    valid[key] = keys[key](value)
-                except ValueError as error:
-                    self.problems.append(f"{where}: {key}: {error}")
-            elif keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
-                self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
-            elif guess := nearest(key, keys.keys() - LATER_KEYS, 0.85):
-                self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
-            elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
-                self.problems.append(f"{where}: {key}: move it above the file's first [[heading]]")
-            else:
-                self.unsupported.setdefault(self.path, {})[key] = None
-        return valid
-
-    def lenient(self, table: Mapping[str, Any], keys: Mapping[str, Any]) -> Any:
-        """For tables that the Rust Octomind fills in more ways than we know: what does not fit is only named."""
-        valid = {}
-        for key, value in table.items():
+            if key not in keys:
+                self.stray_key(key, value, keys, where)
+                continue
             try:
                 valid[key] = keys[key](value)
-            except (KeyError, ValueError):
-                self.unsupported.setdefault(self.path, {})[key] = None
+            except ValueError as error:
+                self.complain(where, key, str(error), key in later)
         return valid
 
-    def server(self, table: Mapping[str, Any]) -> None:
-        values = self.lenient(table, SERVER_KEYS)
-        name, command = values.get("name", "(no name)"), values.get("command", "")
-        self.config.servers.pop(name, None)
-        if not command or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
-            self.skipped_servers[name] = None
-            return
-        # Started without its arguments or its list of tools, it might do more than was meant.
-        wrong = [key for key in table.keys() - values if nearest(key, SERVER_KEYS, 0.85)]
-        if wrong or name.lower() in TOOLS or re.search(r"[\s,]", name):
-            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(sorted(wrong)) or "name"}')
-            return
-        argv = [*(command if isinstance(command, list) else [command]), *values.get("args", ())]
-        leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
-        leaf = leaf._replace(name=name, timeout=values.get("timeout_seconds", 30))
-        self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
+    def stray_key(self, key: str, value: object, keys: Json, where: str) -> None:
+        if keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
+            self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
+        elif guess := nearest(key, keys.keys() - LATER_KEYS, 0.85):
+            self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
+        elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
+            self.complain(where, key, "move it above the file's first [[heading]]", key in LATER_KEYS)
+        else:
+            self.ignore(key)
 
-    def entries(self, top: Mapping[str, Any], kind: str) -> Iterator[tuple[str, Any, str]]:
-        stem = os.path.splitext(os.path.basename(self.path))[0]
-        self.kind, seen = kind, set()
+    def ignore(self, key: str) -> None:
+        self.unsupported.setdefault(self.path, {})[key] = None
+
+    def upstream_values(self, table: Json, keys: Json, where: str) -> Json:
+        """For tables that the Rust Octomind fills in more ways than we know. Only what limits tools is strict."""
+        for key in table:
+            if key not in keys:
+                self.ignore(key)
+        known = {key: value for key, value in table.items() if key in keys}
+        return self.values(known, keys, where, later=keys.keys() - {"tools", "allowed_tools"})
+
+    # Entries
+
+    def entries(self, top: Json, kind: str) -> Iterator[tuple[str, Json, str]]:
+        """Each with its name, and the words that say where it stands."""
+        default_name = os.path.splitext(os.path.basename(self.path))[0] if kind == "role" else ""
+        seen = set()
         for number, table in enumerate(top.get(kind + "s", ()), 1):
-            name = str(table.get("name", stem if kind == "role" else ""))
+            name = str(table.get("name", default_name))
             where = f'{self.path}: {kind} "{name}"' if name else f"{self.path}: {kind} {number}"
             if name in seen:
                 self.problems.append(f"{where}: duplicate name; rename or remove one of the two")
@@ -7401,60 +7441,81 @@ class Loader:
             elif "name" not in table and name in ("octomind", "config"):
                 self.notices.append(f'{where} is named after its file; for the default role, add name = "developer"')
             seen.add(name)
-            if (kind, name) in (("layer", "task_refiner"), ("workflow", "refine")):
+            if self.config.files and (kind, name) in (("layer", "task_refiner"), ("workflow", "refine")):
                 self.refines = True
             yield name, table, where
 
-    def agent(self, name: str, where: str, values: Mapping[str, Any], **defaults: Any) -> Agent:
-        sampling = {key: values[key] for key in SAMPLING if key in values}
-        fields = {key: value for key, value in values.items() if key in Agent._fields}
-        return Agent(**{**defaults, **fields, "name": name, "where": where, "sampling": sampling})
+    def server(self, table: Json) -> None:
+        values = self.upstream_values(table, SERVER_KEYS, f'{self.path}: MCP server "{table.get("name", "")}"')
+        name = values.get("name", "(no name)")
+        self.config.servers.pop(name, None)
+        if "command" not in values or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
+            self.skipped_servers[name] = None
+            return
+        # Started without its arguments or its list of tools, it might do more than was meant.
+        wrong = sorted(key for key in table if key not in values and nearest(key, SERVER_KEYS, 0.85))
+        if name.lower() in TOOLS or re.search(r"[\s,]", name):
+            wrong.append("name")
+        if wrong:
+            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(wrong)}')
+            return
+        argv = [*as_list(str, values["command"]), *values.get("args", ())]
+        leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
+        leaf = leaf._replace(name=name, timeout=values.get("timeout_seconds", 30))
+        self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
 
-    def role(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
-        own, profile = dict(table), dict[str, Any]()
+    def role(self, name: str, table: Json, where: str) -> Agent:
+        table = dict(table)
+        profile = {}
         if isinstance(table.get("model"), dict):  # [roles.model], as the Rust Octomind has it
-            keys = {key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")}
-            profile = self.lenient(own.pop("model"), keys | {"name": as_text})
-        values = self.values(own, ROLE_KEYS, where)
-        mcp = self.lenient(values.get("mcp", {}), dict.fromkeys(("server_refs", "allowed_tools"), as_names))
-        values = {"model": profile.pop("name", ""), **profile, **mcp, **values}
-        return self.agent(name, where, values, system=MAIN_PROMPT, pipeline="context")
+            profile = self.upstream_values(table.pop("model"), PROFILE_KEYS, f"{where}: model")
+            profile["model"] = profile.pop("name", "")
+        values = self.values(table, ROLE_KEYS, where)
+        mcp = self.upstream_values(values.get("mcp", {}), ROLE_MCP_KEYS, f"{where}: mcp")
+        return agent_from({"system": MAIN_PROMPT, "pipeline": "context"} | profile | mcp | values, name, where)
 
-    def layer(self, name: str, table: Mapping[str, Any], where: str) -> Agent:
+    def layer(self, name: str, table: Json, where: str) -> Agent:
         values = self.values(table, LAYER_KEYS, where)
-        role = values.get("command", "")
-        system = values.get("system_prompt", REFINER_PROMPT if name == "task_refiner" and not role else "")
-        return self.agent(name, where, values, system=system, borrows=role)
+        values["borrows"] = values.get("command", "")
+        built_in_prompt = REFINER_PROMPT if name == "task_refiner" and not values["borrows"] else ""
+        values["system"] = values.get("system_prompt", built_in_prompt)
+        return agent_from(values, name, where)
 
-    def flow(self, table: Mapping[str, Any], where: str) -> tuple[Step, ...]:
-        is_pipeline, name = self.kind == "pipeline", str(table.get("name"))
-        values = self.values(
-            table, {**NAMED, "steps": as_tables, **({"tool": as_switch} if is_pipeline else {})}, where
-        )
-        if values.get("tool"):
+    def pipeline(self, name: str, table: Json, where: str) -> tuple[Step, ...]:
+        steps, values = self.flow("pipeline", table, PIPELINE_KEYS, where)
+        self.config.pipeline_tools.pop(name, "")
+        if not values.get("tool"):
+            return steps
+        if name.lower() in TOOLS or not re.fullmatch(TOOL_NAME, name):
+            self.complain(
+                where, "tool", "name a tool with up to 64 letters, digits, _ and -, unlike a built-in one", True
+            )
+        else:
             self.config.pipeline_tools[name] = values.get("description") or f"Run the project's pipeline {name}."
-            if name.lower() in TOOLS or not re.fullmatch(TOOL_NAME, name):
-                self.problems.append(
-                    f"{where}: name a tool with up to 64 letters, digits, _ and -, unlike a built-in one"
-                )
-        elif is_pipeline:
-            self.config.pipeline_tools.pop(name, "")
-        if not table.get("steps"):
-            self.problems.append(f"{where}: has no steps; add [[{self.kind}s.steps]] below it")
-        return self.steps(values.get("steps", ()), where, 30, 1)
+        return steps
 
-    def steps(self, tables: Sequence[Any], parent: str, timeout: float, depth: int) -> tuple[Step, ...]:
+    def flow(self, kind: str, table: Json, keys: Json, where: str) -> tuple[tuple[Step, ...], Json]:
+        """The steps of a pipeline or a workflow, and its other values."""
+        values = self.values(table, keys, where)
+        if not table.get("steps"):
+            self.problems.append(f"{where}: has no steps; add [[{kind}s.steps]] below it")
+        return self.steps(kind, values.get("steps", ()), where, 30, 1), values
+
+    def steps(self, flow: str, tables: Sequence[Json], parent: str, timeout: float, depth: int) -> tuple[Step, ...]:
         if tables and depth > MAX_NESTING:
             self.problems.append(f"{parent}: steps are nested past the limit of {MAX_NESTING}")
             return ()
-        keys, steps = step_keys(as_command if self.kind == "pipeline" else as_name), []
+        keys = step_keys(as_command if flow == "pipeline" else as_name)
+        later = LATER_KEYS if flow == "pipeline" else {*LATER_KEYS, "timeout"}  # workflows once had no commands
+        steps = []
         for number, table in enumerate(tables, 1):
             where = f'{parent}, step "{table["name"]}"' if "name" in table else f"{parent}, step {number}"
-            values = {"type": "once", "timeout": timeout, **self.values(table, keys, where)}
-            if values["type"] == str(table.get("type", "once")).lower():
-                self.problems += (f"{where}: {problem}" for problem in shape_problems(table, values["type"], self.kind))
-            inner = self.steps(values.get("substeps", ()), where, values["timeout"], depth + 1)
-            steps.append(self.step(values, inner, where))
+            values: Json = {"type": "once", "timeout": timeout} | self.values(table, keys, where, later)
+            has_valid_type = values["type"] == str(table.get("type", "once")).lower()
+            if has_valid_type:
+                self.problems += [f"{where}: {problem}" for problem in shape_problems(table, values["type"], flow)]
+            substeps = self.steps(flow, values.get("substeps", ()), where, values["timeout"], depth + 1)
+            steps.append(self.step(flow, values, substeps, where))
         return tuple(steps)
 
     def command(self, where: str, timeout: float, command: Any) -> Leaf:
@@ -7464,38 +7525,39 @@ class Loader:
             self.problems.append(f"{where}: command: {error}")
             return Leaf("", flags={})
 
-    def step(self, values: Any, substeps: tuple[Step, ...], where: str) -> Step:
-        command, layer = partial(self.command, where, values["timeout"]), partial(Leaf, where=where)
-        branch = command if self.kind == "pipeline" else layer
-        makers = {"command": command, "layer": layer, "aggregator": branch}
-        own = next((make(values[key]) for key, make in makers.items() if key in values), None)
-        lanes = tuple(Step(lane.name, "once", lane) for lane in map(branch, values.get("parallel_layers", ())))
+    def step(self, flow: str, values: Json, substeps: tuple[Step, ...], where: str) -> Step:
+        command = partial(self.command, where, values["timeout"])
+        layer = partial(Leaf, where=where)
+        branch = command if flow == "pipeline" else layer
+        leaf = None
+        if "command" in values:
+            leaf = command(values["command"])
+        elif "layer" in values:
+            leaf = layer(values["layer"])
+        elif "aggregator" in values:
+            leaf = branch(values["aggregator"])
+        lanes = [Step(lane.name, "once", lane) for lane in map(branch, values.get("parallel_layers", ()))]
         return Step(
-            name=values.get("name") or (own.name if own else values["type"]),
+            name=values.get("name") or (leaf.name if leaf else values["type"]),
             type=values["type"],
-            leaf=own,
-            substeps=substeps + lanes,
-            pattern=next((values[key] for key in values if key.endswith("_pattern")), None),
+            leaf=leaf,
+            substeps=(*substeps, *lanes),
+            pattern=values.get("condition_pattern") or values.get("exit_pattern") or values.get("parse_pattern"),
             on_match=tuple(map(branch, values.get("on_match", ()))),
             on_no_match=tuple(map(branch, values.get("on_no_match", ()))),
             **{key: values[key] for key in PLAIN_STEP_KEYS if key in values},
         )
 
+    # The whole
+
     def link(self) -> None:
         """Resolve names once all files are in: any file may name what another defines."""
-        config, built_in = self.config, self.config.roles["developer"]
-        if built_in.where.startswith("defaults:") and self.refines:
-            config.roles["developer"] = built_in._replace(workflow="refine")
+        config = self.config
+        developer = config.roles["developer"]
+        if self.refines and developer.where.startswith("defaults:"):
+            config.roles["developer"] = developer._replace(workflow="refine")
         for role in config.roles.values():
-            self.require(role.where, "pipeline", role.pipeline, config.pipelines)
-            self.require(role.where, "workflow", role.workflow, config.workflows)
-            self.require(f"{role.where}: verify", "pipeline", role.verify, config.pipelines)
-            self.skipped_servers |= dict.fromkeys(name for name in role.server_refs if name not in config.servers)
-            config.roles[role.name] = config.roles[role.name]._replace(
-                allowed_tools=role.allowed_tools or self.allowed_tools
-            )
-            for tool in role.tools or ():
-                self.require(f"{role.where}: tools", "tool", tool, tools_of(config))
+            self.link_role(role)
         for leaf in leaves(*config.workflows.values()):
             self.require(leaf.where, "layer", leaf.layer, config.layers)
         for name, layer in config.layers.items():
@@ -7508,36 +7570,59 @@ class Loader:
                     sampling={**lender.sampling, **layer.sampling},
                 )
 
+    def link_role(self, role: Agent) -> None:
+        config = self.config
+        self.require(role.where, "pipeline", role.pipeline, config.pipelines)
+        self.require(role.where, "workflow", role.workflow, config.workflows)
+        self.require(f"{role.where}: verify", "pipeline", role.verify, config.pipelines)
+        for tool in role.tools or ():
+            self.require(f"{role.where}: tools", "tool", tool, tools_of(config))
+        for name in role.server_refs:
+            if name not in config.servers:
+                self.skipped_servers[name] = None
+        config.roles[role.name] = role._replace(allowed_tools=role.allowed_tools or self.allowed_tools)
+
     def require(self, where: str, kind: str, name: str, known: Collection[str]) -> None:
         if name and name not in known:
             self.problems.append(f"{where}: {unknown(kind, name, known)}")
 
+    def warnings(self) -> Iterator[str]:
+        ignored = []  # one line, as a config for the Rust Octomind has many
+        if self.unsupported:
+            by_file = [f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items()]
+            ignored.append(f"ignoring keys that are not supported: {'; '.join(by_file)}")
+        if self.skipped_servers:
+            ignored.append(f"skipping MCP servers that have no command for stdio: {', '.join(self.skipped_servers)}")
+        if ignored:
+            yield "; ".join(ignored)
+        yield from self.notices
+
     def finish(self, scope: Scope) -> Config:
-        ignored = {
-            "ignoring keys that are not supported: ": "; ".join(
-                f"{', '.join(keys)} (in {path})" for path, keys in self.unsupported.items()
-            ),
-            "skipping MCP servers that have no command for stdio: ": ", ".join(self.skipped_servers),
-        }
-        if any(ignored.values()):
-            scope.warn("; ".join(what + names for what, names in ignored.items() if names))
-        for notice in self.notices:
-            scope.warn(notice)
-        if self.problems:
-            usage_error("\n".join(dict.fromkeys(self.problems)))
+        """Tell what is wrong, and set the scope's masker up for this project."""
         scope.masker.redacts = self.config.settings["redact"]
         scope.masker.folders = [self.config.root]
         if self.config.here:
             scope.masker.folders.append(self.config.user_folder)
         scope.masker.learn_files(FOLDERS_AT_START)
+        for warning in self.warnings():
+            scope.warn(warning)
+        if self.problems:
+            usage_error("\n".join(dict.fromkeys(self.problems)))
         return self.config
 
 
-def shape_problems(table: Mapping[str, Any], kind: str, flow: str) -> Iterator[str]:
+def agent_from(values: Json, name: str, where: str) -> Agent:
+    fields = {key: value for key, value in values.items() if key in Agent._fields}
+    fields["name"] = name
+    sampling = {key: values[key] for key in SAMPLING if key in values}
+    return Agent(where=where, sampling=sampling, **fields)
+
+
+def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
     """Keys that a step of this type lacks, and keys that belong to another type."""
     spelled = {"command" if key == "layer" else key: key for key in table}  # a layer stands where a command would
     for key in STEP_TYPES[kind][0]:
-        if table.get(spelled.get(key, key), []) == []:
+        if key not in spelled or table[spelled[key]] == []:
             wanted = "layer or command" if (key, flow) == ("command", "workflow") else key
             yield f'a step of type "{kind}" needs {wanted}; add it'
     if kind == "parallel" and not (table.get("substeps") or table.get("parallel_layers")):
@@ -7550,20 +7635,28 @@ def shape_problems(table: Mapping[str, Any], kind: str, flow: str) -> Iterator[s
             yield f'{spelled[key]} has no use in a step of type "{kind}"; remove it or set type = "{owners[0]}"'
 
 
+def find_project(cwd: str, chosen: str, discover: bool) -> tuple[str, str]:
+    """The root, and the project's config file if it has one."""
+    folders = folders_to_top(cwd) or [cwd]
+    if discover and not chosen:
+        chosen = os.environ.get("OCTOMIND_CONFIG_PATH", "")
+    if discover and not chosen:
+        for folder in folders:
+            if os.path.lexists(os.path.join(folder, CONFIG_NAME)):
+                return folder, os.path.join(folder, CONFIG_NAME)
+    return folders[-1], chosen
+
+
 def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
     if not os.path.isdir(cwd):
         usage_error(f"{cwd} is not a folder")
-    folders = folders_to_top(os.path.realpath(cwd)) or [os.path.realpath(cwd)]
-    root = folders[-1]
-    if discover and not (chosen := chosen or os.environ.get("OCTOMIND_CONFIG_PATH", "")):
-        for folder in folders:
-            if os.path.lexists(os.path.join(folder, CONFIG_NAME)):
-                root, chosen = folder, os.path.join(folder, CONFIG_NAME)
-                break
-    loader = Loader(root, decode(os.fsencode(folders[0] + "/"))[len(decode(os.fsencode(root.rstrip("/")))) + 1 :])
-    own = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "octomind", "config.toml")
-    if os.path.exists(own):
-        loader.add_file(own, os.path.dirname(own))
+    real_cwd = os.path.realpath(cwd)
+    root, chosen = find_project(real_cwd, chosen, discover)
+    here = "" if real_cwd == root else os.path.relpath(real_cwd, root) + "/"
+    loader = Loader(root, decode(os.fsencode(here)))
+    users_file = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "octomind", "config.toml")
+    if os.path.exists(users_file):
+        loader.add_file(users_file, os.path.dirname(users_file))
     if chosen:
         loader.add_file(os.path.abspath(os.path.join(cwd, chosen)), root)
     loader.link()
@@ -8463,6 +8556,12 @@ JSON_FIELDS = {
 }
 COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 
+MARKS = {"green": "✓", "red": "✗", "yellow": "⚠"}
+ASCII_MARKS = {"green": "ok", "red": "FAILED", "yellow": "warning"}
+SHOWN_WHEN_QUIET = ("text", "warning", "error", "result", "notice")
+LINE_BREAKING = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"  # for some readers, though JSON allows them in a string
+STAGE_NAMES = {"main": "main model"}
+
 
 def printable(text: str) -> str:
     """Spell out whatever a terminal would obey, and the marks that reorder text."""
@@ -8493,14 +8592,25 @@ def write_stdout(text: str) -> None:
         print(text, end="")
 
 
+def write_json_line(value: Json) -> None:
+    write_stdout(re.sub(LINE_BREAKING, lambda match: f"\\u{ord(match[0]):04x}", to_json(value)) + "\n")
+
+
 def describe_tokens(totals: Mapping[str, float]) -> str:
-    sent, written = totals.get("input_tokens", 0), totals.get("output_tokens", 0)
+    sent = totals.get("input_tokens", 0)
+    written = totals.get("output_tokens", 0)
     if not sent + written:
         return "0 tokens"
-    estimated, cost = " (estimated)" * bool(totals["estimated"]), totals["cost"]
-    price = f", ${cost:.{4 if cost >= 0.001 else 6}f}" if cost else ""
-    cached = f" ({totals['cached_tokens']:,.0f} cached)" if totals["cached_tokens"] else ""
-    return f"{sent:,.0f} in + {written:,.0f} out tokens{estimated}{cached}{price}"
+    text = f"{sent:,.0f} in + {written:,.0f} out tokens"
+    if totals["estimated"]:
+        text += " (estimated)"
+    if totals["cached_tokens"]:
+        text += f" ({totals['cached_tokens']:,.0f} cached)"
+    if totals["cost"] >= 0.001:
+        text += f", ${totals['cost']:.4f}"
+    elif totals["cost"]:
+        text += f", ${totals['cost']:.6f}"
+    return text
 
 
 class Console:
@@ -8510,8 +8620,8 @@ class Console:
         self.lock = threading.RLock()
         self.fancy = is_terminal(sys.stderr) and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-        self.marks = "✓✗⚠" if "✓".encode(encoding, "ignore") else ("ok", "FAILED", "warning")
-        self.running: list[tuple[str, float]] = []
+        self.marks = MARKS if "✓".encode(encoding, "ignore") else ASCII_MARKS
+        self.running: list[tuple[str, float]] = []  # the live line's labels, and since when
         self.ticker: threading.Thread | None = None
         self.mid_line = False  # an answer on stdout has not ended its line
 
@@ -8567,11 +8677,18 @@ class Console:
                 self.draw()
 
     def draw(self) -> None:
-        (label, since), others = self.running[0], len(self.running) - 1
-        text = f"{leader(label)} {time.monotonic() - since:.1f}s" + (f" (and {others} more)" if others else "")
+        label, since = self.running[0]
+        text = f"{leader(label)} {time.monotonic() - since:.1f}s"
+        if len(self.running) > 1:
+            text += f" (and {len(self.running) - 1} more)"
         with suppress(OSError):  # a line that wraps cannot be erased
-            text = text[: (os.get_terminal_size(sys.stderr.fileno()).columns or 80) - 1]
+            columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            text = text[: columns - 1]
         self.write("\r\x1b[K" + self.paint(text, "cyan"))
+
+
+def indented(text: str, indent: str) -> str:
+    return indent + text.replace("\n", "\n" + indent)
 
 
 def leader(label: str) -> str:
@@ -8587,13 +8704,16 @@ class Progress:
 
     def __init__(self) -> None:
         self.console = Console()
-        self.quiet = self.verbose = self.jsonl = False
+        self.quiet = False
+        self.verbose = False
+        self.jsonl = False
         self.warned: set[str] = set()
-        self.costs: dict[str, dict[str, float]] = {}
+        self.costs: dict[str, dict[str, float]] = {}  # of each kind of stage
         self.stages: list[dict[str, float]] = []  # the costs of those that are running, innermost last
         self.stderr_of: dict[int, str] = {}  # by thread, until its step's line is drawn
-        self.after_failed_step = self.streamed = False
-        self.outcome: dict[str, Any] = {}  # of `run` and `fix`, for their last event and their closing lines
+        self.after_failed_step = False  # so an error is indented below it
+        self.streamed = False  # the running tool's output has been shown as it came
+        self.outcome: Json = {}  # of `run` and `fix`, for their last event and their closing lines
 
     def __call__(self, kind: str, **fields: Any) -> None:
         with self.console.lock:
@@ -8602,23 +8722,19 @@ class Progress:
                     return
                 self.warned.add(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
-                outcome = self.outcome if kind in ("result", "error") else {}
-                self.write_json(kind, {name: fields[name] for name in JSON_FIELDS[kind].split()} | outcome)
+                self.write_event(kind, fields)
             if kind == "tool":
                 self.console.end_answer()
-            to_approve = kind in ("tool", "diff") and is_terminal(sys.stdin)
-            if not self.quiet or to_approve or kind in ("text", "warning", "error", "result", "notice"):
+            needs_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
+            if not self.quiet or needs_approval or kind in SHOWN_WHEN_QUIET:
                 getattr(self, f"on_{kind}")(**fields)
 
-    def write_json(self, kind: str, fields: Mapping[str, Any]) -> None:
-        # Some readers split lines at these, though JSON allows them in a string.
-        line = re.sub(
-            "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]",
-            lambda m: f"\\u{ord(m[0]):04x}",
-            to_json({"v": 1, "type": kind, **fields}),
-        )
+    def write_event(self, kind: str, fields: Json) -> None:
+        event = {"v": 1, "type": kind} | {name: fields[name] for name in JSON_FIELDS[kind].split()}
+        if kind in ("result", "error"):
+            event |= self.outcome
         self.console.stop()
-        write_stdout(line + "\n")
+        write_json_line(event)
 
     def on_stage(self, stage: str, name: str) -> None:
         self.stages.append(self.costs.setdefault(stage, dict.fromkeys((*TOTALS, "seconds"), 0)))
@@ -8643,18 +8759,21 @@ class Progress:
     def on_step(
         self, label: str, depth: int, ok: bool, seconds: float, note: str, texts: tuple[str, str], **_: Any
     ) -> None:
-        console, label, indent = self.console, step_label(label, depth), "  " * (depth + 2)
-        grade = 2 if note == EXHAUSTED else not ok
-        mark = console.paint(console.marks[grade], ("green", "red", "yellow")[grade])
+        console = self.console
+        label = step_label(label, depth)
+        colour = "green" if ok else "red"
+        if note == EXHAUSTED:
+            colour = "yellow"
+        line = f"{leader(label)} {seconds:.2f}s {console.paint(console.marks[colour], colour)}"
         console.stop(label)
-        console.line(f"{leader(label)} {seconds:.2f}s {mark}" + (f" ({note})" if note else ""))
+        console.line(f"{line} ({note})" if note else line)
         self.after_failed_step = not ok
         stderr = self.stderr_of.pop(threading.get_ident(), "")
         if self.verbose:
-            given, made = (len(encode(text)) for text in texts)
-            console.say(f"{indent}{given:,} bytes in, {made:,} bytes out", "dim")
-            for line in stderr.split("\n") if stderr else ():
-                console.say(f"{indent}stderr: {line}", "dim")
+            indent = "  " * (depth + 2)
+            console.say(f"{indent}{len(encode(texts[0])):,} bytes in, {len(encode(texts[1])):,} bytes out", "dim")
+            if stderr:
+                console.say(indented(stderr, f"{indent}stderr: "), "dim")
 
     def on_stderr(self, text: str) -> None:
         self.stderr_of[threading.get_ident()] = text
@@ -8667,7 +8786,8 @@ class Progress:
             self.console.answer(text)
 
     def on_tool(self, name: str, subject: str) -> None:
-        self.streamed = self.after_failed_step = False
+        self.streamed = False
+        self.after_failed_step = False
         self.console.stop()
         self.console.say(f"  {name}: {subject}".replace("\n", "\n    "), "cyan")
 
@@ -8675,17 +8795,22 @@ class Progress:
         for line in text.split("\n"):
             self.console.say(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim"))
 
-    def on_tool_result(self, name: str, ok: bool, text: str) -> None:
+    def on_tool_result(self, ok: bool, text: str, is_output: bool, **_: Any) -> None:
         lines = text.rstrip().split("\n")
-        summary = one_line(lines[0], 160) if not ok or len(lines) == 1 else f"{len(lines):,} lines"
-        self.console.say(f"    {self.console.marks[not ok]} {summary}", "dim" if ok else "red")
-        for line in lines[not ok :][-5:] if name == "shell" and len(lines) > 1 and not self.streamed else ():
-            self.console.say(f"      {line[:160]}", "dim")
+        if not ok:
+            self.console.say(f"    {self.console.marks['red']} {one_line(lines.pop(0), 160)}", "red")
+        elif len(lines) == 1:
+            self.console.say(f"    {self.console.marks['green']} {one_line(lines.pop(0), 160)}", "dim")
+        else:
+            self.console.say(f"    {self.console.marks['green']} {len(lines):,} lines", "dim")
+        if is_output and not self.streamed:
+            for line in lines[-5:]:
+                self.console.say(f"      {line[:160]}", "dim")
 
     def on_output(self, text: str) -> None:
         self.streamed = True
         for line in text.split("\n"):
-            self.console.say("      " + line.rstrip().rpartition("\r")[2], "dim")
+            self.console.say(f"      {as_drawn(line)}", "dim")
 
     def on_compacted(self, before: int, after: int) -> None:
         self.console.stop()
@@ -8708,29 +8833,34 @@ class Progress:
     def on_result(self, text: str, streamed: bool = False) -> None:
         if not self.jsonl and not streamed:
             self.console.answer(text)
-            self.console.mid_line &= is_terminal(sys.stdout)  # a pipe gets the exact bytes
+            if not is_terminal(sys.stdout):  # a pipe gets the exact bytes
+                self.console.mid_line = False
         self.console.end_answer()
 
     def close(self) -> None:
-        """End a run, or a turn, with what it cost."""
+        """End a run, or a turn, with what it came to and what it cost."""
         self.console.stop()
         self.console.end_answer()
-        names = {"main": "main model"}
-        parts = [
-            f"{names.get(stage, stage)} {cost['seconds']:.2f}s, {describe_tokens(cost)}"
-            for stage, cost in self.costs.items()
-        ]
-        if parts and (changed := self.outcome.get("changed")):
-            self.console.say(
-                f"Changed: {', '.join(changed[:20])}" + f" and {len(changed) - 20:,} more" * (len(changed) > 20)
-            )
-        if "check" in self.costs or (parts and self.outcome.get("verified") is False):
-            self.console.say(
-                *(("Check: passed", "green") if self.outcome["verified"] else ("Check: not passed", "red"))
-            )
-        if parts:
+        if self.costs:
+            self.say_outcome()
+            parts = [
+                f"{STAGE_NAMES.get(kind, kind)} {cost['seconds']:.2f}s, {describe_tokens(cost)}"
+                for kind, cost in self.costs.items()
+            ]
             self.console.say("Cost: " + " | ".join(parts), "dim")
-        self.costs, self.warned = {}, set()
+        self.costs = {}
+        self.warned = set()
+
+    def say_outcome(self) -> None:
+        changed = self.outcome.get("changed", [])
+        if len(changed) > 20:
+            self.console.say(f"Changed: {', '.join(changed[:20])} and {len(changed) - 20:,} more")
+        elif changed:
+            self.console.say(f"Changed: {', '.join(changed)}")
+        if self.outcome.get("verified") is False:
+            self.console.say("Check: not passed", "red")
+        elif "check" in self.costs:
+            self.console.say("Check: passed", "green")
 
 
 # ======================================================================================================================
@@ -8803,17 +8933,29 @@ RUN_FLAGS = {
     **dict.fromkeys(("--verify", "--protect"), ()),
     "--max-turns": 0,
 }
-# Each row: a command's own flags, and the most arguments that it takes.
-COMMANDS: dict[str, tuple[Mapping[str, Any], int]] = {
-    "run": (RUN_FLAGS, 2),
-    "fix": (RUN_FLAGS, 2),
-    "context": (CONTEXT_FLAGS, 2),
-    "step": ({}, 1),
-    "check": ({}, 0),
-    "init": ({}, 0),
-    "hook": ({}, 1),
-    "mcp": ({}, 1),
-    "sessions": ({}, 0),
+FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS}
+EXCLUSIVE_FLAGS = (
+    ("--config", "--no-config"),
+    ("--workflow", "--no-workflow"),
+    ("--name", "--resume", "--resume-recent"),
+)
+
+
+class Command(NamedTuple):
+    flags: Json  # beside the common ones, with their defaults
+    most_arguments: int
+
+
+COMMANDS = {
+    "run": Command(RUN_FLAGS, 2),
+    "fix": Command(RUN_FLAGS, 2),
+    "context": Command(CONTEXT_FLAGS, 2),
+    "step": Command({}, 1),
+    "check": Command({}, 0),
+    "init": Command({}, 0),
+    "hook": Command({}, 1),
+    "mcp": Command({}, 1),
+    "sessions": Command({}, 0),
 }
 
 
@@ -8824,7 +8966,9 @@ class Signalled(KeyboardInterrupt):
 def tidy_task(text: str) -> str:
     """Undo what a Windows editor adds. Mixed endings, as in a diff, and binary data are content."""
     text = text.removeprefix("\ufeff")
-    return text if "\r\n" not in text or re.search("[\0\udc80-\udcff]|(?<!\r)\n", text) else text.replace("\r\n", "\n")
+    if "\r\n" in text and not re.search("[\0\udc80-\udcff]|(?<!\r)\n", text):
+        return text.replace("\r\n", "\n")
+    return text
 
 
 def stdin_is_ready(seconds: float) -> bool:
@@ -8837,15 +8981,16 @@ def stdin_is_ready(seconds: float) -> bool:
 
 
 def read_stdin() -> str:
+    if not sys.stdin:
+        return ""
     make_blocking(sys.stdin)
-    data = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_TEXT + 1) if sys.stdin else b""
+    data = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_TEXT + 1)  # a caller of main() may have put text there
     if len(data) > MAX_TEXT:
         usage_error("the task is over the limit of 32 MiB")
     if data[:2] in UTF16_MARKS:
-        usage_error(
-            "the input is UTF-16, as PowerShell writes it; save it as UTF-8, or pipe it through iconv -f UTF-16"
-        )
-    return data if isinstance(data, str) else decode(data)
+        remedy = "save it as UTF-8, or pipe it through iconv -f UTF-16"
+        usage_error(f"the input is UTF-16, as PowerShell writes it; {remedy}")
+    return tidy_task(data if isinstance(data, str) else decode(data))
 
 
 def read_message() -> str:
@@ -8870,37 +9015,78 @@ def is_chatter(prompt: str) -> bool:
     """Whether a prompt only answers or steers an agent, and says nothing of the code."""
     if re.match(r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)", prompt):
         return True
-    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()} and not re.search(
-        ASKS_FOR_DIFF, prompt
-    )
+    if re.search(ASKS_FOR_DIFF, prompt):
+        return False
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
 
 
 def configured_model(config: Config, role: Agent) -> str:
     return os.environ.get("OCTOMIND_MODEL", "").strip() or role.model or str(config.settings["model"])
 
 
-def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
-    def describe(leaf: Leaf) -> str:
-        if leaf.flags is None:
-            return one_line(" ".join(leaf.argv), 100) or f"layer {leaf.name}"
-        changed = [f"{flag} {value}" for flag, value in leaf.flags.items() if value != BUILTINS[leaf.name].flags[flag]]
-        return " ".join([f"builtin:{leaf.name}", *changed]).replace(" True", "")
+def describe_leaf(leaf: Leaf, masker: Masker) -> str:
+    if leaf.layer:
+        return f"layer {leaf.layer}"
+    if leaf.flags is None:
+        return one_line(masker.for_log(" ".join(leaf.argv)), 100)
+    words = [f"builtin:{leaf.name}"]
+    for flag, value in leaf.flags.items():
+        if value != BUILTINS[leaf.name].flags[flag]:
+            words.append(flag if value is True else f"{flag} {value}")
+    return " ".join(words)
 
+
+def step_title(step: Step) -> str:
+    traits = []
+    if step.type != "once":
+        traits.append(step.type)
+    if step.pattern:
+        traits.append(f"/{step.pattern.pattern}/")
+    if step.optional:
+        traits.append("optional")
+    if step.append:
+        traits.append("append")
+    return f"{step.name} ({', '.join(traits)})" if traits else step.name
+
+
+def plan_lines(steps: Sequence[Step], indent: str, masker: Masker) -> Iterator[str]:
     for number, step in enumerate(steps, 1):
-        traits = (
-            step.type != "once" and step.type,
-            step.pattern and f"/{step.pattern.pattern}/",
-            step.optional and "optional",
-            step.append and "append",
-        )
-        shape = ", ".join(trait for trait in traits if trait)
-        own = f": {describe(step.leaf)}" if step.leaf and step.type != "parallel" else ""
-        yield f"{indent}{number}. {step.name}{shape and f' ({shape})'}{own}"
-        yield from plan_lines(step.substeps, indent + "   ")
-        last = (step.leaf,) if step.leaf and step.type == "parallel" else ()
-        for title, branch in (("on match", step.on_match), ("on no match", step.on_no_match), ("aggregator", last)):
+        line = f"{indent}{number}. {step_title(step)}"
+        branches = {"on match": step.on_match, "on no match": step.on_no_match}
+        if step.leaf and step.type == "parallel":
+            branches["aggregator"] = (step.leaf,)
+        elif step.leaf:
+            line += f": {describe_leaf(step.leaf, masker)}"
+        yield line
+        yield from plan_lines(step.substeps, indent + "   ", masker)
+        for title, branch in branches.items():
             if branch:
-                yield f"{indent}   {title}: {', then '.join(map(describe, branch))}"
+                yield f"{indent}   {title}: {', then '.join(describe_leaf(leaf, masker) for leaf in branch)}"
+
+
+def role_plan(role: Agent, config: Config, masker: Masker) -> Iterator[str]:
+    yield f"Role {role.name}"
+    yield f"  pipeline: {role.pipeline or 'none'}"
+    yield from plan_lines(config.pipelines.get(role.pipeline, ()), "    ", masker)
+    yield f"  workflow: {role.workflow or 'none'}"
+    yield from plan_lines(config.workflows.get(role.workflow, ()), "    ", masker)
+    yield f"  model: {configured_model(config, role) or 'not set'}"
+    yield f"  tools: {', '.join(tools_of(config, role.tools)) or 'none'}"
+    optional = {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
+    for key, value in without_blanks(optional).items():
+        yield f"  {key}: {value}"
+
+
+def whole_plan(config: Config, masker: Masker) -> Iterator[str]:
+    yield f"Config: {', '.join(config.files) or 'the defaults'}"
+    yield f"Root: {config.root}"
+    for name, server in config.servers.items():
+        line = f"MCP server {name}: {masker.for_log(' '.join(server.leaf.argv))}"
+        fault = why_not_runnable(server.leaf.argv[0], server.leaf.folder)
+        yield f"{line} ({fault})" if fault else line
+    for role in config.roles.values():
+        yield ""
+        yield from role_plan(role, config, masker)
 
 
 class Job(NamedTuple):
@@ -8937,44 +9123,52 @@ class Invocation(NamedTuple):
 
 def parse_command_line(words: Sequence[str]) -> Invocation:
     # Flags may stand before the command, so it is found with those of all commands.
-    tables = [COMMON_FLAGS, *(own for own, _ in COMMANDS.values()), *(step.flags for step in BUILTINS.values())]
-    flags, plain, error = parse_flags(words, {flag: default for own in tables for flag, default in own.items()})
-    if not plain or plain[0] not in COMMANDS:
-        hint = 'give a command, as in: context "fix the login bug"; --help lists them'
+    all_flags = dict(COMMON_FLAGS)
+    for command in COMMANDS.values():
+        all_flags.update(command.flags)
+    for builtin in BUILTINS.values():
+        all_flags.update(builtin.flags)
+    flags, plain, error = parse_flags(words, all_flags)
+    if not plain:
         return Invocation(
-            "".join(plain[:1]), [], flags, error or (unknown("command", plain[0], COMMANDS) if plain else hint)
+            "", [], flags, error or 'give a command, as in: context "fix the login bug"; --help lists them'
         )
-    command, (own, most) = plain[0], COMMANDS[plain[0]]
-    if command == "step" and (builtin := BUILTINS.get("".join(plain[1:2]))):
-        own = builtin.flags
-    given, (_, *arguments), error = parse_flags(words, {**COMMON_FLAGS, **own})
-    return Invocation(command, arguments, flags | given, error or next(misuses(given, arguments, most), ""))
+    name = plain[0]
+    if name not in COMMANDS:
+        return Invocation(name, [], flags, error or unknown("command", name, COMMANDS))
+    known = COMMON_FLAGS | COMMANDS[name].flags
+    if name == "step" and plain[1:] and plain[1] in BUILTINS:
+        known.update(BUILTINS[plain[1]].flags)
+    given, (_, *arguments), error = parse_flags(words, known)
+    return Invocation(name, arguments, flags | given, error or misuse(given, arguments, COMMANDS[name].most_arguments))
 
 
-def misuses(flags: Mapping[str, Any], arguments: list[str], most: int) -> Iterator[str]:
-    if len(arguments) > most + (arguments[-1:] == ["-"]):
-        yield f'unexpected argument "{arguments[most]}"' + ("; put the task or command in quotes" if most == 2 else "")
-    if any(not value.strip() or "\0" in value for value in (*flags.get("--verify", ()), *flags.get("--protect", ()))):
-        yield "--verify and --protect need a value that is not blank"
-    for flag, choices in ("--format", ("plain", "jsonl")), ("--reasoning-effort", EFFORTS):
-        if flags.get(flag, "").lower() not in ("", *choices):
-            yield unknown(flag[2:], flags[flag], choices)
-    for group in (
-        ("--config", "--no-config"),
-        ("--workflow", "--no-workflow"),
-        ("--name", "--resume", "--resume-recent"),
-    ):
-        if len(given := [flag for flag in group if flags.get(flag)]) > 1:
-            yield f"{' and '.join(given)} exclude each other; drop one"
+def misuse(flags: Json, arguments: list[str], most: int) -> str:
+    if arguments[-1:] == ["-"]:
+        arguments = arguments[:-1]
+    if len(arguments) > most:
+        remedy = "; put the task or command in quotes" if most == 2 else ""
+        return f'unexpected argument "{arguments[most]}"{remedy}'
+    for value in *flags.get("--verify", ()), *flags.get("--protect", ()):
+        if not value.strip() or "\0" in value:
+            return "--verify and --protect need a value that is not blank"
+    for flag, choices in FLAG_CHOICES.items():
+        if flags.get(flag) and flags[flag].lower() not in choices:
+            return unknown(flag.removeprefix("--"), flags[flag], choices)
+    for group in EXCLUSIVE_FLAGS:
+        given = [flag for flag in group if flags.get(flag)]
+        if len(given) > 1:
+            return f"{' and '.join(given)} exclude each other; drop one"
+    return ""
 
 
 def usage_text() -> str:
     hints = {int: " N", str: " REF", bool: ""}
-    forms = (
-        [name, *(f"[{flag}{hints[type(value)]}]" for flag, value in own.flags.items())]
-        for name, own in BUILTINS.items()
-    )
-    return USAGE.format(steps="\n".join(" " * 27 + " ".join(form) for form in forms))
+    lines = []
+    for name, builtin in BUILTINS.items():
+        options = [f"[{flag}{hints[type(default)]}]" for flag, default in builtin.flags.items()]
+        lines.append(" " * 27 + " ".join([name, *options]))
+    return USAGE.format(steps="\n".join(lines))
 
 
 class Terminal:
@@ -9117,12 +9311,16 @@ class Commands:
     """One invocation. A method `do_NAME` serves the command NAME."""
 
     def __init__(self, line: Invocation, progress: Progress, scope: Scope) -> None:
-        self.line, self.flags, self.progress, self.scope = line, line.flags, progress, scope
+        self.line = line
+        self.flags = line.flags
+        self.progress = progress
+        self.scope = scope
         self.servers = ExitStack()
         self.waits = line.arguments[-1:] == ["-"]  # for stdin
         self.arguments = line.arguments[:-1] if self.waits else line.arguments
         progress.jsonl = self.flags["--format"].lower() == "jsonl" and line.command not in ("hook", "mcp")
-        progress.quiet, progress.verbose = self.flags["-q"], self.flags["-v"]
+        progress.quiet = self.flags["-q"]
+        progress.verbose = self.flags["-v"]
         if line.command in ("run", "fix"):
             progress.outcome = {"session": None, "changed": [], "verified": None}
 
@@ -9140,26 +9338,31 @@ class Commands:
         return read_config(os.getcwd(), os.fsdecode(encode(self.flags["--config"])), not self.flags["--no-config"])
 
     def role_and_task(self, config: Config) -> tuple[str, str | None]:
-        plain = self.arguments
-        if len(plain) == 1 and plain[0] not in config.roles:
-            # Some languages are written without spaces.
-            if not plain[0] or re.search(r"[^!-~]", plain[0]):
-                return "", plain[0]
-            usage_error(f"{unknown('role', plain[0], config.roles)} (a one-word task goes after the role)")
-        return plain[0] if plain else "", plain[1] if plain[1:] else None
+        if not self.arguments:
+            return "", None
+        if len(self.arguments) == 2:
+            return self.arguments[0], self.arguments[1]
+        [word] = self.arguments
+        if word in config.roles:
+            return word, None
+        if re.fullmatch(r"[!-~]+", word):  # some languages are written without spaces
+            usage_error(f"{unknown('role', word, config.roles)} (a one-word task goes after the role)")
+        return "", word
 
     def can_prompt(self) -> bool:
         return is_terminal(sys.stdin) and not self.waits
 
     def full_task(self, task: str | None) -> str:
-        if not self.can_prompt():
-            if task is None or self.waits or not sys.stdin or stdin_is_ready(PIPE_PATIENCE):
-                piped = tidy_task(read_stdin())
-                return "\n\n".join(text for text in (tidy_task(task or ""), piped) if text.strip())
-            self.scope.warn(
-                f"stdin stayed silent for {PIPE_PATIENCE}s and is left unread; add the argument - to wait for it"
-            )
-        return tidy_task(task or "")
+        """The argument, and below it what is piped in."""
+        typed = tidy_task(task or "")
+        if self.can_prompt():
+            return typed
+        must_read = task is None or self.waits or not sys.stdin
+        if not must_read and not stdin_is_ready(PIPE_PATIENCE):
+            remedy = "add the argument - to wait for it"
+            self.scope.warn(f"stdin stayed silent for {PIPE_PATIENCE}s and is left unread; {remedy}")
+            return typed
+        return "\n\n".join(text for text in (typed, read_stdin()) if text.strip())
 
     def do_run(self) -> None:
         config = self.loader().finish(self.scope)
@@ -9220,48 +9423,58 @@ class Commands:
         return session
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
-        role = config.role(name or (log.role if log.role in config.roles else DEFAULT_ROLE))
+        """The role, as the flags change it."""
+        if not name:
+            name = log.role if log.role in config.roles else DEFAULT_ROLE
+        role = config.role(name)
         if log.messages and role.name != log.role:
             self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
-        if (workflow := self.flags["--workflow"]) and workflow not in config.workflows:
-            usage_error(unknown("workflow", workflow, config.workflows))
-        role = role._replace(reasoning_effort=self.flags["--reasoning-effort"].lower() or role.reasoning_effort)
-        return role._replace(workflow=workflow) if workflow or self.flags["--no-workflow"] else role
+        if workflow := self.flags["--workflow"]:
+            if workflow not in config.workflows:
+                usage_error(unknown("workflow", workflow, config.workflows))
+            role = role._replace(workflow=workflow)
+        if self.flags["--no-workflow"]:
+            role = role._replace(workflow="")
+        if effort := self.flags["--reasoning-effort"]:
+            role = role._replace(reasoning_effort=effort.lower())
+        return role
 
     def allowed_tools(self, config: Config) -> list[str]:
         known = {name.lower(): name for name in (*config.servers, *tools_of(config))}
-        words = self.flags["--allow"].lower().replace(",", " ").split()
-        for word in set(words) - set(known):
-            usage_error(f"--allow: {unknown('tool', word, ('edit', 'shell', *config.servers))}")
-        return [known[word] for word in words]
+        allowed = []
+        for word in self.flags["--allow"].lower().replace(",", " ").split():
+            if word not in known:
+                usage_error(f"--allow: {unknown('tool', word, ('edit', 'shell', *config.servers))}")
+            allowed.append(known[word])
+        return allowed
 
     def session_to_open(self, config: Config) -> str:
-        name: str = self.flags["--resume"]
-        if not name and not self.flags["--resume-recent"]:
-            return str(self.flags["--name"])
-        paths = saved_sessions(config.root)
-        if name and name not in (names := list(map(session_name, paths))):
-            usage_error(unknown("session", name, names[:20]))
-        # A run that failed before its first message leaves a file too.
-        name = name or next((session_name(path) for path in paths if read_session(path, self.scope).messages), "")
-        return name or usage_error(f"there is no saved session for {config.root}; start one without resuming")
+        if name := self.flags["--resume"]:
+            names = list(map(session_name, saved_sessions(config.root)))
+            if name not in names:
+                usage_error(unknown("session", name, names[:20]))
+            return str(name)
+        if self.flags["--resume-recent"]:
+            for path in saved_sessions(config.root):
+                if read_session(path, self.scope).messages:  # a run that failed before its first leaves a file too
+                    return session_name(path)
+            usage_error(f"there is no saved session for {config.root}; start one without resuming")
+        return str(self.flags["--name"])
 
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
+        """With no model and no config, show what there is to show."""
         if config.files:
             usage_error(NO_MODEL)
         if task is None and self.can_prompt():
             self.progress.console.say("No model is set. Type a task to see the context that one would get.")
             with suppress(EOFError):
                 task = read_message()
-        self.progress(
-            "result",
-            text=Workspace(config, role.name, Reader(False, self.flags))
-            .pipeline(role.pipeline)
-            .gather(self.full_task(task), self.scope),
-        )
-        self.progress(
-            "notice", message=f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}."
-        )
+        self.print_context(config, role, task)
+        self.scope.notice(f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}.")
+
+    def print_context(self, config: Config, role: Agent, task: str | None) -> None:
+        flow = Workspace(config, role.name, Reader(False, self.flags)).pipeline(role.pipeline)
+        self.progress("result", text=flow.gather(self.full_task(task), self.scope))
 
     def confirm(self, question: str) -> str:
         import termios
@@ -9273,20 +9486,13 @@ class Commands:
     def do_context(self) -> None:
         config = self.loader().finish(self.scope)
         name, task = self.role_and_task(config)
-        role = config.role(name or DEFAULT_ROLE)
-        self.progress(
-            "result",
-            text=Workspace(config, role.name, Reader(False, self.flags))
-            .pipeline(role.pipeline)
-            .gather(self.full_task(task), self.scope),
-        )
+        self.print_context(config, config.role(name or DEFAULT_ROLE), task)
 
     def do_step(self) -> None:
-        leaf = builtin_leaf("".join(self.arguments), [])._replace(flags=self.flags)
+        name = builtin_leaf("".join(self.arguments), []).name
         workspace = Workspace(self.loader().finish(self.scope), DEFAULT_ROLE, Reader())
         flow = workspace.pipeline("", is_failure=bool(os.environ.get(FAILURE_VARIABLE)))
-        text = flow.builtin(leaf.name, self.flags, require_task(tidy_task(read_stdin())), self.scope)
-        self.progress("result", text=text)
+        self.progress("result", text=flow.builtin(name, self.flags, require_task(read_stdin()), self.scope))
 
     def do_check(self) -> None:
         loader = self.loader()
@@ -9294,28 +9500,12 @@ class Commands:
             if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
                 loader.problems.append(f"{leaf.where}: {fault}")
         config = loader.finish(self.scope)
-        lines = [f"Config: {', '.join(config.files) or 'the defaults'}", f"Root: {config.root}"]
-        for name, (leaf, *_) in config.servers.items():
-            fault = why_not_runnable(leaf.argv[0], leaf.folder)
-            lines.append(
-                f"MCP server {name}: {self.scope.masker.for_log(' '.join(leaf.argv))}{fault and f' ({fault})'}"
-            )
-        for role in config.roles.values():
-            lines += ["", f"Role {role.name}"]
-            for kind, name, flows in (
-                ("pipeline", role.pipeline, config.pipelines),
-                ("workflow", role.workflow, config.workflows),
-            ):
-                lines += [f"  {kind}: {name or 'none'}", *plan_lines(flows.get(name, ()), "    ")]
-            model = configured_model(config, role)
-            more = {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
-            lines += [f"  model: {model or 'not set'}", f"  tools: {', '.join(tools_of(config, role.tools)) or 'none'}"]
-            lines += [f"  {key}: {value}" for key, value in more.items() if value]
-        write_stdout("\n".join(lines) + "\n")
+        write_stdout("".join(f"{line}\n" for line in whole_plan(config, self.scope.masker)))
 
     def do_init(self) -> None:
         toml_parser()  # or the new file would break every later command
-        path = self.flags["--config"] or os.path.join((folders_to_top(os.getcwd()) or [os.getcwd()])[-1], CONFIG_NAME)
+        root, _ = find_project(os.getcwd(), "", discover=False)
+        path = self.flags["--config"] or os.path.join(root, CONFIG_NAME)
         try:
             with open(path, "x", encoding="utf-8") as file:
                 file.write(STARTER_CONFIG)
@@ -9323,7 +9513,7 @@ class Commands:
             usage_error(f"{path} already exists; edit it, or move it away first")
         except OSError as error:
             usage_error(f"cannot write {path}: {error.strerror}")
-        self.progress("notice", message=f"Wrote {path}")
+        self.scope.notice(f"Wrote {path}")
 
     def guest_config(self, cwd: str) -> tuple[Config, Agent]:
         """Another agent starts us in any folder, so a config that lies there is never picked up."""
@@ -9333,21 +9523,21 @@ class Commands:
         return config, config.role("".join(self.arguments) or DEFAULT_ROLE)
 
     def do_hook(self) -> None:
-        event = json_object(tidy_task(read_stdin())) or {}
-        task, cwd = event.get("prompt"), event.get("cwd") or os.getcwd()
+        event = json_object(read_stdin()) or {}
+        task = event.get("prompt")
+        cwd = event.get("cwd") or os.getcwd()
         if not isinstance(task, str) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
-        workspace = Workspace(config, role.name, Reader(True, {}, HOOK_LIMIT))
-        added = (
-            ""
-            if is_chatter(require_task(task))
-            else clip(workspace.pipeline(role.pipeline).additions(task, self.scope), HOOK_LIMIT - 1)
-        )
+        added = ""
+        if not is_chatter(require_task(task)):
+            flow = Workspace(config, role.name, Reader(True, {}, HOOK_LIMIT)).pipeline(role.pipeline)
+            added = clip(flow.additions(task, self.scope), HOOK_LIMIT - 1)
         if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
-            own = {"hookEventName": "BeforeAgent", "additionalContext": added}
-            added = to_json({"hookSpecificOutput": own} if added else {})
-        write_stdout(added and added + "\n")
+            output = {"hookEventName": "BeforeAgent", "additionalContext": added}
+            write_json_line({"hookSpecificOutput": output} if added else {})
+        elif added:
+            write_stdout(added + "\n")
 
     def do_mcp(self) -> None:
         def write(line: str) -> None:
@@ -9367,7 +9557,7 @@ class Commands:
                 f"{session_name(path)}\t{when}\t{len(history.messages)} messages\t{one_line(history.task, 60)}\n"
             )
         if not paths:
-            self.progress("notice", message="This project has no saved sessions.")
+            self.scope.notice("This project has no saved sessions.")
 
 
 def unwind(number: int, _: object) -> None:
@@ -9377,35 +9567,43 @@ def unwind(number: int, _: object) -> None:
 
 def run_command(line: Invocation, progress: Progress) -> int:
     scope = Scope(progress)
+
+    def fail(message: str, exit_code: int) -> int:
+        scope.emit("error", message=message, exit_code=exit_code)
+        return exit_code
+
     try:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
         unwinding = handling(STOP_SIGNALS, unwind, lambda handler: handler == signal.SIG_DFL)
         with unwinding, keeping_exit_codes(scope), closing(scope):
             Commands(line, progress, scope).dispatch()
-        return 0
     except OctomindError as error:
-        message, code = str(error), error.exit_code
+        return fail(str(error), error.exit_code)
     except KeyboardInterrupt as stop:
         number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
-        message, code = f"stopped by {number.name}", 128 + number
+        return fail(f"stopped by {number.name}", 128 + number)
     except BrokenPipeError:
         raise
     except OSError as error:  # a full disk, or a working folder that is gone
-        message, code = str(error), STEP_FAILED
-    scope.emit("error", message=message, exit_code=code)
-    return code
+        return fail(str(error), STEP_FAILED)
+    return 0
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line on `argv` (by default the process's own) and return its exit code."""
-    words = [decode(os.fsencode(word)) for word in sys.argv[1:]] if argv is None else list(argv)
-    line, progress, code = parse_command_line(words), Progress(), STEP_FAILED
+    if argv is None:
+        argv = [decode(os.fsencode(word)) for word in sys.argv[1:]]
+    line = parse_command_line(list(argv))
+    progress = Progress()
+    code = 0
     try:
         code = run_command(line, progress)
         progress.close()
-    except OSError as error:  # stdout is gone, as after `| head`
-        code = 128 + signal.SIGPIPE if isinstance(error, BrokenPipeError) else code or STEP_FAILED
+    except BrokenPipeError:  # as after `| head`
+        code = 128 + signal.SIGPIPE
+    except OSError:
+        code = code or STEP_FAILED
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()

@@ -180,3 +180,40 @@ def test_no_document_raises_anything_but_octomind_error(tmp_path_factory, docume
         loader.add_file(str(path), str(path.parent))
         loader.link()
     assert all(str(path) in problem for problem in loader.problems)
+
+
+@pytest.mark.parametrize(
+    "config, form",
+    [
+        ("mcp = 3", "must be a table"),
+        ('context_tokens = "big"', "a whole number"),
+        ('[[roles]]\nname = "developer"\nmax_fix_rounds = 2', "move it above"),
+        ('[[roles]]\nname = "developer"\nreasoning_effort = 3', "text in quotes"),
+        ('[[roles]]\nname = "developer"\nmcp.server_refs = 3', "text in quotes"),
+        ('[[pipelines]]\nname = "context"\nsteps = [{command = "cat", append = "yes"}]', "true or false"),
+        ('[[pipelines]]\nname = "a b"\ntool = true\nsteps = [{command = "cat"}]', "64 letters"),
+        ('[[workflows]]\nname = "w"\nsteps = [{layer = "task_refiner", timeout = "1m"}]', "seconds"),
+    ],
+)
+def test_a_mistake_in_a_later_key_is_a_warning_that_names_the_right_form(box, config, form):
+    box.write("octomind.toml", config)
+    assert form in box.run("context", "a task").err
+    assert form in box.run("check").err
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '[[roles]]\nname = "r"\nverify = true',
+        '[[roles]]\nname = "r"\nprotect = 3',
+        '[[roles]]\nname = "r"\nallowed_tools = 3',
+        '[[roles]]\nname = "r"\nmcp.allowed_tools = 3',
+        "mcp.allowed_tools = 3",
+        '[[mcp.servers]]\nname = "s"\ncommand = "cat"\ntools = 3',
+        '[[pipelines]]\nname = "p"\n[[pipelines.steps]]\ntype = "loop"\nexit_pattern = "a"\non_exhausted = true\n'
+        'substeps = [{command = "cat"}]',
+    ],
+)
+def test_a_mistake_that_would_fake_a_verdict_or_widen_access_is_an_error(box, config):
+    box.write("octomind.toml", config)
+    assert "must be" in box.run("context", "a task", code=2).err
