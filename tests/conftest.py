@@ -4,7 +4,7 @@ import pytest
 
 from sandbox import Sandbox
 from server import ModelServer
-from wire import PROTOCOLS
+from wire import PROTOCOLS, call
 
 
 def pytest_configure():
@@ -44,3 +44,15 @@ def bare(box):
 
     configure()
     return configure
+
+
+@pytest.fixture
+def use(box, server, bare):
+    """Have the model make one call, and return what it is told."""
+
+    def run(tool, /, allow="edit,shell", **arguments):
+        server.script = ["x"] * len(server.requests) + [call(tool, **arguments), "done"]
+        box.run("run", *(["--allow", allow] if allow else []), "a task")
+        return server.requests[-1]["messages"][-1]["content"]
+
+    return run

@@ -67,3 +67,14 @@ def test_a_short_function_is_one_unit_with_its_comment_and_the_blank_lines_below
     text = "var a = 1;\n/* why */\n\nfunction b() {\n" + "  go();\n" * 40 + "}\n\nfunction c() {\n}\n"
     blocks = octomind.split_blocks("a.js", text)
     assert [(block.name, block.unit) for block in blocks] == [("a", 0), ("b", 1), ("b", 1), ("b", 1), ("c", 46)]
+
+
+@pytest.mark.parametrize(
+    "path, code",
+    [
+        ("a.py", "def first():\n    return \"'''\"\ndef second():\n    pass\ndef third():\n    pass  # '''\n"),
+        ("a.js", "function first() {\n  f('`')\n}\nfunction second() {\n}\nfunction third() {\n  // `\n}\n"),
+    ],
+)
+def test_a_stray_long_quote_in_a_string_or_a_comment_opens_nothing(path, code):
+    assert [found.name for found in octomind.definitions_in(path, code)] == ["first", "second", "third"]

@@ -9,18 +9,6 @@ from server import ModelServer
 from wire import Say, call
 
 
-@pytest.fixture
-def use(box, server, bare):
-    """Have the model make one call, and return what it is told."""
-
-    def run(name, allow="edit,shell", **arguments):
-        server.script = ["x"] * len(server.requests) + [call(name, **arguments), "done"]
-        box.run("run", *(["--allow", allow] if allow else []), "a task")
-        return server.requests[-1]["messages"][-1]["content"]
-
-    return run
-
-
 def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol):
     test = "import unittest, prices\nclass T(unittest.TestCase):\n    def test(_): assert prices.total([2, 3]) == 5\n"
     box.commit(files={"prices.py": "def total(items):\n    return max(items)\n", "test_prices.py": test})

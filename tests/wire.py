@@ -12,8 +12,13 @@ class Say(NamedTuple):
     thinks: bool = False
 
 
-def call(name, **arguments):
-    return Say(calls=[(name, arguments)], thinks=True)
+def call(tool, /, **arguments):
+    return Say(calls=[(tool, arguments)], thinks=True)
+
+
+def together(*replies, text=""):
+    """The calls of several replies, in one."""
+    return Say(text, [made for reply in replies for made in reply.calls], thinks=True)
 
 
 def pieces(text):

@@ -1,0 +1,65 @@
+"""The tool `edit`, where what a model copied is not what the file holds."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import octomind
+
+
+def test_all_replaces_every_match_and_says_how_many(box, use):
+    box.write("a.py", "old(1)\r\nold(2)\r\nold(3)\r\n")
+    assert "all=true" in use("edit", path="a.py", old="old(", new="new(")
+    assert use("edit", path="a.py", old="old(", new="new\\1(", all=True) == "Edited a.py in 3 places"
+    assert (box.root / "a.py").read_bytes() == b"new\\1(1)\r\nnew\\1(2)\r\nnew\\1(3)\r\n"
+
+
+@pytest.mark.parametrize(
+    "before, old, new, after",
+    [
+        ("a = 1  \nb = 2\t\nc\n", "a = 1\nb = 2\nc", "a = 1\nb = 3\nc", "a = 1  \nb = 3\t\nc\n"),
+        ("a\n    \nb\n", "a\n\nb", "a\nnew\n\nb", "a\nnew\n    \nb\n"),
+        ("a \r\nb\r\n", "a\nb", "a\nnew\nb", "a \r\nnew\r\nb\r\n"),
+        ("a\nb\n", "a \nb", "a \nc", "a\nc\n"),
+        ("x = '5\xa0km' + y\n", "x = '5 km' + y", "w = '5 km' + z", "w = '5\xa0km' + z\n"),
+        ("zero\u200bwidth = 1\n", "zerowidth = 1", "zerowidth = 2", "zero\u200bwidth = 2\n"),
+        ("cafe\u0301 = 1\n", "caf\xe9 = 1", "caf\xe9 = 2", "cafe\u0301 = 2\n"),
+        ("if a:  \n    b\xa0= 1\n", "\n    b = 1", "\n    b = 2", "if a:  \n    b\xa0= 2\n"),
+    ],
+    ids=["line ends", "blank line", "CRLF", "the model's own", "no-break", "zero width", "accent", "from a line's end"],
+)
+def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, old, new, after):
+    box.write("a", before)
+    assert use("edit", path="a", old=old, new=new) == "Edited a"
+    assert (box.root / "a").read_bytes() == after.encode()
+
+
+@pytest.mark.parametrize(
+    "before, old, words",
+    [
+        ("a\xa0= 1\na\u202f= 1\n", "a = 1", "U+00A0 (NO-BREAK SPACE), U+202F"),
+        ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE) at a line's end"),
+        ("say('it\u2019s late')\n", "say('it's late')", "U+2019 (RIGHT SINGLE QUOTATION MARK)"),
+        ("if a:\n\tcall_it()\n", "if a:\n    call_it()", "U+0009 (TAB)"),
+        ("if a:\n    call_it()\n", "if a:\n  call_it()", "The nearest is:\n1: if a:\n2:     call_it()"),
+    ],
+    ids=["two places", "two with line ends", "curly", "tab", "indent"],
+)
+def test_otherwise_the_code_point_is_named_and_nothing_is_written(box, use, before, old, words):
+    box.write("a", before)
+    assert words in use("edit", path="a", old=old, new="changed")
+    assert (box.root / "a").read_bytes() == before.encode()
+
+
+LINES = st.lists(st.text("ab \t", max_size=6).map(str.rstrip), min_size=1, max_size=5)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, database=None)
+@given(LINES, LINES, st.data())
+def test_a_look_alike_edit_shows_exactly_as_new(old_lines, new_lines, data):
+    old, new = ("x" + "\n".join(lines) + "\nend" for lines in (old_lines, new_lines))
+    endings = st.sampled_from(["\n", " \n", "\t\r\n", "\xa0\u200b\n"])
+    text = "".join(data.draw({"\n": endings, " ": st.sampled_from(" \xa0")}.get(one, st.just(one))) for one in old)
+    match = octomind.re.fullmatch(octomind.look_alike_pattern(old), text)
+    result = octomind.with_unseen_bytes_of(match, old, new).replace("\xa0", " ").replace("\u200b", "")
+    assert [line.rstrip() for line in result.split("\n")] == new.split("\n")
