@@ -12,8 +12,8 @@ name is private. Each section below has one job and uses only the sections above
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
     running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
-    finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Lookup, Scanning,
-                      Ranking, Excerpts, Conventions, Context, Pipelines
+    finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Lookup, Pointers,
+                      Scanning, Ranking, Excerpts, Leads, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
     letting it act    Protection, Ledger, Checks, Toolbox, Reading tools, Editing tool, Running tools,
                       Tools, MCP client, MCP server
@@ -59,7 +59,7 @@ from collections import Counter, defaultdict, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice, product
+from itertools import accumulate, chain, groupby, islice, product, takewhile
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
@@ -2480,7 +2480,7 @@ GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private
 NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
 LEADS_IN = any_of(
     r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
-    r"(?!end$)\w[\w *]{0,60}$",  # a return type on a line of its own
+    r"(?!end$|from |import )\w[\w *]{0,60}$",  # a return type on a line of its own
 )
 # Each of these ends with the file at the latest.
 LONG_TEXT = "(?s)" + any_of(
@@ -2505,6 +2505,14 @@ QUOTES = {
 OTHER_QUOTES = Quotes('"""', "//")
 SHORT_STRING = any_of(r'"(?:[^"\\\n]|\\.)*"', r"'(?:[^'\\\n]|\\.)*'")
 BLOCK_COMMENT = r"(?ms)^[ \t]*/\*.*?\*/"
+
+IMPORT = r"(?m)^[ \t]*" + any_of(
+    r"(?:from \S+ )?import \([^)]*\)",  # Python's and Go's, over several lines
+    r"(?:import|export|(?:pub )?use) [^;\n{]*\{[^}]*\}(?: from .*|;)",  # likewise, JavaScript's and Rust's
+    r"(?:const|let|var) (?:\{[^}]*\}|\w+) = require\(.*",
+    r"(?:from \S+ import|import|(?:pub )?use|using(?= [\w.]+;)|require(?:_relative)?|package|# *include) .*",
+    r"['\"]use strict.*",
+)
 DOCSTRING_LINES = 3  # that stay of a long one, beside its last
 FOLDED_LINES = 5  # the fewest that are worth folding
 
@@ -2611,6 +2619,18 @@ def folds_in(comments: Iterable[range]) -> list[range]:
     return [middle for middle in middles if len(middle) >= FOLDED_LINES]
 
 
+def folded_between(folds: Iterable[range], start: int, end: int) -> int:
+    return sum(len(range(max(start, fold.start), min(end, fold.stop))) for fold in folds)
+
+
+def import_lines(text: str) -> set[int]:
+    cursor = LineCursor(text)
+    lines = set[int]()
+    for found in re.finditer(IMPORT, text):
+        lines.update(range(cursor.line_at(found.start()), cursor.line_at(found.end()) + 1))
+    return lines
+
+
 def blanked(inside: str) -> str:
     if "\n" not in inside:
         return inside
@@ -2679,6 +2699,7 @@ def headings(text: str, pattern: str) -> Iterator[Definition]:
 
 
 def definitions_in(path: str, text: str) -> Iterable[Definition]:
+    text = text.removesuffix("\n")
     if re.search(PAGE, path):
         return headings(text, UNDERLINED_HEADING if path.lower().endswith(".rst") else MARKDOWN_HEADING)
     if re.search(NOT_CODE, path):
@@ -2719,7 +2740,7 @@ def head_start(lines: Sequence[str], line: int) -> int:
 NO_UNIT = -1
 
 
-def line_owners(lines: Sequence[str], found: Iterable[Definition]) -> list[tuple[str, int]]:
+def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: Sequence[range]) -> list[tuple[str, int]]:
     """For each line, the name of its innermost definition, and the first line of the short one that it lies in."""
     owners = [("", NO_UNIT)] * len(lines)
     floor = 0
@@ -2729,8 +2750,8 @@ def line_owners(lines: Sequence[str], found: Iterable[Definition]) -> list[tuple
             first += 1
         unit = owners[start][1]
         owners[first:end] = [(name, unit)] * (end - first)
-        is_short = end - start <= (WHOLE_LINES if is_function else BLOCK_LINES)
-        if is_short and unit == NO_UNIT:
+        most = WHOLE_LINES if is_function else BLOCK_LINES
+        if unit == NO_UNIT and (end - start <= most or end - start - folded_between(folds, start, end) <= most):
             if start - first > SHORT_LEAD_IN:  # a long comment is no part of what must be shown
                 first = start
             owners[first:end] = [(name, first)] * (end - first)
@@ -2738,12 +2759,11 @@ def line_owners(lines: Sequence[str], found: Iterable[Definition]) -> list[tuple
     return owners
 
 
-def split_blocks(path: str, text: str) -> list[Block]:
-    text = text.removesuffix("\n")
-    lines = text.split("\n")
+def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Block]:
+    lines = text.removesuffix("\n").split("\n")
     blocks = list[Block]()
     last = 0
-    for (name, unit), run in groupby(line_owners(lines, definitions_in(path, text))):
+    for (name, unit), run in groupby(line_owners(lines, found, folds_in(doc_comments(path, text)))):
         first = last
         last += len(list(run))
         if blocks and not re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last])):  # blank lines and closing braces
@@ -2859,8 +2879,9 @@ def searchable(task: str) -> str:
 
 
 class Outline(NamedTuple):
-    """A file's blocks and, for each, the task's terms in its text and in its name."""
+    """A file's definitions and its blocks and, for each block, the task's terms in its text and in its name."""
 
+    definitions: list[Definition]
     blocks: list[Block]
     terms: list[list[str]]
     name_terms: list[list[str]]
@@ -2960,10 +2981,11 @@ class Query:
         return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
 
     def outline(self, file: tuple[str, str]) -> Outline:
-        blocks = split_blocks(*file)
+        found = list(definitions_in(*file))
+        blocks = split_blocks(*file, found)
         terms = [self.terms(encode(block.text)) for block in blocks]
         name_terms = [self.terms(encode(block.name)) for block in blocks]
-        return Outline(blocks, terms, name_terms)
+        return Outline(found, blocks, terms, name_terms)
 
 
 def quick_search(terms: Iterable[str]) -> Callable[[bytes], object]:
@@ -3046,6 +3068,28 @@ KINDS = {
         r"^\..*", r"^\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$"
     ),
 }
+
+
+LANGUAGES = (
+    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
+    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
+    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
+)
+
+
+@cache
+def languages_by_ending() -> dict[str, str]:
+    rows = [row.split() for row in LANGUAGES.split(",")]
+    return {ending: language for language, *endings in rows for ending in endings}
+
+
+def language_of(path: str) -> str:
+    _, dot, ending = path.rpartition(".")
+    return languages_by_ending().get(ending, "") if dot else ""
+
+
+def is_code(path: str) -> bool:
+    return language_of(path) not in ("", "HTML", "CSS")
 
 
 def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
@@ -3265,6 +3309,12 @@ class Located(NamedTuple):
     definition: Definition
 
 
+class Use(NamedTuple):
+    path: str
+    line: int  # from 0
+    holder: Definition | None
+
+
 def sources(project: Project, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
     """Those that can be read. They are not masked, so they are for finding things and not for showing them."""
     for path in paths:
@@ -3332,6 +3382,172 @@ def definitions_named(project: Project, name: str, place: str) -> list[Located]:
 
 def describe_definition(definition: Definition) -> str:
     return f"{tail(definition.name, 80)} {definition.start + 1}-{definition.end}"
+
+
+def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
+    """The lines that match a pattern around a word, source first. Comments and imports do not count."""
+    for path, data in sources(project, files_holding(project, word)):
+        if encode(word) not in data or re.search(NOT_CODE, path) or re.search(PAGE, path):
+            continue
+        text = as_lines(data)
+        cursor = LineCursor(text)
+        numbers = dict.fromkeys(cursor.line_at(match.start()) for match in re.finditer(pattern, text))
+        if numbers:
+            found = list(definitions_in(path, text))
+            idle = idle_lines(path, text)
+            yield from (Use(path, number, enclosing(found, number)) for number in numbers if number not in idle)
+
+
+def idle_lines(path: str, text: str) -> set[int]:
+    """Those of a source file that are blank, or part of a comment, a docstring or an import."""
+    lines = import_lines(text).union(*doc_comments(path, text))
+    is_idle = re.compile(r"\s*(?:$|//|#(?![\[\w])|/\*.*\*/$)").match
+    return lines | {number for number, line in enumerate(text.split("\n")) if is_idle(line)}
+
+
+# ======================================================================================================================
+# Pointers: the definitions that a task points at, by their name or by what they print
+# ======================================================================================================================
+
+MOST_POINTED = 3  # of each kind
+MOST_USERS = 6  # functions that use a name, past which it points at none of them
+COMPOUND_NAME = r"(?a:\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+)"  # add_up, addUp
+MARKED_NAME = any_of(
+    rf"(?<=`){NAME}(?=(?:\(\))?`)",  # `total`
+    rf"(?<![\w$.]){NAME}(?=\(\))",  # total()
+    r"\b[A-Z]\w*(?:(?:\.|::|#)\w+)+[?!]?",  # Cart.total
+)
+NAME_IN_TITLE = any_of(MARKED_NAME, r"\b\w+(?:(?:\.|::|#)\w+)+", COMPOUND_NAME)
+QUOTED_CODE = rf"(?ms)^ *{FENCE}.*?(?:^ *{FENCE}|\Z)|^(?:    |\t|>>>|\.\.\.)[^\n]*"
+ASKS_FOR_CALLERS = "(?i)" + any_of(
+    rf"\b(?:who|what|which \w+) (?:calls?|uses?|invokes?) (?:the )?`?({NAME})",
+    rf"\bwhere (?:is|are|does) (?:the )?`?({NAME})\S* (?:\w+ )?(?:called|used|invoked)",
+    rf"\b(?:callers|call ?sites|usages) (?:of|for) (?:the )?`?({NAME})",
+)
+ERROR_CODE = r"\b(?:[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,5}\d{3,5})\b"  # ERR_NO_CART, W0611
+MESSAGE_ID = r"(?<![\w./-])[a-z]+(?:[-._][a-z]+)+(?![\w/-])"  # unused-import, cart.empty
+QUOTATION = (
+    r"\"[^\"\n]{8,}\"|(?<!\w)'[^'\n]{8,}'|`[^`\n]{8,}`|\u201c.{8,}?\u201d|(?i:error|exception|warning)\S*: .{8,}"
+)
+SLOT = r"%(?:\(\w+\))?[-#.\d]*[a-z]|[$#]?\{[^{}]*\}|\\."  # in a message's template
+KEY = r"\s*(?:\w+ +){0,4}[\"']?([\w.-]+)[\"']?(?: *: *[\w&'<>\[\] ]+?)? *(?:=(?!=)|:(?!:))"  # const NAME =, "key":
+DISTINCTIVE = r"(?=.{5}).*(?:[A-Za-z][-._][A-Za-z]|[a-z][A-Z]|[A-Z]\d{3})"  # no plain word
+
+
+class Reading(NamedTuple):
+    """A close look at one file."""
+
+    text: str  # not masked
+    outline: Outline
+    shared_pairs: set[tuple[bytes, bytes]]  # of words, with the task
+
+
+def callers_asked(query: Query) -> str:
+    """The name whose callers the title asks for, if it does."""
+    asked = re.search(ASKS_FOR_CALLERS, query.headline[:300])
+    return dotted(asked[asked.lastindex or 0]).rstrip("?!") if asked else ""
+
+
+def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
+    """`readings` are of the source files, best first. Below the title, only a name in prose and a top file count."""
+    in_title = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
+    prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
+    places = list[Located]()
+    for name in dict.fromkeys(filter(None, in_title)):
+        places += definitions_for(dotted(name), readings)
+    top = dict(islice(readings.items(), 1))
+    for name in islice(dict.fromkeys(re.findall(MARKED_NAME, prose)), 10):
+        if not places:
+            places += definitions_for(dotted(name), top)
+    return list(dict.fromkeys(places))[:MOST_POINTED]
+
+
+def definitions_for(name: str, readings: Mapping[str, Reading]) -> list[Located]:
+    """Those in the best file that has any; none, if it has too many to tell."""
+    for spelling in dict.fromkeys((name, name.rstrip("?!"))):
+        for path, reading in readings.items():
+            found = named_in(path, reading.text, reading.outline.definitions, spelling)
+            found = [one for one in found if one.is_function or one.end - one.start <= WHOLE_LINES]
+            found = [one for one in found if one.end - one.start > 1] or found  # overloads and aliases come second
+            if found:
+                return [Located(path, one) for one in found if len(found) <= MOST_POINTED]
+    return []
+
+
+def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) -> list[Use]:
+    """Where functions give out a message, an error code or a message's id that the task quotes."""
+    uses = list[Use]()
+    aliases = dict[str, None]()  # the names under which such a message is declared
+    for path, line in islice(quoted_lines(query, readings), 2 * MOST_USERS):
+        reading = readings[path]
+        holder = enclosing(reading.outline.definitions, line)
+        if holder and (error_class := re.match(r"(?:\w+\.)*?(\w+(?:Error|Exception))\b", holder.name)):
+            aliases[error_class[1]] = None
+        elif not holder or not holder.is_function:
+            aliases.update(dict.fromkeys(declared_names(reading.text.split("\n"), line)))
+        elif path == next(iter(readings)):  # in another file, it would have made that one the best
+            uses.append(Use(path, line, holder))
+    for alias in islice(aliases, MOST_POINTED + 1):
+        uses += functions_using(project, alias)
+    by_function = {(use.path, use.holder): use for use in uses[::-1]}
+    return list(by_function.values())[::-1] if len(by_function) <= MOST_USERS else []
+
+
+def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tuple[str, int]]:
+    quotations = " ".join("\n".join(re.findall(QUOTATION, query.text)).lower().split())
+    codes = re.findall(ERROR_CODE, query.headline) or re.findall(ERROR_CODE, quotations)
+    ids = re.findall(MESSAGE_ID, query.headline)
+    patterns = [rf"\b{code}\b" for code in codes[:3]] + [f"[\"']{re.escape(name)}[\"']" for name in ids[:3]]
+    for path, reading in readings.items():
+        offsets = []
+        if any(word in reading.text for word in (*codes[:3], *ids[:3])):
+            offsets += [found.start() for found in re.finditer(any_of(*patterns), reading.text)]
+        if quotations and reading.shared_pairs:
+            literals = re.finditer(r"([\"'`])((?:(?!\1).){12,300})\1", reading.text)
+            offsets += [found.start() for found in literals if is_quoted(found[2], quotations)]
+        if offsets:
+            idle = idle_lines(path, reading.text)
+            lines = map(LineCursor(reading.text).line_at, sorted(offsets))
+            yield from ((path, line) for line in lines if line not in idle)
+
+
+def is_quoted(template: str, quotations: str) -> bool:
+    """Whether all the fixed words of a message are among them."""
+    if " " not in template:
+        return False
+    parts = [" ".join(part.lower().split()).strip("'\".: ") for part in re.split(SLOT, template)]
+    longest = max(parts, key=len)
+    return len(longest) >= 12 and " " in longest and all(part in quotations for part in parts)
+
+
+def declared_names(lines: Sequence[str], line: int) -> list[str]:
+    """The key or the constant of the entry that holds a line, and the ids in that entry."""
+    for start in range(line, max(-1, line - 6), -1):
+        key = re.match(KEY, lines[start])
+        if key and re.match(DISTINCTIVE, key[1]):
+            inside = takewhile(lambda text: indent_of(text) > indent_of(key[0]), lines[start + 1 : start + 8])  # noqa: B023
+            entry = [lines[start], *inside]
+            if start + len(entry) > line:
+                quoted = re.findall(r"[\"']([\w.-]+)[\"']", "\n".join(entry))
+                return [key[1], *filter(re.compile(DISTINCTIVE).match, quoted)]
+    return []
+
+
+def indent_of(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
+def functions_using(project: Project, name: str) -> list[Use]:
+    """One use in each function of a source file; none, if there are too many to tell."""
+    uses = {}
+    for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
+        if kinds_of(project, [use.path])[use.path] != "source":  # and neither is any that follows
+            break
+        if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
+            uses[use.path, use.holder] = use
+        if len(uses) > MOST_USERS:
+            return []
+    return list(uses.values())
 
 
 # ======================================================================================================================
@@ -3553,8 +3769,8 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
 # ======================================================================================================================
 
 SHORTLIST = 40
+MESSAGE_FILES = 10  # the best, in which a quoted message is looked for
 CLOSE_BUDGET = 6 * MIB  # of the shortlist
-COMPOUND_NAME = r"(?a)\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+"  # add_up, addUp
 PLACE = any_of(
     r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)",  # in the api
     r"(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)",  # api: ..., the api's
@@ -3567,6 +3783,8 @@ class Ranking(NamedTuple):
     shortlist: Sequence[str]
     rare: Worth
     query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
+    named: Sequence[Located] = ()  # the definitions that the task names
+    emitting: Sequence[Use] = ()  # and where what it quotes is given out
 
     def reasons(self, path: str) -> str:
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
@@ -3605,7 +3823,13 @@ def rank(project: Project, task: Query) -> Ranking:
     signals |= name_signals(query, readings, scanned.rare)
     signals |= order_signals(query, readings, scanned.rare)
     signals |= history_signals(query, shortlist, history())
-    return Ranking(totals(signals, WEIGHTS), signals, shortlist, scanned.rare, query)
+
+    scores = totals(signals, WEIGHTS)
+    best_first = [path for path in scores if path in readings]
+    in_source = {path: readings[path] for path in best_first if kinds[path] == "source"}
+    may_declare = {path: readings[path] for path in best_first[:MESSAGE_FILES] if kinds[path] in ("source", "data")}
+    named = [] if task.is_failure else named_definitions(query, in_source)
+    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitters(project, query, may_declare))
 
 
 def survey_in_best_words(project: Project, task: Query) -> Survey:
@@ -3722,14 +3946,6 @@ def kind_signals(query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, 
     return dict(found)
 
 
-class Reading(NamedTuple):
-    """A close look at one file."""
-
-    outline: Outline
-    length: int  # characters
-    shared_pairs: set[tuple[bytes, bytes]]
-
-
 def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Reading]:
     texts = {}
     room = CLOSE_BUDGET
@@ -3741,8 +3957,9 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
     def work(paths: Sequence[str]) -> dict[str, Any]:
         found = {}
         for path in paths:
-            blocks, terms, name_terms = query.outline((path, texts[path]))
-            found[path] = list(map(tuple, blocks)), terms, name_terms, query.shared_pairs(texts[path])  # for marshal
+            defined, blocks, *terms = query.outline((path, texts[path]))
+            as_tuples = list(map(tuple, defined)), list(map(tuple, blocks))  # for marshal
+            found[path] = *as_tuples, *terms, query.shared_pairs(texts[path])
         return found
 
     found = {}
@@ -3751,10 +3968,10 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
         found.update(part)
     readings = {}
     for path, text in texts.items():
-        blocks, terms, name_terms, shared_pairs = found[path]
-        outline = Outline(list(map(Block._make, blocks)), terms, name_terms)
+        defined, blocks, terms, name_terms, shared_pairs = found[path]
+        outline = Outline(list(map(Definition._make, defined)), list(map(Block._make, blocks)), terms, name_terms)
         query.outlines[path, text] = outline  # for the excerpts
-        readings[path] = Reading(outline, len(text), shared_pairs)
+        readings[path] = Reading(text, outline, shared_pairs)
     return readings
 
 
@@ -3774,9 +3991,10 @@ def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) 
     by_title = {}
     by_task = {}
     for path, reading in readings.items():
+        outline = reading.outline
         title_scores = []
         task_scores = []
-        for block, terms, name_terms in zip(*reading.outline):
+        for block, terms, name_terms in zip(outline.blocks, outline.terms, outline.name_terms):
             if terms or name_terms:
                 counts = Counter(terms + 2 * name_terms)  # a name says more than a body
                 title_scores.append(bm25(counts, title, len(block.text) / 800, 0.4))
@@ -3825,11 +4043,11 @@ def order_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) ->
         in_order = list(chain(*reading.outline.terms))
         found[path] = Counter(map(" ".join, filter(wanted.__contains__, pairs(in_order))))
     worth = rarity(found.values())
-    together = {path: bm25(found[path], worth, readings[path].length / 30_000, 0.5) for path in readings}
+    together = {path: bm25(found[path], worth, len(readings[path].text) / 30_000, 0.5) for path in readings}
     # Exact runs of words, which is how a quoted message or line of code is found.
     runs = shared_out({path: readings[path].shared_pairs for path in readings}, partial(query.pair_worth, rare))
     for path, reading in readings.items():
-        runs[path] /= 0.5 + reading.length / 60_000
+        runs[path] /= 0.5 + len(reading.text) / 60_000
     return {"terms together": scaled(together), "word pairs": saturated(runs, 20)}
 
 
@@ -3859,24 +4077,22 @@ def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Co
 
 # What makes a block the likeliest in its file. tests/bench/fit_blocks.py fits these.
 BLOCK_WEIGHTS = {
-    "task": 2.5,
-    "name": 1.1,
-    "own name": 0.8,
-    "word pairs": 1.6,
-    "neighbour": 0.6,
+    "task": 2.7,
+    "name": 1.0,
+    "own name": 0.9,
+    "word pairs": 1.9,
+    "neighbour": 0.8,
     "definition": 0.5,
     "line cited": 1.4,
-    "size": 0.6,
-    "branches": 0.3,
-    "comments": -2.1,
-    "changed lately": 1.0,
+    "size": 0.4,
+    "lines of code": 0.7,
+    "branches": 0.2,
+    "changed lately": 0.9,
 }
 MAX_LINE = 240
 LONG_LINE = 2000  # where lines are asked for, not chosen
-WORTH_READING = 0.1  # beside a lead: the least share of its own chance for each token
-LEADS = 12
-LEAD_LINES = 120
-COMMENT_LINE = r"\n[ \t]*(?:[/*]|# |>>>)"
+HELPER_TOKENS = 250
+HELPERS_CHANCE = 0.1  # that the fault of a named definition lies in one of the short functions that it calls
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
     r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
@@ -3943,21 +4159,77 @@ class Piece(NamedTuple):
     start: int  # lines, from 0
     end: int
     name: str
-    text: str
+    size: int = 0  # about as many characters as it takes, with its line numbers and the mark above it
     chance: float = 0
 
     def density(self) -> float:
-        """Its chance for each 1,000 tokens, with its line numbers and the mark above it."""
-        lines = self.end - self.start
-        size = min(len(self.text), MAX_LINE * lines) + 5 * lines + 30
-        return round(size_of(1000) * self.chance / size, 12)
+        """Its chance for each 1,000 tokens."""
+        return round(size_of(1000) * self.chance / self.size, 12)
+
+    def overlaps(self, other: Piece) -> bool:
+        return self.path == other.path and self.start < other.end and other.start < self.end
+
+
+class Sheet:
+    """One file on a page."""
+
+    def __init__(self, path: str, text: str, outline: Outline, is_lean: bool) -> None:
+        self.path = path
+        self.text = text
+        self.lines = text.removesuffix("\n").split("\n")
+        self.outline = outline
+        self.is_lean = is_lean  # long docstrings are folded, and a piece must hold code
+        self.comments = doc_comments(path, text) if is_lean else []
+        self.folds = folds_in(self.comments)
+        self.chosen: dict[Piece, str] = {}  # each as it is drawn
+
+    def piece(self, start: int, end: int, name: str, chance: float = 0) -> Piece:
+        lines = self.lines[start:end]
+        for fold in self.folds[::-1]:
+            if fold.start < end and start < fold.stop:
+                del lines[max(0, fold.start - start) : fold.stop - start]
+        size = min(len("\n".join(lines)), MAX_LINE * len(lines)) + 5 * len(lines) + 30
+        return Piece(self.path, start, end, name, size, chance)
+
+    def whole(self, definition: Definition) -> Piece:
+        return self.piece(head_start(self.lines, definition.start), definition.end, definition.name)
+
+    @cached_property
+    def idle(self) -> set[int]:
+        return idle_lines(self.path, self.text)
+
+    def is_worth_showing(self, piece: Piece) -> bool:
+        """Imports, comments and a signature with its docstring are not, unless they join what is shown."""
+        if not self.is_lean or not is_code(self.path):
+            return True
+        if any(piece.end == other.start or piece.start == other.end for other in self.chosen):
+            return True
+        filled = [number for number in range(piece.start, piece.end) if self.lines[number].strip()]
+        if self.idle.issuperset(filled):
+            return False
+        return not self.path.endswith(".py") or not any(filled[-1] in comment for comment in self.comments)
+
+    def draw(self) -> str:
+        shown = sum(
+            piece.end - piece.start - folded_between(self.folds, piece.start, piece.end) for piece in self.chosen
+        )
+        missing = len(self.lines) - shown
+        extent = f"{missing} of {len(self.lines)} lines left out" if missing else "whole"
+        parts = [f"--- {show_path(self.path)} ({extent}) ---\n"]
+        end = 0
+        for piece in sorted(self.chosen):
+            if piece.start > end:
+                parts.append(gap_mark(piece))
+            parts.append(self.chosen[piece])
+            end = piece.end
+        return "".join(parts)
 
 
 Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, the blocks' values by their place
 
 
-def block_features(path: str, outline: Outline, query: Query, rare: Worth, changed: Sequence[set[int]]) -> Features:
-    return match_features(outline, query, rare) | own_features(path, outline.blocks, query, changed)
+def block_features(sheet: Sheet, query: Query, rare: Worth, changed: Sequence[set[int]]) -> Features:
+    return match_features(sheet.outline, query, rare) | own_features(sheet, query, changed)
 
 
 def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Features:
@@ -3985,25 +4257,27 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     }
 
 
-def own_features(path: str, blocks: Sequence[Block], query: Query, changed: Sequence[set[int]]) -> Features:
+def own_features(sheet: Sheet, query: Query, changed: Sequence[set[int]]) -> Features:
     """What each block is, whatever the others are."""
+    path = sheet.path
     words = set(re.findall(r"\w+", query.text))
     cited = dict[int, int]()
     for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
         cited[int(line)] = 6 if f":{line}" in query.headline else 1  # in the title, it is the user's own word
     features = defaultdict[str, dict[int, float]](dict)
-    for at, (start, end, name, text, _) in enumerate(blocks):
+    for at, (start, end, name, text, _) in enumerate(sheet.outline.blocks):
         features["own name"][at] = (name.rpartition(".")[2] in words) + 10 * query.is_named(path, name)
         features["line cited"][at] = max((cited[line] for line in cited if start < line <= end), default=0)
         features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed)
         features["size"][at] = math.log(1 + min(len(text), MAX_LINE * BLOCK_LINES))
         features["branches"][at] = math.sqrt(text.count("if ") + text.count("return "))
-        features["comments"][at] = len(re.findall(COMMENT_LINE, "\n" + text)) / (end - start)
+        features["lines of code"][at] = math.log(1 + len(set(range(start, end)) - sheet.idle))
     return dict(features)
 
 
-def pieces_of(path: str, blocks: Sequence[Block], features: Features, chance: float, whole: bool) -> list[Piece]:
+def pieces_of(sheet: Sheet, features: Features, chance: float, whole: bool) -> list[Piece]:
     """A file's blocks, sharing its chance. With `whole`, those of a short definition are one piece."""
+    blocks = sheet.outline.blocks
     scores = [0.0] * len(blocks)
     for name, values in features.items():
         for at, value in values.items():
@@ -4012,8 +4286,7 @@ def pieces_of(path: str, blocks: Sequence[Block], features: Features, chance: fl
     together = attrgetter("unit" if whole else "start")
     for _, run in groupby(zip(blocks, softmax(scores)), lambda pair: together(pair[0])):
         parts, shares = zip(*run)
-        text = "\n".join(block.text for block in parts)
-        pieces.append(Piece(path, parts[0].start, parts[-1].end, parts[0].name, text, chance * sum(shares)))
+        pieces.append(sheet.piece(parts[0].start, parts[-1].end, parts[0].name, chance * sum(shares)))
     return pieces
 
 
@@ -4024,92 +4297,123 @@ def gap_mark(piece: Piece) -> str:
 class Page:
     """The lines that are chosen from some files, within a number of characters."""
 
-    def __init__(self, project: Project, query: Query, rare: Worth, room: int) -> None:
+    def __init__(self, project: Project, ranking: Ranking, room: int, is_lean: bool) -> None:
         self.project = project
-        self.query = query
-        self.rare = rare
+        self.query = ranking.query
+        self.rare = ranking.rare
         self.room = room  # that is left
-        self.lengths: dict[str, int] = {}  # of each file that was read, in lines
-        self.unreadable: dict[str, str] = {}  # and why the others were not
-        self.shown: dict[str, dict[Piece, str]] = {}  # each file's chosen pieces, as they are drawn
+        self.is_lean = is_lean
+        self.sheets: dict[str, Sheet] = {}
+        self.unreadable: dict[str, str] = {}  # and why
 
-    def outline(self, path: str, limit: int = MAX_RANKED_FILE) -> Outline | None:
-        try:
-            outline: Outline = self.query.outlines[path, self.project.text(path, limit)]
-        except Unreadable as error:
-            self.unreadable[path] = str(error)
-            return None
-        self.lengths[path] = outline.blocks[-1].end
-        return outline
+    def sheet(self, path: str, is_asked_for: bool = False) -> Sheet | None:
+        if path not in self.sheets:
+            try:
+                text = self.project.text(path, MAX_TEXT if is_asked_for else MAX_RANKED_FILE)
+            except Unreadable as error:
+                self.unreadable[path] = str(error)
+                return None
+            self.sheets[path] = Sheet(path, text, self.query.outlines[path, text], self.is_lean and not is_asked_for)
+        return self.sheets[path]
+
+    def shows(self, path: str) -> bool:
+        return path in self.sheets and bool(self.sheets[path].chosen)
+
+    def has(self, piece: Piece) -> bool:
+        """Any part of it."""
+        return any(map(piece.overlaps, self.sheets[piece.path].chosen))
 
     def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
-        outlines = {path: outline for path in chances if (outline := self.outline(path))}
-        changed = lately_changed_lines(self.project, list(outlines))
+        sheets = list(filter(None, map(self.sheet, chances)))
+        changed = lately_changed_lines(self.project, [sheet.path for sheet in sheets])
         pieces = []
-        for path, outline in outlines.items():
-            features = block_features(path, outline, self.query, self.rare, changed.get(path, ()))
-            pieces += pieces_of(path, outline.blocks, features, chances[path], whole)
+        for sheet in sheets:
+            features = block_features(sheet, self.query, self.rare, changed.get(sheet.path, ()))
+            pieces += pieces_of(sheet, features, chances[sheet.path], whole)
         return pieces
 
-    def add(self, piece: Piece, width: int = MAX_LINE) -> None:
-        """If there is room for it."""
+    def add(self, piece: Piece, width: int = MAX_LINE) -> bool:
+        """If there is room for it, and no part of it is there yet."""
+        sheet = self.sheets[piece.path]
         framing = len(gap_mark(piece))
-        if piece.path not in self.shown:
+        if not sheet.chosen:
             framing += len(show_path(piece.path)) + 46
-        if min(len(piece.text), width) + framing > self.room:  # not worth numbering
-            return
-        text = numbered(piece.start + 1, piece.text, self.query, width)
-        if len(text) + framing <= self.room:
-            self.room -= len(text) + framing
-            self.shown.setdefault(piece.path, {})[piece] = text
+        if piece.size // 2 > self.room or self.has(piece):  # the first only spares the numbering
+            return False
+        text = numbered(
+            piece.start + 1, "\n".join(sheet.lines[piece.start : piece.end]), self.query, width, sheet.folds
+        )
+        if len(text) + framing > self.room:
+            return False
+        self.room -= len(text) + framing
+        sheet.chosen[piece] = text
+        return True
 
     def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
         """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
-        outline = self.outline(path, MAX_TEXT)
-        if not outline:
+        sheet = self.sheet(path, is_asked_for=True)
+        if not sheet:
             return
-        lines = "\n".join(block.text for block in outline.blocks).split("\n")
         wanted = set[int]()
         for passage in passages:
             if passage.path == path:
-                wanted.update(range(passage.start, min(passage.end, len(lines))))
+                wanted.update(range(passage.start, min(passage.end, len(sheet.lines))))
         if not wanted:
-            self.add(Piece(path, 0, len(lines), "", "\n".join(lines)), LONG_LINE)
-            return
-        for block in outline.blocks:
+            self.add(sheet.piece(0, len(sheet.lines), ""), LONG_LINE)
+        for block in sheet.outline.blocks:
             for start, end in runs_of(wanted.intersection(range(block.start, block.end))):
-                self.add(Piece(path, start, end, block.name, "\n".join(lines[start:end])), LONG_LINE)
+                self.add(sheet.piece(start, end, block.name), LONG_LINE)
+        if not sheet.chosen:
+            del self.sheets[path]  # so it is treated like any other
 
-    def fill(self, pieces: Sequence[Piece], least: float) -> list[Piece]:
-        """Add the pieces that are worth the most for their size, and return the rest."""
+    def add_definition(self, place: Located, most_tokens: int) -> bool:
+        sheet = self.sheet(place.path)
+        if not sheet:
+            return False
+        piece = sheet.whole(place.definition)
+        return piece.size <= size_of(most_tokens) and self.add(piece)
+
+    def fill(self, pieces: Sequence[Piece], least: float) -> None:
+        """Add the pieces that are worth the most for their size."""
         for piece in sorted(pieces, key=Piece.density, reverse=True):
-            if piece.density() >= least:
+            if piece.density() >= least and self.sheets[piece.path].is_worth_showing(piece):
                 self.add(piece)
-        return [piece for piece in pieces if piece not in self.shown.get(piece.path, ())]
 
-    def draw(self, path: str) -> str:
-        missing = self.lengths[path] - sum(piece.end - piece.start for piece in self.shown[path])
-        extent = f"{missing} of {self.lengths[path]} lines left out" if missing else "whole"
-        parts = [f"--- {show_path(path)} ({extent}) ---\n"]
-        end = 0
-        for piece in sorted(self.shown[path]):
-            if piece.start > end:
-                parts.append(gap_mark(piece))
-            parts.append(self.shown[path][piece])
-            end = piece.end
-        return "".join(parts)
+    def add_likeliest(self, pieces: Sequence[Piece]) -> None:
+        """One that holds code, if any does."""
+        by_chance = sorted(pieces, key=attrgetter("chance"), reverse=True)
+        worthy = (piece for piece in by_chance if self.sheets[piece.path].is_worth_showing(piece))
+        for piece in chain(worthy, by_chance):
+            if self.add(piece):
+                return
 
-    def draw_leads(self, pieces: Sequence[Piece], top: str) -> str:
-        """About a dozen places, with the test of the top file among them."""
-        found = list(islice(leads(pieces), LEADS))
-        found[8:] = [lead for lead in found[8:] if lead.chance > 0.002]
-        test = test_file_of(self.project, top)
-        is_there = test in self.shown or any(lead.path == test for lead in found)
-        if test and not is_there and not is_seldom_fixed(test, self.query):
-            found[LEADS - 1 :] = islice(leads(self.pieces({test: 1}, whole=True)), 1)
-        if not found:
-            return ""
-        return "Leads:\n" + "".join(draw_lead(lead, self.query, self.rare) for lead in found)
+    def is_empty(self) -> bool:
+        return not any(map(self.shows, self.sheets))
+
+
+def helpers_of(place: Located, page: Page, pieces: Sequence[Piece]) -> list[Piece]:
+    """The short functions that a definition calls, with their chances raised for that."""
+    path, definition = place
+    body = "\n".join(page.sheets[path].lines[definition.start + 1 : definition.end])
+    called = set(re.findall(r"([\w$]+)[?!]?\(", body)) - {definition.name.rpartition(".")[2]}
+    by_name = defaultdict[str, list[Piece]](list)
+    for piece in pieces:
+        name = piece.name.rpartition(".")[2]
+        if name in called and piece.size <= size_of(HELPER_TOKENS):
+            by_name[name].append(piece)
+    helpers = []
+    for namesakes in by_name.values():
+        namesakes = [piece for piece in namesakes if piece.path == path] or namesakes
+        if len(namesakes) == 1 and is_whole_function(namesakes[0], page):
+            helpers += namesakes
+    return [piece._replace(chance=piece.chance + HELPERS_CHANCE / len(helpers)) for piece in helpers]
+
+
+def is_whole_function(piece: Piece, page: Page) -> bool:
+    for start, end, name, is_function, _ in page.sheets[piece.path].outline.definitions:
+        if name == piece.name and piece.start <= start and end <= piece.end:
+            return is_function
+    return False
 
 
 def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
@@ -4123,58 +4427,6 @@ def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return runs
 
 
-def leads(pieces: Sequence[Piece]) -> Iterator[Piece]:
-    """The likeliest places first, each widened over its neighbours while those are worth reading too."""
-    # The pieces that no lead has taken, by their path and a line.
-    starts_at = {(piece.path, piece.start): piece for piece in pieces}
-    ends_at = {(piece.path, piece.end): piece for piece in pieces}
-
-    def best_neighbour(lead: Piece) -> Piece | None:
-        room = LEAD_LINES - (lead.end - lead.start)
-        worthy = []
-        for piece in ends_at.get((lead.path, lead.start)), starts_at.get((lead.path, lead.end)):
-            if piece and piece.end - piece.start <= room and piece.density() >= WORTH_READING * lead.density():
-                worthy.append(piece)
-        return max(worthy, key=Piece.density, default=None)
-
-    for lead in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
-        joining = starts_at.get((lead.path, lead.start))
-        if not joining:
-            continue
-        while joining:
-            del starts_at[joining.path, joining.start]
-            del ends_at[joining.path, joining.end]
-            lead = lead._replace(start=min(lead.start, joining.start), end=max(lead.end, joining.end))
-            joining = best_neighbour(lead)
-        yield lead
-
-
-def lead_label(lead: Piece) -> tuple[str, str]:
-    """The class, if that tells more than the path does, and the name."""
-    if " " in lead.name or not lead.name:  # a heading, or no definition
-        return "", lead.name or "top level"
-    outer, _, name = lead.name.rpartition(".")
-    outer = outer.rpartition(".")[2]
-    if outer in lead.path or len(outer + name) >= 50:
-        return "", name
-    return outer + ".", name
-
-
-def draw_lead(lead: Piece, query: Query, rare: Worth) -> str:
-    outer, name = lead_label(lead)
-
-    def worth(line: str) -> tuple[float, bool]:
-        terms = set(query.terms(encode(line[:MAX_LINE])))
-        score = math.fsum(query.task[term] * rare.get(term, 1) for term in terms)
-        if name + "(" in line or line.lstrip().startswith(("/", "*", "#")):  # a signature or a comment says less
-            score /= 2
-        return score, len(line) > 20
-
-    best = one_line(max(lead.text.strip().split("\n"), key=worth), 60)
-    place = f"{show_path(lead.path)}:{lead.start + 1}-{min(lead.end, lead.start + LEAD_LINES)}"
-    return f"{place}  {outer}{name[:60]}: {best}\n"
-
-
 def is_seldom_fixed(path: str, query: Query) -> bool:
     for files, words in SELDOM_FIXED.items():
         if re.search(files, "/" + path) and not re.search(words, query.headline.lower()):
@@ -4182,8 +4434,144 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
     return False
 
 
-def test_file_of(project: Project, path: str) -> str:
-    """The test that is named after a file or, failing that, its folder; the nearest one if there are several."""
+# ======================================================================================================================
+# Leads: where else to look, who calls a function, and which test is nearest
+# ======================================================================================================================
+
+LEADS = 12
+LEAD_LINES = 120
+LEAD_SAMPLE = 40  # characters of its best line
+WORTH_READING = 0.03  # beside a lead: the least share of its own chance for each token
+MOST_CALLS = 40
+
+NAMED_TEST_BONUS = 6  # on the scale of the ranking's scores
+TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|support/.*)\.\w+$|\.d\.ts$"
+
+
+class Lead(NamedTuple):
+    best: Piece
+    start: int
+    end: int
+    first: str  # the name of the definition that it starts at; "" if it starts at none
+
+
+def definition_of(piece: Piece, sheet: Sheet) -> Definition | None:
+    """The one that a piece is part of, or leads in."""
+    for definition in sheet.outline.definitions:
+        if definition.name == piece.name and piece.start < definition.end:
+            return definition
+    return None
+
+
+def leads(pieces: Sequence[Piece], page: Page) -> Iterator[Lead]:
+    """The likeliest places first, each widened over its neighbours while those are worth reading too."""
+    # The pieces that no lead has taken, by their path and a line.
+    starts_at = {(piece.path, piece.start): piece for piece in pieces}
+    ends_at = {(piece.path, piece.end): piece for piece in pieces}
+
+    def best_neighbour(best: Piece, run: Sequence[Piece]) -> Piece | None:
+        room = LEAD_LINES - (run[-1].end - run[0].start)
+        worthy = []
+        for piece in ends_at.get((best.path, run[0].start)), starts_at.get((best.path, run[-1].end)):
+            if piece and piece.end - piece.start <= room and piece.density() >= WORTH_READING * best.density():
+                worthy.append(piece)
+        return max(worthy, key=Piece.density, default=None)
+
+    for best in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
+        run = list[Piece]()
+        joining = starts_at.get((best.path, best.start))
+        while joining:
+            del starts_at[joining.path, joining.start]
+            del ends_at[joining.path, joining.end]
+            run = sorted([*run, joining])
+            joining = best_neighbour(best, run)
+        if run:
+            yield lead_over(run, best, page.sheets[best.path])
+
+
+def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
+    """It starts at the first definition from whose head it can reach its best piece."""
+    for piece in run[: run.index(best) + 1]:
+        definition = definition_of(piece, sheet)
+        if definition and 0 < best.end - definition.start <= LEAD_LINES:
+            return Lead(best, definition.start, min(run[-1].end, definition.start + LEAD_LINES), definition.name)
+    start = next(piece.start for piece in run if piece.name == best.name)  # far into a long one, or in none
+    return Lead(best, start, min(run[-1].end, start + LEAD_LINES), "")
+
+
+def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
+    """About a dozen places, with the nearest test among them."""
+    found = list(islice(leads([piece for piece in pieces if not page.has(piece)], page), LEADS))
+    found[8:] = [lead for lead in found[8:] if lead.best.chance > 0.002]
+    if test and not page.shows(test) and all(lead.best.path != test for lead in found):
+        found += islice(leads(page.pieces({test: 1}, whole=True), page), 1)
+    if not found:
+        return ""
+    return "Leads:\n" + "".join(draw_lead(lead, page) for lead in found)
+
+
+def short_name(path: str, full_name: str) -> str:
+    """With its class, if that tells more than the path does."""
+    *outer, name = [full_name] if re.search(PAGE, path) else full_name.split(".")
+    if outer and outer[-1] not in path and len(outer[-1] + name) < 50:
+        return f"{outer[-1]}.{name}"
+    return name[:60]
+
+
+def lead_label(lead: Lead) -> str:
+    path, _, _, name, _, _ = lead.best
+    if not lead.first:
+        return f"in {short_name(path, name)}" if name else "top level"
+    if name in ("", lead.first):
+        return short_name(path, lead.first)
+    return f"{short_name(path, lead.first)} to {name.rpartition('.')[2][:60]}"
+
+
+def draw_lead(lead: Lead, page: Page) -> str:
+    return (
+        f"{show_path(lead.best.path)}:{lead.start + 1}-{lead.end}  {lead_label(lead)}: {sample_of(lead.best, page)}\n"
+    )
+
+
+def sample_of(best: Piece, page: Page) -> str:
+    """Its most telling line."""
+    query = page.query
+    signature = best.name.rpartition(".")[2] + "("
+
+    def worth(line: str) -> tuple[float, bool]:
+        terms = set(query.terms(encode(line[:MAX_LINE])))
+        score = math.fsum(query.task[term] * page.rare.get(term, 1) for term in terms)
+        if signature in line or line.lstrip().startswith(("/", "*", "#")):  # a signature or a comment says less
+            score /= 2
+        return score, len(line) > 20
+
+    text = "\n".join(page.sheets[best.path].lines[best.start : best.end])
+    return one_line(max(text.strip().split("\n"), key=worth), LEAD_SAMPLE)
+
+
+def draw_calls(project: Project, name: str) -> str:
+    """Each line that calls a function or, if none does, that names it."""
+    word = name.rpartition(".")[2]
+    alone = rf"(?<![\w$]){re.escape(word)}(?![\w$])"
+    lines_of = Memo(lambda path: project.text(path).split("\n"))
+    for pattern in rf"{alone}[?!]? *(?:<[^<>()\n]*>)?\(", alone:
+        uses = (use for use in uses_of(project, word, pattern) if not is_own_head(use, word))
+        calls = []
+        for path, line, holder in islice(uses, MOST_CALLS + 1):
+            calls.append(hit_line(path, line + 1, one_line(lines_of[path][line], MAX_LINE // 2), holder))
+        if len(calls) > MOST_CALLS:
+            calls[-1] = "[more calls are left out]"
+        if calls:
+            return f"Calls of {word}:\n" + "".join(f"{call}\n" for call in calls)
+    return ""
+
+
+def is_own_head(use: Use, name: str) -> bool:
+    return use.holder is not None and use.holder.start == use.line and use.holder.name.rpartition(".")[2] == name
+
+
+def tests_named_after(project: Project, path: str) -> list[str]:
+    """A file or, failing that, its folder; the nearest first."""
     folders = path.split("/")[:-1]
     for name in base_name(path), *folders[-1:]:
         name = name.strip("_")
@@ -4191,8 +4579,22 @@ def test_file_of(project: Project, path: str) -> str:
         is_its_test = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{subject}|{subject}[./_-]?(?:tests?|spec))\.\w+$")
         candidates = [other for other in project.files if name in other and other != path]
         if tests := [test for test in candidates if is_its_test.search("/" + test.replace("/__", "/"))]:
-            return max(tests, key=lambda test: len(set(test.split("/")) & set(folders)))
-    return ""
+            return sorted(tests, key=lambda test: len(set(test.split("/")) & set(folders)), reverse=True)
+    return []
+
+
+def nearest_test(project: Project, ranking: Ranking, path: str) -> str:
+    """The file itself if it is a test; else one that is named after it, unless another matches the task far better."""
+    tests = ranking.signals.get("test", {})
+    if path in tests:
+        return path
+    scores = {test: ranking.scores[test] for test in tests if language_of(test) == language_of(path)}
+    for named in tests_named_after(project, path)[:1]:
+        scores[named] = ranking.scores.get(named, WEIGHTS["test"]) + NAMED_TEST_BONUS
+    runnable = [
+        test for test in scores if not is_seldom_fixed(test, ranking.query) and not re.search(TEST_HELPER, test)
+    ]
+    return min(runnable, key=lambda test: (-scores[test], test), default="")
 
 
 # ======================================================================================================================
@@ -4200,11 +4602,6 @@ def test_file_of(project: Project, path: str) -> str:
 # ======================================================================================================================
 
 MAX_RULES = 32 * 1024
-LANGUAGES = (
-    "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
-    "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
-    "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
-)
 # Each row: a manifest, a pattern that it must hold, and the command that this implies.
 TEST_COMMANDS = (
     ("Makefile", r"(?m)^test *:(?!=)", "make test"),
@@ -4242,22 +4639,46 @@ RUNNERS = (
 TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.sh)|tests/run"
 
 
+class OneFile(NamedTuple):
+    """How one file of tests is run."""
+
+    files: str  # a pattern for its path
+    marker: str  # a file in its folder or above, from which the command runs; "" for the root
+    holds: str  # a pattern for that file, if there is one, or else for the test
+    command: str  # {path} from there; {name} is the file's stem, {folder} its folder and {module} its dotted path
+
+
+SCRIPTS = r"\.[cm]?[jt]sx?$"
+# The first row that fits counts.
+ONE_FILE_COMMANDS = (
+    OneFile(r"\.py$", "runtests.py", "django", "python runtests.py {module}"),
+    *(OneFile(r"\.py$", name, "pytest", "pytest {path}") for name in ("pyproject.toml", "setup.cfg", "tox.ini")),
+    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "conftest.py")),
+    OneFile(r"\.py$", "manage.py", "django", "python manage.py test {module}"),
+    OneFile(r"\.py$", "", r"\A(?![\s\S]*pytest)[\s\S]*TestCase", "python -m unittest {path}"),
+    OneFile(r"\.py$", "", "", "pytest {path}"),
+    OneFile(SCRIPTS, "", r"['\"]node:test['\"]", "node --test {path}"),
+    OneFile(SCRIPTS, "package.json", '"vitest"', "npx vitest run {path}"),
+    OneFile(SCRIPTS, "package.json", '"jest"', "npx jest {path}"),
+    OneFile(SCRIPTS, "package.json", r'(?:"test": "mocha[^"]*?( --require [\w./-]+)|"mocha":)', "npx mocha{1} {path}"),
+    OneFile(SCRIPTS, "package.json", '"(tap|ava)":', "npx {1} {path}"),
+    OneFile(r"_test\.go$", "go.mod", "", "go test ./{folder}"),
+    OneFile(r"(?:^|/)tests/[^/]+\.rs$", "Cargo.toml", "", "cargo test --test {name}"),
+    OneFile(r"_spec\.rb$", "", "", "bundle exec rspec {path}"),
+    OneFile(r"\.rb$", "", "", "bundle exec ruby -Ilib -Itest {path}"),
+    OneFile(r"\.php$", "composer.json", "phpunit", "vendor/bin/phpunit {path}"),
+    OneFile(r"\.(?:java|kt)$", "pom.xml", "", "mvn test -Dtest={name}"),
+    OneFile(r"\.(?:java|kt)$", "gradlew", "", "./gradlew test --tests {name}"),
+    OneFile(r"\.exs$", "mix.exs", "", "mix test {path}"),
+    OneFile(r"\.cs$", "", "", "dotnet test --filter {name}"),
+)
+
+
 def first_text(project: Project, names: Iterable[str]) -> str:
     for name in names:
         with suppress(Unreadable):
             return project.text(project.resolve(name)).strip()
     return ""
-
-
-@cache
-def languages_by_ending() -> dict[str, str]:
-    rows = [row.split() for row in LANGUAGES.split(",")]
-    return {ending: language for language, *endings in rows for ending in endings}
-
-
-def language_of(path: str) -> str:
-    _, dot, ending = path.rpartition(".")
-    return languages_by_ending().get(ending, "") if dot else ""
 
 
 def languages(project: Project) -> str:
@@ -4316,6 +4737,27 @@ def commands_in(project: Project, folder: str) -> Iterator[str]:
         yield from filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
 
 
+def command_for_test(project: Project, test: str) -> str:
+    """One that runs only this file and names it, or ""."""
+    import shlex
+
+    for row in ONE_FILE_COMMANDS:
+        if not re.search(row.files, test):
+            continue
+        for folder in folders_of(test)[::-1] if row.marker else [""]:
+            found = None
+            if folder + row.marker in project.files or not row.marker:
+                found = re.search(row.holds, first_text(project, [folder + row.marker or test]))
+            if found:
+                path = test.removeprefix(folder)
+                module = os.path.splitext(path)[0].replace("/", ".")
+                words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
+                quoted = {key: shlex.quote(word) if word else "" for key, word in words.items()}
+                command = as_typed(project, folder, row.command.format("", *found.groups(""), **quoted))
+                return command if "{path}" in row.command else f"{show_path(test)}, run by {command}"
+    return ""
+
+
 def as_typed(project: Project, folder: str, command: str) -> str:
     """A folder's command as it is typed in the root, with the runner that the project uses."""
     import shlex
@@ -4365,6 +4807,7 @@ class Section(NamedTuple):
 
     body: str
     verdict: bool | None = None  # whether the task is about this project at all, if the step can tell
+    lean: str | None = None  # the body for a main model that has the brief, if that needs less
 
 
 def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
@@ -4379,7 +4822,7 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
     if flags["--explain"]:
         for path in paths:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
-    return Section("\n".join(map(show_path, paths)))
+    return Section("\n".join(map(show_path, paths)), lean="")
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
@@ -4399,45 +4842,75 @@ def paths_in(project: Project, listed: list[str]) -> list[str]:
 class Policy(NamedTuple):
     """How the code for one kind of reader is chosen."""
 
-    most_tokens: int  # for code that the task does not ask for
+    most_tokens: int  # for code that the task does not point at
     least_density: float  # the chance for each 1,000 tokens that makes a piece worth showing
     hedge: float  # how far a file's place in the list counts, beside its score
-    whole_definitions: bool
-    skips_seldom_fixed: bool
-    has_leads: bool  # to the files that are not shown, which are otherwise named as left out
+    is_brief: bool  # definitions are whole, docstrings are folded, and leads stand for the rest
 
 
-BRIEF = Policy(2500, 0.17, hedge=0, whole_definitions=True, skips_seldom_fixed=True, has_leads=True)
-FULL = Policy(MAX_TEXT, 0, hedge=0.5, whole_definitions=False, skips_seldom_fixed=False, has_leads=False)
+BRIEF = Policy(most_tokens=2500, least_density=0.17, hedge=0, is_brief=True)
+FULL = Policy(most_tokens=MAX_TEXT, least_density=0, hedge=0.5, is_brief=False)
+NAMED_TOKENS = 3000  # the most for a definition that the task names
+EMITTER_TOKENS = 800  # and for one that gives out what it quotes
 
 
 def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     policy = BRIEF if flags["--brief"] else FULL
+    project = given.project
     ranking = given.ranking()
     listed = given.listed
     if listed is None:
         listed = list(map(show_path, islice(ranking.scores, 10)))
-    chances = file_chances(paths_in(given.project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
-    passages = asked_for(given.project, given.query)
-    asked = dict.fromkeys(passage.path for passage in passages)
-    likely = [path for path in chances if not (policy.skips_seldom_fixed and is_seldom_fixed(path, ranking.query))]
-    paths = list(dict.fromkeys([*asked, *likely]))
+    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
+    if policy.is_brief:
+        chances = {path: chances[path] for path in chances if not is_seldom_fixed(path, ranking.query)} or chances
+    passages = asked_for(project, given.query)
+    paths = list(dict.fromkeys([*(passage.path for passage in passages), *chances]))
 
     budget = size_of(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
+    calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
     for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
-    page = Page(given.project, ranking.query, ranking.rare, budget - for_notes)
-    for path in asked:
+    is_lean = policy.is_brief and "docs" not in ranking.query.asks
+    page = Page(project, ranking, budget - len(calls) - for_notes, is_lean)
+    for path in dict.fromkeys(passage.path for passage in passages):
         page.add_asked(path, passages)
-    page.room = min(page.room, size_of(policy.most_tokens))
-    waiting = {path: chances.get(path, 1) for path in paths if path not in page.shown}
-    rest = page.fill(page.pieces(waiting, policy.whole_definitions), policy.least_density)
+    pieces = page.pieces({path: chances.get(path, 1) for path in paths if not page.shows(path)}, policy.is_brief)
+    pointed = add_pointed(page, ranking, list(chances))
+    if calls and policy.is_brief:  # they are the answer
+        pieces = []
+    add_likely(page, pieces, pointed, policy)
 
-    body = "".join(page.draw(path) for path in paths if path in page.shown)
-    if policy.has_leads and paths:
-        body += page.draw_leads(rest, paths[0])
+    body = calls + "".join(
+        page.sheets[path].draw() for path in dict.fromkeys([*paths, *page.sheets]) if page.shows(path)
+    )
+    if policy.is_brief and paths and not calls:
+        body += draw_leads(pieces, page, nearest_test(project, ranking, paths[0]))
     if left := list(left_out(page, paths, len(listed), policy)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return Section(body.rstrip("\n") or "(no files to show)")
+
+
+def calls_asked_for(project: Project, query: Query) -> str:
+    name = callers_asked(query)
+    return draw_calls(project, name) if name else ""
+
+
+def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Located]:
+    """Show whole what the task points at. Returns the named definitions that are shown."""
+    named = [place for place in ranking.named if place.path in paths and page.add_definition(place, NAMED_TOKENS)]
+    for path, line, holder in ranking.emitting[:MOST_POINTED]:
+        if holder and not page.add_definition(Located(path, holder), EMITTER_TOKENS):
+            near = holder._replace(start=max(holder.start, line - 8), end=min(holder.end, line + 5))
+            page.add_definition(Located(path, near), EMITTER_TOKENS)
+    return named
+
+
+def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy) -> None:
+    page.room = min(page.room, size_of(policy.most_tokens))
+    helpers = [helper for place in named for helper in helpers_of(place, page, pieces)]
+    page.fill([*helpers, *pieces], policy.least_density)
+    if page.is_empty():
+        page.add_likeliest(pieces)
 
 
 def left_out(page: Page, paths: Sequence[str], listed: int, policy: Policy) -> Iterator[str]:
@@ -4446,7 +4919,7 @@ def left_out(page: Page, paths: Sequence[str], listed: int, policy: Policy) -> I
     for path in paths:
         if path in page.unreadable:
             yield f"{show_path(path)} ({page.unreadable[path]})"
-        elif path not in page.shown and not policy.has_leads:
+        elif not page.shows(path) and not policy.is_brief:
             yield f"{show_path(path)} (no room)"
 
 
@@ -4483,7 +4956,7 @@ def git_context(given: StepInput, flags: Mapping[str, Any]) -> Section:
         commits = titled("Latest commits:", subjects)
     else:
         commits = commits_by_file(project, given.top_files()) or titled("Latest commits:", dated(project, latest[:5]))
-    return Section("\n".join(status + commits))
+    return Section("\n".join(status + commits), lean="\n".join(status))
 
 
 def titled(title: str, lines: list[str]) -> list[str]:
@@ -4563,15 +5036,17 @@ def project_context(given: StepInput, _: object) -> Section:
     here = project.config.here
     paths = given.top_files()
     commands = test_commands(project, paths[0] if paths else here)
-    lines = [f"Languages: {languages(project) or 'none recognised'}"]
-    lines.append(f"Tests: {'; '.join(commands) or 'no command found'}")
+    shares = f"Languages: {languages(project) or 'none recognised'}"
+    lines = [f"Tests: {'; '.join(commands) or 'no command found'}"]
+    if paths and (test := nearest_test(project, given.ranking(), paths[0])):
+        lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
     shown = paths if given.shown is None else paths_in(project, given.shown)
     rules = rules_for(project, [here, *shown])
-    room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
+    room = given.room - sum(len(line) + 10 for line in (shares, *lines, *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
         # Indented, a heading of ours in the file cannot end a section.
         lines += [f"--- {show_path(path)} ---", re.sub(f"(?m)^(?={HEADING})", " ", text)]
-    return Section("\n".join(lines))
+    return Section("\n".join([shares, *lines]), lean="\n".join(lines))
 
 
 class Builtin(NamedTuple):
@@ -4724,6 +5199,8 @@ class Flow:
         self.is_failure = is_failure  # its task is the report of a check
         self.built_in = {leaf.name: leaf.flags for leaf in leaves(steps) if leaf.flags is not None}
         self.verdicts: set[bool | None] = set()  # of the sections so far
+        self.lean_forms: dict[str, str] = {}  # of those that have one, by their whole text
+        self.gave_brief = False
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         if self.steps:
@@ -4751,6 +5228,16 @@ class Flow:
             return ""
         task_lines = "\n" + task.strip("\n") + "\n"
         return f"\n{output}\n".replace(task_lines, "\n", 1).strip("\n")
+
+    def for_main_model(self, text: str) -> str:
+        """Without what a model that has the brief does not need. A section that a user's step has changed stays."""
+        if not self.gave_brief:
+            return text
+        for whole, lean in self.lean_forms.items():
+            before, found, after = text.rpartition(whole)
+            if found and (not after or after.startswith("\n")):  # or else a step has added lines to it
+                text = before + lean + after
+        return text
 
     def command(self, leaf: Leaf, text: str, place: Place) -> str:
         """Run a built-in step or a program."""
@@ -4789,11 +5276,18 @@ class Flow:
         builtin = BUILTINS[name]
         with self.workspace.lock:
             given = self.step_input(text, scope)
-            section = builtin.run(given, self.sized(builtin, flags))
+            flags = self.sized(builtin, flags)
+            section = builtin.run(given, flags)
         if skipped := sorted(given.project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         self.verdicts.add(section.verdict)
-        text = with_section(text, builtin.heading, scope.mask_aloud(section.body))
+        body = scope.mask_aloud(section.body)
+        text = with_section(text, builtin.heading, body)
+        if builtin.sets_size and flags["--brief"]:
+            self.gave_brief = True
+        if section.lean is not None:
+            heading = f"\n=== {builtin.heading} ===\n"
+            self.lean_forms[f"{heading}{body}\n"] = f"{heading}{scope.mask(section.lean)}\n" if section.lean else ""
         brought = builtin.may_bring
         if brought and given.query.wants_diff and brought not in self.built_in:
             tokens = min(FULL_TOKENS, max(100, given.room // 2 // TOKEN_SIZE))
@@ -6308,10 +6802,6 @@ class Ledger:
         if self.protection.covers(path):
             return is_output
         return is_output or is_new or path in self.check_outputs
-
-
-def is_code(path: str) -> bool:
-    return language_of(path) not in ("", "HTML", "CSS")
 
 
 # ======================================================================================================================
@@ -8945,8 +9435,9 @@ class Session:
         text = task
         is_first = not self.log.messages
         self.workspace.look_again()  # the user may have changed anything
+        pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
         if gather or is_first:
-            text = self.workspace.pipeline(self.role.pipeline, bool(parts.report)).gather(task, self.scope)
+            text = pipeline.gather(task, self.scope)
         if is_first:
             # The prompt is fixed here: if it changed, providers would void the saved thinking.
             system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
@@ -8956,7 +9447,7 @@ class Session:
                 text = self.workflow.run(text, self.scope)
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
-        self.fitter.admit(self.message_for(parts, self.scope.mask_aloud(text)))
+        self.fitter.admit(self.message_for(parts, self.scope.mask_aloud(pipeline.for_main_model(text))))
 
     def message_for(self, parts: Parts, text: str) -> Message:
         """`text` is what the steps made of these parts. Most leave them at its start."""

@@ -18,5 +18,5 @@ def test_tasks_are_drawn_from_history_and_scored_before_the_fix(box):
     }
     table = box.run(ROOT / "tests/bench/localize.py", box.write("../tasks.jsonl", drawn), box.folder).out.splitlines()
     # "wombat" arrives with its own fix, so no method can find it.
-    assert table[1].split()[:8] == ["octomind.py", "2", "50.0", "50.0", "50.0", "50.0", "of", "2"]
-    assert table[2].split()[:10] == ["the", "brief", "2", "50.0", "50.0", "50.0", "50.0", "of", "2", "50.0"]
+    assert table[1].split()[:9] == ["octomind.py", "2", "2", *["50.0"] * 6]
+    assert table[2].split()[:10] == ["the", "brief", "2", "2", *["50.0"] * 6]

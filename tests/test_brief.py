@@ -46,7 +46,8 @@ def test_a_clear_task_gets_one_whole_function_and_leads_with_the_test(box, shop)
 def test_a_doubtful_task_gets_mostly_leads(box):
     box.commit(files={f"part{n}.py": "".join(function(f"f{m}", 60, "cart") for m in range(9)) for n in range(10)})
     code = code_for(box, "--brief", "the cart is wrong")
-    assert code.startswith("Leads:\n") and len(code) < 1500
+    assert code.count("\n--- ") == 0  # one function, since the code is never empty
+    assert len(code.partition("\nLeads:\n")[2].split("\n")) >= 8
 
 
 @pytest.mark.parametrize(

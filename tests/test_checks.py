@@ -150,7 +150,8 @@ def test_fix_starts_with_the_report_and_the_code_under_test(box, server):
     )
     server.script = [edit("max", "sum"), "Fixed."]
     assert box.run("fix", "developer", "--allow", "edit", CHECK).out == "Fixed.\n"
-    assert "=== Detected Files ===\ncalc.py\n" in server.sent(0) and "2:     return max(items)" in server.sent(0)
+    assert "--- calc.py (whole) ---\n1: def total(items):\n2:     return max(items)" in server.sent(0)
+    assert "--- other" not in server.sent(0)
 
 
 def test_max_turns_on_the_command_line(box, server):

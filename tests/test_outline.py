@@ -45,10 +45,12 @@ def test_names_and_ends(path, text, expected):
     assert ", ".join(f"{own.name} {own.start + 1}-{own.end}" for own in found) == expected
 
 
+def blocks_of(path, text):
+    return octomind.split_blocks(path, text, octomind.definitions_in(path, text))
+
+
 def test_what_follows_a_definition_does_not_carry_its_name():
-    blocks = octomind.split_blocks(
-        "a.py", "class A:\n    # why\n    def b(self):\n        pass\n\n    c = 1\n\nrun()\n"
-    )
+    blocks = blocks_of("a.py", "class A:\n    # why\n    def b(self):\n        pass\n\n    c = 1\n\nrun()\n")
     assert [(block.start + 1, block.name) for block in blocks] == [(1, "A"), (2, "A.b"), (5, "A"), (7, "")]
 
 
@@ -58,14 +60,14 @@ LINES = st.sampled_from([line for _, text, _ in CASES for line in text.split("\n
 @settings(max_examples=500, deadline=None, derandomize=True, database=None)
 @given(st.sampled_from(sorted({path for path, _, _ in CASES})), st.lists(LINES, max_size=30).map("\n".join))
 def test_the_blocks_of_any_text_are_its_lines_in_order(path, text):
-    blocks = octomind.split_blocks(path, text)
+    blocks = blocks_of(path, text)
     assert "\n".join(block.text for block in blocks) == text.removesuffix("\n")
     assert [block.start for block in blocks] == [0, *(block.end for block in blocks[:-1])]
 
 
 def test_a_short_function_is_one_unit_with_its_comment_and_the_blank_lines_below():
     text = "var a = 1;\n/* why */\n\nfunction b() {\n" + "  go();\n" * 40 + "}\n\nfunction c() {\n}\n"
-    blocks = octomind.split_blocks("a.js", text)
+    blocks = blocks_of("a.js", text)
     assert [(block.name, block.unit) for block in blocks] == [("a", 0), ("b", 1), ("b", 1), ("b", 1), ("c", 46)]
 
 

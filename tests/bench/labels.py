@@ -74,7 +74,7 @@ def compare(path, text, root):
     for name, first, last, _ in known:
         spans[name].append((first, last))
     found = list(octomind.definitions_in(path.name, text))
-    for block in octomind.split_blocks(path.name, text):
+    for block in octomind.split_blocks(path.name, text, octomind.definitions_in(path.name, text)):
         if block.name:  # its first lines may be the comments above the definition
             at = next((n for n in range(block.start, block.end) if lines[n].strip()), block.start)
             at = max(at, next((own.start for own in found if own.name == block.name and own.end > at), 0))

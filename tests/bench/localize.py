@@ -10,9 +10,13 @@ import tempfile
 import time
 from collections import Counter
 from multiprocessing import Pool
+from typing import NamedTuple, Optional
 
 import tasks
 from measure import OCTOMIND, ROOT, Job, clean_env
+
+sys.path.append(str(ROOT))
+from octomind import definitions_in  # noqa: E402
 
 
 @functools.cache
@@ -63,30 +67,67 @@ METHODS = {
 }
 
 
-def score(method, task, tree):
-    """The right file's rank; whether the fix is shown, and reached, or None if no line can tell; tokens; seconds."""
-    start = time.perf_counter()
-    added = METHODS[method](task["task"], tree)
-    seconds = time.perf_counter() - start
+def shown_numbers(added, path):
+    """The lines of a file that the output shows, or folds as part of a docstring."""
+    excerpt = re.split(r"\n--- |\nLeads:|\n=== ", added.partition(f"--- {path} (")[2])[0]
+    numbers = set(map(int, re.findall(r"(?m)^(\d+):", excerpt)))
+    for start, end in re.findall(r"(?m)^\[lines (\d+)-(\d+):", excerpt):
+        numbers.update(range(int(start), int(end) + 1))
+    return numbers
+
+
+def needed_numbers(task, text):
+    """The changed lines that are not blank, and all the lines of the innermost function around each."""
+    lines = text.split("\n")
+    functions = [found for found in definitions_in(task["file"], text) if found.is_function]
+    needed = set()
+    for number in task["lines"]:
+        around = [range(found.start + 1, found.end + 1) for found in functions if found.start < number <= found.end]
+        needed.update(around[-1] if around else [number])
+    return {number for number in needed if 0 < number <= len(lines) and lines[number - 1].strip()}
+
+
+class Score(NamedTuple):
+    rank: float  # of the right file
+    tokens: float
+    seconds: float
+    # These are None if no line of the fix can tell.
+    shown: Optional[bool] = None
+    reached: Optional[bool] = None
+    whole: Optional[bool] = None
+
+
+def judge(task, tree, added, seconds):
     paths = added.partition("\n\n")[0].split("\n")[2:]
     rank = paths.index(task["file"]) + 1 if task["file"] in paths else math.inf
-    lines = (tree / task["file"]).read_text("utf-8", "replace").split("\n")
+    tokens = len(added.partition("\n=== Project ===\n")[0]) / 4
+    text = (tree / task["file"]).read_text("utf-8", "replace")
+    lines = text.split("\n")
     changed = [lines[number - 1].strip() for number in task.get("lines", ()) if 0 < number <= len(lines)]
     telling = [line for line in changed if len(line) >= 12]  # a brace alone is in any excerpt
+    if not telling:
+        return Score(rank, tokens, seconds)
     shown = task["file"] in added and any(line in added for line in telling)
     leads = [range(int(a), int(b) + 1) for a, b in re.findall(rf"(?m)^{re.escape(task['file'])}:(\d+)-(\d+)  ", added)]
-    reached = shown or any(len(lead) <= 120 and number in lead for lead in leads for number in task.get("lines", ()))
-    tokens = len(added.partition("\n=== Project ===\n")[0]) / 4
-    return rank, *((shown, reached) if telling else (None, None)), tokens, seconds
+    reached = shown or any(len(lead) <= 120 and number in lead for lead in leads for number in task["lines"])
+    whole = needed_numbers(task, text) <= shown_numbers(added, task["file"])
+    return Score(rank, tokens, seconds, shown, reached, whole)
 
 
-def report(label, results):
-    ranks, shown, reached, tokens, seconds = zip(*results)
-    shown = [value for value in shown if value is not None]
-    shares = "".join(f"{100 * statistics.mean(rank <= k for rank in ranks):8.1f}" for k in (1, 3, 5))
-    fixes = f"{100 * sum(shown) / max(1, len(shown)):.1f} of {len(shown)}"
-    more = f"{100 * reached.count(True) / max(1, len(shown)):9.1f}{statistics.mean(tokens):8.0f}"
-    print(f"{label:24}{len(ranks):6}{shares}{fixes:>14}{more}{statistics.median(seconds):10.2f}", flush=True)
+def score(method, task, tree):
+    start = time.perf_counter()
+    added = METHODS[method](task["task"], tree)
+    return judge(task, tree, added, time.perf_counter() - start)
+
+
+def report(label, scores):
+    scored = [one for one in scores if one.shown is not None]
+    cells = [100 * statistics.mean(one.rank <= k for one in scores) for k in (1, 3, 5)]
+    cells += [100 * sum(getattr(one, name) for one in scored) / max(1, len(scored)) for name in Score._fields[3:]]
+    shares = "".join(f"{cell:8.1f}" for cell in cells)
+    tokens = statistics.mean(one.tokens for one in scores)
+    seconds = statistics.median(one.seconds for one in scores)
+    print(f"{label:24}{len(scores):6}{len(scored):7}{shares}{tokens:8.0f}{seconds:10.2f}", flush=True)
 
 
 def main():
@@ -102,7 +143,7 @@ def main():
             (task, tasks.check_out(task, options.clones, options.trees or scratch))
             for task in tasks.load(options.tasks)
         ]
-        print(f"{'':24} tasks   Acc@1   Acc@3   Acc@5     fix shown  reached  tokens  median s")
+        print(f"{'':24} tasks scored   Acc@1   Acc@3   Acc@5   shown reached   whole  tokens  median s")
         for method in options.method or METHODS:
             results = pool.starmap(functools.partial(score, method), cases, 1)
             report(method, results)
@@ -113,9 +154,9 @@ def main():
 def details(all_tasks, results):
     for name in sorted(set(map(tasks.origin, all_tasks))):
         report(f"  {name}", [result for task, result in zip(all_tasks, results) if tasks.origin(task) == name])
-    for task, (rank, shown, *_) in zip(all_tasks, results):
-        if rank > 5 or shown is False:
-            print(f"miss: {task['id']} rank {rank}, shown {shown}: {task['file']}", file=sys.stderr)
+    for task, result in zip(all_tasks, results):
+        if result.rank > 5 or result.shown is False:
+            print(f"miss: {task['id']} rank {result.rank}, shown {result.shown}: {task['file']}", file=sys.stderr)
 
 
 if __name__ == "__main__":
