@@ -15,8 +15,8 @@ Search for a name and a colon, such as "# Ranking:", to get to one:
     finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Lookup, Pointers,
                       Scanning, Ranking, Excerpts, Leads, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
-    letting it act    Protection, Ledger, Checks, Toolbox, Reading tools, Editing tool, Running tools,
-                      Tools, MCP client, MCP server
+    letting it act    Protection, Ledger, Reverting, Checks, Toolbox, Reading tools, Editing tool,
+                      Running tools, Tools, MCP client, MCP server
     facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Progress, Command line
 """
 
@@ -669,6 +669,20 @@ SUMMARY_LINE = "(?i)" + any_of(
     r"^(?:test result:|Tests?:|Ran \d+ )",
 )
 
+TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|offenses?)\b"
+LOCATED_LINE = r"^(?:\s*--> \S+:\d+|[^\s:(]+\.\w+(?::\d+|\(\d+,\d+\)))(?!.*\bnote: )"  # a.py:9: ..., a.ts(9,1): ...
+MANY_ERRORS = 10
+NOISE_LINE = any_of(
+    r"^\s*[✓✔√↓] |\bPASS(?:ED)?\b(?!.*FAIL)|\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
+    r"^ok\s+\S+\s|^=== (?:RUN|PAUSE|CONT)",  # Go's
+    r"^\S* ?[.sx]+ *\[ *\d+%\]$",  # pytest's dots
+    r"^\s*(?:at|❯) .*(?:node_modules/|node:internal|\(node:|\(<anonymous>\))",  # the runner's own frames
+    r"^\[ *\d+%\] |^\[\d+/\d+\] |^\s*(?:Compiling|Checking|Downloaded|CC|CXX|AR|LD|CCLD) +\S",  # a build's progress
+    r"^g?make(?:\[\d+\])?: (?:Entering|Leaving|Nothing to be done)",
+    r"^(?:libtool: \w+: +|\S*/)?(?:cc|gcc|g\+\+|c\+\+|clang\S*|ar|ranlib) .*\.[oa]\b",  # a command that make echoes
+    r"^\s*⎯+(?:\[\d+/\d+\]⎯*)?$",
+)
+
 
 def tokens_in(text: str) -> int:
     return math.ceil(len(encode(well_formed(text))) / TOKEN_SIZE)
@@ -741,6 +755,32 @@ def as_drawn(line: str) -> str:
     return line.rstrip().rpartition("\r")[2]
 
 
+def without_noise(report: str) -> str:
+    """A failed check's output without its runs of passing tests, progress and the runner's own frames."""
+    is_noise = re.compile(NOISE_LINE).search
+    lines = []
+    for noisy, run in groupby(map(as_drawn, report.split("\n")), lambda line: bool(is_noise(line))):
+        kept = list(run)
+        if noisy and len(kept) > 2:
+            kept = [f"[{counted(len(kept), 'line')} left out]"]
+        lines += kept
+    return "\n".join(lines)
+
+
+def errors_in(report: str) -> int:
+    """How many a check has found: as it says last, or else as its lines show."""
+    lines = report.split("\n")
+    for line in lines[:-30:-1]:
+        if tally := max(map(int, re.findall(TALLY, line[:500])), default=0):
+            return tally
+    return len(located_lines(lines)) or len(error_lines(lines))
+
+
+def located_lines(lines: Sequence[str]) -> list[int]:
+    is_located = re.compile(LOCATED_LINE).match
+    return [number for number, line in enumerate(lines) if is_located(line) and "warning" not in line]
+
+
 def folded_lines(text: str) -> list[str]:
     lines = []
     for line, run in groupby(map(as_drawn, without_colour(text).split("\n"))):
@@ -794,6 +834,9 @@ def telling_lines(lines: Sequence[str], fill_up: bool) -> Iterator[tuple[Iterabl
     yield [first, 0, 1, 2, *backwards[:3]], 1
     yield (number for number in backwards if is_summary(lines[number])), 0.1
     yield around(distinct[:3], range(4)), 0.3
+    if len(located := located_lines(lines)) > MANY_ERRORS:  # a list to work through, so each entry counts
+        # Above `--> path:line` stands what is wrong there.
+        yield (at for number in located for at in range(number - ("-->" in lines[number]), number + 1)), 0.8
     yield around([first], [*range(40), *range(-1, -6, -1)]), 0.35
     yield backwards[:25], 0.3
     yield around(distinct, [0, 1, 2, -1, *range(3, 12)]), 0.8
@@ -1070,6 +1113,7 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
 STDERR_TAIL = 4096
+Watch = Callable[[bytearray], object]  # is given a command's output whenever that may have grown
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll would cost a descriptor each
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # Nobody is there to close an editor or a pager, or to type a password.
@@ -1173,7 +1217,7 @@ class Child:
             self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
         self.unsent = memoryview(bytes(self.unsent) + data)
 
-    def serve(self, stdin: bytes, scope: Scope, watch: Callable[[bytearray], object]) -> str:
+    def serve(self, stdin: bytes, scope: Scope, watch: Watch) -> str:
         """Move bytes until all is done. Returns why it stopped early, if it did."""
         self.post(stdin)
         leave_at = math.inf
@@ -1249,7 +1293,7 @@ class Child:
 
 
 def run_process(
-    argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None, watch: Any = len
+    argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None, watch: Watch = len
 ) -> Finished:
     """Run a command to its end or the scope's deadline, letting `watch` see its output grow. Raises OSError."""
     with ExitStack() as stack:
@@ -1313,11 +1357,11 @@ def missing_interpreter(shebang: str) -> str:
     return ""
 
 
-def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes]) -> str:
+def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes], watch: Watch) -> str:
     """Run a user's program as a filter, and explain any failure."""
     name, *arguments = leaf.argv
     try:
-        done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env)
+        done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env, watch)
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
     if done.failure():
@@ -1349,20 +1393,45 @@ def overdue(leaf: Leaf) -> str:
     return f"{leaf.name} timed out after {leaf.timeout:g}s; raise the step's timeout"
 
 
-def run_shell(command: str, cwd: bytes, scope: Scope, live: bool = False, setup: str = "") -> Finished:
+def run_shell(command: str, cwd: bytes, scope: Scope, watch: Watch = len, setup: str = "") -> Finished:
     """Run a command line with both streams as one. The shell calls itself "octomind" in its own complaints."""
+    argv = [on_path("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
+    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
+
+
+def showing_lines(scope: Scope) -> Watch:
+    """As they come."""
     shown = 0
 
-    def show_new_lines(output: bytearray) -> None:
+    def watch(output: bytearray) -> None:
         nonlocal shown
-        end = output.rfind(b"\n", shown) + 1
-        if live and end:
+        if end := output.rfind(b"\n", shown) + 1:
             text = without_colour(output[shown : end - 1].decode("utf-8", "replace"))
             scope.emit("output", text=scope.masker.for_log(text))
             shown = end
 
-    argv = [on_path("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
-    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=show_new_lines)
+    return watch
+
+
+def thinning() -> Watch:
+    """Keeps what a report needs of any amount of output: both ends, and between them the first lines on errors."""
+    kept = 0  # bytes at the start that are settled
+
+    def watch(output: bytearray) -> None:
+        nonlocal kept
+        if len(output) < 8 * MIB:
+            return
+        start = kept or output.rfind(b"\n", 0, MIB) + 1 or MIB
+        end = output.find(b"\n", -MIB) + 1 or len(output) - MIB
+        errors = []
+        if kept < 2 * MIB:
+            lines = output[start:end].split(b"\n")
+            errors = list(islice(filter(re.compile(rb"rror|ERROR|FAIL|panic|^E  ").search, lines), 1000))
+        middle = b"".join(line + b"\n" for line in errors if len(line) < 1000) + b"[...]\n"
+        output[start:end] = middle
+        kept = start + len(middle)
+
+    return watch
 
 
 # ======================================================================================================================
@@ -2265,8 +2334,8 @@ def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, li
     for commit in dict.fromkeys(commits):
         with suppress(Unreadable):
             patch = project.git("diff-index", "-U0", "--relative", commit, "--", *pathspecs)
-            for path, hunks in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-                changed[path].append(lines_of_hunks(hunks))
+            for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
+                changed[path].append(lines_of_hunks(body))
     return changed
 
 
@@ -2289,29 +2358,33 @@ MOST_COMPARISONS = 4_000_000  # difflib takes minutes on more
 
 
 def show_diff(path: str, before: str, after: str) -> str:
-    import difflib
-
     old = lines_to_compare(before)
     new = lines_to_compare(after)
+    if old == new:
+        return ""
+    names = [f"--- a/{path}", f"+++ b/{path}"]
     runs = same_runs(old, new)
     removed = len(old) - sum(run.size for run in runs)
     if new and removed > max(3000, len(old) // 2):
-        return f"--- a/{path}\n+++ b/{path}\n[rewritten: {len(old):,} lines became {len(new):,}]"
+        return "\n".join([*names, f"[rewritten: {len(old):,} lines became {len(new):,}]"])
+    return "\n".join([*names, *hunks(old, new, runs, "")])
+
+
+def hunks(old: list[str], new: list[str], runs: list[Run], line_end: str) -> Iterator[str]:
+    """The lines of a unified diff. `line_end` is for those that are in neither text."""
+    import difflib
+
     matcher: Any = difflib.SequenceMatcher()
     matcher.matching_blocks = [*runs, (len(old), len(new), 0)]  # which it then need not find
-    lines = []
     for hunk in matcher.get_grouped_opcodes():
         _, old_starts, old_ends, new_starts, new_ends = zip(*hunk)
-        lines.append(f"@@ -{hunk_range(old_starts[0], old_ends[-1])} +{hunk_range(new_starts[0], new_ends[-1])} @@")
+        yield f"@@ -{hunk_range(old_starts[0], old_ends[-1])} +{hunk_range(new_starts[0], new_ends[-1])} @@{line_end}"
         for kind, old_start, old_end, new_start, new_end in hunk:
             if kind == "equal":
-                lines += [" " + line for line in old[old_start:old_end]]
+                yield from (" " + line for line in old[old_start:old_end])
             else:
-                lines += ["-" + line for line in old[old_start:old_end]]
-                lines += ["+" + line for line in new[new_start:new_end]]
-    if not lines:
-        return ""
-    return "\n".join([f"--- a/{path}", f"+++ b/{path}", *lines])
+                yield from ("-" + line for line in old[old_start:old_end])
+                yield from ("+" + line for line in new[new_start:new_end])
 
 
 def lines_to_compare(text: str) -> list[str]:
@@ -4091,6 +4164,7 @@ BLOCK_WEIGHTS = {
 }
 MAX_LINE = 240
 LONG_LINE = 2000  # where lines are asked for, not chosen
+CITED_MARGIN = 2  # lines on each side of one that a report cites
 HELPER_TOKENS = 250
 HELPERS_CHANCE = 0.1  # that the fault of a named definition lies in one of the short functions that it calls
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
@@ -4349,6 +4423,23 @@ class Page:
         sheet.chosen[piece] = text
         return True
 
+    def add_cited(self, path: str, numbers: Iterable[int]) -> bool:
+        """A few lines around each of these, from 1: all of them or, unless the page is still empty, none."""
+        sheet = self.sheet(path, is_asked_for=True)
+        if not sheet:
+            return False
+        wanted = {line for number in numbers for line in range(number - 1 - CITED_MARGIN, number + CITED_MARGIN)}
+        wanted.intersection_update(range(len(sheet.lines)))
+        for piece in sheet.chosen:
+            wanted.difference_update(range(piece.start, piece.end))
+        pieces = []
+        for start, end in runs_of(wanted):
+            holder = enclosing(sheet.outline.definitions, min(start + CITED_MARGIN, end - 1))
+            pieces.append(sheet.piece(start, end, holder.name if holder else ""))
+        if sum(piece.size for piece in pieces) + len(path) + 46 > self.room and not self.is_empty():
+            return False
+        return all(self.add(piece) for piece in pieces)
+
     def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
         """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
         sheet = self.sheet(path, is_asked_for=True)
@@ -4389,6 +4480,10 @@ class Page:
 
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
+
+    def draw(self, first: Iterable[str]) -> str:
+        """These files in their order, then any others."""
+        return "".join(self.sheets[path].draw() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path))
 
 
 def helpers_of(place: Located, page: Page, pieces: Sequence[Piece]) -> list[Piece]:
@@ -4861,33 +4956,60 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     listed = given.listed
     if listed is None:
         listed = list(map(show_path, islice(ranking.scores, 10)))
-    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
-    if policy.is_brief:
-        chances = {path: chances[path] for path in chances if not is_seldom_fixed(path, ranking.query)} or chances
+    chances = listed_chances(project, listed, ranking, policy)
     passages = asked_for(project, given.query)
-    paths = list(dict.fromkeys([*(passage.path for passage in passages), *chances]))
+    asked = dict.fromkeys(passage.path for passage in passages)
+    paths = list({**asked, **chances})
+    cited = cited_places(project, given.query)
 
     budget = size_of(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
     for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
     is_lean = policy.is_brief and "docs" not in ranking.query.asks
     page = Page(project, ranking, budget - len(calls) - for_notes, is_lean)
-    for path in dict.fromkeys(passage.path for passage in passages):
+    for path in asked:
         page.add_asked(path, passages)
-    pieces = page.pieces({path: chances.get(path, 1) for path in paths if not page.shows(path)}, policy.is_brief)
-    pointed = add_pointed(page, ranking, list(chances))
-    if calls and policy.is_brief:  # they are the answer
-        pieces = []
-    add_likely(page, pieces, pointed, policy)
+    # The calls, or a long list of errors outside tests, are the answer. No guess is needed beside them.
+    is_error_list = sum(map(len, cited.values())) > MANY_ERRORS and not passages
+    guesses = not is_error_list and not (calls and policy.is_brief)
+    pieces = []
+    if guesses:
+        pieces = page.pieces({path: chances.get(path, 1) for path in paths if not page.shows(path)}, policy.is_brief)
+    if not is_error_list:
+        add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
+    notes = [add_cited(page, cited)]
+    if guesses and policy.is_brief and paths:
+        notes.append(draw_leads(pieces, page, nearest_test(project, ranking, paths[0])))
 
-    body = calls + "".join(
-        page.sheets[path].draw() for path in dict.fromkeys([*paths, *page.sheets]) if page.shows(path)
-    )
-    if policy.is_brief and paths and not calls:
-        body += draw_leads(pieces, page, nearest_test(project, ranking, paths[0]))
+    body = calls + page.draw([*paths, *cited]) + "".join(notes)
     if left := list(left_out(page, paths, len(listed), policy)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return Section(body.rstrip("\n") or "(no files to show)")
+
+
+def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy: Policy) -> Worth:
+    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
+    if not policy.is_brief:
+        return chances
+    return {path: chances[path] for path in chances if not is_seldom_fixed(path, ranking.query)} or chances
+
+
+def cited_places(project: Project, query: Query) -> dict[str, list[int]]:
+    """If the task is a report: each file's cited lines, from 1."""
+    places = defaultdict[str, list[int]](list)
+    if query.is_failure:
+        for path, line in cited_lines(project, query.text):
+            places[path].append(line)
+    return places
+
+
+def add_cited(page: Page, cited: Mapping[str, list[int]]) -> str:
+    """Returns a note on those that find no room."""
+    left = [path for path in cited if not page.add_cited(path, cited[path])]
+    if not left:
+        return ""
+    places = sum(len(cited[path]) for path in left)
+    return f"No room for {counted(places, 'more cited place')}, in {counted(len(left), 'file')}\n"
 
 
 def calls_asked_for(project: Project, query: Query) -> str:
@@ -4905,12 +5027,15 @@ def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Loca
     return named
 
 
-def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy) -> None:
-    page.room = min(page.room, size_of(policy.most_tokens))
+def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy, spare: bool) -> None:
+    """With `spare`, half of the room is kept for what comes next."""
+    reserve = max(page.room // 2 if spare else 0, page.room - size_of(policy.most_tokens))
+    page.room -= reserve
     helpers = [helper for place in named for helper in helpers_of(place, page, pieces)]
     page.fill([*helpers, *pieces], policy.least_density)
     if page.is_empty():
         page.add_likeliest(pieces)
+    page.room += reserve
 
 
 def left_out(page: Page, paths: Sequence[str], listed: int, policy: Policy) -> Iterator[str]:
@@ -5124,11 +5249,16 @@ def condensed(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
     return condense(scope.mask(without_colour(output)), limit)
 
 
+def check_report(output: str, scope: Scope) -> str:
+    """A failed check's, for a model."""
+    return condense(without_noise(scope.mask(without_colour(output))))
+
+
 def report_of(error: OctomindError, scope: Scope) -> str:
     if not isinstance(error, StepFailed):
-        return condensed(str(error), scope)
+        return check_report(str(error), scope)
     what = str(error).partition("\n")[0]
-    return condensed(f"{what}:\n{error.finished.report()}", scope)
+    return check_report(f"{what}:\n{error.finished.report()}", scope)
 
 
 class Reader(NamedTuple):
@@ -5201,8 +5331,10 @@ class Flow:
         self.verdicts: set[bool | None] = set()  # of the sections so far
         self.lean_forms: dict[str, str] = {}  # of those that have one, by their whole text
         self.gave_brief = False
+        self.kind = ""  # of its stage
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
+        self.kind = kind
         if self.steps:
             try:
                 with stage(kind, self.name, scope):
@@ -5248,7 +5380,8 @@ class Flow:
             except Expired:
                 raise OctomindError(overdue(leaf)) from None
         with self.workspace.changing():
-            return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place))
+            watch = thinning() if self.kind == "check" else len
+            return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
 
     def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
         return {
@@ -6478,8 +6611,73 @@ ABSENT: FileState = (None, 0)
 UNKNOWN = b"\0not kept"  # in place of contents
 
 
+def sections_named(pattern: str, text: str) -> object:
+    """Of a TOML or INI file, without comments. What stands above the first has the name ""."""
+    lines = []
+    is_wanted = re.search(pattern, "")
+    for line in text.split("\n"):
+        if heading := re.match(r"\s*\[+([\w\"'.: -]+)\]+\s*(?:[#;].*)?$", line):
+            is_wanted = re.search(pattern, re.sub(r"[\"' ]", "", heading[1]))
+        if is_wanted and line.strip() and not line.lstrip().startswith(("#", ";")):
+            lines.append(line.strip())
+    return lines
+
+
+def package_test_settings(text: str) -> object:
+    package = json_object(text) or {}
+    scripts = package.get("scripts")
+    runners: dict[str, object] = {
+        name: package[name] for name in ("jest", "mocha", "ava", "tap", "workspaces") if name in package
+    }
+    if isinstance(scripts, dict):
+        runners |= {f"scripts.{name}": scripts[name] for name in scripts if re.search("test|unit|spec", name)}
+    return runners
+
+
+def cargo_test_settings(text: str) -> object:
+    switches = re.findall(r"(?m)\b(?:(?:doc|auto)?tests?|harness|default-members)\s*=.*", text)
+    return sections_named(r"^test$|^profile\.test|^workspace$", text), switches
+
+
+class RunnerFile(NamedTuple):
+    """A file that decides which tests run."""
+
+    paths: str  # a pattern for the end of its path, from a slash on
+    part: Callable[[str], object] | None = None  # gives the runner's, if the file has other uses
+
+
+RUNNER_FILES = (
+    # Python
+    RunnerFile(r"conftest\.py|\.?pytest\.(?:ini|toml)|noxfile\.py|(?:site|user)customize\.py"),
+    RunnerFile(r"(?<=^/)(?:pytest|unittest)(?:\.py|/__(?:init|main)__\.py)"),  # `python -m` would run these
+    RunnerFile(r"pyproject\.toml", partial(sections_named, r"^$|^tool$|^tool\.(?:pytest|tox)|pytest11")),
+    RunnerFile(r"setup\.cfg|tox\.ini", partial(sections_named, r"pytest|^tox|^testenv")),
+    # JavaScript
+    RunnerFile(r"(?:jest|vitest|ava|playwright)\.(?:config|setup|workspace|projects)\.[\w.]+"),
+    RunnerFile(r"\.mocharc[\w.]*|mocha\.opts|\.taprc|\.borp\.ya?ml|karma\.conf\.\w+"),
+    RunnerFile(r"vite\.config\.\w+", partial(re.findall, r"(?s)\btest[\"']?\s*[:,].*")),
+    RunnerFile(r"package\.json", package_test_settings),
+    RunnerFile(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
+    # Go
+    RunnerFile(r"go\.work"),
+    RunnerFile(r"[^/]*_test\.go", partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)")),
+    # Rust
+    RunnerFile(r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml"),
+    RunnerFile(r"Cargo\.toml", cargo_test_settings),
+    # Ruby
+    RunnerFile(r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile"),
+    # Any: the recipes for a target such as `test`
+    RunnerFile(
+        r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, r"(?m)^[\w -]*(?:test|check).*:.*(?:\n[\t ].*)*")
+    ),
+)
+
+
 class Protection:
-    """The globs of a role, which are read from the root, and those that the user typed, also from their folder."""
+    """The globs of a role, which are read from the root, and those that the user typed, also from their folder.
+
+    With any of them, whatever decides which tests run is protected too, unless a glob that starts with ! names it.
+    """
 
     def __init__(self, config: Config, of_role: Sequence[str] = (), typed: Sequence[str] = ()) -> None:
         self.root = config.root
@@ -6487,20 +6685,53 @@ class Protection:
         for glob in typed:
             self.globs[glob] = self.rules_for(glob, "") + self.rules_for(glob, config.here)
         self.rules = list(chain(*self.globs.values()))
+        self.is_on = any(rule.ignores for rule in self.rules)
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
-        glob = glob.removeprefix(self.root)
+        sign = "!" if glob.startswith("!") else ""
+        glob = glob.removeprefix(sign).removeprefix(self.root)
         if glob.startswith(("./", "../")):
-            return list(glob_rules([os.path.normpath(f"/{folder}{glob}")], []))
-        return list(glob_rules([glob], folder.split("/")[:-1]))
+            return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
+        return list(glob_rules([sign + glob], folder.split("/")[:-1]))
+
+    def runner_file(self, path: str) -> RunnerFile | None:
+        if not self.is_on:
+            return None
+        found = runner_file_pattern().search("/" + path)
+        if not found or not found.lastindex:
+            return None
+        rule = deciding_rule(self.rules, path.split("/"), is_folder=False)
+        return None if rule and not rule.ignores else RUNNER_FILES[found.lastindex - 1]
+
+    def names(self, path: str) -> bool:
+        return any_rule_covers(self.rules, path)
 
     def covers(self, path: str) -> bool:
-        return any_rule_covers(self.rules, path)
+        """All of a file, or a part."""
+        return self.names(path) or self.runner_file(path) is not None
+
+    def forbids(self, path: str, before: FileState, after: FileState) -> bool:
+        if before == after:
+            return False
+        if self.names(path):
+            return True
+        runner = self.runner_file(path)
+        if not runner:
+            return False
+        if not runner.part or UNKNOWN in (before[0], after[0]) or stat.S_ISLNK(after[1]):
+            return True
+        return runner.part(as_lines(before[0] or b"")) != runner.part(as_lines(after[0] or b""))
 
     def warn_of_idle_globs(self, project: Project) -> None:
         for glob, rules in self.globs.items():
-            if not any(any_rule_covers(rules, path) for path in project.listing.paths):
+            if not glob.startswith("!") and not any(any_rule_covers(rules, path) for path in project.listing.paths):
                 project.scope.warn(f'the protected pattern "{glob}" matches no file')
+
+
+@cache
+def runner_file_pattern() -> re.Pattern[str]:
+    """Its groups are the rows of RUNNER_FILES."""
+    return re.compile("/" + any_of(*(f"({row.paths})" for row in RUNNER_FILES)) + "$")
 
 
 def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
@@ -6514,10 +6745,11 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 # ======================================================================================================================
 
 # `Ledger`, at the end of this section, owns that promise. It is told when the model or a check acts, and otherwise
-# only answers questions. `changed`, --protect, /diff and /undo all read it.
+# only answers questions. `changed`, --protect, /diff, /undo and --revert-on-fail all read it.
 
 KEPT_CONTENTS = 64 * MIB
-COARSEST_CLOCK = 2 * 10**9  # nanoseconds, to which a file system may round its times
+SECOND = 10**9  # as the times of files count
+COARSEST_CLOCK = 2 * SECOND  # to which a file system may round them
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
@@ -6557,7 +6789,7 @@ def state_of(path: bytes) -> FileState:
 class Snapshot:
     """The tree at one moment. It keeps only the contents that git cannot give back."""
 
-    def __init__(self, project: Project, earlier: Snapshot | None) -> None:
+    def __init__(self, project: Project, earlier: Snapshot | None, protection: Protection) -> None:
         self.project = project
         self.taken = time.time_ns() - COARSEST_CLOCK  # a later write may have any time after this
         listing = project.listing
@@ -6568,8 +6800,12 @@ class Snapshot:
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
         watched = {*listing.paths, *listing.unindexed}
+        # To be ignored is no way out for a file that was watched, or for one that decides which tests run.
         if earlier:
-            watched.update(earlier.stamps)  # to be ignored from now on is no way out
+            watched.update(earlier.stamps)
+        if protection.is_on:
+            present = (folder + name for folder, names in self.names.items() for name in names)
+            watched.update(filter(protection.runner_file, present))
         self.stamps: dict[str, Stamp] = {path: stamp for path in watched if (stamp := stamp_of(project.full(path)))}
         self.contents = dict[str, Optional[bytes]]()
         room = KEPT_CONTENTS
@@ -6641,16 +6877,18 @@ def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str
     return names
 
 
-def write_atomically(path: bytes, data: bytes) -> None:
+def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
     try:
         with open(draft, "xb") as file:
             with suppress(FileNotFoundError):
                 original = os.stat(path)
+                mode = mode or original.st_mode
                 with suppress(PermissionError):  # root in a container must not take the file over
                     os.fchown(file.fileno(), original.st_uid, original.st_gid)
-                os.fchmod(file.fileno(), stat.S_IMODE(original.st_mode))
+            if mode:
+                os.fchmod(file.fileno(), stat.S_IMODE(mode))
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
@@ -6658,6 +6896,19 @@ def write_atomically(path: bytes, data: bytes) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(draft)
+
+
+def move_time_past(path: bytes, seen: int) -> bool:
+    """Python's bytecode, among other caches, goes by a file's size and its time in whole seconds.
+
+    So a change must not leave the file in the second, or just before it, in which a command has seen it.
+    """
+    stamp = stamp_of(path)
+    if not stamp or not stat.S_ISREG(stamp.mode) or not 0 <= seen // SECOND - stamp.mtime // SECOND < 60:
+        return False
+    with suppress(PermissionError):  # it is another user's
+        os.utime(path, ns=((seen // SECOND + 1) * SECOND,) * 2)
+    return True
 
 
 @contextmanager
@@ -6694,6 +6945,8 @@ class Ledger:
         self.foreign: dict[str, FileState] = {}  # protected files that others have changed in this turn, as they were
         self.edits: dict[str, tuple[bytes | None, bytes]] = {}  # of the last turn that had any: before it, and now
         self.edits_are_old = True
+        self.seen_times: dict[str, int] = {}  # of the files written since the last command: the mtime that it saw
+        self.new_folders: set[str] = set()
 
     # What it is told
 
@@ -6707,6 +6960,7 @@ class Ledger:
     def acting(self, actor: str) -> Iterator[None]:
         """Around a command of the model's, or a check."""
         self.settle(OTHERS)
+        self.seen_times = {}
         try:
             yield
         finally:
@@ -6743,20 +6997,29 @@ class Ledger:
         """The protected files that are not as they were. A process that the model left behind counts as others."""
         originals = self.foreign | {path: change.original for path, change in self.changes.items()}
         covered = filter(self.protection.covers, originals)
-        return {path for path in covered if state_of(self.full(path)) != originals[path]}
+        return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
 
     # How it keeps its books
 
     def full(self, path: str) -> bytes:
         return os.fsencode(self.config.root) + b"/" + encode(path)
 
-    def write(self, path: str, contents: bytes | None) -> None:
+    def write(self, path: str, contents: bytes | None, mode: int = 0) -> None:
+        """None deletes the file. Without a mode, it keeps the one that it has."""
         target = self.full(path)
         before = state_of(target)
-        if contents is None:
-            os.unlink(target)
-        else:
-            write_atomically(target, contents)
+        if stamp := stamp_of(target):
+            self.seen_times.setdefault(path, stamp.mtime)
+        self.new_folders.update(folder for folder in folders_of(path) if not os.path.lexists(self.full(folder)))
+        if contents is None or stat.S_ISLNK(mode) or stat.S_ISLNK(before[1]):
+            with suppress(FileNotFoundError):
+                os.unlink(target)
+        if contents is not None and stat.S_ISLNK(mode):
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            os.symlink(contents, target)
+        elif contents is not None:
+            write_atomically(target, contents, mode)
+            move_time_past(target, self.seen_times.get(path, 0))
         if self.snapshot:
             self.snapshot.note(path, contents)
         self.record(path, before, state_of(target))
@@ -6766,17 +7029,25 @@ class Ledger:
         if not self.watches:
             return
         earlier = self.snapshot
-        self.snapshot = Snapshot(Project(self.config, self.scope), earlier)
+        self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection)
         if not earlier:
             return
-        for path in earlier.written_before(self.snapshot):
+        for path in list(earlier.written_before(self.snapshot)):
             if actor == OTHERS:
                 if self.protection.covers(path):
                     self.foreign.setdefault(path, earlier.state(path))
             elif not self.is_excused(path, actor, earlier):
-                self.record(path, earlier.state(path), state_of(self.full(path)))
+                self.record_command(path, earlier, self.snapshot)
             elif actor == CHECK:
                 self.check_outputs.setdefault(path, path not in earlier.stamps)
+
+    def record_command(self, path: str, earlier: Snapshot, now: Snapshot) -> None:
+        before = earlier.state(path)
+        after = state_of(self.full(path))
+        self.record(path, before, after)
+        self.new_folders.update(folder for folder in folders_of(path)[1:] if earlier.lacked(folder[:-1]))
+        if before != after and path in earlier.stamps and move_time_past(self.full(path), earlier.stamps[path].mtime):
+            now.note(path, after[0])
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
         if before == after and after[0] != UNKNOWN:
@@ -6793,7 +7064,7 @@ class Ledger:
             return False
         is_new = path not in earlier.stamps
         is_untracked = is_new or not earlier.commit or path in earlier.project.listing.untracked
-        is_output = is_untracked and not is_code(path)
+        is_output = is_untracked and not is_code(path) and not self.protection.runner_file(path)
         if actor == MODEL:  # which may well run the check's command itself
             is_report = path in self.check_outputs and re.search(REPORT_NAME, os.path.basename(path))
             return is_output and bool(self.check_outputs.get(path) or is_report)
@@ -6805,8 +7076,104 @@ class Ledger:
 
 
 # ======================================================================================================================
+# Reverting: save a failed attempt as a patch, and take it back
+# ======================================================================================================================
+
+
+class Reverted(NamedTuple):
+    patch: str  # its path; "" if there was nothing to save
+    paths: list[str]
+    left: dict[str, str]  # and why
+
+
+def revert(ledger: Ledger, patch: str) -> Reverted:
+    """Raises OSError, with nothing reverted, if the patch cannot be saved."""
+    states = ledger.changed()
+    left = without_blanks({path: why_not_revertible(ledger.changes[path], states[path]) for path in states})
+    originals = {path: ledger.changes[path].original for path in states if path not in left}
+    if not originals:
+        return Reverted("", [], left)
+    top = (folders_to_top(ledger.config.root) or [ledger.config.root])[-1]  # git reads a patch's paths from there
+    prefix = decode(os.fsencode(os.path.join(ledger.config.root, "")[len(top) :].lstrip("/")))
+    write_private(patch, "".join(file_patch(prefix + path, originals[path], states[path]) for path in originals))
+    deletions = [path for path in originals if originals[path] == ABSENT]
+    for path in deletions:
+        put_back(ledger, path, ABSENT, left)
+    for folder in sorted(ledger.new_folders, reverse=True):
+        with suppress(OSError):
+            os.rmdir(ledger.full(folder))
+    for path in originals.keys() - deletions:
+        put_back(ledger, path, originals[path], left)
+    return Reverted(patch, [path for path in originals if path not in left], left)
+
+
+def why_not_revertible(change: Change, now: FileState) -> str:
+    if UNKNOWN in (change.original[0], now[0]):
+        return "its earlier bytes were not kept"
+    if change.is_mixed or now != change.latest:
+        return "someone else changed it meanwhile"
+    return ""
+
+
+def put_back(ledger: Ledger, path: str, state: FileState, left: dict[str, str]) -> None:
+    folder = os.path.dirname(ledger.full(path))
+    if os.path.realpath(folder) != folder:
+        left[path] = "a link has replaced its folder"
+        return
+    try:
+        ledger.write(path, *state)
+    except OSError as error:
+        left[path] = error.strerror or str(error)
+
+
+def write_private(path: str, text: str) -> None:
+    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(encode(text))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def git_mode(mode: int) -> str:
+    if stat.S_ISLNK(mode):
+        return "120000"
+    return "100755" if mode & stat.S_IXUSR else "100644"
+
+
+def git_name(name: str) -> str:
+    """In quotes, with its odd bytes in octal, unless it is plain."""
+    if re.fullmatch(r"(?a)[\w./@+-]+", name):
+        return name
+    return '"' + decode(re.sub(rb'[^ -~]|["\\]', lambda odd: b"\\%03o" % odd[0][0], encode(name))) + '"'
+
+
+def file_patch(path: str, before: FileState, after: FileState) -> str:
+    """As `git apply` reads it, byte for byte."""
+    if ABSENT not in (before, after) and stat.S_ISLNK(before[1]) != stat.S_ISLNK(after[1]):
+        return file_patch(path, before, ABSENT) + file_patch(path, ABSENT, after)
+    old_name = git_name("a/" + path)
+    new_name = git_name("b/" + path)
+    lines = [f"diff --git {old_name} {new_name}\n"]
+    if before == ABSENT:
+        lines.append(f"new file mode {git_mode(after[1])}\n")
+        old_name = "/dev/null"
+    elif after == ABSENT:
+        lines.append(f"deleted file mode {git_mode(before[1])}\n")
+        new_name = "/dev/null"
+    elif git_mode(before[1]) != git_mode(after[1]):
+        lines.append(f"old mode {git_mode(before[1])}\nnew mode {git_mode(after[1])}\n")
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(state[0] or b"")) for state in (before, after))
+    if old != new:
+        lines.append(f"--- {old_name}\n+++ {new_name}\n")
+    for line in hunks(old, new, same_runs(old, new), "\n"):
+        lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
+    return "".join(lines) if len(lines) > 1 else ""
+
+
+# ======================================================================================================================
 # Checks: whether the user's check passes
 # ======================================================================================================================
+
 
 RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
 COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
@@ -6814,7 +7181,8 @@ SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
 PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
 SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
 ONLY_A_MISSING_FILE = (
-    r"\A(?:octomind|\S*sh|env|timeout): (?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
+    r"\A(?:\S*/)?(?:octomind|(?:ba|z|da)?sh|env|timeout): "  # a shell or a wrapper, and not a script of the project's
+    r"(?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
 )
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
@@ -6850,6 +7218,11 @@ def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Sc
         scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
 
 
+class Failure(NamedTuple):
+    report: str  # condensed
+    distance: tuple[int, int]  # from passing: the commands that are yet to run, and this one's errors
+
+
 class Checker:
     """The user's commands and the role's pipeline that judge a run."""
 
@@ -6861,6 +7234,7 @@ class Checker:
         self.pipeline = pipeline
         self.exists = bool(commands or pipeline)
         self.verified = False if self.exists else None
+        self.has_run = False
 
     def prepare(self, scope: Scope) -> None:
         """Find what is wrong with the check itself before any model is paid."""
@@ -6883,55 +7257,57 @@ class Checker:
             if leaf and leaf.argv:
                 yield leaf.argv[0], leaf.folder
 
-    def failure(self, scope: Scope) -> str:
-        """Run the check. Returns its condensed report, or "" if it passed."""
+    def failure(self, scope: Scope) -> Failure | None:
+        """Run the check."""
+        self.has_run = True
         if self.exists:
             self.verified = False
         with running_commands(self.workspace, self.ledger, CHECK, scope):
             breaches = self.ledger.breaches()  # the model's code may put a test back while the check runs
-            report = self.first_failure(scope)
+            failure = self.run_commands(scope) or self.run_pipeline(scope)
         breaches |= self.ledger.breaches()
         if breaches:
             names = ", ".join(sorted(breaches))
             raise OctomindError(f"not verified: protected files were changed: {names}", NOT_VERIFIED)
         if self.exists:
-            self.verified = not report
-        return report
+            self.verified = not failure
+        return failure
 
-    def first_failure(self, scope: Scope) -> str:
-        for command in self.commands:
-            if report := self.run_command(command, scope):
-                return report
-        return self.run_pipeline(scope)
-
-    def run_command(self, command: str, scope: Scope) -> str:
+    def run_commands(self, scope: Scope) -> Failure | None:
         seconds = self.config.settings["shell_timeout_seconds"]
-        with stage("check", one_line(scope.masker.for_log(command), 100), scope):
-            done = run_shell(command, os.fsencode(self.config.user_folder), scope.child(seconds))
-        refuse_unstarted(done)
-        if not done.failure():
-            return ""
-        what = f"`{command}`"
-        if self.config.here:
-            what += f" in {self.config.here}"
-        what += f" {done.failure()}"
-        if done.stopped == "timeout":
-            what += f" after {seconds:g}s (shell_timeout_seconds)"
-        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
-        return f"{what}:\n{condensed(done.report(), scope)}"
+        for number, command in enumerate(self.commands):
+            with stage("check", one_line(scope.masker.for_log(command), 100), scope):
+                done = run_shell(command, os.fsencode(self.config.user_folder), scope.child(seconds), thinning())
+            refuse_unstarted(done)
+            if done.failure():
+                scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
+                report = f"{self.describe(command, done)}:\n{check_report(done.report(), scope)}"
+                return Failure(report, (len(self.commands) - number, errors_in(without_colour(done.report()))))
+        return None
 
-    def run_pipeline(self, scope: Scope) -> str:
+    def describe(self, command: str, done: Finished) -> str:
+        words = [f"`{command}`"]
+        if self.config.here:
+            words.append(f"in {self.config.here}")
+        words.append(done.failure())
+        if done.stopped == "timeout":
+            words.append(f"after {self.config.settings['shell_timeout_seconds']:g}s (shell_timeout_seconds)")
+        return " ".join(words)
+
+    def run_pipeline(self, scope: Scope) -> Failure | None:
         changed = "".join(f"{path}\n" for path in self.ledger.changed())
         try:
             self.workspace.pipeline(self.pipeline).run(changed, scope, "check")
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
+            output = str(error)
             if isinstance(error, StepFailed):
                 refuse_unstarted(error.finished)
+                output = error.finished.report()
             scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-            return report_of(error, scope)
-        return ""
+            return Failure(report_of(error, scope), (0, errors_in(without_colour(output))))
+        return None
 
 
 # ======================================================================================================================
@@ -7326,15 +7702,19 @@ ACCENT = "[\u0300-\u036f\u3099\u309a\ufe0e\ufe0f]"  # or another mark that joins
 # What is seen as one character: a line's end with the blanks before it, or any other with what hides beside it.
 GLYPH = rf"(?s)(?:{BLANK}|{INVISIBLE}){{0,200}}{LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
+CHANGE_THE_CODE = "make the check pass by changing the code that it tests"
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bool = False) -> str:
     project = box.workspace.project(scope)
     name = os.path.normpath(path)  # which may be a link's
     path = project.resolve(path)
-    if box.ledger.protection.covers(name) or box.ledger.protection.covers(path):
-        raise ToolError(f"{path} is protected; make the check pass by changing the code that it tests")
+    protection = box.ledger.protection
+    if protection.names(name) or protection.names(path):
+        raise ToolError(f"{path} is protected; {CHANGE_THE_CODE}")
     plan = planned_edit(project, path, old, new, all)
+    if any(protection.forbids(spelling, (plan.before, 0), (plan.after, 0)) for spelling in (name, path)):
+        raise ToolError(f"what decides which tests run is protected, in {path} too; {CHANGE_THE_CODE}")
     scope.emit("diff", text=box.for_user(show_diff(path, decode(plan.before or b""), decode(plan.after)), scope))
     # Rewriting what octomind runs, or what it may read, is as good as having a shell.
     needed = ["edit", "shell"] if steers_octomind(project, path, box.check_scripts) else ["edit"]
@@ -7576,8 +7956,9 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     config = box.workspace.config
     seconds = config.settings["shell_timeout_seconds"]
     setup = pipe_setup(command, scope)
+    watch = showing_lines(scope) if box.ask else len
     with box.acting(scope):
-        done = run_shell(command, os.fsencode(config.root), scope.child(seconds), bool(box.ask), setup)
+        done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch, setup)
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = condensed(output, scope, MAX_TOOL_OUTPUT)
@@ -8022,7 +8403,7 @@ SETTINGS: dict[str, Any] = {
     "request_timeout_seconds": None,  # only silence times out
     "context_tokens": 100_000,
     "max_turns": 50,
-    "max_fix_rounds": 3,
+    "max_fix_rounds": None,  # three, and any that make progress
     "shell_timeout_seconds": 300,
     "max_session_tokens": 0,
     "redact": True,
@@ -8788,6 +9169,8 @@ class Cut(NamedTuple):
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
+        if at < self.stubbed and message.ends and not message.ends[0]:  # an old report, with its code
+            return Parts(report=message.text.partition("\n")[0] + " [the rest is left out to save room]").message()
         if at < self.dropped and 0 < self.user_cap < len(message.text):
             parts = parts_of(message)
             rules = parts.rules if len(parts.rules) < self.user_cap // 2 else ""
@@ -9294,6 +9677,10 @@ class Workflow:
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
+
+INTENDED_WORK = "The user means these changes. Keep their purpose and mend their mistakes; do not undo them."
+INTENDED_WORK_TOKENS = 2000
+USUAL_FIX_ROUNDS = 3  # where no limit is set, beside those that make progress
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
 CALL_AS_TEXT = any_of(
     r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)",
@@ -9422,32 +9809,58 @@ class Session:
         self.send(Parts(require_task(without_colour(task))), gather)
         return Turn(self, checks_idle_turn=not is_interactive).run()
 
-    def mend(self, report: str) -> str:
-        """Have the model make a failed check pass."""
-        self.send(Parts(FAILED_CHECK, report), gather=True)
+    def mend(self, failure: Failure, note: str) -> str:
+        """Have the model make a failed check pass. `note` is what the user has to say about it."""
+        words = FAILED_CHECK
+        if note.strip():
+            words += f"The user adds:\n{without_colour(note).strip()}\n\n"
+        self.send(Parts(words, failure.report), gather=True)
         turn = Turn(self)
-        turn.note_failure(report)
+        turn.note_failure(failure)
         return turn.run()
 
     def send(self, parts: Parts, gather: bool) -> None:
         """Add a message of the user's, with what the pipeline and the workflow make of it."""
-        task = parts.words + parts.report
-        text = task
+        text = parts.words
         is_first = not self.log.messages
         self.workspace.look_again()  # the user may have changed anything
         pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
-        if gather or is_first:
-            text = pipeline.gather(task, self.scope)
+        if parts.report:  # the steps go by the report alone
+            gathered = pipeline.gather(FAILED_CHECK + parts.report, self.scope)
+            text = self.with_intended_work(parts.words + gathered.removeprefix(FAILED_CHECK))
+        elif gather or is_first:
+            text = pipeline.gather(text, self.scope)
         if is_first:
             # The prompt is fixed here: if it changed, providers would void the saved thinking.
             system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
-            title = one_line(self.scope.masker.for_log(task), 200)
+            title = f"fix {self.checker.commands[0]}" if parts.report else parts.words
+            title = one_line(self.scope.masker.for_log(title), 200)
             self.log.record("start", role=self.role.name, system=system, task=title)
             if self.role.workflow:
                 text = self.workflow.run(text, self.scope)
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
         self.fitter.admit(self.message_for(parts, self.scope.mask_aloud(pipeline.for_main_model(text))))
+
+    def with_intended_work(self, text: str) -> str:
+        """Or the model would make the check pass by undoing what the user has just begun."""
+        project = self.workspace.project(self.scope)
+        not_theirs = {project.itself, *(path for path, is_made in self.ledger.check_outputs.items() if is_made)}
+        with suppress(Unreadable):
+            paths = sorted(project.uncommitted().keys() - not_theirs)
+            if paths and project.history:  # before the first commit, all is new
+                diffs = diffs_within(project, project.diff_base(""), paths, size_of(INTENDED_WORK_TOKENS))
+                return with_section(text, "Uncommitted Work", f"{INTENDED_WORK}\n{diffs}")
+        return text
+
+    def with_code(self, objection: Parts) -> Parts:
+        """For a check's report: the code that it is about, as that is now. Only if the role's pipeline shows code."""
+        flow = self.workspace.pipeline(self.role.pipeline, is_failure=True)
+        for name, flags in flow.built_in.items():
+            if BUILTINS[name].sets_size:
+                text = flow.builtin(name, flags, objection.report, self.scope)
+                return objection._replace(code=text.removeprefix(objection.report))
+        return objection
 
     def message_for(self, parts: Parts, text: str) -> Message:
         """`text` is what the steps made of these parts. Most leave them at its start."""
@@ -9514,10 +9927,10 @@ class Turn:
         self.checks_idle_turn = checks_idle_turn  # one in which the model only talked
         self.repeats = Counter[tuple[object, ...]]()  # of each call with its result, since the last new change
         self.is_reminded = False  # not to write calls as text
-        self.rounds = 0  # reports that went back to the model
+        self.rounds = 0  # reports that went back to the model, and count against the limit
         self.checked_at = self.tools.actions  # its value at the last check
-        self.failure = ""  # that check's report
-        self.failed_tree: dict[str, FileState] = {}  # and the changes that it judged
+        self.failures: list[Failure] = []  # of the checks so far
+        self.failed_tree: dict[str, FileState] = {}  # the changes that the last of them judged
 
     def run(self) -> str:
         limit = self.settings["max_turns"]
@@ -9530,7 +9943,7 @@ class Turn:
                 objection = self.reminder(answer) or self.check()
                 if not objection:
                     return answer
-                self.log.add(Parts(report=self.scope.mask_aloud(objection)).message())
+                self.log.add(objection.message())
         remedy = "raise it, or resume the session"
         raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
 
@@ -9576,42 +9989,53 @@ class Turn:
             raise OctomindError(problem, INCOMPLETE)
         return result
 
-    def reminder(self, text: str) -> str:
+    def reminder(self, text: str) -> Parts | None:
         """Small models write a call as text. They get one reminder."""
         if not self.tools.schemas() or not re.search(CALL_AS_TEXT, text):
-            return ""
+            return None
         if self.is_reminded:
             self.scope.warn("the answer holds a tool call written as text, which did not run; the task may not be done")
-            return ""
+            return None
         self.is_reminded = True
-        return CALL_FOR_REAL
+        return Parts(report=CALL_FOR_REAL)
 
-    def check(self) -> str:
-        """The report to send back, or "" if the turn is done. Raises once another round would be wasted."""
-        if not self.checker.exists and not self.checker.ledger.protection.globs:
-            return ""
+    def check(self) -> Parts | None:
+        """The report to send back, unless the turn is done. Raises once another round would be wasted."""
+        ledger = self.checker.ledger
+        if not self.checker.exists and not ledger.protection.is_on:
+            return None
         is_idle = self.tools.actions == self.checked_at
-        if is_idle and not self.failure and not self.checks_idle_turn:
-            return ""
-        is_unchanged = bool(self.failure) and self.checker.ledger.changed() == self.failed_tree
+        if is_idle and not self.failures and not self.checks_idle_turn:
+            return None
+        is_unchanged = bool(self.failures) and ledger.changed() == self.failed_tree
         if not (is_idle and is_unchanged):  # a command may mend a check without changing a file
-            self.note_failure(self.checker.failure(self.scope))
-        if not self.failure:
-            return ""
+            failure = self.checker.failure(self.scope)
+            if not failure:
+                return None
+            self.note_failure(failure)
         if is_unchanged:
             self.give_up("the model changed nothing")
-        if self.rounds == self.settings["max_fix_rounds"]:
-            self.give_up(f"max_fix_rounds ({self.rounds}) is used up")
-        self.rounds += 1
-        return FIX_IT + self.failure
+        self.count_round()
+        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_aloud(self.failures[-1].report)))
 
-    def note_failure(self, report: str) -> None:
-        self.failure = report
+    def note_failure(self, failure: Failure) -> None:
+        self.failures.append(failure)
         self.failed_tree = self.checker.ledger.changed()
         self.checked_at = self.tools.actions
 
+    def count_round(self) -> None:
+        limit = self.settings["max_fix_rounds"]
+        if limit is None:
+            limit = USUAL_FIX_ROUNDS
+            *earlier, latest = (failure.distance for failure in self.failures)
+            if earlier and latest < min(earlier):
+                return
+        if self.rounds == limit:
+            self.give_up(f"max_fix_rounds ({limit}) is used up")
+        self.rounds += 1
+
     def give_up(self, why: str) -> NoReturn:
-        raise OctomindError(f"the check still fails, and {why}\n{self.failure}", NOT_VERIFIED)
+        raise OctomindError(f"the check still fails, and {why}\n{self.failures[-1].report}", NOT_VERIFIED)
 
 
 # ======================================================================================================================
@@ -9987,6 +10411,9 @@ for run and fix:
   --allow edit,shell,SERVER    let the model use these tools without asking
   --verify "CMD"               exit 0 only if CMD passes afterwards; a failure goes back to the model
   --protect GLOB               files that the model must not change, such as the tests
+  --max-fix-rounds N           how often a failed check goes back to the model
+  --revert-on-fail             save a failed attempt as a patch, and take it back
+  --note TEXT                  for fix: what you meant, in your own words; - reads them from stdin
   --reasoning-effort LEVEL     how hard the main model thinks: none, low, medium, high, ...
   --max-turns N                calls of the model for one message
   --workflow NAME              run this workflow, such as refine; --no-workflow runs none
@@ -10025,6 +10452,8 @@ RUN_FLAGS = {
     **dict.fromkeys(("--no-workflow", "--resume-recent"), False),
     **dict.fromkeys(("--verify", "--protect"), ()),
     "--max-turns": 0,
+    "--max-fix-rounds": "",  # a number, which may be 0
+    "--revert-on-fail": False,
 }
 FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS}
 EXCLUSIVE_FLAGS = (
@@ -10041,7 +10470,7 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "run": Command(RUN_FLAGS, 2),
-    "fix": Command(RUN_FLAGS, 2),
+    "fix": Command({**RUN_FLAGS, "--note": ""}, 2),
     "context": Command(CONTEXT_FLAGS, 2),
     "step": Command({}, 1),
     "check": Command({}, 0),
@@ -10199,7 +10628,7 @@ def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
     try:
         yield
     finally:
-        progress.outcome = {
+        progress.outcome |= {
             "session": log.name if log.is_saved() else None,
             "changed": list(checker.ledger.changed()),
             "verified": checker.verified,
@@ -10287,6 +10716,8 @@ class Terminal:
         if self.log.messages and not self.log.unsaved:
             name = f'"{self.log.name}"' if " " in self.log.name else self.log.name
             self.say(f"Resume with: run --resume {name}", "dim")
+        if self.session.checker.has_run and self.session.checker.verified is False:
+            raise OctomindError("the session's last check did not pass", NOT_VERIFIED)
 
     def greet(self) -> None:
         session = self.session
@@ -10482,14 +10913,19 @@ class Commands:
             if not job.tools.can_change_files():
                 remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
                 usage_error(f"fix could change nothing: {remedy}")
-            if report := job.checker.failure(self.scope):
-                answer = self.session_for(job).mend(report)
+            note = read_stdin() if self.flags["--note"] == "-" else self.flags["--note"]
+            if failure := job.checker.failure(self.scope):
+                answer = self.session_for(job).mend(failure, note)
         self.progress("result", text=answer, streamed=True)
 
     @contextmanager
     def job(self, config: Config, role_name: str, commands: Sequence[str]) -> Iterator[Job]:
         if self.flags["--max-turns"]:
             config.settings["max_turns"] = self.flags["--max-turns"]
+        if rounds := self.flags["--max-fix-rounds"]:
+            if not re.fullmatch("[0-9]{1,9}", rounds):
+                usage_error(f'--max-fix-rounds needs a whole number, not "{rounds}"')
+            config.settings["max_fix_rounds"] = int(rounds)
         allowed = self.allowed_tools(config)
         with closing(Log(config, self.session_to_open(config), self.scope)) as log:
             role = self.role_for(role_name, config, log)
@@ -10501,9 +10937,32 @@ class Commands:
             checker = Checker(workspace, ledger, commands, role.verify)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
             box = Toolbox(workspace, ledger, tools, allowed, ask, scripts_of(commands, config.user_folder))
-            with reporting(checker, log, self.progress), self.servers:
+            with reporting(checker, log, self.progress), self.reverting(ledger, log), self.servers:
                 checker.prepare(self.scope)
                 yield Job(config, role, log, box, checker)
+
+    @contextmanager
+    def reverting(self, ledger: Ledger, log: Log) -> Iterator[None]:
+        try:
+            yield
+        except OctomindError:
+            if self.flags["--revert-on-fail"]:
+                self.revert(ledger, log)
+            raise
+
+    def revert(self, ledger: Ledger, log: Log) -> None:
+        path = f"{log.path.removesuffix('.jsonl')}-{os.urandom(3).hex()}.patch"
+        try:
+            patch, paths, left = revert(ledger, path)
+        except OSError as error:
+            self.scope.warn(f"nothing was reverted, since the attempt cannot be saved: {error.strerror}: {path}")
+            return
+        for path, why in left.items():
+            self.scope.warn(f"{show_path(path)} is not reverted: {why}")
+        if patch:
+            self.progress.outcome |= {"patch": patch, "reverted": paths}
+            self.scope.notice(f"Reverted {counted(len(paths), 'file')}. To get the attempt back: git apply {patch}")
+            log.add(Parts(report=f"Your changes to these files were reverted: {', '.join(paths)}").message())
 
     def model_for(self, job: Job) -> str:
         return self.flags["--model"] or configured_model(job.config, job.role) or job.log.model
