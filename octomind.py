@@ -11,13 +11,22 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Secrets, Cutters, Scope, Flags, Records, Process, Concurrency, Steps
+    running steps     Basics, Secrets, Cutters, Scope, Flags, Schemas, Records, Process, Concurrency, Steps
     finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Lookup, Pointers,
                       Scanning, Ranking, Excerpts, Leads, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
     letting it act    Protection, Ledger, Reverting, Checks, Toolbox, Reading tools, Editing tool,
                       Running tools, Tools, MCP client, MCP server
-    facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Progress, Command line
+    facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Trace, Progress,
+                      Command line
+
+Each promise has one owner:
+
+    no secret leaves            `Masker`, in Secrets; `Project.check_access`, in Files, guards what is read
+    a request fits              the policy in Fitting, which shortens text only with the Cutters
+    what changed, and by whom   `Ledger`
+
+The head of the section Toolbox says how to add a tool.
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -47,6 +56,7 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
 
 # Every run pays for these. What only some runs need (JSON, HTTP, TLS) is imported where used.
 import math
+import operator
 import os
 import re
 import selectors
@@ -55,12 +65,11 @@ import stat
 import subprocess
 import threading
 import time
-from collections import Counter, defaultdict, namedtuple
+from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice, product, takewhile
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
 if TYPE_CHECKING:
@@ -98,6 +107,9 @@ LARGEST_NUMBER = 1e15  # in JSON or a config
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 NEVER_WALKED = {".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".tox", ".pytest_cache", ".mypy_cache"}
 COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
+
+
+Json = dict[str, Any]
 
 
 class OctomindError(Exception):
@@ -353,7 +365,7 @@ ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VAL
 URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
 NO_PORT = r"(?!(?:\d+|\$?(?i:port))[/?#]|//)"  # localhost:3000?to=bob@shop
 AT_HOST = r"@(?!sha256:)(?=[\w\[${])"  # but not alpine:3@sha256:...
-URL_PASSWORD = rf"{URL_USER}:{NO_PORT}([^\s\"'@]{{1,128}}(?:@[^\s\"'@/]{{1,64}})?){AT_HOST}"
+URL_PASSWORD = rf"{URL_USER}:{NO_PORT}(?P<password>[^\s\"'@]{{1,128}}(?:@[^\s\"'@/]{{1,64}})?){AT_HOST}"
 
 
 class Marked(NamedTuple):
@@ -405,7 +417,7 @@ def is_stand_in(value: str) -> bool:
     if re.search(TEMPLATE, value):
         return True
     spelt_out = re.sub(r"%2\w", " ", value).replace("%40", "a").replace("@", "a")  # p@ssword, also inside a URL
-    parts = re.findall(r"[a-z]+|[0-9]+", spelt_out.lower())
+    parts = re.findall(r"[^\W\d_]+|[0-9]+", spelt_out.lower())
     return len(parts) < 7 and all(re.fullmatch(STAND_IN_PART, part) for part in parts)
 
 
@@ -432,7 +444,7 @@ def looks_random(value: str) -> bool:
 
 
 # Names and values, as a secret file or the environment has them.
-SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*")
+SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
 NAMES_A_SECRET = "(?i)" + any_of(
     r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
@@ -454,7 +466,7 @@ def secrets_in(name: str, value: str) -> Iterator[str]:
         yield from value.split("\n")
         return
     if "@" in value and (login := re.search("://" + URL_PASSWORD, value)):
-        yield login[2]
+        yield login["password"]
     is_hinted = re.search(HINTS_AT_A_SECRET, name)
     if re.search(NAMES_A_SETTING, name) and not is_hinted:
         return
@@ -462,7 +474,9 @@ def secrets_in(name: str, value: str) -> Iterator[str]:
     if re.fullmatch(r"[\w+/=-]+", value):  # base64 has slashes too
         pieces = [value]
     for piece in pieces:
-        if len(piece) >= 16 and (is_hinted or not is_made_of_names(piece)) and looks_random(piece):
+        if len(piece) < 16 or not looks_random(piece):
+            continue
+        if is_hinted or not is_made_of_names(piece):
             yield piece
 
 
@@ -478,20 +492,23 @@ def is_everyday(value: str) -> bool:
     return bool(re.fullmatch(r"\d{1,9}|.{1,7}", value))
 
 
-def secret_files_under(folders: Sequence[str], most: int) -> Iterator[str]:
+def secret_files_under(roots: Sequence[str], most: int) -> Iterator[str]:
     """Ignored ones too, from so many folders, the nearest first."""
-    pending = list(folders)
+    # Each folder, with its path from the first hidden folder on the way. That counts too: .aws/credentials
+    pending = deque((root, "") for root in roots)
     is_secret = Memo(is_secret_file)
-    for folder in islice(pending, most):
-        # In a hidden folder, its name counts too: .aws/credentials
-        prefix = os.path.basename(folder) + "/" if "/." in folder else ""
+    for _ in range(most):
+        if not pending:
+            return
+        folder, hidden = pending.popleft()
         with suppress(OSError):
-            for entry in sorted(os.scandir(folder), key=attrgetter("name")):
-                if entry.is_dir(follow_symlinks=False):
-                    if entry.name not in NEVER_WALKED:
-                        pending.append(entry.path)
-                elif is_secret[prefix + entry.name] and entry.is_file():
-                    yield entry.path
+            for entry in sorted(os.scandir(folder), key=operator.attrgetter("name")):
+                if not entry.is_dir(follow_symlinks=False):
+                    if is_secret[hidden + entry.name] and entry.is_file():
+                        yield entry.path
+                elif entry.name not in NEVER_WALKED:
+                    is_hidden = hidden or entry.name.startswith(".")
+                    pending.append((entry.path, f"{hidden}{entry.name}/" if is_hidden else ""))
 
 
 SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
@@ -554,7 +571,8 @@ class Masker:
         # The longest first: one value may hold another.
         for value in sorted(values, key=lambda value: (-len(value), value)):
             has_an_end = value[:SHORTEST_SECRET] in text or value[-SHORTEST_SECRET:] in text
-            if has_an_end and not self.is_stand_in[value.lstrip("*[")]:
+            bare = value.lstrip("*[")  # a real password may start as a template does
+            if has_an_end and not self.is_stand_in[bare]:
                 text = re.sub(re.escape(value), self.hide_unless_path, text)
                 text = hide_ends(text, value)
         return text
@@ -577,8 +595,9 @@ class Masker:
         before = match.string[max(0, match.start() - 300) : match.start()].rpartition("\n")[2]
         after = match.string[match.end() : match.end() + 100]
         rest_of_name = re.split(r"[^\w.+-]", after)[0].rstrip(".")
-        stands_alone = not (rest_of_name or after.startswith("/") or re.search(r"[\w/.-]$", before))
-        if stands_alone:
+        name_goes_on = rest_of_name or after.startswith("/")
+        name_began_earlier = re.search(r"[\w/.-]$", before)
+        if not name_goes_on and not name_began_earlier:
             return MASK
         # The path may have spaces in it, or a prefix such as a diff's "a/".
         starts = [0, *(gap.end() for gap in re.finditer(r"[^\w.-]", before))]
@@ -673,13 +692,16 @@ TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|
 LOCATED_LINE = r"^(?:\s*--> \S+:\d+|[^\s:(]+\.\w+(?::\d+|\(\d+,\d+\)))(?!.*\bnote: )"  # a.py:9: ..., a.ts(9,1): ...
 MANY_ERRORS = 10
 NOISE_LINE = any_of(
-    r"^\s*[✓✔√↓] |\bPASS(?:ED)?\b(?!.*FAIL)|\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
+    r"^\s*[✓✔√↓] |\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
+    r"^\s*(?:--- |\[gw\d+\] \[ *\d+%\] )?PASS(?:ED)?(?::? |$)|^\S+::.* PASSED(?: +\[ *\d+%\])?$",
+    r"^-- (?:Performing Test|Detecting|Check(?:ing)? |Looking for|Found |The \w+ compiler|\w+ing done|Build files)",
     r"^ok\s+\S+\s|^=== (?:RUN|PAUSE|CONT)",  # Go's
     r"^\S* ?[.sx]+ *\[ *\d+%\]$",  # pytest's dots
     r"^\s*(?:at|❯) .*(?:node_modules/|node:internal|\(node:|\(<anonymous>\))",  # the runner's own frames
-    r"^\[ *\d+%\] |^\[\d+/\d+\] |^\s*(?:Compiling|Checking|Downloaded|CC|CXX|AR|LD|CCLD) +\S",  # a build's progress
-    r"^g?make(?:\[\d+\])?: (?:Entering|Leaving|Nothing to be done)",
-    r"^(?:libtool: \w+: +|\S*/)?(?:cc|gcc|g\+\+|c\+\+|clang\S*|ar|ranlib) .*\.[oa]\b",  # a command that make echoes
+    r"^\[ *\d+%\] |^\[\d+/\d+\] (?!FAIL|ERROR)",  # a build's progress
+    r"^\s*(?:Compiling|Checking|Downloaded|CC|CXX|AR|LD|CCLD) +\S",
+    r"^g?make(?:\[\d+\])?: (?:Entering|Leaving|Nothing to be done|Target .* not remade|\*\*\* .* Error 2$)",
+    r"^(?:libtool: \w+: +|\S*/)?(?:cc|gcc|g\+\+|c\+\+|clang[\w+.-]*|ar|ranlib) .*\.[oa]\b",  # as make echoes it
     r"^\s*⎯+(?:\[\d+/\d+\]⎯*)?$",
 )
 
@@ -990,8 +1012,253 @@ def flag_value(value: str, before: object) -> object:
 
 
 # ======================================================================================================================
+# Schemas: whether an answer meets a JSON Schema
+# ======================================================================================================================
+
+MOST_MISMATCHES = 10
+LEADING_THOUGHTS = r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)"
+JSON_TYPES = {"null": type(None), "boolean": bool, "string": str, "array": list, "object": dict, "number": (int, float)}
+NUMBER = (int, float)
+# Each row: the type of value that a keyword bounds, the comparison that must hold, and the words for it.
+BOUNDS = {
+    "minimum": ("number", operator.ge, "at least {}"),
+    "maximum": ("number", operator.le, "at most {}"),
+    "exclusiveMinimum": ("number", operator.gt, "above {}"),
+    "exclusiveMaximum": ("number", operator.lt, "below {}"),
+    "minLength": ("string", operator.ge, "at least {} characters long"),
+    "maxLength": ("string", operator.le, "at most {} characters long"),
+    "minItems": ("array", operator.ge, "at least {} items long"),
+    "maxItems": ("array", operator.le, "at most {} items long"),
+    "minProperties": ("object", operator.ge, "an object of at least {} properties"),
+    "maxProperties": ("object", operator.le, "an object of at most {} properties"),
+}
+# The keywords that are supported, each with the type of its own value.
+KEYWORDS: dict[str, Any] = {
+    **dict.fromkeys(BOUNDS, NUMBER),
+    **dict.fromkeys(("properties", "$defs", "definitions"), dict),
+    **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
+    **dict.fromkeys(("additionalProperties", "propertyNames", "items", "not"), (dict, bool)),
+    **dict.fromkeys(("$ref", "pattern"), str),
+    "type": (str, list),
+    "uniqueItems": bool,
+    "const": object,
+}
+# These would validate too. Any other, such as `description` or `format`, only annotates.
+REFUSED_KEYWORDS = """if then else contains minContains maxContains multipleOf patternProperties dependencies
+dependentRequired dependentSchemas additionalItems unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef"""
+
+
+def read_schema(path: str) -> Json:
+    """Raises ValueError."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MIB + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MIB:
+        raise ValueError(f"{path} is over the limit of 1 MiB")
+    try:
+        schema = strict_json(data)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    return checked_schema(schema)
+
+
+def strict_json(text: str | bytes) -> Any:
+    """As any other program would read it. Raises ValueError."""
+    import json
+
+    def refuse(word: str) -> NoReturn:
+        raise ValueError(f"{word} is not JSON")
+
+    with suppress(RecursionError):
+        value = json.loads(text, parse_constant=refuse)
+        if nesting_of(value) <= MAX_JSON_DEPTH:
+            return value
+    raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
+
+
+def checked_schema(root: object) -> Json:
+    """Raises ValueError for whatever could not be validated against."""
+    if not isinstance(root, dict):
+        raise ValueError("a schema must be a JSON object")
+    pending = [root]
+    seen = set()
+    for schema in pending:
+        if isinstance(schema, bool) or id(schema) in seen:
+            continue
+        if not isinstance(schema, dict):
+            raise ValueError(f"{one_line(repr(schema), 40)} stands where a schema should")
+        seen.add(id(schema))
+        for keyword, value in schema.items():
+            check_keyword(keyword, value)
+        pending += subschemas(schema, root)
+    for schema in pending:
+        require_no_circle(schema, root, ())
+    return root
+
+
+def check_keyword(keyword: str, value: Any) -> None:
+    if keyword in REFUSED_KEYWORDS.split():
+        raise ValueError(f'the keyword "{keyword}" is not supported; leave it out, and check it with --verify')
+    if keyword not in KEYWORDS:
+        return
+    is_valid = isinstance(value, KEYWORDS[keyword]) and not (keyword in BOUNDS and isinstance(value, bool))
+    if is_valid and keyword == "type":
+        is_valid = all(name in (*JSON_TYPES, "integer") for name in as_several(value))
+    if is_valid and keyword == "required":
+        is_valid = all(isinstance(name, str) for name in value)
+    if not is_valid:
+        raise ValueError(f'"{keyword}" cannot be {one_line(repr(value), 40)} in JSON Schema 2020-12')
+    if keyword == "pattern":
+        try:
+            re.compile(value)
+        except (re.error, RecursionError, OverflowError) as error:
+            raise ValueError(f'"pattern" {value} is not a valid Python regular expression: {error}') from None
+
+
+def as_several(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def same_value_schemas(schema: Json, root: Json) -> list[Any]:
+    """Those that judge the very value that this one does."""
+    found = [inner for keyword in ("anyOf", "oneOf", "allOf", "not") for inner in as_several(schema.get(keyword, []))]
+    if "$ref" in schema:
+        found.append(referred_to(schema["$ref"], root))
+    return found
+
+
+def subschemas(schema: Json, root: Json) -> list[Any]:
+    found = same_value_schemas(schema, root)
+    for keyword in "additionalProperties", "propertyNames", "items", "prefixItems":
+        found += as_several(schema.get(keyword, []))
+    for keyword in "properties", "$defs", "definitions":
+        found += schema.get(keyword, {}).values()
+    return found
+
+
+def require_no_circle(schema: Any, root: Json, trail: tuple[int, ...]) -> None:
+    if id(schema) in trail or len(trail) > MAX_JSON_DEPTH:
+        raise ValueError('a "$ref" leads back to itself')
+    if isinstance(schema, dict):
+        for inner in same_value_schemas(schema, root):
+            require_no_circle(inner, root, (*trail, id(schema)))
+
+
+def referred_to(reference: str, root: Json) -> Any:
+    from urllib.parse import unquote
+
+    start, *names = reference.split("/")
+    if start != "#":
+        raise ValueError(f'"$ref" must point into the schema itself, as "#/$defs/Name" does, not to {reference}')
+    target: Any = root
+    try:
+        for name in names:
+            key = unquote(name).replace("~1", "/").replace("~0", "~")
+            target = target[int(key) if isinstance(target, list) else key]
+    except (LookupError, TypeError, ValueError):
+        raise ValueError(f'"$ref" {reference} points at nothing') from None
+    return target
+
+
+def is_of_type(value: Any, name: str) -> bool:
+    if isinstance(value, bool):
+        return name == "boolean"
+    if name == "integer":
+        return isinstance(value, int) or (isinstance(value, float) and value.is_integer())
+    return isinstance(value, JSON_TYPES[name])  # type: ignore[arg-type]
+
+
+def comparable(value: Any) -> object:
+    """Equal for values that are equal in JSON, where true is not 1."""
+    if isinstance(value, list):
+        return "array", tuple(map(comparable, value))
+    if isinstance(value, dict):
+        return "object", frozenset((key, comparable(item)) for key, item in value.items())
+    return isinstance(value, bool), value
+
+
+def mismatches(value: Any, schema: Any, root: Json, place: str) -> Iterator[str]:
+    """Each with its place, such as $.findings[0].line"""
+    if isinstance(schema, bool):
+        if not schema:
+            yield f"{place} is not allowed"
+        return
+    for wanted in unmet_demands(value, schema):
+        yield f"{place} must be {wanted}, not {one_line(to_json(value), 60)}"
+    yield from combined_mismatches(value, schema, root, place)
+    if isinstance(value, list):
+        first = schema.get("prefixItems", [])
+        for at, item in enumerate(value):
+            inner = first[at] if at < len(first) else schema.get("items", True)
+            yield from mismatches(item, inner, root, f"{place}[{at}]")
+    if isinstance(value, dict):
+        for name in schema.get("required", ()):
+            if name not in value:
+                yield f"{place}.{name} is missing"
+        for name, item in value.items():
+            inner = schema.get("properties", {}).get(name, schema.get("additionalProperties", True))
+            yield from mismatches(item, inner, root, f"{place}.{name}")
+            yield from mismatches(name, schema.get("propertyNames", True), root, f"the name of {place}.{name}")
+
+
+def unmet_demands(value: Any, schema: Json) -> Iterator[str]:
+    """On the value itself."""
+    if "type" in schema and not any(is_of_type(value, name) for name in as_several(schema["type"])):
+        yield f"of type {' or '.join(as_several(schema['type']))}"
+    if "enum" in schema and comparable(value) not in map(comparable, schema["enum"]):
+        yield f"one of {one_line(to_json(schema['enum']), 300)}"
+    if "const" in schema and comparable(value) != comparable(schema["const"]):
+        yield to_json(schema["const"])
+    if "pattern" in schema and isinstance(value, str) and not re.search(schema["pattern"], value):
+        yield f"a match for {schema['pattern']}"
+    if schema.get("uniqueItems") and isinstance(value, list) and len(set(map(comparable, value))) < len(value):
+        yield "without repeats"
+    for keyword, (kind, holds, words) in BOUNDS.items():
+        if keyword in schema and is_of_type(value, kind):
+            if not holds(value if kind == "number" else len(value), schema[keyword]):
+                yield words.format(schema[keyword])
+
+
+def combined_mismatches(value: Any, schema: Json, root: Json, place: str) -> Iterator[str]:
+    def first_mismatch(inner: Any) -> str:
+        return next(mismatches(value, inner, root, place), "")
+
+    if "$ref" in schema:
+        yield from mismatches(value, referred_to(schema["$ref"], root), root, place)
+    for inner in schema.get("allOf", ()):
+        yield from mismatches(value, inner, root, place)
+    if "not" in schema and not first_mismatch(schema["not"]):
+        yield f"{place} must not meet {one_line(to_json(schema['not']), 200)}"
+    for keyword in "anyOf", "oneOf":
+        if keyword in schema:
+            reasons = list(map(first_mismatch, schema[keyword]))
+            if all(reasons):
+                yield f"{place} fits none of its choices: {one_line('; or '.join(reasons), 600)}"
+            elif keyword == "oneOf" and reasons.count("") > 1:
+                yield f"{place} fits more than one of its choices"
+
+
+def without_fence(answer: str) -> str:
+    """A model's JSON without its thoughts, and out of its code fence if it stands in one."""
+    answer = re.sub(LEADING_THOUGHTS, "", answer).strip()
+    fenced = re.findall(r"(?ms)^```\w*[ \t\r]*\n(.*?)\s*```[ \t\r]*$", answer)
+    return str(fenced[0]).strip() if len(fenced) == 1 else answer
+
+
+def answer_mismatch(answer: str, schema: Json) -> str:
+    try:
+        value = strict_json(without_fence(answer))
+    except ValueError as error:
+        return f"It is not valid JSON: {error}"
+    return "\n".join(islice(mismatches(value, schema, schema, "$"), MOST_MISMATCHES))
+
+
+# ======================================================================================================================
 # Records: a loaded config, as the inner sections see it
 # ======================================================================================================================
+
 
 CONFIG_NAME = "octomind.toml"
 SAMPLING = ("temperature", "top_p", "top_k")
@@ -1006,6 +1273,7 @@ class Leaf(NamedTuple):
     folder: str = ""  # where a relative program is found
     timeout: float = math.inf
     where: str = ""  # the file and entry, for errors
+    ok_exit: tuple[int, ...] = (0,)  # a program's exit codes that are no failure
 
     @property
     def layer(self) -> str:
@@ -1065,6 +1333,7 @@ class Agent(NamedTuple):
     output_mode: str = "none"
     parameters: Mapping[str, Any] = {}
     borrows: str = ""  # the role behind `command = "octomind acp ROLE"`
+    schema: Json | None = None  # which its answer must meet
 
 
 class Server(NamedTuple):
@@ -1086,6 +1355,7 @@ class Config(NamedTuple):
     workflows: dict[str, tuple[Step, ...]]
     pipeline_tools: dict[str, str]  # their descriptions
     servers: dict[str, Server]
+    rewriting_pipelines: set[str]  # whose output need not hold the task
 
     @property
     def user_folder(self) -> str:
@@ -1364,6 +1634,11 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
         done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env, watch)
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
+    scope.emit("exited", finished=done)
+    if done.code in leaf.ok_exit and not (done.code and why_not_runnable(name, leaf.folder)):
+        done = done._replace(code=0)
+    elif not done.failure():
+        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
     if done.failure():
         raise failure_of(leaf, done, scope)
     if done.stopped:
@@ -1393,10 +1668,12 @@ def overdue(leaf: Leaf) -> str:
     return f"{leaf.name} timed out after {leaf.timeout:g}s; raise the step's timeout"
 
 
-def run_shell(command: str, cwd: bytes, scope: Scope, watch: Watch = len, setup: str = "") -> Finished:
+def run_shell(
+    command: str, cwd: bytes, scope: Scope, watch: Watch = len, setup: str = "", env: Mapping[str, str] | None = None
+) -> Finished:
     """Run a command line with both streams as one. The shell calls itself "octomind" in its own complaints."""
     argv = [on_path("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
-    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK}, watch=watch)
+    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK, **(env or {})}, watch=watch)
 
 
 def showing_lines(scope: Scope) -> Watch:
@@ -1652,13 +1929,16 @@ class Outcome:
 
     output: str | None = None  # None if it failed
     note: str = ""  # for its line of progress
+    error: str = ""
 
 
 class Interpreter:
     """A method for each type of step, named after it."""
 
-    def __init__(self, run_leaf: Callable[[Leaf, str, Place], str]) -> None:
+    def __init__(self, run_leaf: Callable[[Leaf, str, Place], str], task: str = "") -> None:
         self.run_leaf = run_leaf
+        self.task = task  # a text to keep an eye on
+        self.dropped_by = ""  # the step since which no output has held it
 
     def run(self, steps: Sequence[Step], text: str, scope: Scope) -> str:
         for index, step in enumerate(steps, 1):
@@ -1680,7 +1960,11 @@ class Interpreter:
             place.scope.warn(f'optional step "{step.name}" failed, so its input goes on: {error}')
             return text
         if step.append and not step.adds_by_nature():
-            return within_limit(with_section(text, step.name, added_to(text, output)), "the step's output")
+            output = within_limit(with_section(text, step.name, added_to(text, output)), "the step's output")
+        if self.task in output:
+            self.dropped_by = ""
+        elif not self.dropped_by:
+            self.dropped_by = f'step {place.number}, "{step.name}",'
         return output
 
     @contextmanager
@@ -1696,11 +1980,16 @@ class Interpreter:
         except (Cancelled, KeyboardInterrupt):
             outcome.note = "stopped"
             raise
+        except OctomindError as error:
+            outcome.error = str(error)
+            raise
         finally:
             seconds = round(time.monotonic() - start, 4)
             ok = outcome.output is not None
             texts = text, outcome.output or ""
-            place.scope.emit("step", ok=ok, seconds=seconds, note=outcome.note, texts=texts, **shown)
+            place.scope.emit(
+                "step", ok=ok, seconds=seconds, note=outcome.note, error=outcome.error, texts=texts, **shown
+            )
 
     def leaf(self, leaf: Leaf, text: str, place: Place) -> str:
         with self.reported(place, text) as outcome:
@@ -2963,8 +3252,9 @@ class Outline(NamedTuple):
 class Query:
     """A task's search terms, and where they stand in any text."""
 
-    def __init__(self, task: str, is_failure: bool = False) -> None:
+    def __init__(self, task: str, is_failure: bool = False, diff: str = "") -> None:
         self.is_failure = is_failure  # the task is the report of a check
+        self.diff = diff  # that an earlier step has added, and that the task is then about
         self.text = searchable(task)
         self.headline = self.text.partition("\n")[0]
         self.parts = re.compile(WORD_PART).findall
@@ -3362,6 +3652,19 @@ def failure_task(project: Project, report: str) -> str:
     return re.sub(RUNNER_WORD, " ", "\n".join(lines))
 
 
+def tests_named_after(project: Project, path: str) -> list[str]:
+    """A file or, failing that, its folder; the nearest first."""
+    folders = path.split("/")[:-1]
+    for name in base_name(path), *folders[-1:]:
+        name = name.strip("_")
+        subject = re.escape(name)
+        is_its_test = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{subject}|{subject}[./_-]?(?:tests?|spec))\.\w+$")
+        candidates = [other for other in project.files if name in other and other != path]
+        if tests := [test for test in candidates if is_its_test.search("/" + test.replace("/__", "/"))]:
+            return sorted(tests, key=lambda test: len(set(test.split("/")) & set(folders)), reverse=True)
+    return []
+
+
 def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
     """Source files that a report cites, or that its tests are named after."""
     cited = {path for path, _ in cited_lines(project, report) if path in kinds}
@@ -3484,6 +3787,8 @@ def idle_lines(path: str, text: str) -> set[int]:
 
 MOST_POINTED = 3  # of each kind
 MOST_USERS = 6  # functions that use a name, past which it points at none of them
+MOST_CHANGED_NAMES = 12  # whose callers are looked for
+MOST_CALLS = 40
 COMPOUND_NAME = r"(?a:\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+)"  # add_up, addUp
 MARKED_NAME = any_of(
     rf"(?<=`){NAME}(?=(?:\(\))?`)",  # `total`
@@ -3623,6 +3928,51 @@ def functions_using(project: Project, name: str) -> list[Use]:
     return list(uses.values())
 
 
+def changed_places(project: Project, diff: str) -> dict[str, list[Use]]:
+    """For each file of a diff that still exists, one changed line of each definition, or of each run outside any."""
+    places = {}
+    for name, body in re.findall(r"(?ms)^--- a/[^\n]*\n\+\+\+ b/([^\n]*)(.*?)(?=^--- a/|\Z)", diff):
+        for path, data in sources(project, [name]):
+            found = list(definitions_in(path, as_lines(data)))
+            uses = [Use(path, line, enclosing(found, line)) for line in touched_lines(body)]
+            places[path] = list({use.holder or use.line // 10: use for use in uses}.values())
+    return places
+
+
+def touched_lines(hunks: str) -> Iterator[int]:
+    """In the new file, from 0. A deletion counts for the line before it."""
+    line = 0
+    for text in hunks.split("\n"):
+        if start := re.match(r"@@ \S+ \+(\d+)", text):
+            line = max(0, int(start[1]) - 1)
+        elif text.startswith("-"):
+            yield max(0, line - 1)
+        elif text.startswith("+"):
+            yield line
+        if text.startswith(("+", " ")):
+            line += 1
+
+
+def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
+    """A few for each changed function, source first, and one of them in a test if there is one."""
+    holders = [use.holder for use in changed if use.holder and use.holder.is_function and is_code(use.path)]
+    known = {(use.path, use.holder) for use in changed}
+    callers = []
+    for name in islice(dict.fromkeys(holder.name.rpartition(".")[2] for holder in holders), MOST_CHANGED_NAMES):
+        uses = islice(uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *\("), MOST_CALLS)
+        found = list({(use.path, use.holder): use for use in uses if not is_own_head(use, name)}.values())
+        found = [use for use in found if (use.path, use.holder) not in known]
+        kinds = kinds_of(project, (use.path for use in found))
+        in_source = [use for use in found if kinds[use.path] == "source"]
+        if len(in_source) <= 2 * MOST_USERS:  # or else the name is too common to tell
+            callers += in_source[:MOST_POINTED] + [use for use in found if kinds[use.path] == "test"][:1]
+    return callers
+
+
+def is_own_head(use: Use, name: str) -> bool:
+    return use.holder is not None and use.holder.start == use.line and use.holder.name.rpartition(".")[2] == name
+
+
 # ======================================================================================================================
 # Scanning: count a task's terms in as much of the tree as can pay
 # ======================================================================================================================
@@ -3652,6 +4002,8 @@ WEIGHTS = {
     "commit subjects": 1.6,
     "changed lately": 1.2,
     # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
+    "in the diff": 60.0,
+    "calls a change": 25.0,
     "said outright": 12.0,
     "under test": 2.5,
     "near the user": 8.0,
@@ -3858,6 +4210,7 @@ class Ranking(NamedTuple):
     query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # and where what it quotes is given out
+    reviewed: Sequence[Use] = ()  # a diff's changes, then their callers
 
     def reasons(self, path: str) -> str:
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
@@ -3888,6 +4241,7 @@ def rank(project: Project, task: Query) -> Ranking:
     signals |= kind_signals(query, scanned.counts, kinds, signals)
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
     signals["near the user"] = nearby_signal(project.config.here, query, scanned.counts, signals)
+    reviewed, signals["in the diff"], signals["calls a change"] = review_of(project, task.diff, kinds)
 
     # A file's text stands in for the closer signals until those are known.
     shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
@@ -3902,7 +4256,22 @@ def rank(project: Project, task: Query) -> Ranking:
     in_source = {path: readings[path] for path in best_first if kinds[path] == "source"}
     may_declare = {path: readings[path] for path in best_first[:MESSAGE_FILES] if kinds[path] in ("source", "data")}
     named = [] if task.is_failure else named_definitions(query, in_source)
-    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitters(project, query, may_declare))
+    return Ranking(
+        scores, signals, shortlist, scanned.rare, query, named, emitters(project, query, may_declare), reviewed
+    )
+
+
+def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> tuple[list[Use], Worth, Worth]:
+    """The places to show, source first; and two signals, of the changed files and of their callers and tests."""
+    if not diff:
+        return [], {}, {}
+    by_file = changed_places(project, diff)
+    paths = source_first(project, filter(kinds.__contains__, by_file))
+    changed = [use for path in paths for use in by_file[path]]
+    callers = callers_of(project, changed)
+    tests = [test for path in paths for test in tests_named_after(project, path)[:1]]
+    near = {use.path for use in callers}.union(tests).intersection(kinds).difference(paths)
+    return changed + callers, dict.fromkeys(paths, 1), dict.fromkeys(near, 1)
 
 
 def survey_in_best_words(project: Project, task: Query) -> Survey:
@@ -4164,8 +4533,13 @@ BLOCK_WEIGHTS = {
 }
 MAX_LINE = 240
 LONG_LINE = 2000  # where lines are asked for, not chosen
+
+LINE_NUMBER_SIZE = 5  # characters, about
+GAP_MARK_SIZE = 30
+HEADING_SIZE = 46  # of a file's, beside its path
 CITED_MARGIN = 2  # lines on each side of one that a report cites
 HELPER_TOKENS = 250
+AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
 HELPERS_CHANCE = 0.1  # that the fault of a named definition lies in one of the short functions that it calls
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
@@ -4195,9 +4569,10 @@ def numbered(
         if len(line) > width:
             line = cut_line(line, first_term_at(line, focus), width)
         lines.append(f"{number}: {line}\n" if line else f"{number}:\n")
-    for fold in sorted(folds, key=attrgetter("start"), reverse=True):
-        start = max(fold.start + 1, first)
-        end = min(fold.stop, first + text.count("\n"))
+    last = first + len(lines) - 1
+    for fold in sorted(folds, key=operator.attrgetter("start"), reverse=True):
+        start = max(fold.start + 1, first)  # these two count from 1, and both are folded
+        end = min(fold.stop, last)
         if start <= end:
             lines[start - first : end - first + 1] = [f"[lines {start}-{end}: more of the docstring]\n"]
     return "".join(lines)
@@ -4262,7 +4637,7 @@ class Sheet:
         for fold in self.folds[::-1]:
             if fold.start < end and start < fold.stop:
                 del lines[max(0, fold.start - start) : fold.stop - start]
-        size = min(len("\n".join(lines)), MAX_LINE * len(lines)) + 5 * len(lines) + 30
+        size = min(len("\n".join(lines)), MAX_LINE * len(lines)) + LINE_NUMBER_SIZE * len(lines) + GAP_MARK_SIZE
         return Piece(self.path, start, end, name, size, chance)
 
     def whole(self, definition: Definition) -> Piece:
@@ -4340,7 +4715,11 @@ def own_features(sheet: Sheet, query: Query, changed: Sequence[set[int]]) -> Fea
         cited[int(line)] = 6 if f":{line}" in query.headline else 1  # in the title, it is the user's own word
     features = defaultdict[str, dict[int, float]](dict)
     for at, (start, end, name, text, _) in enumerate(sheet.outline.blocks):
-        features["own name"][at] = (name.rpartition(".")[2] in words) + 10 * query.is_named(path, name)
+        features["own name"][at] = 0
+        if name.rpartition(".")[2] in words:
+            features["own name"][at] += 1
+        if query.is_named(path, name):
+            features["own name"][at] += 10
         features["line cited"][at] = max((cited[line] for line in cited if start < line <= end), default=0)
         features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed)
         features["size"][at] = math.log(1 + min(len(text), MAX_LINE * BLOCK_LINES))
@@ -4356,11 +4735,18 @@ def pieces_of(sheet: Sheet, features: Features, chance: float, whole: bool) -> l
     for name, values in features.items():
         for at, value in values.items():
             scores[at] += BLOCK_WEIGHTS[name] * value
+    shares = softmax(scores)
+    groups = list[list[int]]()  # of the blocks' places
+    for at, block in enumerate(blocks):
+        if whole and at > 0 and block.unit == blocks[at - 1].unit:
+            groups[-1].append(at)
+        else:
+            groups.append([at])
     pieces = []
-    together = attrgetter("unit" if whole else "start")
-    for _, run in groupby(zip(blocks, softmax(scores)), lambda pair: together(pair[0])):
-        parts, shares = zip(*run)
-        pieces.append(sheet.piece(parts[0].start, parts[-1].end, parts[0].name, chance * sum(shares)))
+    for group in groups:
+        first = blocks[group[0]]
+        share = sum(shares[at] for at in group)
+        pieces.append(sheet.piece(first.start, blocks[group[-1]].end, first.name, chance * share))
     return pieces
 
 
@@ -4411,7 +4797,7 @@ class Page:
         sheet = self.sheets[piece.path]
         framing = len(gap_mark(piece))
         if not sheet.chosen:
-            framing += len(show_path(piece.path)) + 46
+            framing += len(show_path(piece.path)) + HEADING_SIZE
         if piece.size // 2 > self.room or self.has(piece):  # the first only spares the numbering
             return False
         text = numbered(
@@ -4424,11 +4810,14 @@ class Page:
         return True
 
     def add_cited(self, path: str, numbers: Iterable[int]) -> bool:
-        """A few lines around each of these, from 1: all of them or, unless the page is still empty, none."""
+        """A few lines around each of these, from 1: if all fit, or as many as do on an empty page."""
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return False
-        wanted = {line for number in numbers for line in range(number - 1 - CITED_MARGIN, number + CITED_MARGIN)}
+        wanted = set[int]()
+        for number in numbers:
+            end = max(number + CITED_MARGIN, statement_end(sheet.lines, number - 1))
+            wanted.update(range(number - 1 - CITED_MARGIN, end))
         wanted.intersection_update(range(len(sheet.lines)))
         for piece in sheet.chosen:
             wanted.difference_update(range(piece.start, piece.end))
@@ -4436,9 +4825,19 @@ class Page:
         for start, end in runs_of(wanted):
             holder = enclosing(sheet.outline.definitions, min(start + CITED_MARGIN, end - 1))
             pieces.append(sheet.piece(start, end, holder.name if holder else ""))
-        if sum(piece.size for piece in pieces) + len(path) + 46 > self.room and not self.is_empty():
+        if sum(piece.size for piece in pieces) + len(path) + HEADING_SIZE > self.room and not self.is_empty():
             return False
-        return all(self.add(piece) for piece in pieces)
+        for piece in pieces:
+            if not self.add(piece):
+                return False
+        return True
+
+    def add_imports(self, path: str) -> None:
+        """Where many errors are mended, one more is often needed."""
+        sheet = self.sheets[path]
+        lines = [line for line in import_lines(sheet.text) if line < 60]
+        if lines and max(lines) - min(lines) < 30:
+            self.add(sheet.piece(min(lines), max(lines) + 1, ""))
 
     def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
         """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
@@ -4464,6 +4863,21 @@ class Page:
         piece = sheet.whole(place.definition)
         return piece.size <= size_of(most_tokens) and self.add(piece)
 
+    def add_around(self, use: Use) -> None:
+        """A line with the outermost function around it that is short enough, or else with its neighbours."""
+        sheet = self.sheet(use.path)
+        if not sheet:
+            return
+        for found in sheet.outline.definitions:
+            if found.start <= use.line < found.end and (found.is_function or found == use.holder):
+                if self.add_definition(Located(use.path, found), AROUND_TOKENS):
+                    return
+        start, end, name, _, _ = use.holder or Definition(0, len(sheet.lines), "", False)
+        start = max(start, use.line - 8)
+        end = min(end, use.line + 5, len(sheet.lines))
+        if start < end:
+            self.add(sheet.piece(start, end, name))
+
     def fill(self, pieces: Sequence[Piece], least: float) -> None:
         """Add the pieces that are worth the most for their size."""
         for piece in sorted(pieces, key=Piece.density, reverse=True):
@@ -4472,7 +4886,7 @@ class Page:
 
     def add_likeliest(self, pieces: Sequence[Piece]) -> None:
         """One that holds code, if any does."""
-        by_chance = sorted(pieces, key=attrgetter("chance"), reverse=True)
+        by_chance = sorted(pieces, key=operator.attrgetter("chance"), reverse=True)
         worthy = (piece for piece in by_chance if self.sheets[piece.path].is_worth_showing(piece))
         for piece in chain(worthy, by_chance):
             if self.add(piece):
@@ -4511,6 +4925,16 @@ def is_whole_function(piece: Piece, page: Page) -> bool:
     return False
 
 
+def statement_end(lines: Sequence[str], start: int) -> int:
+    """The line after the one that closes the brackets which this one opens, if that is near."""
+    depth = 0
+    for end, line in enumerate(lines[start : start + 12], start + 1):
+        depth += len(re.findall(r"[(\[]", line)) - len(re.findall(r"[)\]]", line))
+        if depth <= 0:
+            return end
+    return start
+
+
 def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
     """The start and the end of each run of them: 1, 2, 5 give (1, 3) and (5, 6)."""
     runs = list[tuple[int, int]]()
@@ -4537,7 +4961,6 @@ LEADS = 12
 LEAD_LINES = 120
 LEAD_SAMPLE = 40  # characters of its best line
 WORTH_READING = 0.03  # beside a lead: the least share of its own chance for each token
-MOST_CALLS = 40
 
 NAMED_TEST_BONUS = 6  # on the scale of the ranking's scores
 TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|support/.*)\.\w+$|\.d\.ts$"
@@ -4659,23 +5082,6 @@ def draw_calls(project: Project, name: str) -> str:
         if calls:
             return f"Calls of {word}:\n" + "".join(f"{call}\n" for call in calls)
     return ""
-
-
-def is_own_head(use: Use, name: str) -> bool:
-    return use.holder is not None and use.holder.start == use.line and use.holder.name.rpartition(".")[2] == name
-
-
-def tests_named_after(project: Project, path: str) -> list[str]:
-    """A file or, failing that, its folder; the nearest first."""
-    folders = path.split("/")[:-1]
-    for name in base_name(path), *folders[-1:]:
-        name = name.strip("_")
-        subject = re.escape(name)
-        is_its_test = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{subject}|{subject}[./_-]?(?:tests?|spec))\.\w+$")
-        candidates = [other for other in project.files if name in other and other != path]
-        if tests := [test for test in candidates if is_its_test.search("/" + test.replace("/__", "/"))]:
-            return sorted(tests, key=lambda test: len(set(test.split("/")) & set(folders)), reverse=True)
-    return []
 
 
 def nearest_test(project: Project, ranking: Ranking, path: str) -> str:
@@ -4946,7 +5352,6 @@ class Policy(NamedTuple):
 BRIEF = Policy(most_tokens=2500, least_density=0.17, hedge=0, is_brief=True)
 FULL = Policy(most_tokens=MAX_TEXT, least_density=0, hedge=0.5, is_brief=False)
 NAMED_TOKENS = 3000  # the most for a definition that the task names
-EMITTER_TOKENS = 800  # and for one that gives out what it quotes
 
 
 def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
@@ -4969,20 +5374,23 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     page = Page(project, ranking, budget - len(calls) - for_notes, is_lean)
     for path in asked:
         page.add_asked(path, passages)
-    # The calls, or a long list of errors outside tests, are the answer. No guess is needed beside them.
+    # The calls, a diff's surroundings or a long list of errors outside tests are the answer. They need no guess.
     is_error_list = sum(map(len, cited.values())) > MANY_ERRORS and not passages
-    guesses = not is_error_list and not (calls and policy.is_brief)
+    guesses = not (is_error_list or ranking.reviewed or (calls and policy.is_brief))
     pieces = []
     if guesses:
         pieces = page.pieces({path: chances.get(path, 1) for path in paths if not page.shows(path)}, policy.is_brief)
     if not is_error_list:
         add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
     notes = [add_cited(page, cited)]
+    if is_error_list:
+        for path in filter(page.shows, cited):
+            page.add_imports(path)
     if guesses and policy.is_brief and paths:
         notes.append(draw_leads(pieces, page, nearest_test(project, ranking, paths[0])))
 
     body = calls + page.draw([*paths, *cited]) + "".join(notes)
-    if left := list(left_out(page, paths, len(listed), policy)):
+    if left := list(left_out(page, paths, len(listed), names_unshown=guesses and not policy.is_brief)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return Section(body.rstrip("\n") or "(no files to show)")
 
@@ -5020,10 +5428,8 @@ def calls_asked_for(project: Project, query: Query) -> str:
 def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Located]:
     """Show whole what the task points at. Returns the named definitions that are shown."""
     named = [place for place in ranking.named if place.path in paths and page.add_definition(place, NAMED_TOKENS)]
-    for path, line, holder in ranking.emitting[:MOST_POINTED]:
-        if holder and not page.add_definition(Located(path, holder), EMITTER_TOKENS):
-            near = holder._replace(start=max(holder.start, line - 8), end=min(holder.end, line + 5))
-            page.add_definition(Located(path, near), EMITTER_TOKENS)
+    for use in *ranking.reviewed, *ranking.emitting[:MOST_POINTED]:
+        page.add_around(use)
     return named
 
 
@@ -5038,13 +5444,13 @@ def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], po
     page.room += reserve
 
 
-def left_out(page: Page, paths: Sequence[str], listed: int, policy: Policy) -> Iterator[str]:
+def left_out(page: Page, paths: Sequence[str], listed: int, names_unshown: bool) -> Iterator[str]:
     if listed > MAX_EXCERPTED_FILES:
         yield f"{listed - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}"
     for path in paths:
         if path in page.unreadable:
             yield f"{show_path(path)} ({page.unreadable[path]})"
-        elif not page.shows(path) and not policy.is_brief:
+        elif names_unshown and not page.shows(path):
             yield f"{show_path(path)} (no room)"
 
 
@@ -5104,19 +5510,23 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
 
 def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
     project = given.project
+    staged = flags["--staged"]
     try:
         base = project.diff_base(flags["--base"])
-        changed = project.git_entries("diff-index", "-z", "--name-only", "--relative", base, "--")
-        paths = sorted({*changed, *project.uncommitted()})
+        against = ["--cached"] if staged else []
+        paths = set(project.git_entries("diff-index", *against, "-z", "--name-only", "--relative", base, "--"))
+        if not staged:
+            paths.update(project.uncommitted())
     except Unreadable as error:
         if flags["--base"]:
             remedy = "is it fetched, with its history?"
             raise OctomindError(f'cannot compare with "{flags["--base"]}"; {remedy} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
-    return Section(diffs_within(project, base, paths, size_of(flags["--tokens"])) or "(no changes)", verdict=True)
+    diffs = diffs_within(project, base, sorted(paths), size_of(flags["--tokens"]), staged)
+    return Section(diffs or "(no changes)", verdict=True)
 
 
-def diffs_within(project: Project, base: str, paths: Sequence[str], room: int) -> str:
+def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, staged: bool = False) -> str:
     """Small files are served first, and generated ones last."""
     kinds = kinds_of(project, paths)
     uncommitted = project.uncommitted()
@@ -5126,8 +5536,8 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int) -
         try:
             if room < 100:
                 raise Unreadable("no room")
-            is_new = path in project.listing.untracked
-            text = file_diff(project, path, None if is_new else project.at_commit(base, path))
+            is_new = path in project.listing.untracked and not staged
+            text = file_diff(project, path, None if is_new else project.at_commit(base, path), staged)
             if len(text) > room and room < 2000:
                 raise Unreadable("no room")
         except Unreadable as error:
@@ -5147,13 +5557,19 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int) -
     return "\n".join(parts)
 
 
-def file_diff(project: Project, path: str, before: bytes | None) -> str:
-    """From some earlier contents to those of now."""
+def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
+    """From some earlier contents to those of now, or to those that are staged."""
+
+    def shown(data: bytes | None) -> str:
+        return project.shown(source_of(path, project.checked(path, data))) if data else ""
+
     if is_secret_file(path):
         raise Unreadable("may hold secrets")
-    new = project.text(path) if os.path.lexists(project.full(path)) else ""
-    old = project.shown(source_of(path, project.checked(path, before))) if before else ""
-    return show_diff(show_path(path), old, new)
+    if staged:
+        new = shown(project.at_commit("", path))
+    else:
+        new = project.text(path) if os.path.lexists(project.full(path)) else ""
+    return show_diff(show_path(path), shown(before), new)
 
 
 def project_context(given: StepInput, _: object) -> Section:
@@ -5186,7 +5602,7 @@ BUILTINS = {
     "detect-files": Builtin("Detected Files", {"--top": 10, "--explain": False}, detect_files),
     "excerpts": Builtin("Code", {"--brief": False, "--tokens": 0}, excerpts, sets_size=True),
     "git-context": Builtin("Recent Changes", {"--brief": False}, git_context, may_bring="diff"),
-    "diff": Builtin("Diff", {"--base": "", "--tokens": FULL_TOKENS}, diff),
+    "diff": Builtin("Diff", {"--base": "", "--staged": False, "--tokens": FULL_TOKENS}, diff),
     "project-context": Builtin("Project", {}, project_context),
 }
 HEADING = f"=== {any_of(*(builtin.heading for builtin in BUILTINS.values()))} ==="
@@ -5250,8 +5666,14 @@ def condensed(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
 
 
 def check_report(output: str, scope: Scope) -> str:
-    """A failed check's, for a model."""
-    return condense(without_noise(scope.mask(without_colour(output))))
+    """A failed check's, for a model. If that is not all of a long list of errors, it ends with each file's count."""
+    text = without_noise(scope.mask(without_colour(output)))
+    lines = text.split("\n")
+    if len(text) <= REPORT_SIZE or len(located := located_lines(lines)) <= MANY_ERRORS:
+        return condense(text)
+    by_file = Counter(re.split(r"[:(]", lines[number].strip().removeprefix("--> "))[0] for number in located)
+    counts = one_line("Errors in all: " + ", ".join(f"{path} {count}" for path, count in by_file.items()), 1000)
+    return f"{condense(text, REPORT_SIZE - len(counts) - 1)}\n{counts}"
 
 
 def report_of(error: OctomindError, scope: Scope) -> str:
@@ -5332,24 +5754,32 @@ class Flow:
         self.lean_forms: dict[str, str] = {}  # of those that have one, by their whole text
         self.gave_brief = False
         self.kind = ""  # of its stage
+        self.dropped_by = ""  # the step that lost the task, if one did
+        self.variables: dict[str, str] = {}  # more, for its programs
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.kind = kind
+        # Its first line will do: a step may well tidy or mask a long task.
+        interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip())
         if self.steps:
             try:
                 with stage(kind, self.name, scope):
-                    text = Interpreter(self.command).run(self.steps, text, scope)
+                    text = interpreter.run(self.steps, text, scope)
             except OctomindError as error:
                 error.args = (scope.masker.for_log(str(error)),)  # for a caller of `prepare`
                 raise
+        self.dropped_by = interpreter.dropped_by
         return scope.mask_aloud(text)
 
     def gather(self, task: str, scope: Scope) -> str:
         """As a role's first stage, which must neither get nor give blank text."""
         text = self.run(require_task(task), scope)
         if not text.strip():
-            remedy = "a step must print its input to pass it on (-v shows where it was lost)"
-            raise OctomindError(f'pipeline "{self.name}" gave blank output; {remedy}')
+            remedy = "a step must print its input to pass it on, or have append = true"
+            raise OctomindError(f'pipeline "{self.name}" gave blank output: {self.dropped_by} lost the task; {remedy}')
+        if self.dropped_by and self.name not in self.workspace.config.rewriting_pipelines:
+            remedy = "give it append = true or, if that is meant, give the pipeline rewrites_task = true"
+            scope.emit("advice", message=f'in pipeline "{self.name}", {self.dropped_by} dropped the task; {remedy}')
         return text
 
     def additions(self, task: str, scope: Scope) -> str:
@@ -5386,6 +5816,7 @@ class Flow:
     def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
         return {
             **os.environb,
+            **{os.fsencode(name): os.fsencode(value) for name, value in self.variables.items()},
             b"PIPELINE_NAME": encode(self.name),
             b"PIPELINE_STEP": encode(f"{place.owner}:{leaf.argv[0]}" if place.owner else place.name),
             b"PIPELINE_STEP_INDEX": b"%d" % place.number,
@@ -5431,7 +5862,7 @@ class Flow:
         workspace = self.workspace
         sections = Sections(text)
         project = workspace.project(scope)
-        query = workspace.query(sections.task, self.is_failure)
+        query = workspace.query(sections.task, self.is_failure, sections.body("Diff") or "")
         room = workspace.reader.most - (len(text) - len(sections.task)) - 30
         ranking = partial(workspace.rank, project, query)
         return StepInput(project, query, sections.listed(), sections.shown(), ranking, room)
@@ -5525,9 +5956,6 @@ class Message(NamedTuple):
     ends: Sequence[int] = ()  # of a user's message: where their own words end, and where a check's report does
 
 
-Json = dict[str, Any]
-
-
 class StreamError(Exception):
     """An error that the provider sent inside a stream. Its argument is the event."""
 
@@ -5561,6 +5989,11 @@ class Protocol:
     @staticmethod
     def effort_options(effort: str) -> Json:
         return {"reasoning": {"effort": effort}}
+
+    @staticmethod
+    def ask_for_schema(body: Json, schema: Json) -> None:
+        """Not strictly: that mode takes few schemas, and the answer is validated here anyway."""
+        body["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
 
     @classmethod
     def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
@@ -5628,6 +6061,10 @@ class ChatCompletions(Protocol):
     @staticmethod
     def effort_options(effort: str) -> Json:
         return {"reasoning_effort": effort}
+
+    @staticmethod
+    def ask_for_schema(body: Json, schema: Json) -> None:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
 
     @classmethod
     def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
@@ -5768,6 +6205,11 @@ class Messages(Protocol):
         if effort == "none":
             return {"thinking": {"type": "disabled"}}
         return {"output_config": {"effort": effort}}
+
+    @staticmethod
+    def ask_for_schema(body: Json, schema: Json) -> None:
+        wanted = {"format": {"type": "json_schema", "schema": schema}}
+        body["output_config"] = (body.get("output_config") or {}) | wanted
 
     @classmethod
     def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
@@ -5951,6 +6393,7 @@ class Provider(NamedTuple):
     nests_effort: bool = False  # as Responses does
     chat_limit_key: str = ChatCompletions.limit_key
     takes_cache_key: bool = False
+    schema_with_tools: bool = False  # through Chat Completions, where others then refuse, or can call no tool
     marked_models: str = ""  # a pattern for those whose requests must ask for the cache
     needs_thought: str = ""  # a field that it wants on every reply
     refuses_thought: str = ""  # a field that it sends, and does not take back
@@ -5967,6 +6410,7 @@ PROVIDERS = {
         sdk_path="/chat/completions",
         chat_limit_key="max_completion_tokens",
         takes_cache_key=True,
+        schema_with_tools=True,
     ),
     "openrouter": Provider(
         "https://openrouter.ai/api/v1/chat/completions", True, nests_effort=True, marked_models="anthropic|claude"
@@ -6208,6 +6652,7 @@ NO_TOOLS = "(?i)" + any_of(
     r"tools? (?:param|choice) requires",  # tools param requires --jinja flag
     r"(?:unknown|unrecognized|unsupported)[^.]*\btools\b",
 )
+NO_SCHEMA = r"(?i)schema|format\b|structured|grammar"
 # Options that a request can do without, if a server refuses them by name.
 DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
 SHRINK = "set context_tokens below the model's context window"
@@ -6374,6 +6819,7 @@ class Exchange:
     def run(self) -> tuple[Message, str]:
         """The reply, and why it is incomplete if it is."""
         reply = self.reply
+        self.scope.emit("request", body=self.body)
         try:
             self.receive()
         except (CallError, Expired):
@@ -6524,13 +6970,22 @@ class Model:
         self.name = self.endpoint.name
         self.settings = settings
         self.effort = agent.reasoning_effort
+        # For the provider's structured output, which is only for objects.
+        self.schema = agent.schema if agent.schema and agent.schema.get("type") == "object" else None
         self.options = request_options(self.endpoint, agent, settings, cache_key)
         find_transport()  # to fail now, if at all
 
     def request(self, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
         sendable = list(map(self.replayed, with_unique_ids(messages, self.endpoint.origin)))
         body = self.endpoint.protocol.body(system, sendable, tools) | self.options
+        if self.takes_schema(bool(body["tools"])):
+            self.endpoint.protocol.ask_for_schema(body, self.schema or {})
         return {key: value for key, value in body.items() if value not in (None, "", [])}
+
+    def takes_schema(self, has_tools: bool) -> bool:
+        if has_tools and self.endpoint.protocol is ChatCompletions and not self.endpoint.traits.schema_with_tools:
+            return False
+        return self.schema is not None
 
     def replayed(self, message: Message) -> Message:
         """With the thinking that this model wants back, and no other."""
@@ -6568,6 +7023,10 @@ class Model:
 
     def adapt(self, error: CallError, body: Json, scope: Scope) -> bool:
         """Change an option that the server has refused by name. Each change can be made once."""
+        if self.takes_schema("tools" in body) and error.status in (400, 422) and re.search(NO_SCHEMA, error.said):
+            scope.warn(f"{self.name} refused the schema; going on without its structured output")
+            self.schema = None
+            return True
         change = option_change(error, body)
         if change.keys() <= {"tools"} and self.needs_responses(error, body):
             url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
@@ -6606,8 +7065,13 @@ class Model:
 # Protection: the files that a run must leave alone
 # ======================================================================================================================
 
-FileState = tuple[Optional[bytes], int]  # a file's contents, or a link's target, and its mode
-ABSENT: FileState = (None, 0)
+
+class FileState(NamedTuple):
+    contents: bytes | None  # of a link, its target
+    mode: int
+
+
+ABSENT = FileState(None, 0)
 UNKNOWN = b"\0not kept"  # in place of contents
 
 
@@ -6718,9 +7182,9 @@ class Protection:
         runner = self.runner_file(path)
         if not runner:
             return False
-        if not runner.part or UNKNOWN in (before[0], after[0]) or stat.S_ISLNK(after[1]):
+        if not runner.part or UNKNOWN in (before.contents, after.contents) or stat.S_ISLNK(after.mode):
             return True
-        return runner.part(as_lines(before[0] or b"")) != runner.part(as_lines(after[0] or b""))
+        return runner.part(as_lines(before.contents or b"")) != runner.part(as_lines(after.contents or b""))
 
     def warn_of_idle_globs(self, project: Project) -> None:
         for glob, rules in self.globs.items():
@@ -6750,6 +7214,7 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 KEPT_CONTENTS = 64 * MIB
 SECOND = 10**9  # as the times of files count
 COARSEST_CLOCK = 2 * SECOND  # to which a file system may round them
+MOST_SECONDS_BEHIND = 60  # a file's time that lies further ahead comes from a wrong clock, not from us
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
@@ -6780,10 +7245,10 @@ def state_of(path: bytes) -> FileState:
         return ABSENT
     with suppress(OSError):
         if stat.S_ISLNK(stamp.mode):
-            return os.readlink(path), stamp.mode
+            return FileState(os.readlink(path), stamp.mode)
         if stat.S_ISREG(stamp.mode):
-            return contents_of(path), stamp.mode
-    return UNKNOWN, stamp.mode
+            return FileState(contents_of(path), stamp.mode)
+    return FileState(UNKNOWN, stamp.mode)
 
 
 class Snapshot:
@@ -6809,12 +7274,12 @@ class Snapshot:
         self.stamps: dict[str, Stamp] = {path: stamp for path in watched if (stamp := stamp_of(project.full(path)))}
         self.contents = dict[str, Optional[bytes]]()
         room = KEPT_CONTENTS
-        for path in sorted(self.stamps.keys() - self.in_git, key=self.stamps.__getitem__):  # the smallest first
+        for path in sorted(self.stamps.keys() - self.in_git, key=lambda path: (self.stamps[path].size, path)):
             room -= self.stamps[path].size
             if earlier and path in earlier.contents and earlier.vouches_for(path, self.stamps[path]):
                 self.contents[path] = earlier.contents[path]
             elif room > 0:
-                self.contents[path] = state_of(project.full(path))[0]
+                self.contents[path] = state_of(project.full(path)).contents
 
     def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
         """Whether a file that has this stamp now is surely as it was."""
@@ -6839,17 +7304,20 @@ class Snapshot:
 
     def state(self, path: str) -> FileState:
         if path not in self.stamps:
-            return ABSENT if path in self.contents or self.lacked(path) else (UNKNOWN, 0)
+            we_deleted_it = path in self.contents
+            if we_deleted_it or self.lacked(path):
+                return ABSENT
+            return FileState(UNKNOWN, 0)
         stamp = self.stamps[path]
         if path not in self.in_git:
-            return self.contents.get(path, UNKNOWN), stamp.mode
+            return FileState(self.contents.get(path, UNKNOWN), stamp.mode)
         contents = self.project.at_commit(self.commit, path) or b""
         for as_checked_out in contents, contents.replace(b"\n", b"\r\n"):
             if len(as_checked_out) == stamp.size:
-                return as_checked_out, stamp.mode
-        return UNKNOWN, stamp.mode  # a filter, such as LFS, stands between
+                return FileState(as_checked_out, stamp.mode)
+        return FileState(UNKNOWN, stamp.mode)  # a filter, such as LFS, stands between
 
-    def written_before(self, later: Snapshot) -> Iterator[str]:
+    def written_until(self, later: Snapshot) -> Iterator[str]:
         """The files that may have been written between this moment and a later one."""
         for path in sorted(self.stamps.keys() | later.stamps.keys()):
             stamp = later.stamps.get(path)
@@ -6904,10 +7372,14 @@ def move_time_past(path: bytes, seen: int) -> bool:
     So a change must not leave the file in the second, or just before it, in which a command has seen it.
     """
     stamp = stamp_of(path)
-    if not stamp or not stat.S_ISREG(stamp.mode) or not 0 <= seen // SECOND - stamp.mtime // SECOND < 60:
+    if not stamp or not stat.S_ISREG(stamp.mode):
         return False
+    seconds_behind = seen // SECOND - stamp.mtime // SECOND
+    if seconds_behind < 0 or seconds_behind > MOST_SECONDS_BEHIND:
+        return False
+    next_second = (seen // SECOND + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
-        os.utime(path, ns=((seen // SECOND + 1) * SECOND,) * 2)
+        os.utime(path, ns=(next_second, next_second))
     return True
 
 
@@ -6930,6 +7402,14 @@ class Change(NamedTuple):
     is_mixed: bool  # someone else has changed it too, between two changes of the run's
 
 
+class Edit(NamedTuple):
+    """All that `edit` did to a file in one turn."""
+
+    before: bytes | None
+    after: bytes | None
+    is_mixed: bool  # something else has changed it between two edits
+
+
 class Ledger:
     """The changes that a run has made. The user's own, and what a check writes of itself, are not among them."""
 
@@ -6943,7 +7423,7 @@ class Ledger:
         self.model_has_changed = False  # anything, ever; from then on its code may run inside a check
         self.check_outputs: dict[str, bool] = {}  # the files that a check wrote of itself, and whether it made them
         self.foreign: dict[str, FileState] = {}  # protected files that others have changed in this turn, as they were
-        self.edits: dict[str, tuple[bytes | None, bytes]] = {}  # of the last turn that had any: before it, and now
+        self.edits: dict[str, Edit] = {}  # of the last turn that had any
         self.edits_are_old = True
         self.seen_times: dict[str, int] = {}  # of the files written since the last command: the mtime that it saw
         self.new_folders: set[str] = set()
@@ -6971,17 +7451,16 @@ class Ledger:
         if self.edits_are_old:
             self.edits = {}
             self.edits_are_old = False
-        if path in self.edits:
-            before = self.edits[path][0]
-        self.edits[path] = before, after
+        earlier = self.edits.get(path, Edit(before, before, is_mixed=False))
+        self.edits[path] = Edit(earlier.before, after, earlier.is_mixed or earlier.after != before)
 
     def undo(self) -> list[str]:
         """Take back the latest turn's edits, all of them or none."""
-        for path, (_, after) in self.edits.items():
-            if contents_of(self.full(path)) != after:
+        for path, edit in self.edits.items():
+            if edit.is_mixed or contents_of(self.full(path)) != edit.after:
                 raise OctomindError(f"{path} has changed since the edit, so nothing was undone")
-        for path, (before, _) in self.edits.items():
-            self.write(path, before)
+        for path, edit in self.edits.items():
+            self.write(path, edit.before)
         paths = list(self.edits)
         self.edits = {}
         return paths
@@ -7011,7 +7490,7 @@ class Ledger:
         if stamp := stamp_of(target):
             self.seen_times.setdefault(path, stamp.mtime)
         self.new_folders.update(folder for folder in folders_of(path) if not os.path.lexists(self.full(folder)))
-        if contents is None or stat.S_ISLNK(mode) or stat.S_ISLNK(before[1]):
+        if contents is None or stat.S_ISLNK(mode) or stat.S_ISLNK(before.mode):
             with suppress(FileNotFoundError):
                 os.unlink(target)
         if contents is not None and stat.S_ISLNK(mode):
@@ -7032,7 +7511,7 @@ class Ledger:
         self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection)
         if not earlier:
             return
-        for path in list(earlier.written_before(self.snapshot)):
+        for path in list(earlier.written_until(self.snapshot)):
             if actor == OTHERS:
                 if self.protection.covers(path):
                     self.foreign.setdefault(path, earlier.state(path))
@@ -7046,11 +7525,14 @@ class Ledger:
         after = state_of(self.full(path))
         self.record(path, before, after)
         self.new_folders.update(folder for folder in folders_of(path)[1:] if earlier.lacked(folder[:-1]))
-        if before != after and path in earlier.stamps and move_time_past(self.full(path), earlier.stamps[path].mtime):
-            now.note(path, after[0])
+        if before == after or path not in earlier.stamps:
+            return
+        was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
+        if was_moved:
+            now.note(path, after.contents)
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
-        if before == after and after[0] != UNKNOWN:
+        if before == after and after.contents != UNKNOWN:
             return
         self.model_has_changed = True
         change = self.changes.get(path, Change(before, before, is_mixed=False))
@@ -7066,8 +7548,10 @@ class Ledger:
         is_untracked = is_new or not earlier.commit or path in earlier.project.listing.untracked
         is_output = is_untracked and not is_code(path) and not self.protection.runner_file(path)
         if actor == MODEL:  # which may well run the check's command itself
-            is_report = path in self.check_outputs and re.search(REPORT_NAME, os.path.basename(path))
-            return is_output and bool(self.check_outputs.get(path) or is_report)
+            if not is_output or path not in self.check_outputs:
+                return False
+            check_made_it = self.check_outputs[path]
+            return check_made_it or bool(re.search(REPORT_NAME, os.path.basename(path)))
         if not self.model_has_changed:
             return True
         if self.protection.covers(path):
@@ -7108,7 +7592,7 @@ def revert(ledger: Ledger, patch: str) -> Reverted:
 
 
 def why_not_revertible(change: Change, now: FileState) -> str:
-    if UNKNOWN in (change.original[0], now[0]):
+    if UNKNOWN in (change.original.contents, now.contents):
         return "its earlier bytes were not kept"
     if change.is_mixed or now != change.latest:
         return "someone else changed it meanwhile"
@@ -7149,20 +7633,20 @@ def git_name(name: str) -> str:
 
 def file_patch(path: str, before: FileState, after: FileState) -> str:
     """As `git apply` reads it, byte for byte."""
-    if ABSENT not in (before, after) and stat.S_ISLNK(before[1]) != stat.S_ISLNK(after[1]):
+    if ABSENT not in (before, after) and stat.S_ISLNK(before.mode) != stat.S_ISLNK(after.mode):
         return file_patch(path, before, ABSENT) + file_patch(path, ABSENT, after)
     old_name = git_name("a/" + path)
     new_name = git_name("b/" + path)
     lines = [f"diff --git {old_name} {new_name}\n"]
     if before == ABSENT:
-        lines.append(f"new file mode {git_mode(after[1])}\n")
+        lines.append(f"new file mode {git_mode(after.mode)}\n")
         old_name = "/dev/null"
     elif after == ABSENT:
-        lines.append(f"deleted file mode {git_mode(before[1])}\n")
+        lines.append(f"deleted file mode {git_mode(before.mode)}\n")
         new_name = "/dev/null"
-    elif git_mode(before[1]) != git_mode(after[1]):
-        lines.append(f"old mode {git_mode(before[1])}\nnew mode {git_mode(after[1])}\n")
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(state[0] or b"")) for state in (before, after))
+    elif git_mode(before.mode) != git_mode(after.mode):
+        lines.append(f"old mode {git_mode(before.mode)}\nnew mode {git_mode(after.mode)}\n")
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(state.contents or b"")) for state in (before, after))
     if old != new:
         lines.append(f"--- {old_name}\n+++ {new_name}\n")
     for line in hunks(old, new, same_runs(old, new), "\n"):
@@ -7186,6 +7670,9 @@ ONLY_A_MISSING_FILE = (
 )
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
+ANSWER_VARIABLE = "OCTOMIND_ANSWER"
+MOST_SCRIPTS = 50  # that are searched for that name
+
 
 def refuse_unstarted(done: Finished) -> None:
     if not done.code:
@@ -7205,6 +7692,39 @@ def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
 
     names = [RECIPES.get(name, name) for name in words_after(f"(?:{RUNS_A_SCRIPT})?")]
     return [os.path.join(folder, inner, name) for name in names for inner in ("", *words_after("cd +"))]
+
+
+def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
+    """Whether commands do, or a script that they name, or one that those name."""
+    texts = list(commands)  # it grows as it is read
+    seen = set[str]()
+    for text in texts:
+        if ANSWER_VARIABLE in text:
+            return True
+        words = dict.fromkeys(RECIPES.get(word, word) for word in re.findall(r"[\w./-]+", text))
+        as_modules = [word.replace(".", "/") + ".py" for word in re.findall(r"-m +([\w.]+)", text)]
+        for folder, word in product(folders, [*words, *as_modules]):
+            path = os.path.join(folder, word)
+            if path not in seen and len(seen) < MOST_SCRIPTS and os.path.isfile(path):
+                seen.add(path)
+                if os.path.basename(path) != os.path.basename(__file__):  # which names it, but does not read it
+                    with suppress(OSError), open(path, errors="replace") as script:
+                        texts.append(script.read(MIB // 16))
+    return False
+
+
+@contextmanager
+def answer_file(answer: str) -> Iterator[dict[str, str]]:
+    """The variable that names it. Where nothing can be written, checks that need no answer still run."""
+    import tempfile
+
+    with ExitStack() as stack:
+        variables = {}
+        with suppress(OSError):
+            path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="octomind-")), "answer")
+            write_private(path, answer.removesuffix("\n") + "\n" if answer else "")
+            variables[ANSWER_VARIABLE] = path
+        yield variables
 
 
 @contextmanager
@@ -7257,14 +7777,21 @@ class Checker:
             if leaf and leaf.argv:
                 yield leaf.argv[0], leaf.folder
 
-    def failure(self, scope: Scope) -> Failure | None:
+    @cached_property
+    def reads_answer(self) -> bool:
+        programs = list(leaves(self.config.pipelines.get(self.pipeline, ())))
+        commands = [*self.commands, *(" ".join(leaf.argv) for leaf in programs)]
+        folders = {self.config.user_folder, self.config.root, *(leaf.folder for leaf in programs)}
+        return names_the_answer(commands, sorted(folders))
+
+    def failure(self, scope: Scope, answer: str = "") -> Failure | None:
         """Run the check."""
         self.has_run = True
         if self.exists:
             self.verified = False
-        with running_commands(self.workspace, self.ledger, CHECK, scope):
+        with running_commands(self.workspace, self.ledger, CHECK, scope), answer_file(answer) as variables:
             breaches = self.ledger.breaches()  # the model's code may put a test back while the check runs
-            failure = self.run_commands(scope) or self.run_pipeline(scope)
+            failure = self.run_commands(scope, variables) or self.run_pipeline(scope, variables)
         breaches |= self.ledger.breaches()
         if breaches:
             names = ", ".join(sorted(breaches))
@@ -7273,11 +7800,12 @@ class Checker:
             self.verified = not failure
         return failure
 
-    def run_commands(self, scope: Scope) -> Failure | None:
+    def run_commands(self, scope: Scope, variables: dict[str, str]) -> Failure | None:
         seconds = self.config.settings["shell_timeout_seconds"]
+        folder = os.fsencode(self.config.user_folder)
         for number, command in enumerate(self.commands):
             with stage("check", one_line(scope.masker.for_log(command), 100), scope):
-                done = run_shell(command, os.fsencode(self.config.user_folder), scope.child(seconds), thinning())
+                done = run_shell(command, folder, scope.child(seconds), thinning(), env=variables)
             refuse_unstarted(done)
             if done.failure():
                 scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
@@ -7294,10 +7822,12 @@ class Checker:
             words.append(f"after {self.config.settings['shell_timeout_seconds']:g}s (shell_timeout_seconds)")
         return " ".join(words)
 
-    def run_pipeline(self, scope: Scope) -> Failure | None:
+    def run_pipeline(self, scope: Scope, variables: dict[str, str]) -> Failure | None:
         changed = "".join(f"{path}\n" for path in self.ledger.changed())
+        flow = self.workspace.pipeline(self.pipeline)
+        flow.variables = variables
         try:
-            self.workspace.pipeline(self.pipeline).run(changed, scope, "check")
+            flow.run(changed, scope, "check")
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
@@ -7316,8 +7846,9 @@ class Checker:
 
 # A tool is a function in one of the next three sections, and a row in `TOOLS` below them. The function is given the
 # toolbox, a scope and, by name, the arguments. It returns its result or raises ToolError; the toolbox masks both.
-# It reads through `Project`, keeps to MAX_TOOL_OUTPUT, and asks `box.approve` before it changes anything. It writes
-# through the ledger, or runs commands inside `box.acting`. Last, docs/models.md lists it.
+# Its parameters are strings, integers or booleans. It reads through `Project`, and keeps to MAX_TOOL_OUTPUT.
+# It writes a file with `box.write`, and then `needs` "edit"; or it asks `box.approve` and runs a command inside
+# `box.acting`, and then needs "shell". Last, docs/models.md lists it.
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
@@ -7383,6 +7914,26 @@ def subject_of(call: Call, tool: Tool) -> str:
         return call.arguments
     arguments = call.valid_arguments()
     return " ".join(str(arguments[name]) for name in tool.subject.split() if arguments.get(name) is not None)
+
+
+class EditPlan(NamedTuple):
+    before: bytes | None  # None for a new file
+    after: bytes
+    places: int = 1
+
+
+def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -> bool:
+    """Whether a file is octomind.py, a config, a script that one of those runs, or says what may be read."""
+    config = project.config
+    files = [__file__, *config.files, *check_scripts]
+    for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
+        if leaf.argv:
+            files.append(locate(leaf.argv[0], leaf.folder))
+        for word in *leaf.argv, *" ".join(leaf.argv).split():  # as in sh -c "cd x && ./step.sh"
+            files += [os.path.join(leaf.folder, word), os.path.join(config.root, word)]
+    # Case is folded for macOS, where OCTOMIND.PY is the same file.
+    paths = {project.relative(os.fsencode(file)).lower() for file in files}
+    return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
 
 
 class Toolbox:
@@ -7470,6 +8021,38 @@ class Toolbox:
         elif answer.lower() not in ("y", "yes"):
             raise ToolError(f"the user declined, and says: {answer}")
         return True
+
+    def write(self, name: str, make_plan: Callable[[], EditPlan], scope: Scope) -> EditPlan:
+        """The one way for a tool to write a file. If another run gets there first, the plan is made again."""
+        project = self.workspace.project(scope)
+        path = project.resolve(name)
+        spellings = os.path.normpath(name), path  # the first may be a link's
+        plan = self.permitted_plan(spellings, make_plan)
+        scope.emit("diff", text=self.for_user(show_diff(path, decode(plan.before or b""), decode(plan.after)), scope))
+        # Rewriting what octomind runs, or what it may read, is as good as having a shell.
+        needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
+        was_asked = self.approve(needed, f"Apply this edit to {path}?")
+        with writing_alone(project.root):
+            if contents_of(project.full(path)) != plan.before:
+                if was_asked:
+                    raise ToolError(f"{path} has changed meanwhile; read it again")
+                plan = self.permitted_plan(spellings, make_plan)
+            self.ledger.edit(path, plan.before, plan.after)
+        self.actions += 1
+        self.workspace.edited(path)
+        scope.emit("edited")
+        return plan
+
+    def permitted_plan(self, spellings: Sequence[str], make_plan: Callable[[], EditPlan]) -> EditPlan:
+        protection = self.ledger.protection
+        remedy = "make the check pass by changing the code that it tests"
+        if any(map(protection.names, spellings)):
+            raise ToolError(f"{spellings[-1]} is protected; {remedy}")
+        plan = make_plan()
+        for path in spellings:
+            if protection.forbids(path, FileState(plan.before, 0), FileState(plan.after, 0)):
+                raise ToolError(f"what decides which tests run is protected, in {path} too; {remedy}")
+        return plan
 
     @contextmanager
     def acting(self, scope: Scope) -> Iterator[None]:
@@ -7696,49 +8279,25 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
 # ======================================================================================================================
 
 LINE_END = r"\r?\n"
+NOT_INSIDE_CRLF = r"(?!(?<=\r)\n)"
 BLANK = "[ \t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"
 INVISIBLE = "[\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
 ACCENT = "[\u0300-\u036f\u3099\u309a\ufe0e\ufe0f]"  # or another mark that joins the character before it
 # What is seen as one character: a line's end with the blanks before it, or any other with what hides beside it.
 GLYPH = rf"(?s)(?:{BLANK}|{INVISIBLE}){{0,200}}{LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
-CHANGE_THE_CODE = "make the check pass by changing the code that it tests"
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bool = False) -> str:
     project = box.workspace.project(scope)
-    name = os.path.normpath(path)  # which may be a link's
-    path = project.resolve(path)
-    protection = box.ledger.protection
-    if protection.names(name) or protection.names(path):
-        raise ToolError(f"{path} is protected; {CHANGE_THE_CODE}")
-    plan = planned_edit(project, path, old, new, all)
-    if any(protection.forbids(spelling, (plan.before, 0), (plan.after, 0)) for spelling in (name, path)):
-        raise ToolError(f"what decides which tests run is protected, in {path} too; {CHANGE_THE_CODE}")
-    scope.emit("diff", text=box.for_user(show_diff(path, decode(plan.before or b""), decode(plan.after)), scope))
-    # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-    needed = ["edit", "shell"] if steers_octomind(project, path, box.check_scripts) else ["edit"]
-    was_asked = box.approve(needed, f"Apply this edit to {path}?")
-    with writing_alone(project.root):
-        if contents_of(project.full(path)) != plan.before:
-            if was_asked:
-                raise ToolError(f"{path} has changed meanwhile; read it again")
-            plan = planned_edit(project, path, old, new, all)
-        box.ledger.edit(path, plan.before, plan.after)
-    box.actions += 1
-    box.workspace.edited(path)
-    scope.emit("edited")
+    name = path
+    path = project.resolve(name)
+    plan = box.write(name, partial(planned_edit, project, path, old, new, all), scope)
     if plan.before is None:
         return f"Created {path}"
     if all:
         return f"Edited {path} in {counted(plan.places, 'place')}"
     return f"Edited {path}"
-
-
-class EditPlan(NamedTuple):
-    before: bytes | None  # None for a new file
-    after: bytes
-    places: int = 1
 
 
 def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bool) -> EditPlan:
@@ -7784,7 +8343,7 @@ def why_not_editable(project: Project, path: str, before: bytes | None, old: str
 
 def exact_pattern(old: str) -> str:
     """Models write LF, so either line ending matches."""
-    return r"(?!(?<=\r)\n)" + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
+    return NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
 
 
 def look_alike_pattern(old: str) -> str:
@@ -7827,7 +8386,9 @@ def unseen_difference(found: str, old: str) -> str:
         return ", ".join(map(code_point, sorted(characters)[:5]))
 
     def code_point(character: str) -> str:
-        return f"U+{ord(character):04X} ({'TAB' if character == chr(9) else name(character, 'a control character')})"
+        if character == "\t":
+            return "U+0009 (TAB)"
+        return f"U+{ord(character):04X} ({name(character, 'a control character')})"
 
     sentences = []
     if in_file := odd_ones(found, old):
@@ -7868,9 +8429,10 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     old_endings = re.findall(LINE_END, match[0])
     endings = old_endings[: len(new_lines) - 1]
     endings += [nearest_ending(match)] * (len(new_lines) - 1 - len(endings))
-    same_at_end = shared_start(old_lines[:0:-1], new_lines[:0:-1])
-    for back in range(1, same_at_end):
-        endings[-back] = old_endings[-back]
+    # The first line may be only part of one, and the last has no ending.
+    kept_endings = shared_start(old_lines[1:][::-1], new_lines[1:][::-1]) - 1
+    if kept_endings > 0:
+        endings[-kept_endings:] = old_endings[-kept_endings:]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
 
 
@@ -7892,7 +8454,8 @@ def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
     old_lines, old_starts = glyph_lines(old)
     new_lines, new_starts = glyph_lines(new)
     old_at = new_at = 0
-    for old_line, new_line, count in [*same_runs(old_lines, new_lines), Run(len(old_lines), len(new_lines), 0)]:
+    end = Run(len(old_lines), len(new_lines), 0)  # so that the last gap is matched too
+    for old_line, new_line, count in [*same_runs(old_lines, new_lines), end]:
         for run in runs_between(old[old_at : old_starts[old_line]], new[new_at : new_starts[new_line]]):
             yield Run(old_at + run.old_start, new_at + run.new_start, run.size)
         old_at = old_starts[old_line + count]
@@ -7905,20 +8468,6 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
     ends = [at + 1 for at, glyph in enumerate(glyphs) if glyph.endswith("\n")]
     starts = sorted({0, *ends, len(glyphs)})
     return ["".join(glyphs[start:end]) for start, end in pairs(starts)], starts
-
-
-def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -> bool:
-    """Whether a file is octomind.py, a config, a script that one of those runs, or says what may be read."""
-    config = project.config
-    files = [__file__, *config.files, *check_scripts]
-    for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
-        if leaf.argv:
-            files.append(locate(leaf.argv[0], leaf.folder))
-        for word in *leaf.argv, *" ".join(leaf.argv).split():  # as in sh -c "cd x && ./step.sh"
-            files += [os.path.join(leaf.folder, word), os.path.join(config.root, word)]
-    # Case is folded for macOS, where OCTOMIND.PY is the same file.
-    paths = {project.relative(os.fsencode(file)).lower() for file in files}
-    return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
 
 
 # ======================================================================================================================
@@ -8558,6 +9107,19 @@ def as_effort(value: Any) -> Any:
     return as_text(value).lower()  # providers keep adding levels
 
 
+def as_schema(value: Any) -> Any:
+    return expect(
+        isinstance(value, dict) or isinstance(value, str) and value.strip(), "a file's path, or a table", value
+    )
+
+
+def as_exit_codes(value: Any) -> Any:
+    codes = value if isinstance(value, list) else [value]
+    valid = codes and all(type(code) is int and 0 <= code <= 255 for code in codes)
+    expect(valid, "a list of exit codes, such as [0, 1]", value)
+    return tuple(codes)
+
+
 def as_pattern(value: Any) -> Any:
     if "\b" in as_text(value):
         raise ValueError(r"""in "double quotes" \b is a backspace; use 'single quotes' instead""")
@@ -8586,7 +9148,7 @@ def as_borrowed_role(value: Any) -> Any:
 # one is a warning. Left out here, and so strict, is each key that would fake a verdict or widen access if ignored.
 LATER_KEYS = {
     *("context_tokens", "shell_timeout_seconds", "max_fix_rounds", "mcp"),
-    *("reasoning_effort", "server_refs", "tool", "append"),
+    *("reasoning_effort", "server_refs", "tool", "append", "ok_exit", "rewrites_task"),
 }
 NAMED: dict[str, Any] = {"name": as_name, "description": as_text}
 AGENT_KEYS = {
@@ -8596,6 +9158,7 @@ AGENT_KEYS = {
     "top_p": partial(as_number, 1),
     "top_k": partial(as_count, 0),
     "reasoning_effort": as_effort,
+    "schema": as_schema,
 }
 ROLE_KEYS = {
     **AGENT_KEYS,
@@ -8626,7 +9189,7 @@ PROFILE_KEYS = {"name": as_text, **{key: LAYER_KEYS[key] for key in (*SAMPLING, 
 MCP_KEYS = {"servers": as_tables, "allowed_tools": as_names}
 ROLE_MCP_KEYS = {"server_refs": as_names, "allowed_tools": as_names}
 FLOW_KEYS = {**NAMED, "steps": as_tables}
-PIPELINE_KEYS = {**FLOW_KEYS, "tool": as_switch}
+PIPELINE_KEYS = {**FLOW_KEYS, "tool": as_switch, "rewrites_task": as_switch}
 
 TOP_KEYS: dict[str, Any] = {
     **dict.fromkeys(("roles", "layers", "pipelines", "workflows"), as_tables),
@@ -8660,6 +9223,7 @@ def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
         "layer": as_name,
         "aggregator": as_branch,
         "timeout": as_timeout,
+        "ok_exit": as_exit_codes,
         "type": partial(as_choice, tuple(STEP_TYPES)),
         "branch_input": partial(as_choice, ("input", "output")),
         "substeps": as_tables,
@@ -8771,7 +9335,7 @@ class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str = "") -> None:
-        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {})
+        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {}, set())
         self.problems: list[str] = []  # errors
         self.notices: list[str] = []  # warnings
         self.unsupported: dict[str, dict[str, None]] = {}  # each file's keys that have no effect here
@@ -8885,7 +9449,7 @@ class Loader:
             return
         argv = [*as_list(str, values["command"]), *values.get("args", ())]
         leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
-        leaf = leaf._replace(name=name, timeout=values.get("timeout_seconds", 30))
+        leaf = self.found_beside(leaf)._replace(name=name, timeout=values.get("timeout_seconds", 30))
         self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
 
     def role(self, name: str, table: Json, where: str) -> Agent:
@@ -8894,12 +9458,12 @@ class Loader:
         if isinstance(table.get("model"), dict):  # [roles.model], as the Rust Octomind has it
             profile = self.upstream_values(table.pop("model"), PROFILE_KEYS, f"{where}: model")
             profile["model"] = profile.pop("name", "")
-        values = self.values(table, ROLE_KEYS, where)
+        values = self.with_schema(self.values(table, ROLE_KEYS, where), where)
         mcp = self.upstream_values(values.get("mcp", {}), ROLE_MCP_KEYS, f"{where}: mcp")
         return agent_from({"system": MAIN_PROMPT, "pipeline": "context"} | profile | mcp | values, name, where)
 
     def layer(self, name: str, table: Json, where: str) -> Agent:
-        values = self.values(table, LAYER_KEYS, where)
+        values = self.with_schema(self.values(table, LAYER_KEYS, where), where)
         values["borrows"] = values.get("command", "")
         built_in_prompt = REFINER_PROMPT if name == "task_refiner" and not values["borrows"] else ""
         values["system"] = values.get("system_prompt", built_in_prompt)
@@ -8907,6 +9471,9 @@ class Loader:
 
     def pipeline(self, name: str, table: Json, where: str) -> tuple[Step, ...]:
         steps, values = self.flow("pipeline", table, PIPELINE_KEYS, where)
+        self.config.rewriting_pipelines.discard(name)
+        if values.get("rewrites_task"):
+            self.config.rewriting_pipelines.add(name)
         self.config.pipeline_tools.pop(name, "")
         if not values.get("tool"):
             return steps
@@ -8942,9 +9509,39 @@ class Loader:
             steps.append(self.step(flow, values, substeps, where))
         return tuple(steps)
 
+    def file_named(self, name: str) -> str:
+        """From where this config's commands start or, if it is not there, beside the config."""
+        usual = os.path.join(self.folder, name)
+        beside = os.path.join(os.path.dirname(self.path), name)
+        is_only_beside = self.config.files and not os.path.lexists(usual) and os.path.isfile(beside)
+        return beside if is_only_beside else usual
+
+    def found_beside(self, leaf: Leaf) -> Leaf:
+        """So that a team can keep its scripts with its config."""
+        argv = list(leaf.argv)
+        for at, word in enumerate(argv):
+            path = self.file_named(word)
+            is_on_path = at == 0 and "/" not in word and on_path(word)
+            if path != os.path.join(self.folder, word) and not is_on_path:
+                argv[at] = path
+        return leaf._replace(argv=tuple(argv))
+
+    def with_schema(self, values: Json, where: str) -> Json:
+        schema = values.pop("schema", None)
+        try:
+            if isinstance(schema, str):
+                values["schema"] = read_schema(self.file_named(schema))
+            elif schema is not None:
+                values["schema"] = checked_schema(schema)
+        except ValueError as error:
+            self.problems.append(f"{where}: schema: {error}")
+        return values
+
     def command(self, where: str, timeout: float, command: Any) -> Leaf:
         try:
-            return command_leaf(command, self.folder, self.config.root)._replace(timeout=timeout, where=where)
+            return self.found_beside(command_leaf(command, self.folder, self.config.root))._replace(
+                timeout=timeout, where=where
+            )
         except (ValueError, OctomindError) as error:
             self.problems.append(f"{where}: command: {error}")
             return Leaf("", flags={})
@@ -8955,7 +9552,7 @@ class Loader:
         branch = command if flow == "pipeline" else layer
         leaf = None
         if "command" in values:
-            leaf = command(values["command"])
+            leaf = command(values["command"])._replace(ok_exit=values.get("ok_exit", (0,)))
         elif "layer" in values:
             leaf = layer(values["layer"])
         elif "aggregator" in values:
@@ -9096,6 +9693,9 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 #   1. old results, then old replies. That is a `Cut`, which is saved, and made in big steps to spare the cache.
 #   2. the rows of `SQUEEZES`: the latest results, gathered code, reports, and last the user's earlier words.
 #   3. the task itself, but only once, as it arrives: `admitted`.
+#
+# `Fitter`, in the section Session, applies that to each request. Only where the prompt, the tools and the task alone
+# pass the limit does it send more, with a warning.
 
 Measure = Callable[[Sequence[Message]], int]  # the tokens of a request with these messages
 RULES_START = "\n=== Project ===\n"
@@ -9133,7 +9733,7 @@ def shortened(text: str, limit: int) -> str:
 
 
 def shortened_calls(message: Message, limit: int) -> Message:
-    """A reply or a result, with so many characters for its text and for each argument."""
+    """A reply or a result, with so many characters for its text, and half as many for each argument."""
     calls = []
     for call in message.calls:
         if len(call.arguments) > limit:
@@ -9169,7 +9769,8 @@ class Cut(NamedTuple):
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
-        if at < self.stubbed and message.ends and not message.ends[0]:  # an old report, with its code
+        is_report_alone = message.ends and not parts_of(message).words
+        if at < self.stubbed and is_report_alone:
             return Parts(report=message.text.partition("\n")[0] + " [the rest is left out to save room]").message()
         if at < self.dropped and 0 < self.user_cap < len(message.text):
             parts = parts_of(message)
@@ -9223,7 +9824,8 @@ def cap_part(part: str, cutter: Callable[[str, int], str], window: Sequence[Mess
     for at, message in enumerate(window):
         if message.role == "user" and at != spared:
             parts = parts_of(message)
-            capped[at] = parts._replace(**{part: cutter(getattr(parts, part), limit)}).message()
+            shorter = cutter(getattr(parts, part), limit)
+            capped[at] = parts._replace(**{part: shorter}).message()
     return capped
 
 
@@ -9256,7 +9858,8 @@ def just_fitting(cap: Callable[[int], list[Message]], least: int, limit: int, me
         excess = measure(window) - limit
         if excess <= 0:
             return window
-        characters = least + int(0.97 * (characters - least) * spare / (spare + excess))
+        fitting_share = spare / (spare + excess)  # as if tokens grew evenly with characters
+        characters = least + int(0.97 * fitting_share * (characters - least))  # a little less, so that this ends
     return smallest
 
 
@@ -9278,15 +9881,16 @@ def admitted(message: Message, limit: int, measure: Measure, share: float) -> Me
     if words_alone <= limit:
         return squeezed([message], words_alone + int(share * (limit - words_alone)), measure)[0]
     # The words must give way anyhow, as when a huge log is pasted. So they leave some room for the code.
-    target = measure([]) + int(share * (limit - measure([])))
+    fixed = measure([])
+    room = int(share * (limit - fixed))
     parts = parts_of(message)
-    without_words = parts._replace(words="...").message()
-    rest = parts_of(squeezed([without_words], (3 * target + measure([])) // 4, measure)[0])
+    [without_words] = squeezed([parts._replace(words="...").message()], fixed + room * 3 // 4, measure)
+    rest = parts_of(without_words)
 
     def with_words(characters: int) -> list[Message]:
         return [rest._replace(words=shortened(parts.words, characters)).message()]
 
-    return just_fitting(with_words, FEWEST_WORDS, target, measure)[0]
+    return just_fitting(with_words, FEWEST_WORDS, fixed + room, measure)[0]
 
 
 def too_large(window: Sequence[Message], measure: Measure) -> str:
@@ -9317,6 +9921,7 @@ RECORD_SHAPES = {
     "model": Needs(model=str),
     "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str, "ends": [int]},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
+    "end": {"exit_code": int, "verified": bool},
     "rewind": Needs(keep=int),
     "compact": Needs(stubbed=int, dropped=int, cap=int, user_cap=int),
 }
@@ -9346,14 +9951,14 @@ def session_name(path: str) -> str:
     return os.path.basename(path).removesuffix(".jsonl")
 
 
-def masked(value: Any, masker: Masker) -> Any:
+def masked(value: Any, mask: Callable[[str], str]) -> Any:
     """JSON with every text in it masked."""
     if isinstance(value, dict):
-        return {key: masked(item, masker) for key, item in value.items()}
+        return {key: masked(item, mask) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [masked(item, masker) for item in value]
+        return [masked(item, mask) for item in value]
     if isinstance(value, str):
-        return masker.mask(value)
+        return mask(value)
     return value
 
 
@@ -9384,6 +9989,9 @@ class History:
         self.system = ""
         self.task = ""  # its start, as a title
         self.totals = dict.fromkeys(TOTALS, 0.0)
+        self.reported: set[str] = set()  # those of them that any call gave
+        self.calls = 0
+        self.ending: Json = {}  # of the latest run, if that has ended and says so
         self.cut = Cut()
 
     def apply(self, record: Json) -> None:
@@ -9403,10 +10011,17 @@ class History:
         fields = {key: record[key] for key in Message._fields if record.get(key) is not None}
         fields["calls"] = tuple(Call(call["id"], call["name"], call["arguments"]) for call in fields.get("calls", ()))
         self.messages.append(Message(**fields))
+        self.ending = {}
 
     def on_usage(self, record: Json) -> None:
+        self.calls += 1
         for key in TOTALS:
-            self.totals[key] += record.get(key) or 0
+            if record.get(key) is not None:
+                self.totals[key] += record[key]
+                self.reported.add(key)
+
+    def on_end(self, record: Json) -> None:
+        self.ending = record
 
     def on_rewind(self, record: Json) -> None:
         keep = record["keep"]
@@ -9538,7 +10153,7 @@ class Log(History):
     def record(self, kind: str, **fields: Any) -> None:
         record = {"v": SESSION_FORMAT, "type": kind, **fields}
         for name in fields.keys() - SETTING_FIELDS:
-            record[name] = masked(fields[name], self.scope.masker)
+            record[name] = masked(fields[name], self.scope.mask)
         with self.lock:
             if not self.file and not self.unsaved:
                 self.open()
@@ -9549,7 +10164,7 @@ class Log(History):
         fields = message._asdict()
         fields["calls"] = [call._asdict() for call in message.calls]
         # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
-        if masked(message.replay, self.scope.masker) != message.replay:
+        if masked(message.replay, self.scope.mask) != message.replay:
             self.saves_replays = False
         if not self.saves_replays:
             del fields["replay"]
@@ -9564,6 +10179,21 @@ class Log(History):
 # ======================================================================================================================
 # Workflows: layers that refine the pipeline's output
 # ======================================================================================================================
+
+
+USUAL_FIX_ROUNDS = 3  # where no limit is set, beside those that make progress
+MISMATCH = "Your answer does not meet the schema. Give it again, whole, as JSON only.\n"
+
+
+def fix_rounds(config: Config) -> int:
+    limit = config.settings["max_fix_rounds"]
+    return USUAL_FIX_ROUNDS if limit is None else int(limit)
+
+
+def schema_instruction(schema: Json | None) -> str:
+    if schema is None:
+        return ""
+    return f"\nYour final answer must be JSON alone, and meet this JSON Schema: {to_json(schema)}"
 
 
 class KeptReply(NamedTuple):
@@ -9651,19 +10281,32 @@ class Workflow:
         return compose(context, kept, "Refined Task", result)
 
     def ask(self, layer: Agent, text: str, scope: Scope) -> str:
-        check_budget(self.config, self.history)
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
+        system = prompt_of(layer, layer.system, self.workspace, scope) + schema_instruction(layer.schema)
+        limit = self.config.settings["context_tokens"]
+        measure = measure_for(self.models[layer.name], system, ())
+        messages = [made_to_fit(Message("user", scope.mask_aloud(text)), limit, measure, 0.5, scope)]
+        answer = self.reply(layer, system, messages, scope)
+        if layer.schema is None:
+            return answer
+        for _ in range(fix_rounds(self.config)):
+            if mismatch := answer_mismatch(answer, layer.schema):
+                retry = [*messages, Message("assistant", answer), Parts(report=MISMATCH + mismatch).message()]
+                answer = self.reply(layer, system, squeezed(retry, limit, measure), scope)
+        if mismatch := answer_mismatch(answer, layer.schema):
+            raise OctomindError(f'layer "{layer.name}": the answer does not meet the schema\n{mismatch}', NOT_VERIFIED)
+        return without_fence(answer)
+
+    def reply(self, layer: Agent, system: str, messages: Sequence[Message], scope: Scope) -> str:
+        check_budget(self.config, self.history)
         model = self.models[layer.name]
-        system = prompt_of(layer, layer.system, self.workspace, scope)
-        measure = measure_for(model, system, ())
-        message = Message("user", scope.mask_aloud(text))
-        message = made_to_fit(message, self.config.settings["context_tokens"], measure, 0.5, scope)
         try:
-            reply, problem = model.ask(system, [message], (), scope, False)
+            reply, problem = model.ask(system, messages, (), scope, False)
         except Overflow as error:
-            raise CallError(f'layer "{layer.name}": {error}; {too_large([message], measure)}') from None
-        answer = re.sub(r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)", "", reply.text)
+            advice = too_large(messages, measure_for(model, system, ()))
+            raise CallError(f'layer "{layer.name}": {error}; {advice}') from None
+        answer = re.sub(LEADING_THOUGHTS, "", reply.text)
         if problem or not answer.strip():
             problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
             raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
@@ -9677,10 +10320,10 @@ class Workflow:
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
+ANSWER_AGAIN = "The check, which reads your answer, failed. Mend the cause, and give your whole answer again.\n"
 
 INTENDED_WORK = "The user means these changes. Keep their purpose and mend their mistakes; do not undo them."
 INTENDED_WORK_TOKENS = 2000
-USUAL_FIX_ROUNDS = 3  # where no limit is set, beside those that make progress
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
 CALL_AS_TEXT = any_of(
     r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)",
@@ -9796,9 +10439,10 @@ class Session:
         elif "edit" in self.tools.tools and not self.tools.can_change_files():
             advice = CANNOT_EDIT
         if system == MAIN_PROMPT or not schemas:
-            return system + advice, schemas
-        schemas[-1]["description"] += advice
-        return system, schemas
+            system += advice
+        else:
+            schemas[-1]["description"] += advice
+        return system + schema_instruction(self.role.schema), schemas
 
     def measure(self, messages: Sequence[Message]) -> int:
         return measure_for(self.model, *self.offer())(messages)
@@ -9930,7 +10574,7 @@ class Turn:
         self.rounds = 0  # reports that went back to the model, and count against the limit
         self.checked_at = self.tools.actions  # its value at the last check
         self.failures: list[Failure] = []  # of the checks so far
-        self.failed_tree: dict[str, FileState] = {}  # the changes that the last of them judged
+        self.failed_work: object = None  # which the last of them judged
 
     def run(self) -> str:
         limit = self.settings["max_turns"]
@@ -9940,7 +10584,10 @@ class Turn:
                 answer = self.run_calls(reply.calls) if reply.calls else reply.text
                 if answer is None:
                     continue
-                objection = self.reminder(answer) or self.check()
+                objection = self.reminder(answer) or self.mismatch(answer)
+                if self.session.role.schema is not None:
+                    answer = without_fence(answer)
+                objection = objection or self.check(answer)
                 if not objection:
                     return answer
                 self.log.add(objection.message())
@@ -9999,48 +10646,119 @@ class Turn:
         self.is_reminded = True
         return Parts(report=CALL_FOR_REAL)
 
-    def check(self) -> Parts | None:
+    def mismatch(self, answer: str) -> Parts | None:
+        schema = self.session.role.schema
+        mismatch = "" if schema is None else answer_mismatch(answer, schema)
+        if not mismatch:
+            return None
+        self.count_round("the answer does not meet the schema", mismatch)
+        return Parts(report=MISMATCH + self.scope.mask(mismatch))
+
+    def check(self, answer: str) -> Parts | None:
         """The report to send back, unless the turn is done. Raises once another round would be wasted."""
-        ledger = self.checker.ledger
-        if not self.checker.exists and not ledger.protection.is_on:
+        checker = self.checker
+        if not checker.exists and not checker.ledger.protection.is_on:
             return None
         is_idle = self.tools.actions == self.checked_at
-        if is_idle and not self.failures and not self.checks_idle_turn:
+        if is_idle and not (self.failures or self.checks_idle_turn or checker.reads_answer):
             return None
-        is_unchanged = bool(self.failures) and ledger.changed() == self.failed_tree
+        is_unchanged = bool(self.failures) and self.work_so_far(answer) == self.failed_work
         if not (is_idle and is_unchanged):  # a command may mend a check without changing a file
-            failure = self.checker.failure(self.scope)
+            failure = checker.failure(self.scope, answer)
             if not failure:
                 return None
-            self.note_failure(failure)
+            self.note_failure(failure, answer)
+        report = self.failures[-1].report
         if is_unchanged:
-            self.give_up("the model changed nothing")
-        self.count_round()
-        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_aloud(self.failures[-1].report)))
+            raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
+        if not self.is_free_round():
+            self.count_round("the check still fails", report)
+        if checker.reads_answer:
+            return Parts(report=ANSWER_AGAIN + self.scope.mask_aloud(report))
+        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_aloud(report)))
 
-    def note_failure(self, failure: Failure) -> None:
+    def work_so_far(self, answer: str) -> object:
+        """All that the check can judge."""
+        return self.checker.ledger.changed(), answer if self.checker.reads_answer else ""
+
+    def note_failure(self, failure: Failure, answer: str = "") -> None:
         self.failures.append(failure)
-        self.failed_tree = self.checker.ledger.changed()
+        self.failed_work = self.work_so_far(answer)
         self.checked_at = self.tools.actions
 
-    def count_round(self) -> None:
-        limit = self.settings["max_fix_rounds"]
-        if limit is None:
-            limit = USUAL_FIX_ROUNDS
-            *earlier, latest = (failure.distance for failure in self.failures)
-            if earlier and latest < min(earlier):
-                return
-        if self.rounds == limit:
-            self.give_up(f"max_fix_rounds ({limit}) is used up")
+    def is_free_round(self) -> bool:
+        """Where no limit is set, one that leaves fewer errors than any before it."""
+        *earlier, latest = (failure.distance for failure in self.failures)
+        return self.settings["max_fix_rounds"] is None and bool(earlier) and latest < min(earlier)
+
+    def count_round(self, problem: str, details: str) -> None:
+        if self.rounds == fix_rounds(self.session.config):
+            raise OctomindError(f"{problem}, and max_fix_rounds ({self.rounds}) is used up\n{details}", NOT_VERIFIED)
         self.rounds += 1
 
-    def give_up(self, why: str) -> NoReturn:
-        raise OctomindError(f"the check still fails, and {why}\n{self.failures[-1].report}", NOT_VERIFIED)
+
+# ======================================================================================================================
+# Trace: each step and each request, as numbered files
+# ======================================================================================================================
+
+
+class Trace:
+    """Listens to events. A step's files are NUMBER-NAME.input, .output, .stderr and .json."""
+
+    def __init__(self, folder: str, masker: Masker) -> None:
+        self.folder = folder
+        self.masker = masker
+        self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
+        self.exits: dict[str, Finished] = {}  # of those that ran a program
+        try:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            names = os.listdir(folder)
+            if not names:  # in a project, its files must not be ranked, or pass for changes
+                write_private(os.path.join(folder, ".gitignore"), "*\n")
+        except OSError as error:
+            usage_error(f"--trace: cannot write to {folder}: {error.strerror}")
+        self.count = max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(names))), default=0)  # after an earlier run's
+
+    def note(self, kind: str, fields: Json) -> None:
+        steps = self.running[threading.get_ident()]
+        if kind == "begin":
+            steps.append(self.next_stem(fields["name"]))
+        elif kind == "exited" and steps:
+            self.exits[steps[-1]] = fields["finished"]
+        elif kind == "step":
+            self.write_step(steps.pop(), fields)
+        elif kind == "request":
+            self.write_json(self.next_stem("request"), fields["body"])
+
+    def next_stem(self, name: str) -> str:
+        self.count += 1
+        return f"{self.count:03}-" + re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
+
+    def write_step(self, stem: str, step: Json) -> None:
+        given, output = step["texts"]
+        finished = self.exits.pop(stem, None)
+        if finished:
+            output = decode(finished.stdout)  # even if it failed
+            self.write(f"{stem}.stderr", self.masker.for_log(decode(finished.stderr)))
+        self.write(f"{stem}.input", self.masker.for_log(given))
+        self.write(f"{stem}.output", self.masker.for_log(output))
+        facts = {key: step[key] for key in ("label", "ok", "seconds", "note", "error")}
+        self.write_json(stem, facts | {"exit_code": finished.code if finished else None})
+
+    def write_json(self, stem: str, value: Json) -> None:
+        import json
+
+        text = json.dumps(masked(value, self.masker.for_log), ensure_ascii=False, indent=2)
+        self.write(f"{stem}.json", well_formed(text) + "\n")
+
+    def write(self, name: str, text: str) -> None:
+        write_private(os.path.join(self.folder, name), text)
 
 
 # ======================================================================================================================
 # Progress: events to terminal lines or JSON
 # ======================================================================================================================
+
 
 LEADER_WIDTH = 49
 JSON_FIELDS = {
@@ -10212,23 +10930,39 @@ class Progress:
         self.stderr_of: dict[int, str] = {}  # by thread, until its step's line is drawn
         self.after_failed_step = False  # so an error is indented below it
         self.streamed = False  # the running tool's output has been shown as it came
+        self.streams = is_terminal(sys.stdout)  # the model's words; or else stdout gets only the final answer
+        self.held: list[str] = []  # the words of the latest reply, where they are not streamed
+        self.wants_json = False  # so no part of an answer will do
+        self.trace: Trace | None = None
         self.subject = ""  # of the running tool
         self.commands: list[str] = []  # that the model has run since its last edit, and how each ended
         self.outcome: Json = {}  # of `run` and `fix`, for their last event and their closing lines
 
     def __call__(self, kind: str, **fields: Any) -> None:
         with self.console.lock:
+            if self.trace:
+                self.trace.note(kind, fields)
+            if kind == "advice" and not self.quiet:
+                kind = "warning"
             if kind == "warning":
                 if fields["message"] in self.warned:
                     return
                 self.warned.add(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
                 self.write_event(kind, fields)
-            if kind in ("tool", "reply_end"):
-                self.console.end_answer()
+            if kind in ("tool", "reply_end", "waiting"):
+                self.end_reply()
             needs_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
-            if not self.quiet or needs_approval or kind in SHOWN_WHEN_QUIET:
+            if hasattr(self, f"on_{kind}") and (not self.quiet or needs_approval or kind in SHOWN_WHEN_QUIET):
                 getattr(self, f"on_{kind}")(**fields)
+
+    def end_reply(self) -> None:
+        """What the model has said was not the answer."""
+        self.console.end_answer()
+        words = "".join(self.held).strip()
+        if words and not self.quiet:
+            self.console.say(indented(words, "  "), "dim")
+        self.held = []
 
     def write_event(self, kind: str, fields: Json) -> None:
         event = {"v": 1, "type": kind} | {name: fields[name] for name in JSON_FIELDS[kind].split()}
@@ -10283,8 +11017,12 @@ class Progress:
         self.console.start(step_label(name, 0))
 
     def on_text(self, text: str) -> None:
-        if not self.jsonl:
+        if self.jsonl:
+            return
+        if self.streams and not self.wants_json:
             self.console.answer(text)
+        else:
+            self.held.append(text)
 
     def on_reply_end(self) -> None:
         self.console.stop()
@@ -10335,6 +11073,10 @@ class Progress:
 
     def on_error(self, message: str, exit_code: int) -> None:
         self.console.stop()
+        if self.held and exit_code != NOT_VERIFIED and not self.wants_json:  # an answer that broke off
+            self.console.answer("".join(self.held))
+            self.held = []
+        self.end_reply()
         indent = "    " if self.after_failed_step else ""
         # Each line of a config error is a problem of its own; other errors go on with details.
         follow = "Error: " if exit_code == BAD_USAGE else "  "
@@ -10342,7 +11084,10 @@ class Progress:
         self.after_failed_step = False
 
     def on_result(self, text: str, streamed: bool = False) -> None:
-        if not self.jsonl and not streamed:
+        if self.held:
+            self.held = []
+            self.console.answer(text)
+        elif not self.jsonl and not streamed:
             self.console.answer(text)
             if not is_terminal(sys.stdout):  # a pipe gets the exact bytes
                 self.console.mid_line = False
@@ -10384,42 +11129,33 @@ class Progress:
 # Command line: the commands, the terminal, signals and exit codes
 # ======================================================================================================================
 
-USAGE = """\
-usage: python octomind.py COMMAND [FLAGS]
-
-  run [ROLE] [TASK]      pipeline, workflow, then the main model; interactive without a task
-  fix [ROLE] "CMD"       if CMD fails, have the model change the code until it passes
-  context [ROLE] [TASK]  the pipeline alone: no model, key or network
-  step NAME [OPTIONS]    one built-in step, from stdin to stdout:
-{steps}
-  check                  validate the config and print each role's plan
-  init                   write an octomind.toml that equals the defaults
-  hook [ROLE]            context for another coding agent, before each of its prompts
-  mcp [ROLE]             serve `find` and the config's pipeline tools over MCP, on stdio
-  sessions               list this project's saved sessions
-
-Piped input is the task, or is added below TASK; a last argument `-` waits for a slow pipe.
-
-  --config FILE, --no-config   use this project config, or none
-  --format plain|jsonl         jsonl prints events instead of text
-  --brief, --tokens N          the likeliest code and leads to the rest; or N tokens of excerpts
-  -q, -v                       no progress; or each step's sizes and stderr too
-  --version, -h, --help
-
-for run and fix:
-  -m, --model PROVIDER:MODEL   with the key in PROVIDER_API_KEY
-  --allow edit,shell,SERVER    let the model use these tools without asking
-  --verify "CMD"               exit 0 only if CMD passes afterwards; a failure goes back to the model
-  --protect GLOB               files that the model must not change, such as the tests
-  --max-fix-rounds N           how often a failed check goes back to the model
-  --revert-on-fail             save a failed attempt as a patch, and take it back
-  --note TEXT                  for fix: what you meant, in your own words; - reads them from stdin
-  --reasoning-effort LEVEL     how hard the main model thinks: none, low, medium, high, ...
-  --max-turns N                calls of the model for one message
-  --workflow NAME              run this workflow, such as refine; --no-workflow runs none
-  -n, --name NAME              name the session, or go on with the one of that name
-  -r, --resume NAME, --resume-recent
-"""
+# Each row: a flag as it is typed, and what it does.
+FLAG_HELP = {
+    "--config": ("--config FILE", "use this project config"),
+    "--no-config": ("--no-config", "use none"),
+    "-q": ("-q", "no progress"),
+    "-v": ("-v", "each step's sizes and stderr too"),
+    "--format": ("--format plain|jsonl", "jsonl prints JSON lines instead of text"),
+    "--brief": ("--brief", "the likeliest code, and leads to the rest"),
+    "--tokens": ("--tokens N", "so many tokens of excerpts"),
+    "--trace": ("--trace DIR", "save each step's input and output, and each request, there"),
+    "--model": ("-m, --model PROVIDER:MODEL", "with the key in PROVIDER_API_KEY"),
+    "--allow": ("--allow edit,shell,SERVER", "let the model use these tools without asking"),
+    "--verify": ('--verify "CMD"', "exit 0 only if CMD passes afterwards; a failure goes back to the model"),
+    "--protect": ("--protect GLOB", "files that the model must not change, such as the tests"),
+    "--max-fix-rounds": ("--max-fix-rounds N", "how often a failed check goes back to the model"),
+    "--revert-on-fail": ("--revert-on-fail", "save a failed attempt as a patch, and take it back"),
+    "--note": ("--note TEXT", "what you meant, in your own words; - reads them from stdin"),
+    "--schema": ("--schema FILE", "the answer is JSON that meets this JSON Schema"),
+    "--reasoning-effort": ("--reasoning-effort LEVEL", "how hard the main model thinks: none, low, medium, high, ..."),
+    "--max-turns": ("--max-turns N", "calls of the model for one message"),
+    "--workflow": ("--workflow NAME", "run this workflow, such as refine"),
+    "--no-workflow": ("--no-workflow", "run none"),
+    "--name": ("-n, --name NAME", "name the session, or go on with the one of that name"),
+    "--resume": ("-r, --resume NAME", "go on with a saved session"),
+    "--resume-recent": ("--resume-recent", "go on with the latest"),
+}
+PIPED_INPUT = "Piped input is the task, or is added below TASK; a last argument `-` waits for a slow pipe."
 SLASH_HELP = """\
 /pipeline TASK  gather fresh context for TASK and send both
 /context        print what the model has been sent
@@ -10445,7 +11181,7 @@ later let lets lgtm ll look looks m make makes merge mind much n never next nice
 pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
 ve very wait way well work worked works wrong y yeah yep yes yup"""
 COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--help", "--version"), False)}
-CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0}
+CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0, "--trace": ""}
 RUN_FLAGS = {
     **CONTEXT_FLAGS,
     **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow", "--reasoning-effort"), ""),
@@ -10454,6 +11190,7 @@ RUN_FLAGS = {
     "--max-turns": 0,
     "--max-fix-rounds": "",  # a number, which may be 0
     "--revert-on-fail": False,
+    "--schema": "",
 }
 FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS}
 EXCLUSIVE_FLAGS = (
@@ -10465,24 +11202,45 @@ EXCLUSIVE_FLAGS = (
 
 class Command(NamedTuple):
     flags: Json  # beside the common ones, with their defaults
-    most_arguments: int
+    arguments: str  # as the help shows them, a word for each
+    summary: str
+    example: str
 
 
 COMMANDS = {
-    "run": Command(RUN_FLAGS, 2),
-    "fix": Command({**RUN_FLAGS, "--note": ""}, 2),
-    "context": Command(CONTEXT_FLAGS, 2),
-    "step": Command({}, 1),
-    "check": Command({}, 0),
-    "init": Command({}, 0),
-    "hook": Command({}, 1),
-    "mcp": Command({}, 1),
-    "sessions": Command({}, 0),
+    "run": Command(
+        RUN_FLAGS,
+        "[ROLE] [TASK]",
+        "pipeline, workflow, then the main model; interactive without a task",
+        'run --allow edit,shell --verify "pytest -x" "fix the login bug"',
+    ),
+    "fix": Command(
+        {**RUN_FLAGS, "--note": ""},
+        '[ROLE] "CMD"',
+        "if CMD fails, have the model change the code until it passes",
+        'fix --allow edit --protect tests/ "pytest -x"',
+    ),
+    "context": Command(
+        CONTEXT_FLAGS,
+        "[ROLE] [TASK]",
+        "the pipeline alone: no model, key or network",
+        'context --brief "fix the login bug"',
+    ),
+    "step": Command({}, "NAME", "one built-in step, from stdin to stdout", "step detect-files --top 3 < task.txt"),
+    "check": Command({}, "", "validate the config and print each role's plan", "check --config team.toml"),
+    "init": Command({}, "", "write an octomind.toml that equals the defaults", "init"),
+    "hook": Command({}, "[ROLE]", "context for another coding agent, before each of its prompts", "hook < event.json"),
+    "mcp": Command({}, "[ROLE]", "serve `find` and the config's pipeline tools over MCP, on stdio", "mcp"),
+    "sessions": Command({"--format": ""}, "", "list this project's saved sessions", "sessions --format jsonl"),
 }
 
 
 class Signalled(KeyboardInterrupt):
     """TERM, HUP or QUIT. It unwinds as Ctrl-C does, but also ends an interactive session."""
+
+
+def signal_behind(stop: KeyboardInterrupt) -> signal.Signals:
+    return signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
 
 
 def tidy_task(text: str) -> str:
@@ -10612,6 +11370,36 @@ def whole_plan(config: Config, masker: Masker) -> Iterator[str]:
         yield from role_plan(role, config, masker)
 
 
+def session_summary(path: str, history: History) -> Json:
+    def total(key: str, kind: type) -> object:
+        return kind(history.totals[key]) if key in history.reported else None
+
+    return {
+        "v": 1,
+        "type": "session",
+        "name": session_name(path),
+        "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(os.path.getmtime(path))),
+        "task": history.task,
+        "model": history.model or None,
+        "calls": history.calls,
+        **{key: total(key, int) for key in ("input_tokens", "output_tokens", "cached_tokens")},
+        "cost": total("cost", float),
+        "verified": history.ending.get("verified"),
+        "exit_code": history.ending.get("exit_code"),
+    }
+
+
+def session_line(path: str, history: History) -> str:
+    when = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path)))
+    facts = [f"{history.totals['input_tokens'] + history.totals['output_tokens']:,.0f} tokens"]
+    if history.ending.get("verified") is not None:
+        facts.append("verified" if history.ending["verified"] else "not verified")
+    if history.ending.get("exit_code"):
+        facts.append(f"exit {history.ending['exit_code']}")
+    title = f"{one_line(history.task, 60)}  [{', '.join(facts)}]"
+    return "\t".join([session_name(path), when, f"{len(history.messages)} messages", title])
+
+
 class Job(NamedTuple):
     """All that `run` and `fix` need, short of a model."""
 
@@ -10625,9 +11413,19 @@ class Job(NamedTuple):
 @contextmanager
 def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
     """However the work ends, note what it came to."""
+    code: int | None = None
     try:
         yield
+        code = 0
+    except OctomindError as error:
+        code = error.exit_code
+        raise
+    except KeyboardInterrupt as stop:
+        code = 128 + signal_behind(stop)
+        raise
     finally:
+        if log.is_saved():
+            log.record("end", exit_code=code, verified=checker.verified)
         progress.outcome |= {
             "session": log.name if log.is_saved() else None,
             "changed": list(checker.ledger.changed()),
@@ -10663,7 +11461,8 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
     given, (_, *arguments), error = parse_flags(words, known)
-    return Invocation(name, arguments, flags | given, error or misuse(given, arguments, COMMANDS[name].most_arguments))
+    most_arguments = len(COMMANDS[name].arguments.split())
+    return Invocation(name, arguments, flags | given, error or misuse(given, arguments, most_arguments))
 
 
 def misuse(flags: Json, arguments: list[str], most: int) -> str:
@@ -10685,13 +11484,36 @@ def misuse(flags: Json, arguments: list[str], most: int) -> str:
     return ""
 
 
-def usage_text() -> str:
+def flag_lines(flags: Collection[str]) -> list[str]:
+    return [f"  {typed:28} {meaning}" for flag, (typed, meaning) in FLAG_HELP.items() if flag in flags]
+
+
+def step_lines() -> list[str]:
     hints = {int: " N", str: " REF", bool: ""}
     lines = []
     for name, builtin in BUILTINS.items():
         options = [f"[{flag}{hints[type(default)]}]" for flag, default in builtin.flags.items()]
-        lines.append(" " * 27 + " ".join([name, *options]))
-    return USAGE.format(steps="\n".join(lines))
+        lines.append("  " + " ".join([name, *options]))
+    return lines
+
+
+def general_help() -> str:
+    lines = ["usage: python octomind.py COMMAND [FLAGS]", ""]
+    for name, command in COMMANDS.items():
+        lines.append(f"  {f'{name} {command.arguments}':22} {command.summary}")
+    lines += ["", "built-in steps:", *step_lines(), "", *flag_lines(COMMON_FLAGS), "  --version, -h, --help", ""]
+    return "\n".join([*lines, "`python octomind.py COMMAND --help` shows that command's flags and an example.", ""])
+
+
+def command_help(name: str) -> str:
+    command = COMMANDS[name]
+    lines = [f"usage: python octomind.py {name} [FLAGS] {command.arguments}".rstrip(), "", f"{command.summary}", ""]
+    if "TASK" in command.arguments:
+        lines += [PIPED_INPUT, ""]
+    if "NAME" in command.arguments:
+        lines += [*step_lines(), ""]
+    lines += flag_lines({*command.flags, *COMMON_FLAGS})
+    return "\n".join([*lines, "", f"example: python octomind.py {command.example}", ""])
 
 
 class Terminal:
@@ -10792,7 +11614,7 @@ class Terminal:
         changed = ledger.changed()
         for path in changed:
             try:
-                self.progress.on_diff(file_diff(project, path, ledger.changes[path].original[0]))
+                self.progress.on_diff(file_diff(project, path, ledger.changes[path].original.contents))
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
         if not changed:
@@ -10851,12 +11673,14 @@ class Commands:
 
     def dispatch(self) -> None:
         if self.flags["--help"] or self.line.command == "help":
-            write_stdout(usage_text())
+            write_stdout(command_help(self.line.command) if self.line.command in COMMANDS else general_help())
         elif self.flags["--version"]:
             write_stdout(f"octomind.py {__version__}\n")
         elif self.line.error:
             usage_error(self.line.error)
         else:
+            if self.flags["--trace"]:
+                self.progress.trace = Trace(self.flags["--trace"], self.scope.masker)
             getattr(self, f"do_{self.line.command}")()
 
     def loader(self) -> Loader:
@@ -10990,6 +11814,12 @@ class Commands:
             role = role._replace(workflow="")
         if effort := self.flags["--reasoning-effort"]:
             role = role._replace(reasoning_effort=effort.lower())
+        if self.flags["--schema"]:
+            try:
+                role = role._replace(schema=read_schema(self.flags["--schema"]))
+            except ValueError as error:
+                usage_error(f"--schema: {error}")
+        self.progress.wants_json = role.schema is not None
         return role
 
     def allowed_tools(self, config: Config) -> list[str]:
@@ -11009,7 +11839,8 @@ class Commands:
             return str(name)
         if self.flags["--resume-recent"]:
             for path in saved_sessions(config.root):
-                if read_session(path, self.scope).messages:  # a run that failed before its first leaves a file too
+                history = read_session(path, self.scope)
+                if history.messages or history.calls and history.model:  # not a run that failed before its first
                     return session_name(path)
             usage_error(f"there is no saved session for {config.root}; start one without resuming")
         return str(self.flags["--name"])
@@ -11052,6 +11883,9 @@ class Commands:
         for leaf in loader.config.leaves():
             if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
                 loader.problems.append(f"{leaf.where}: {fault}")
+            if mark := re.search(r"\{\{ *[A-Za-z_][\w:.-]* *\}\}", " ".join(leaf.argv)):
+                remedy = "a command gets the task on its stdin, and other values from its environment"
+                loader.notices.append(f"{leaf.where}: nothing fills in {mark[0]}; {remedy}")
         config = loader.finish(self.scope)
         write_stdout("".join(f"{line}\n" for line in whole_plan(config, self.scope.masker)))
 
@@ -11105,10 +11939,10 @@ class Commands:
         paths = saved_sessions(self.loader().config.root)
         for path in paths:
             history = read_session(path, self.scope)
-            when = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path)))
-            write_stdout(
-                f"{session_name(path)}\t{when}\t{len(history.messages)} messages\t{one_line(history.task, 60)}\n"
-            )
+            if self.progress.jsonl:
+                write_json_line(session_summary(path, history))
+            else:
+                write_stdout(session_line(path, history) + "\n")
         if not paths:
             self.scope.notice("This project has no saved sessions.")
 
@@ -11134,7 +11968,7 @@ def run_command(line: Invocation, progress: Progress) -> int:
     except OctomindError as error:
         return fail(str(error), error.exit_code)
     except KeyboardInterrupt as stop:
-        number = signal.Signals(stop.args[0] if stop.args else signal.SIGINT)
+        number = signal_behind(stop)
         return fail(f"stopped by {number.name}", 128 + number)
     except BrokenPipeError:
         raise

@@ -56,7 +56,8 @@ def test_the_scripts_keep_any_task_outside_git(box, task):
 def test_review_diff(box, server):
     box.write("src/debug.rs", "fn debug() { panic!() }\n")
     example(box, "run", "review-diff", "reviewer", "Review this diff", "-", stdin=box.git("diff"))
-    assert "+fn debug() { panic!() }" in server.sent() and "=== Detected Files ===\nsrc/debug.rs" in server.sent()
+    assert "+fn debug() { panic!() }" in server.sent()
+    assert "=== Code ===\n--- src/debug.rs" in server.sent()
     assert [tool["function"]["name"] for tool in server.requests[0]["tools"]] == ["read", "search"]
 
 
@@ -115,6 +116,50 @@ def test_fix_in_ci_prints_the_patch(box, server):
     server.script = [call("edit", path="calc.py", old="3", new="2"), "Fixed."]
     box.command = ["examples/fix-in-ci.sh"]
     assert box.run("python3 -m tests.test_calc").out.endswith("-SUM = 3\n+SUM = 2\n")
+
+
+@pytest.fixture
+def branch(box):
+    box.git("update-ref", "refs/remotes/origin/main", "HEAD")
+    box.commit("Greet the user", {"login.py": "def greet(name):\n    print(nme)\n"})
+
+
+def test_fix_in_ci_tells_the_model_what_the_branch_meant(box, server, branch):
+    box.command = ["examples/fix-in-ci.sh"]
+    box.run("false", code=5)
+    assert "\n- Greet the user\n" in server.sent()
+    assert "\n+def greet(name):\n" in server.sent()
+
+
+def test_a_migration_keeps_the_packages_that_pass_and_reverts_the_rest(box, server):
+    box.commit(files={"a/code": "old\n", "b/code": "old\n", "c/code": "new\n"})
+    server.script = [call("edit", path="a/code", old="old", new="new"), "A."]
+    server.script += [call("edit", path="b/code", old="old", new="odd"), "B."]
+    box.command = ["examples/migrate.sh"]
+    assert (
+        box.run("grep -q new code", "a", "b", "c", code=1).out == "a: passes\nb: left as it was (exit 5)\nc: passes\n"
+    )
+    assert box.git("status", "--short") == b" M a/code\n"
+
+
+def test_a_branchs_findings_are_json_whose_lines_exist(box, server, branch):
+    server.script = [json.dumps({"findings": [{"path": "login.py", "line": n, "problem": "nme"}]}) for n in (9, 2)]
+    done = example(box, "run", "review-branch", "reviewer", "Review this branch")
+    assert json.loads(done.out)["findings"][0]["line"] == 2
+    assert "do not exist: login.py:9" in server.sent()
+
+
+def test_triage_gives_a_label_and_files(box, server):
+    server.script = ['{"label": "crash", "files": []}', '{"label": "bug", "files": ["login.py"]}']
+    assert json.loads(example(box, "run", "triage", "triager", stdin="login fails").out)["label"] == "bug"
+
+
+def test_a_commit_message_has_a_short_subject(box, server):
+    box.write("login.py", "staged = 1\n")
+    box.git("add", "login.py")
+    server.script = ["Long " * 20, "Stage it\n\nWhy."]
+    assert example(box, "run", "commit-message", "committer", "Write the message").out == "Stage it\n\nWhy.\n"
+    assert "+staged = 1" in server.sent(0)
 
 
 def servers_in(name):

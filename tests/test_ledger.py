@@ -132,3 +132,12 @@ def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(
     assert "notes is not reverted: its earlier bytes" in done.err
     assert (box.root / "notes").read_text() == "precious\nmore\n"
     assert (box.root / "gone.py").exists()
+
+
+def test_undo_spares_what_the_user_wrote_between_two_edits(box):
+    config = octomind.Loader(str(box.root)).config
+    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger.edit("a", None, b"one\n")
+    ledger.edit("a", b"one\nmine\n", b"two\nmine\n")
+    with pytest.raises(octomind.OctomindError, match="nothing was undone"):
+        ledger.undo()

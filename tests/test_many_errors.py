@@ -69,3 +69,12 @@ def test_rounds_without_progress_are_not_free(box, server):
         together(call("edit", path=f"n{n}", old="", new="a"), call("done", answer="Ok.")) for n in range(9)
     ]
     assert "max_fix_rounds (3)" in box.run("fix", "--allow", "edit", check(), code=5).err
+
+
+def test_a_statement_is_shown_to_its_end_with_the_imports_and_each_files_count(box, server):
+    statement = "stale(\n" + "    1,\n" * 5 + ")\n"
+    box.commit(files={"src/a.py": "import os\n" + "\n" * 9 + statement, "src/z.py": "stale()\n" * 400})
+    box.run("fix", "--allow", "edit", check(), code=5)
+    assert "\n1: import os\n" in server.sent(0)
+    assert "\n17: )\n" in server.sent(0)
+    assert "src/part9.py 5, src/z.py 400\n" in server.sent(0)

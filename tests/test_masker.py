@@ -67,3 +67,13 @@ def test_a_path_that_holds_a_password_stays_a_path(box):
     seen = (box.folder / "seen").read_text()
     assert "--- packages/acme-shop/cart.py (whole)" in seen
     assert f"connect('{MASK}')" in seen
+
+
+@pytest.mark.parametrize(
+    "path, value",
+    [(".env", "ЗимнийВечер123"), (".env", "[Zq8vLm2Xp9Rt"), (".envs/.production/.postgres", "Zq8vLm2Xp9Rt")],
+)
+def test_a_password_of_any_script_or_start_in_any_secret_folder(box, path, value):
+    box.write(path, f"DB_PASSWORD={value}\n")
+    box.pipeline("cat")
+    assert box.run("context", f"try {value} here").out == f"try {MASK} here"

@@ -52,3 +52,22 @@ def test_a_short_report_is_kept_whole():
 def test_no_cutter_returns_more_than_its_limit(cutter, runs, limit):
     text = "".join(piece * count for piece, count in runs)
     assert len(getattr(octomind, cutter)(text, limit)) <= max(0, limit)
+
+
+@pytest.mark.parametrize(
+    "line, is_noise",
+    [
+        (" ✓ test/a.test.ts > adds %d 1ms", True),
+        ("    at runTest (file:///p/node_modules/@vitest/runner/dist/index.js:%d:9)", True),
+        ("[ 45%%] Building C object CMakeFiles/a.dir/f%d.c.o", True),
+        ("cc -O2 -c -o f%d.o f.c", True),
+        ("tests/a.py::test_%d PASSED [ 10%%]", True),
+        ('m.py:%d: error: Name "PASS" is not defined', False),
+        ("FAILED t.py::a%d - assert 'no' == 'PASS'", False),
+        ("clang: error: no such file or directory: 'a%d.o'", False),
+        (" ❯ test/a.test.ts:%d:5", False),
+    ],
+)
+def test_runs_of_passing_tests_progress_and_runner_frames_are_left_out(line, is_noise):
+    report = "\n".join(line % n for n in range(5))
+    assert octomind.without_noise(report) == ("[5 lines left out]" if is_noise else report)

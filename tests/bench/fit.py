@@ -15,7 +15,15 @@ from measure import ROOT
 sys.path.append(str(ROOT))
 import octomind  # noqa: E402
 
-RULED = (*octomind.KINDS, "kind asked for", "said outright", "under test", "near the user")
+RULED = (
+    *octomind.KINDS,
+    "kind asked for",
+    "said outright",
+    "under test",
+    "in the diff",
+    "calls a change",
+    "near the user",
+)
 FITTED = [name for name in octomind.WEIGHTS if name not in RULED]
 RIDGE = 0.15
 
