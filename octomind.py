@@ -17,8 +17,8 @@ Search for a name and a colon, such as "# Ranking:", to get to one:
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
     letting it act    Protection, Ledger, Reverting, Checks, Toolbox, Reading tools, Editing tool,
                       Running tools, Tools, MCP client, MCP server
-    facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Trace, Progress,
-                      Command line
+    facing the user   Defaults, Keys, Config, Fitting, Log, Workflows, Session, Hook, Trace,
+                      Progress, Command line
 
 Each promise has one owner:
 
@@ -485,6 +485,14 @@ def is_made_of_names(value: str) -> bool:
     return len(parts) > 2 and all(re.fullmatch(PLAIN_PART, part) for part in parts)
 
 
+def secrets_in_headers(lines: str) -> Iterator[str]:
+    for name, value in re.findall(r"(?m)^([^:\n]*):(.*)", lines):
+        value = re.sub(r"(?i)^(?:bearer|basic) +", "", value.strip())
+        is_named_so = re.search(HINTS_AT_A_SECRET, name) or "cookie" in name.lower()
+        if len(value) >= SHORTEST_SECRET and (is_named_so or (looks_random(value) and not is_made_of_names(value))):
+            yield value
+
+
 def is_everyday(value: str) -> bool:
     """Whether a secret is a word or a number that may well mean something else elsewhere."""
     if re.fullmatch(r"[A-Za-z_]{1,15}", value) and is_wordy(value):
@@ -533,6 +541,8 @@ class Masker:
         for name, value in os.environ.items():
             if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
                 self.keys.add(value.strip())
+            elif name.endswith("_CUSTOM_HEADERS"):
+                self.keys.update(secrets_in_headers(value))
             elif re.search(HINTS_AT_A_SECRET, name) or "@" in value:
                 if not os.path.exists(value):  # PWD, SSH_AUTH_SOCK
                     self.learn(name, value.strip())
@@ -5298,6 +5308,7 @@ class StepInput(NamedTuple):
     shown: list[str] | None  # the files in the Code section, likewise
     ranking: Callable[[], Ranking]
     room: int = MAX_TEXT  # characters that the reader will still take
+    known_rules: Sequence[str] = ()  # the files of rules that it has read by itself
 
     def top_files(self) -> list[str]:
         return paths_in(self.project, (self.listed or [])[:10])
@@ -5519,7 +5530,7 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
             paths.update(project.uncommitted())
     except Unreadable as error:
         if flags["--base"]:
-            remedy = "is it fetched, with its history?"
+            remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
             raise OctomindError(f'cannot compare with "{flags["--base"]}"; {remedy} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
     diffs = diffs_within(project, base, sorted(paths), size_of(flags["--tokens"]), staged)
@@ -5537,7 +5548,7 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
             if room < 100:
                 raise Unreadable("no room")
             is_new = path in project.listing.untracked and not staged
-            text = file_diff(project, path, None if is_new else project.at_commit(base, path), staged)
+            text = file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
             if len(text) > room and room < 2000:
                 raise Unreadable("no room")
         except Unreadable as error:
@@ -5557,6 +5568,25 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     return "\n".join(parts)
 
 
+def stored_version(project: Project, commit: str, path: str) -> bytes | None:
+    """A file at a commit or, for "", in the index. None only if it has none there."""
+    data = project.at_commit(commit, path)
+    if data is None:
+        listing = ("ls-tree", commit) if commit else ("ls-files", "--stage")
+        if project.git(*listing, "--", f":(literal){path}").startswith("100"):
+            raise Unreadable("this partial clone lacks a version of it, which `git diff` with the same base fetches")
+    elif data.startswith(b"version https://git-lfs."):
+        raise Unreadable("changed, and stored in Git LFS")
+    return data
+
+
+def is_outside_cone(project: Project, path: str) -> bool:
+    """Of a sparse checkout, which makes a file look deleted."""
+    with suppress(Unreadable):
+        return project.git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")
+    return False
+
+
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
     """From some earlier contents to those of now, or to those that are staged."""
 
@@ -5565,10 +5595,11 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
 
     if is_secret_file(path):
         raise Unreadable("may hold secrets")
-    if staged:
-        new = shown(project.at_commit("", path))
+    is_there = os.path.lexists(project.full(path))
+    if staged or (not is_there and is_outside_cone(project, path)):
+        new = shown(stored_version(project, "", path))
     else:
-        new = project.text(path) if os.path.lexists(project.full(path)) else ""
+        new = project.text(path) if is_there else ""
     return show_diff(show_path(path), shown(before), new)
 
 
@@ -5582,7 +5613,8 @@ def project_context(given: StepInput, _: object) -> Section:
     if paths and (test := nearest_test(project, given.ranking(), paths[0])):
         lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
     shown = paths if given.shown is None else paths_in(project, given.shown)
-    rules = rules_for(project, [here, *shown])
+    known = {first_text(project, [path]) for path in given.known_rules}  # by their text, as one may link to another
+    rules = {path: text for path, text in rules_for(project, [here, *shown]).items() if text not in known}
     room = given.room - sum(len(line) + 10 for line in (shares, *lines, *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
         # Indented, a heading of ours in the file cannot end a section.
@@ -5689,6 +5721,7 @@ class Reader(NamedTuple):
     can_read: bool = False  # files, so the brief will do
     chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
     most: int = MAX_TEXT  # characters to add
+    has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
 
     def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
         """The user's choice comes first, then a step's."""
@@ -5865,7 +5898,7 @@ class Flow:
         query = workspace.query(sections.task, self.is_failure, sections.body("Diff") or "")
         room = workspace.reader.most - (len(text) - len(sections.task)) - 30
         ranking = partial(workspace.rank, project, query)
-        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room)
+        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader.has_rules)
 
 
 # ======================================================================================================================
@@ -5968,6 +6001,7 @@ class Protocol:
     usage_names = ("input_tokens", "output_tokens")
     event_shape: Any = dict
     replay_shape: Any = [dict]
+    efforts = {"ultra": "max"}  # for each that it lacks, the nearest
     marks_cache = False  # a request must ask for the cache
     ends_with_done = False  # its stream's last line is [DONE]
 
@@ -6188,6 +6222,7 @@ class Messages(Protocol):
         "message": {"usage": USAGE_SHAPE},
     }
 
+    efforts = {"minimal": "low", "ultra": "max"}
     marks_cache = True
 
     @staticmethod
@@ -6324,8 +6359,8 @@ class Responses(Protocol):
             self.size += len(event["delta"])
         elif kind == "output_item.done":
             self.parts[len(self.parts)] = event["item"]
-        elif kind == "failed":
-            raise StreamError({"error": event["response"].get("error")})
+        elif kind == "failed" and event["response"].get("error"):  # or else, as from Azure, the error comes next
+            raise StreamError({"error": event["response"]["error"]})
         elif kind in ("completed", "incomplete"):
             response = event["response"]
             self.usage = response.get("usage") or {}
@@ -6391,6 +6426,7 @@ class Provider(NamedTuple):
     host_variable: str = ""  # which gives only its host and port
     cuts_silently: bool = False  # a prompt that is too long
     nests_effort: bool = False  # as Responses does
+    efforts: Mapping[str, str] | None = None  # for each that it lacks, the nearest; where that is not its protocol's
     chat_limit_key: str = ChatCompletions.limit_key
     takes_cache_key: bool = False
     schema_with_tools: bool = False  # through Chat Completions, where others then refuse, or can call no tool
@@ -6413,20 +6449,32 @@ PROVIDERS = {
         schema_with_tools=True,
     ),
     "openrouter": Provider(
-        "https://openrouter.ai/api/v1/chat/completions", True, nests_effort=True, marked_models="anthropic|claude"
+        "https://openrouter.ai/api/v1/chat/completions",
+        True,
+        nests_effort=True,
+        efforts={"max": "xhigh", "ultra": "xhigh"},
+        marked_models="anthropic|claude",
     ),
     "google": Provider(
         "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions", True, other_key="GEMINI_API_KEY"
     ),
-    "deepseek": Provider("https://api.deepseek.com/chat/completions", True, needs_thought="reasoning_content"),
+    "deepseek": Provider(
+        "https://api.deepseek.com/chat/completions", True, efforts={}, needs_thought="reasoning_content"
+    ),
     "groq": Provider("https://api.groq.com/openai/v1/chat/completions", True, refuses_thought="reasoning"),
-    "ollama": Provider(LOCAL_URL, host_variable="OLLAMA_HOST", cuts_silently=True),
+    "ollama": Provider(
+        LOCAL_URL,
+        host_variable="OLLAMA_HOST",
+        cuts_silently=True,
+        efforts={"minimal": "low", "xhigh": "high", "ultra": "max"},
+    ),
     "local": Provider(LOCAL_URL, cuts_silently=True),
 }
 MODEL_NAME = r"(?a)[A-Za-z][\w-]*:\S.*"
 HOST = r"(?:[\w.-]+|\[[\da-f:]+\])(?::\d{1,5})?"  # example.com:8080, [::1]
 URL = rf"(?a)https?://(?P<host>{HOST})(?P<path>/[!->@-~]*?)/?(?:\?[!-~]*)?"
 LOOPBACK = r"((.+\.)?localhost\.?|127\.[\d.]+|0\.0\.0\.0|\[::1\])(:\d+)?"
+HEADER_LINE = r"(?a)([\w!#$%&'*+.^`|~-]+) *:[ \t]*([ -~]*)"
 
 
 class Endpoint(NamedTuple):
@@ -6473,7 +6521,7 @@ def find_endpoint(spec: str) -> Endpoint:
     parts = re.fullmatch(URL, url)
     for protocol in PROTOCOLS:
         if parts and parts["path"].endswith(protocol.path):
-            return Endpoint(provider, model, url, parts["host"].lower(), key_headers(provider, protocol), protocol)
+            return Endpoint(provider, model, url, parts["host"].lower(), headers_for(provider, protocol), protocol)
     wanted = "a full http(s) URL, without a user or password"
     usage_error(f"{source} must give {wanted}, whose path ends in /chat/completions, /messages or /responses")
 
@@ -6505,7 +6553,28 @@ def local_url(host: str) -> str:
     return host + "/v1/chat/completions"
 
 
-def key_headers(provider: str, protocol: type[Protocol]) -> dict[str, str]:
+def headers_for(provider: str, protocol: type[Protocol]) -> dict[str, str]:
+    """The user's own replace ours of the same name."""
+    custom = custom_headers(provider_variable(provider, "CUSTOM_HEADERS"))
+    replaced = {name.lower() for name in custom}
+    brings_key = bool(replaced & {"authorization", "api-key", "x-api-key"})
+    ours = {"Content-Type": "application/json", "User-Agent": f"octomind.py/{__version__}"}
+    ours |= {"Accept-Encoding": "identity", **key_headers(provider, protocol, brings_key)}
+    return {name: value for name, value in ours.items() if name.lower() not in replaced} | custom
+
+
+def custom_headers(variable: str) -> dict[str, str]:
+    headers = {}
+    for number, line in enumerate(from_environment(variable).split("\n"), 1):
+        header = re.fullmatch(HEADER_LINE, line.strip())
+        if header and header[1].lower() not in ("content-length", "transfer-encoding"):
+            headers[header[1]] = header[2]
+        elif line.strip():  # it is not quoted, as it may hold a key
+            usage_error(f"line {number} of {variable} is no header of yours to set; write `Name: value`, in ASCII")
+    return headers
+
+
+def key_headers(provider: str, protocol: type[Protocol], is_optional: bool) -> dict[str, str]:
     traits = PROVIDERS.get(provider, Provider())
     names = list(filter(None, (provider_variable(provider, "API_KEY"), traits.other_key)))
     for name in names:
@@ -6514,7 +6583,7 @@ def key_headers(provider: str, protocol: type[Protocol]) -> dict[str, str]:
                 usage_error(f"{name} holds a space or an odd character; copy the key again")
             # Gateways want a bearer token, and may be given the same one under both names.
             return protocol.headers(key, is_bearer=key == from_environment("ANTHROPIC_AUTH_TOKEN"))
-    if traits.needs_key:
+    if traits.needs_key and not is_optional:
         usage_error(f"no key for {provider}; set {' or '.join(names)}")
     return protocol.headers("", is_bearer=False)
 
@@ -6642,7 +6711,11 @@ OVERFLOW = (
     r"|input tokens exceed|too many input tokens|maximum input length"
 )
 BUSY_STATUSES = (429, 502, 503, 504, 529)  # with these, no words mean an overflow
-PASSING_ERROR = r'overloaded|rate_limit|(?:server|api|timeout)_error|"code": (429|5\d\d)\b'  # inside a stream
+PASSING_ERROR = (
+    r'(?i)overloaded|rate.?limit|too_many_req|no_capacity|(?:server|api|timeout)_error|"code": "?(429|5\d\d)\b'
+)
+DELAY_IN_WORDS = r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|m|s))+)'  # 1m30s
+SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60}
 VOID_THINKING = "(?i)" + any_of(
     r"invalid_encrypted_content", r"^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
 )
@@ -6652,6 +6725,7 @@ NO_TOOLS = "(?i)" + any_of(
     r"tools? (?:param|choice) requires",  # tools param requires --jinja flag
     r"(?:unknown|unrecognized|unsupported)[^.]*\btools\b",
 )
+ONE_TOOL = r"(?i)tools\W{1,3}\d|schema|function_declarations|function [\"'`]|anyOf|oneOf|allOf"  # tools.3.input_schema
 NO_SCHEMA = r"(?i)schema|format\b|structured|grammar"
 # Options that a request can do without, if a server refuses them by name.
 DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
@@ -6680,9 +6754,9 @@ def retry_after(headers: Mapping[str, str], body: str) -> float:
             return max(0, float(headers.get(name, "")) * unit)
     with suppress(TypeError, ValueError):
         return max(0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
-    if delay := re.search(r'(?:retry in |"retryDelay": *")(\d+(?:\.\d+)?)(m?s)', body):  # Gemini's
-        return float(delay[1]) / (1000 if delay[2] == "ms" else 1)
-    return 0
+    delay = re.search(DELAY_IN_WORDS, body.replace("milliseconds", "ms"))
+    parts = re.findall(r"([\d.]+) ?(ms|m|s)", delay[1].lower()) if delay else []
+    return sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
 
 
 def provider_words(body: str) -> str:
@@ -6765,6 +6839,8 @@ def option_change(error: CallError, body: Json) -> Json:
     for key in DISPENSABLE:
         if key in body and key in said:
             return {key: None}
+    if "effort" in body.get("output_config", ()) and "effort" in said:
+        return {"output_config": None}
     if "include" in body and re.search("(?i)encrypted.content is not supported", said):
         return {"include": None}
     if "max_tokens" in body and "max_completion_tokens" in said:
@@ -6781,7 +6857,7 @@ def option_change(error: CallError, body: Json) -> Json:
 def refuses_all_tools(error: CallError) -> bool:
     # A failure that may pass is no verdict on the request, though llama.cpp gives this one with a 500.
     is_verdict = error.wait is None or "--jinja" in error.said
-    return is_verdict and bool(re.search(NO_TOOLS, error.said))
+    return is_verdict and bool(re.search(NO_TOOLS, error.said)) and not re.search(ONE_TOOL, error.said)
 
 
 # ======================================================================================================================
@@ -6815,6 +6891,7 @@ class Exchange:
         self.patience = LONGEST_SILENCE if scope.deadline == math.inf else math.inf
         self.scope = scope.child(self.patience)  # whose deadline each event moves on
         self.reply = endpoint.protocol()
+        self.headers: Mapping[str, str] = {}  # of the response
 
     def run(self) -> tuple[Message, str]:
         """The reply, and why it is incomplete if it is."""
@@ -6836,11 +6913,9 @@ class Exchange:
             return self.conclude()
 
     def post(self) -> Iterator[Any]:
-        headers = {"Content-Type": "application/json", "User-Agent": f"octomind.py/{__version__}"}
-        headers |= {"Accept-Encoding": "identity", **self.endpoint.headers}
         # The scope is the deadline. This later one only ends the thread that is left behind.
         timeout = max(0, self.scope.deadline - time.monotonic()) + 1
-        response = find_transport()(self.endpoint, headers, encode(self.payload), timeout)
+        response = find_transport()(self.endpoint, dict(self.endpoint.headers), encode(self.payload), timeout)
         for count, item in enumerate(watched(response, self.scope)):
             if isinstance(item, Exception):
                 raise connection_failure(self.endpoint, item, started=count > 0)
@@ -6848,7 +6923,7 @@ class Exchange:
 
     def batches(self) -> Iterator[list[bytes]]:
         stream = self.post()
-        status, headers = next(stream)
+        status, self.headers = next(stream)
         data = bytearray()
         if status == 200:
             data += next(filter(bytes.strip, stream), b"")
@@ -6860,7 +6935,7 @@ class Exchange:
                 data += chunk
         text = data.decode("utf-8", "replace")
         if status != 200 or not (json_object(text) or {}).get("choices"):
-            raise refusal(self.endpoint, status, headers, clip(self.scope.masker.for_log(text), 65536))
+            raise refusal(self.endpoint, status, self.headers, clip(self.scope.masker.for_log(text), 65536))
         yield [bytes(data), b"[DONE]"]  # a server that does not stream
 
     def receive(self) -> None:
@@ -6896,7 +6971,7 @@ class Exchange:
         try:
             yield
         except StreamError as error:
-            raise refusal(self.endpoint, 200, {}, self.scope.masker.for_log(to_json(error.args[0]))) from None
+            raise refusal(self.endpoint, 200, self.headers, self.scope.masker.for_log(to_json(error.args[0]))) from None
         except (AttributeError, LookupError, TypeError, ValueError):
             sample = one_line(self.scope.masker.for_log(decode(data)), 120)
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
@@ -6953,7 +7028,8 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Mapping[str, Any
         options[traits.chat_limit_key if protocol is ChatCompletions else protocol.limit_key] = limit
     if agent.reasoning_effort:
         wording = Responses if traits.nests_effort and protocol is ChatCompletions else protocol
-        options |= wording.effort_options(agent.reasoning_effort)
+        efforts = protocol.efforts if traits.efforts is None else traits.efforts
+        options |= wording.effort_options(efforts.get(agent.reasoning_effort, agent.reasoning_effort))
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
@@ -7027,7 +7103,7 @@ class Model:
             scope.warn(f"{self.name} refused the schema; going on without its structured output")
             self.schema = None
             return True
-        change = option_change(error, body)
+        change = option_change(error, body) or self.without_effort(error, body)
         if change.keys() <= {"tools"} and self.needs_responses(error, body):
             url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
             remedy = f"set {self.endpoint.variable('API_URL')}={url}"
@@ -7038,6 +7114,15 @@ class Model:
         how = [f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items()]
         scope.warn(f"{self.name} refused the request; sending it again {' and '.join(how)}")
         return True
+
+    def without_effort(self, error: CallError, body: Json) -> Json:
+        """The change, if it is the user's effort that the model refuses."""
+        if self.effort and error.status in (400, 422):
+            for key, words in ("thinking", "thinking"), ("reasoning", "effort"), ("reasoning_effort", "effort"):
+                if key in body and words in error.said.lower():
+                    self.effort = ""
+                    return {key: None}
+        return {}
 
     def needs_responses(self, error: CallError, body: Json) -> bool:
         if "tools" not in body or self.endpoint.protocol is not ChatCompletions or error.wait is not None:
@@ -8619,6 +8704,7 @@ VARIABLE_WITH_DEFAULT = r"\$\{(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${NAME:-default
 TOOL_LIST = {"tools": [Needs(name=str)], "nextCursor": str}
 TOOL_RESULT = {"content": [{"type": str, "text": str, "resource": {"text": str}}]}
 MOST_TOOL_PAGES = 100
+REFUSED_AT_TOP = ("$schema", "$ref", "anyOf", "oneOf", "allOf", "not", "enum", "const")  # of a tool's schema
 
 
 class RpcError(ToolError):
@@ -8652,17 +8738,40 @@ def result_text(result: Json) -> str:
             text = (part.get("resource") or {}).get("text") or f"[{part.get('type')} {part.get('uri', 'left out')}]"
         if text:
             parts.append(text)
-    if not parts and result.get("structuredContent"):
-        parts.append(to_json(result["structuredContent"]))
+    structured = result.get("structuredContent")
+    if structured and not holds_all_values("\n".join(parts), structured):
+        parts.append(to_json(structured))
     return "\n".join(parts) or "(no output)"
 
 
+def holds_all_values(text: str, value: Any) -> bool:
+    """As a text does that is the same data again, and no mere summary of it."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return all(holds_all_values(text, item) for item in islice(value, 200))
+    return str(value) in text or to_json(value).strip('"') in text
+
+
 def schema_to_offer(given: object) -> Json:
-    schema = dict(given) if isinstance(given, dict) else {}
-    schema.pop("$schema", None)
-    schema["type"] = "object"
-    schema["properties"] = schema.get("properties") or {}
-    return schema
+    """Providers refuse a choice at the top, so its branches' properties are merged. The server checks the rest."""
+    root = given if isinstance(given, dict) else {}
+    schema = {key: value for key, value in root.items() if key not in REFUSED_AT_TOP}
+    properties = {}
+    for branch in *top_branches(root), root:
+        if isinstance(branch.get("properties"), dict):
+            properties.update(branch["properties"])
+    return schema | {"type": "object", "properties": properties}
+
+
+def top_branches(root: Json) -> Iterator[Json]:
+    branches = [branch for key in ("anyOf", "oneOf", "allOf") for branch in as_several(root.get(key, []))]
+    for branch in root, *branches:
+        if isinstance(branch, dict) and "$ref" in branch:
+            with suppress(ValueError):
+                branch = referred_to(str(branch["$ref"]), root)
+        if isinstance(branch, dict):
+            yield branch
 
 
 class McpClient:
@@ -8827,6 +8936,9 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
 # ======================================================================================================================
 
 
+INSTRUCTIONS = "Call find with the task before you search this project: it gives the likeliest code, and leads to more."
+
+
 class RunningCall(NamedTuple):
     scope: Scope
     wait: Callable[[], None]
@@ -8835,7 +8947,8 @@ class RunningCall(NamedTuple):
 class McpServer:
     """Answers a host. Each call has a thread and a workspace of its own, so it can be cancelled and is never stale."""
 
-    def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None]) -> None:
+    def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None], refusal: str) -> None:
+        self.refusal = refusal  # of every call, where there is no project
         self.config = config
         self.role = role
         self.scope = scope
@@ -8888,7 +9001,7 @@ class McpServer:
 
     def answer(self, method: object, params: Json, marks: Json) -> Json:
         """`marks` are what every result carries in the stateless era."""
-        about: Json = {"capabilities": {"tools": {}}}
+        about: Json = {"capabilities": {"tools": {}}, "instructions": INSTRUCTIONS}
         lifetime = {**marks, "ttlMs": 0, "cacheScope": "private"} if marks else {}
         if method == "initialize":
             version = params.get("protocolVersion")
@@ -8906,7 +9019,10 @@ class McpServer:
 
     def describe(self, name: str) -> Json:
         tool = self.tools[name]
-        return {"name": name, "description": tool.description, "inputSchema": tool.parameters}
+        described = {"name": name, "description": tool.description, "inputSchema": tool.parameters}
+        if tool.run == self.find:  # or some hosts would refuse it, or hide it behind a search
+            described |= {"annotations": {"readOnlyHint": True}, "_meta": {"anthropic/alwaysLoad": True}}
+        return described
 
     def start_call(self, request: object, params: Json, marks: Json) -> None:
         call = Call("", str(params.get("name")), to_json(params.get("arguments") or {}))
@@ -8923,6 +9039,8 @@ class McpServer:
         self.calls[repr(request)] = RunningCall(scope, meanwhile(work))
 
     def run(self, call: Call, scope: Scope) -> Message:
+        if self.refusal:
+            return Message("tool", f"Error: {self.refusal}", failed=True)
         scope.masker.learn_files(FOLDERS_AT_START)
         workspace = Workspace(self.config, self.role.name, Reader(True))
         ledger = Ledger(self.config, Protection(self.config), scope, watches=False)
@@ -10698,6 +10816,150 @@ class Turn:
 
 
 # ======================================================================================================================
+# Hook: context for another agent, which keeps all that it is given
+# ======================================================================================================================
+
+CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
+correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
+later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
+pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
+ve very wait way well work worked works wrong y yeah yep yes yup"""
+SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
+MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
+MOST_MEMORIES = 200  # sessions
+MOST_HASHES = 10_000  # of one
+FEWEST_REPEATED_LINES = 3  # that are worth a lead in their place
+CODE_HEADING = "=== Code ===\n"
+
+
+class Host(NamedTuple):
+    loads: str = ""  # the file of rules that it reads by itself, from the root down to its own folder
+    most: int = 10_000  # characters that it takes
+
+
+HOSTS = {
+    "claude": Host("CLAUDE.md"),
+    "codex": Host("AGENTS.md", most=9000),  # of 2,500 tokens
+    "copilot": Host("AGENTS.md"),
+    "gemini": Host(),
+}
+
+
+def is_chatter(prompt: str) -> bool:
+    """Whether a prompt only answers or steers an agent, and says nothing of the code."""
+    if re.match(SLASH_COMMAND, prompt):
+        return True
+    if re.search(ASKS_FOR_DIFF, prompt):
+        return False
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
+
+
+def hook_context(event: Json, host: Host, config: Config, role: Agent, scope: Scope) -> str:
+    prompt = require_task(event["prompt"])
+    is_typed = event.get("source") != "system" and not prompt.lstrip().startswith("<task-notification>")
+    if not is_typed or is_chatter(prompt):
+        return ""
+    loaded = tuple(folder + host.loads for folder in folders_of(config.here) if host.loads)
+    reader = Reader(can_read=True, most=host.most, has_rules=loaded)
+    added = Workspace(config, role.name, reader).pipeline(role.pipeline).additions(prompt, scope)
+    session = event.get("session_id") or event.get("sessionId")
+    if not session or not added:
+        return clip(added, host.most - 1)
+    memory = HookMemory(f"{config.root}\0{session}")
+    news = clip(memory.news_in(added), host.most - 1)
+    if memory.keep(news):
+        return news
+    return clip(added, host.most - 1)
+
+
+def hook_reply(event: Json, added: str) -> Json | None:
+    """For the hosts that want JSON, which their events give away."""
+    if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
+        return {"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": added}} if added else {}
+    if isinstance(event.get("transformedPrompt"), str):  # Copilot CLI
+        return {"modifiedTransformedPrompt": f"{event['transformedPrompt']}\n\n{added}"} if added else {}
+    return None
+
+
+def digest(text: str) -> str:
+    from hashlib import blake2b
+
+    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=8).hexdigest()
+
+
+def sections_of(text: str) -> list[list[str]]:
+    """Each as its heading, and then its body in parts: one for each file in it, and one for the leads."""
+    sections = []
+    for section in filter(None, re.split(r"(?m)^(?==== .* ===$)", text + "\n")):
+        heading = re.match(r"(?:=== .* ===\n)?", section)
+        start = heading.end() if heading else 0
+        parts = re.split(r"(?m)^(?=--- .* ---$|Leads:$)", section[start:].rstrip("\n") + "\n")
+        sections.append([section[:start], *filter(None, parts)])
+    return sections
+
+
+class HookMemory:
+    """Hashes of what one session of a host has been given: of each line of code, and of each other part."""
+
+    def __init__(self, session: str) -> None:
+        self.folder = os.path.join(state_folder(), "hooks")
+        self.path = os.path.join(self.folder, digest(session))
+        self.hashes = dict[str, None]()  # the oldest first
+        with suppress(OSError, ValueError), open(self.path, encoding="ascii") as file:
+            if os.path.getmtime(self.path) > time.time() - MEMORY_SECONDS:
+                self.hashes = dict.fromkeys(file.read().split())
+
+    def news_in(self, text: str) -> str:
+        kept = []
+        for heading, *parts in sections_of(text):
+            if heading == CODE_HEADING:
+                parts = list(map(self.without_old_lines, parts))
+            if parts := [part for part in parts if digest(heading + part) not in self.hashes]:
+                kept.append(heading + "".join(parts))
+        return "\n".join(kept).strip("\n")
+
+    def without_old_lines(self, excerpt: str) -> str:
+        path, lines = excerpt_lines(excerpt)
+        kept = []
+        for is_old, run in groupby(lines, lambda line: digest(path + line) in self.hashes):
+            part = list(run)
+            if is_old and len(part) >= FEWEST_REPEATED_LINES:
+                first, last = (line.partition(":")[0] for line in (part[0], part[-1]))
+                part = [f"{path}:{first}-{last}  as shown before\n"]
+            kept += part
+        return "".join(kept)
+
+    def keep(self, printed: str) -> bool:
+        """Says whether it could be saved."""
+        for heading, *parts in sections_of(printed):
+            for part in parts:
+                self.hashes[digest(heading + part)] = None
+                path, lines = excerpt_lines(part)
+                if path and heading == CODE_HEADING:
+                    self.hashes.update((digest(path + line), None) for line in lines if re.match(r"\d+:", line))
+        try:
+            os.makedirs(self.folder, 0o700, exist_ok=True)
+            write_atomically(os.fsencode(self.path), encode("\n".join(list(self.hashes)[-MOST_HASHES:])), 0o600)
+        except OSError:
+            return False
+        with suppress(OSError):  # another hook may be tidying too
+            self.forget_old_sessions()
+        return True
+
+    def forget_old_sessions(self) -> None:
+        times = {entry.path: entry.stat().st_mtime for entry in os.scandir(self.folder)}
+        for age, path in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
+            if age >= MOST_MEMORIES or times[path] < time.time() - MEMORY_SECONDS:
+                os.unlink(path)
+
+
+def excerpt_lines(excerpt: str) -> tuple[str, list[str]]:
+    """The file's path, if it is of one, and its lines with their breaks."""
+    title = re.match(r"--- (.+) \([\w ]+\) ---\n", excerpt)
+    return title[1] if title else "", re.findall(r".*\n", excerpt)
+
+
+# ======================================================================================================================
 # Trace: each step and each request, as numbered files
 # ======================================================================================================================
 
@@ -11154,6 +11416,8 @@ FLAG_HELP = {
     "--name": ("-n, --name NAME", "name the session, or go on with the one of that name"),
     "--resume": ("-r, --resume NAME", "go on with a saved session"),
     "--resume-recent": ("--resume-recent", "go on with the latest"),
+    "--host": ("--host NAME", f"leave out the rules that it loads by itself: {', '.join(HOSTS)}"),
+    "--root": ("--root DIR", "the project, where the host starts us elsewhere"),
 }
 PIPED_INPUT = "Piped input is the task, or is added below TASK; a last argument `-` waits for a slow pipe."
 SLASH_HELP = """\
@@ -11174,12 +11438,6 @@ HOW_TO_SET_A_MODEL = (
 NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
 DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
-HOOK_LIMIT = 10_000  # characters
-CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
-correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
-later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
-pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
-ve very wait way well work worked works wrong y yeah yep yes yup"""
 COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--help", "--version"), False)}
 CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0, "--trace": ""}
 RUN_FLAGS = {
@@ -11192,7 +11450,7 @@ RUN_FLAGS = {
     "--revert-on-fail": False,
     "--schema": "",
 }
-FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS}
+FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS, "--host": tuple(HOSTS)}
 EXCLUSIVE_FLAGS = (
     ("--config", "--no-config"),
     ("--workflow", "--no-workflow"),
@@ -11229,8 +11487,15 @@ COMMANDS = {
     "step": Command({}, "NAME", "one built-in step, from stdin to stdout", "step detect-files --top 3 < task.txt"),
     "check": Command({}, "", "validate the config and print each role's plan", "check --config team.toml"),
     "init": Command({}, "", "write an octomind.toml that equals the defaults", "init"),
-    "hook": Command({}, "[ROLE]", "context for another coding agent, before each of its prompts", "hook < event.json"),
-    "mcp": Command({}, "[ROLE]", "serve `find` and the config's pipeline tools over MCP, on stdio", "mcp"),
+    "hook": Command(
+        {"--host": ""},
+        "[ROLE]",
+        "context for another coding agent, before each of its prompts",
+        "hook --host claude < event.json",
+    ),
+    "mcp": Command(
+        {"--root": ""}, "[ROLE]", "serve `find` and the config's pipeline tools over MCP, on stdio", "mcp --root ~/shop"
+    ),
     "sessions": Command({"--format": ""}, "", "list this project's saved sessions", "sessions --format jsonl"),
 }
 
@@ -11291,13 +11556,9 @@ def prompt(text: str) -> str:
     return input()
 
 
-def is_chatter(prompt: str) -> bool:
-    """Whether a prompt only answers or steers an agent, and says nothing of the code."""
-    if re.match(r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)", prompt):
-        return True
-    if re.search(ASKS_FOR_DIFF, prompt):
-        return False
-    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
+def is_no_project(folder: str) -> bool:
+    """Hosts start servers in these, where private documents would pass for the code."""
+    return os.path.realpath(folder) in ("/", os.path.realpath(os.path.expanduser("~")))
 
 
 def configured_model(config: Config, role: Agent) -> str:
@@ -11911,18 +12172,15 @@ class Commands:
 
     def do_hook(self) -> None:
         event = json_object(read_stdin()) or {}
-        task = event.get("prompt")
         cwd = event.get("cwd") or os.getcwd()
-        if not isinstance(task, str) or not isinstance(cwd, str):
+        if not isinstance(event.get("prompt"), str) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
-        added = ""
-        if not is_chatter(require_task(task)):
-            flow = Workspace(config, role.name, Reader(True, {}, HOOK_LIMIT)).pipeline(role.pipeline)
-            added = clip(flow.additions(task, self.scope), HOOK_LIMIT - 1)
-        if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
-            output = {"hookEventName": "BeforeAgent", "additionalContext": added}
-            write_json_line({"hookSpecificOutput": output} if added else {})
+        host = HOSTS.get(self.flags["--host"].lower(), Host())
+        added = hook_context(event, host, config, role, self.scope)
+        reply = hook_reply(event, added)
+        if reply is not None:
+            write_json_line(reply)
         elif added:
             write_stdout(added + "\n")
 
@@ -11931,8 +12189,16 @@ class Commands:
             with self.progress.console.lock:
                 write_stdout(line)
 
+        folder = self.flags["--root"] or os.getcwd()
+        refusal = ""
+        if not self.flags["--root"] and is_no_project(folder):
+            folder = os.environ.get("CLAUDE_PROJECT_DIR", "")
+            if not os.path.isdir(folder) or is_no_project(folder):
+                folder = os.getcwd()
+                refusal = f"this server was started in {folder}, which is no project; start it with `mcp --root DIR`"
+        config, role = self.guest_config(os.path.expanduser(folder))
         make_blocking(sys.stdin)
-        server = McpServer(*self.guest_config(os.getcwd()), self.scope.child(), write)
+        server = McpServer(config, role, self.scope.child(), write, refusal)
         server.serve(iter(partial(sys.stdin.buffer.readline, MAX_TEXT), b""))
 
     def do_sessions(self) -> None:

@@ -100,3 +100,24 @@ def test_a_diff_of_large_texts_applies(box, seed):
     box.write("a", "".join(old))
     box.git("apply", box.write("../patch", octomind.show_diff("a", "".join(old), "".join(new)) + "\n"))
     assert (box.root / "a").read_text() == "".join(new)
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [(["--sparse"], "-old\n+new"), (["--filter=blob:none"], "partial clone lacks"), (["--depth=1"], "--unshallow")],
+    ids=["sparse", "partial", "shallow"],
+)
+def test_a_checkout_as_ci_makes_it_gets_the_diff_or_the_remedy(box, options, words):
+    box.commit(files={"deep/a": "old\n"})
+    box.git("branch", "base")
+    box.commit("Change", {"deep/a": "new\n"})
+    box.git("config", "uploadpack.allowFilter", "true")
+    box.git("clone", "-q", "--no-single-branch", *options, box.root.as_uri(), "../clone")
+    done = diff(box, "--base", "origin/base", cwd=box.folder / "clone", code=(0, 1))
+    assert words in done.out + done.err
+
+
+def test_a_file_in_lfs_is_named_and_not_compared_with_its_pointer(box):
+    box.commit(files={"data.csv": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 4\n"})
+    box.write("data.csv", "a,b\n")
+    assert section(diff(box).out, "Diff") == "Left out: data.csv (changed, and stored in Git LFS)\n"
