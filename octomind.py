@@ -445,6 +445,7 @@ def looks_random(value: str) -> bool:
 
 # Names and values, as a secret file or the environment has them.
 SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
+UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})=([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # and a comment
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
 NAMES_A_SECRET = "(?i)" + any_of(
     r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
@@ -560,7 +561,8 @@ class Masker:
         self.exists.clear()
         for path in secret_files_under(self.folders, most_folders):
             with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
-                for name, value in re.findall(SETTING, file.read(MIB // 4)):
+                text = file.read(MIB // 4)
+                for name, value in re.findall(SETTING, text) + re.findall(UNQUOTED_WORDS, text):
                     self.learn(name, value.strip("\"'"))
 
     def mask(self, text: str) -> str:
@@ -580,11 +582,13 @@ class Masker:
     def hide_values(self, text: str, values: Iterable[str]) -> str:
         # The longest first: one value may hold another.
         for value in sorted(values, key=lambda value: (-len(value), value)):
-            has_an_end = value[:SHORTEST_SECRET] in text or value[-SHORTEST_SECRET:] in text
-            bare = value.lstrip("*[")  # a real password may start as a template does
-            if has_an_end and not self.is_stand_in[bare]:
-                text = re.sub(re.escape(value), self.hide_unless_path, text)
-                text = hide_ends(text, value)
+            # A test runner may have cut out the middle, so either end is enough.
+            if value[:SHORTEST_SECRET] not in text and value[-SHORTEST_SECRET:] not in text:
+                continue
+            if self.is_stand_in[value.lstrip("*[")]:  # a leading * or [ alone does not make a template
+                continue
+            text = re.sub(re.escape(value), self.hide_unless_path, text)
+            text = hide_ends(text, value)
         return text
 
     def hide_tokens(self, text: str) -> str:
@@ -732,7 +736,10 @@ def clip(text: str, limit: int) -> str:
     end = limit - len(REST_LEFT_OUT)
     if end <= 0:
         return text[: max(0, limit)]
-    return text[: max(text.rfind("\n", 0, end), end - 200, 0) or end] + REST_LEFT_OUT
+    cut = max(text.rfind("\n", 0, end), end - 200)  # at most so many characters go for the sake of a line's end
+    if cut <= 0:
+        cut = end
+    return text[:cut] + REST_LEFT_OUT
 
 
 def whole_lines(text: str, limit: int) -> str:
@@ -867,8 +874,12 @@ def telling_lines(lines: Sequence[str], fill_up: bool) -> Iterator[tuple[Iterabl
     yield (number for number in backwards if is_summary(lines[number])), 0.1
     yield around(distinct[:3], range(4)), 0.3
     if len(located := located_lines(lines)) > MANY_ERRORS:  # a list to work through, so each entry counts
-        # Above `--> path:line` stands what is wrong there.
-        yield (at for number in located for at in range(number - ("-->" in lines[number]), number + 1)), 0.8
+        entries = []
+        for number in located:
+            if "-->" in lines[number]:  # the line above says what is wrong there
+                entries.append(number - 1)
+            entries.append(number)
+        yield entries, 0.8
     yield around([first], [*range(40), *range(-1, -6, -1)]), 0.35
     yield backwards[:25], 0.3
     yield around(distinct, [0, 1, 2, -1, *range(3, 12)]), 0.8
@@ -1000,6 +1011,8 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
         else:
             if not equals:
                 value = next(rest, "")
+                if value.startswith("--") and value in known:
+                    value = ""
             try:
                 flags[name] = flag_value(value, flags[name])
             except ValueError as error:
@@ -5400,10 +5413,17 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     if guesses and policy.is_brief and paths:
         notes.append(draw_leads(pieces, page, nearest_test(project, ranking, paths[0])))
 
+    warn_of_missing(project, page.unreadable)
     body = calls + page.draw([*paths, *cited]) + "".join(notes)
     if left := list(left_out(page, paths, len(listed), names_unshown=guesses and not policy.is_brief)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return Section(body.rstrip("\n") or "(no files to show)")
+
+
+def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
+    if missing := [path for path in paths if "\0" not in path and not os.path.lexists(project.full(path))]:
+        names = one_line(", ".join(missing), 200)
+        project.scope.warn(f"an earlier step listed files that do not exist: {names}; paths start at the root")
 
 
 def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy: Policy) -> Worth:
@@ -5534,6 +5554,8 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
             raise OctomindError(f'cannot compare with "{flags["--base"]}"; {remedy} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
     diffs = diffs_within(project, base, sorted(paths), size_of(flags["--tokens"]), staged)
+    if not diffs and (staged or flags["--base"]):
+        project.scope.warn("nothing is staged" if staged else f"nothing has changed since {flags['--base']}")
     return Section(diffs or "(no changes)", verdict=True)
 
 
@@ -7238,7 +7260,9 @@ class Protection:
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
         sign = "!" if glob.startswith("!") else ""
-        glob = glob.removeprefix(sign).removeprefix(self.root)
+        glob = glob.removeprefix(sign)
+        if glob.startswith(self.root + "/"):
+            glob = glob.removeprefix(self.root)
         if glob.startswith(("./", "../")):
             return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
         return list(glob_rules([sign + glob], folder.split("/")[:-1]))
@@ -7425,7 +7449,8 @@ def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str
             entries = {decode(entry.name): entry for entry in os.scandir(project.full(folder))}
             names[folder] = set(entries)
             inner = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
-            if folder in occupied or len(inner) == len(entries):
+            holds_only_folders = len(inner) == len(entries)  # git lists nothing there, yet it need not be ignored
+            if folder in occupied or holds_only_folders:
                 pending += [f"{folder}{name}/" for name in inner if name not in NEVER_WALKED]
     return names
 
@@ -7603,7 +7628,8 @@ class Ledger:
             elif not self.is_excused(path, actor, earlier):
                 self.record_command(path, earlier, self.snapshot)
             elif actor == CHECK:
-                self.check_outputs.setdefault(path, path not in earlier.stamps)
+                check_made_it = path not in earlier.stamps
+                self.check_outputs.setdefault(path, check_made_it)
 
     def record_command(self, path: str, earlier: Snapshot, now: Snapshot) -> None:
         before = earlier.state(path)
@@ -8445,9 +8471,13 @@ def look_alike_pattern(old: str) -> str:
         else:
             spellings = {re.escape(normalize(form, seen)) for form in ("NFC", "NFD")}
             choices.append(f"{INVISIBLE}*{any_of(*sorted(spellings))}(?!{ACCENT})")
-    if old.lstrip(" \t").startswith(("\n", "\r\n")):  # a match takes all the blanks before it, and so is one match
-        return rf"(?<!{BLANK}|{INVISIBLE}|\r)" + "".join(choices)
-    return "".join(choices).removeprefix(f"{INVISIBLE}*")
+    pattern = "".join(choices)
+    if not re.sub(INVISIBLE, "", old):
+        return re.escape(old)  # nothing looks like it
+    if old.lstrip(" \t").startswith(("\n", "\r\n")):
+        # It starts at the first blank of the line's end, or each blank would count as another match.
+        return rf"(?<!{BLANK}|{INVISIBLE}|\r)" + pattern
+    return pattern.removeprefix(f"{INVISIBLE}*")  # what hides before a match is no part of it
 
 
 def require_one_match(pattern: str, text: str, old: str) -> None:
@@ -8514,8 +8544,10 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     old_endings = re.findall(LINE_END, match[0])
     endings = old_endings[: len(new_lines) - 1]
     endings += [nearest_ending(match)] * (len(new_lines) - 1 - len(endings))
-    # The first line may be only part of one, and the last has no ending.
-    kept_endings = shared_start(old_lines[1:][::-1], new_lines[1:][::-1]) - 1
+    old_backwards = old_lines[1:][::-1]  # the first may be only part of a line
+    new_backwards = new_lines[1:][::-1]
+    same_last_lines = shared_start(old_backwards, new_backwards)
+    kept_endings = same_last_lines - 1  # the last line has no ending
     if kept_endings > 0:
         endings[-kept_endings:] = old_endings[-kept_endings:]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
@@ -8596,7 +8628,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = condensed(output, scope, MAX_TOOL_OUTPUT)
-    if setup and done.code == CUT_OFF:
+    if setup and done.code == CUT_OFF and "&&" not in command:  # or else the rest may never have run
         done = done._replace(code=0)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
@@ -10813,6 +10845,7 @@ class Turn:
         if self.rounds == fix_rounds(self.session.config):
             raise OctomindError(f"{problem}, and max_fix_rounds ({self.rounds}) is used up\n{details}", NOT_VERIFIED)
         self.rounds += 1
+        self.scope.emit("sent_back", message=f"{problem}: {one_line(self.scope.mask(details), 200)}")
 
 
 # ======================================================================================================================
@@ -10828,6 +10861,7 @@ SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config
 MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
 MOST_MEMORIES = 200  # sessions
 MOST_HASHES = 10_000  # of one
+DIGEST_SIZE = 16  # characters
 FEWEST_REPEATED_LINES = 3  # that are worth a lead in their place
 CODE_HEADING = "=== Code ===\n"
 
@@ -10884,7 +10918,13 @@ def hook_reply(event: Json, added: str) -> Json | None:
 def digest(text: str) -> str:
     from hashlib import blake2b
 
-    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=8).hexdigest()
+    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=DIGEST_SIZE // 2).hexdigest()
+
+
+def line_hash(path: str, numbered_line: str) -> str:
+    """Of its place, then of its text."""
+    number, _, text = numbered_line.partition(":")
+    return digest(f"{path}:{number}") + digest(text)
 
 
 def sections_of(text: str) -> list[list[str]]:
@@ -10914,14 +10954,26 @@ class HookMemory:
         for heading, *parts in sections_of(text):
             if heading == CODE_HEADING:
                 parts = list(map(self.without_old_lines, parts))
-            if parts := [part for part in parts if digest(heading + part) not in self.hashes]:
+            if parts := [part for part in parts if self.is_news(heading, part)]:
                 kept.append(heading + "".join(parts))
         return "\n".join(kept).strip("\n")
+
+    def is_news(self, heading: str, part: str) -> bool:
+        path, lines = excerpt_lines(part)
+        if path and heading == CODE_HEADING:
+            if any(re.match(r"\d+:", line) and line_hash(path, line) not in self.hashes for line in lines):
+                return True
+        return digest(heading + part) not in self.hashes
+
+    def keep_lines(self, hashes: Sequence[str]) -> None:
+        """In place of what stood at their places before, which is news again if it comes back."""
+        places = {one[:DIGEST_SIZE] for one in hashes}
+        self.hashes = {one: None for one in self.hashes if one[:DIGEST_SIZE] not in places} | dict.fromkeys(hashes)
 
     def without_old_lines(self, excerpt: str) -> str:
         path, lines = excerpt_lines(excerpt)
         kept = []
-        for is_old, run in groupby(lines, lambda line: digest(path + line) in self.hashes):
+        for is_old, run in groupby(lines, lambda line: line_hash(path, line) in self.hashes):
             part = list(run)
             if is_old and len(part) >= FEWEST_REPEATED_LINES:
                 first, last = (line.partition(":")[0] for line in (part[0], part[-1]))
@@ -10936,7 +10988,7 @@ class HookMemory:
                 self.hashes[digest(heading + part)] = None
                 path, lines = excerpt_lines(part)
                 if path and heading == CODE_HEADING:
-                    self.hashes.update((digest(path + line), None) for line in lines if re.match(r"\d+:", line))
+                    self.keep_lines([line_hash(path, line) for line in lines if re.match(r"\d+:", line)])
         try:
             os.makedirs(self.folder, 0o700, exist_ok=True)
             write_atomically(os.fsencode(self.path), encode("\n".join(list(self.hashes)[-MOST_HASHES:])), 0o600)
@@ -10972,6 +11024,11 @@ class Trace:
         self.masker = masker
         self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
         self.exits: dict[str, Finished] = {}  # of those that ran a program
+        self.count: int | None = None  # the last number, once there is something to write
+
+    def open(self) -> int:
+        """Returns the last number of an earlier run."""
+        folder = self.folder
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
             names = os.listdir(folder)
@@ -10979,7 +11036,7 @@ class Trace:
                 write_private(os.path.join(folder, ".gitignore"), "*\n")
         except OSError as error:
             usage_error(f"--trace: cannot write to {folder}: {error.strerror}")
-        self.count = max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(names))), default=0)  # after an earlier run's
+        return max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(names))), default=0)
 
     def note(self, kind: str, fields: Json) -> None:
         steps = self.running[threading.get_ident()]
@@ -10993,6 +11050,8 @@ class Trace:
             self.write_json(self.next_stem("request"), fields["body"])
 
     def next_stem(self, name: str) -> str:
+        if self.count is None:
+            self.count = self.open()
         self.count += 1
         return f"{self.count:03}-" + re.sub(r"[^A-Za-z0-9_-]+", "_", name)[:40]
 
@@ -11212,7 +11271,7 @@ class Progress:
                 self.warned.add(fields["message"])
             if self.jsonl and kind in JSON_FIELDS:
                 self.write_event(kind, fields)
-            if kind in ("tool", "reply_end", "waiting"):
+            if kind in ("tool", "reply_end", "waiting", "sent_back"):
                 self.end_reply()
             needs_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
             if hasattr(self, f"on_{kind}") and (not self.quiet or needs_approval or kind in SHOWN_WHEN_QUIET):
@@ -11288,6 +11347,9 @@ class Progress:
 
     def on_reply_end(self) -> None:
         self.console.stop()
+
+    def on_sent_back(self, message: str) -> None:
+        self.console.say(f"  Sent back, as {message}", "yellow")
 
     def on_tool(self, name: str, subject: str) -> None:
         self.streamed = False

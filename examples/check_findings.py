@@ -7,7 +7,8 @@ from pathlib import Path
 
 
 def has_line(path: Path, line: int) -> bool:
-    return path.is_file() and 1 <= line <= len(path.read_bytes().splitlines())
+    is_inside = path.resolve().is_relative_to(Path.cwd().resolve())
+    return is_inside and path.is_file() and 1 <= line <= len(path.read_bytes().splitlines())
 
 
 findings = json.loads(Path(os.environ["OCTOMIND_ANSWER"]).read_bytes())["findings"]

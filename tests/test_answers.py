@@ -18,8 +18,10 @@ def flags(box):
 
 def test_a_mismatch_goes_back_with_its_place_and_the_fence_is_stripped(box, server, protocol, flags):
     server.script = ["Sure!", '{"lines": [1, "two"]}', f"Here:\n```json\n{GOOD}\n```"]
-    assert box.run("run", *flags, "a task").out == GOOD + "\n"
+    done = box.run("run", *flags, "a task")
+    assert done.out == GOOD + "\n"
     assert "$.lines[1] must be of type integer" in server.sent()
+    assert "$.lines[1] must be of type integer" in done.err
 
 
 def test_an_answer_that_never_fits_is_exit_5_with_nothing_on_stdout(box, server, flags):

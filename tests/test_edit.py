@@ -40,10 +40,11 @@ def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, o
         ("a\xa0= 1\na\u202f= 1\n", "a = 1", "U+00A0 (NO-BREAK SPACE), U+202F"),
         ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE) at a line's end"),
         ("say('it\u2019s late')\n", "say('it's late')", "U+2019 (RIGHT SINGLE QUOTATION MARK)"),
+        ("a = 1\nb = 2\n", "\u200b", "old was not found"),
         ("if a:\n\tcall_it()\n", "if a:\n    call_it()", "U+0009 (TAB)"),
         ("if a:\n    call_it()\n", "if a:\n  call_it()", "The nearest is:\n1: if a:\n2:     call_it()"),
     ],
-    ids=["two places", "two with line ends", "curly", "tab", "indent"],
+    ids=["two places", "two with line ends", "curly", "invisible", "tab", "indent"],
 )
 def test_otherwise_the_code_point_is_named_and_nothing_is_written(box, use, before, old, words):
     box.write("a", before)

@@ -157,9 +157,14 @@ def test_triage_gives_a_label_and_files(box, server):
 def test_a_commit_message_has_a_short_subject(box, server):
     box.write("login.py", "staged = 1\n")
     box.git("add", "login.py")
-    server.script = ["Long " * 20, "Stage it\n\nWhy."]
+    server.script = ["Long " * 20, "```\nStage it\n```", "Stage it\n\nWhy."]
     assert example(box, "run", "commit-message", "committer", "Write the message").out == "Stage it\n\nWhy.\n"
     assert "+staged = 1" in server.sent(0)
+
+
+def test_with_nothing_staged_no_model_is_asked_for_a_message(box, server):
+    assert "nothing is staged" in example(box, "run", "commit-message", "committer", "Write the message", code=1).err
+    assert not server.requests
 
 
 def servers_in(name):

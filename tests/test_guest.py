@@ -29,6 +29,8 @@ def test_within_a_session_only_what_has_changed_is_printed_again(box):
     assert "Use spaces." not in again
     box.write("login.py", LOGIN.replace("compute(7", "changed(7"))
     assert "login.py:1-8  as shown before\n9:     session = changed(7" in hook(box, "fix the login", session_id="a")
+    box.write("login.py", LOGIN)
+    assert "9:     session = compute(7" in hook(box, "fix the login", session_id="a")
     assert "1: def login" in hook(box, "fix the login", session_id="b")
 
 

@@ -71,7 +71,12 @@ def test_a_path_that_holds_a_password_stays_a_path(box):
 
 @pytest.mark.parametrize(
     "path, value",
-    [(".env", "ЗимнийВечер123"), (".env", "[Zq8vLm2Xp9Rt"), (".envs/.production/.postgres", "Zq8vLm2Xp9Rt")],
+    [
+        (".env", "ЗимнийВечер123"),
+        (".env", "correct horse battery staple"),
+        (".env", "[Zq8vLm2Xp9Rt"),
+        (".envs/.production/.postgres", "Zq8vLm2Xp9Rt"),
+    ],
 )
 def test_a_password_of_any_script_or_start_in_any_secret_folder(box, path, value):
     box.write(path, f"DB_PASSWORD={value}\n")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sandbox import PRODUCT, is_running, read_pids
+from sandbox import PRODUCT, is_running, read_pids, wait_until
 
 LARGE_TREE = {f"part{n}.py": f"def filler{n}():\n    pass\n" * 4000 for n in range(12)} | {"login.py": "def login(): 1"}
 
@@ -60,3 +60,4 @@ def test_a_worker_that_outlives_a_kill_does_not_hold_the_session(box, server):
     box.run("run", "-n", "new", "go on")
     for pid in read_pids(box.folder / "workers"):
         os.kill(pid, signal.SIGKILL)
+    wait_until(lambda: not any(map(is_running, read_pids(box.folder / "workers"))))

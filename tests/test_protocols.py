@@ -29,7 +29,7 @@ def test_calls_make_a_round_trip_with_the_thinking_replayed(box, server, protoco
     box.write("a.txt", "alpha")
     two = Say("Looking.", [("read", {"path": "a.txt"}), ("read", "{not json")], thinks=True)
     server.script = [two, call("search", query="ALPHA"), "Found."]
-    assert box.run("run", "a task").out == "Looking.\nFound.\n"
+    assert box.run("run", "a task").out == "Found.\n"
     assert all(words in server.sent() for words in ("1: alpha", "not a valid JSON object", "a.txt:1: alpha"))
 
 
@@ -114,7 +114,7 @@ def test_a_server_that_does_not_stream(box, server):
 
 def test_raw_line_breaks_in_arguments_work_and_leave_a_valid_history(box, server, protocol):
     server.script = [Say("Writing.", [("edit", '{"path": "n", "old": "", "new": "a\nb"}')]), "Done."]
-    assert box.run("run", "-q", "--allow", "edit", "a task").out == "Writing.\nDone.\n"
+    assert box.run("run", "-q", "--allow", "edit", "a task").out == "Done.\n"
     assert (box.root / "n").read_text() == "a\nb"
 
 

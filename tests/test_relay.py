@@ -94,7 +94,7 @@ def test_malformed_replies_are_refused_and_not_counted(game):
     mistakes = {
         "\n": "the reply is empty",
         "@call fly\n": "there is no tool 'fly'",
-        "@call read\n": "read needs @path",
+        "@call search\n": "search needs @query",
         "@call read\n@path zoo.py\n@start two\n": "@start must be a JSON integer",
         "@call read\n@path zoo.py\n@from 2\n": "'@from 2' is none of read's",
         "@call read\n@path a\n@path b\n": "@path comes twice",

@@ -6,6 +6,7 @@ import sys
 import pexpect
 import pytest
 
+import octomind
 from test_checks import ALLOW, CHECK, edit, outcome, project  # noqa: F401
 from wire import call, together
 
@@ -133,3 +134,8 @@ def test_fix_is_told_what_the_user_meant(box, server):
 def test_without_a_note_fix_leaves_stdin_alone(box, server):
     box.run("fix", *ALLOW, CHECK, stdin="the next package", code=5)
     assert "the next package" not in json.dumps(server.requests)
+
+
+def test_a_glob_that_starts_as_the_roots_path_does_is_read_from_the_root():
+    protection = octomind.Protection(octomind.Loader("/app").config, ["/apps/tests/"])
+    assert protection.names("apps/tests/test_a.py")

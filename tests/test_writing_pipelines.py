@@ -107,3 +107,14 @@ def test_staged_gives_only_what_would_be_committed(box):
         box.write(name, "three\n")
     output = box.run("step", "diff", "--staged", stdin="a task").out
     assert section(output, "Diff") == "--- a/a\n+++ b/a\n@@ -1 +1 @@\n-one\n+two\n"
+
+
+def test_a_flag_is_not_taken_for_the_traces_folder(box):
+    assert "--trace needs a value" in box.run("context", "--trace", "--brief", "a task", code=2).err
+    box.run("context", "--trace", "a task", code=2)
+    assert not list(box.root.iterdir())
+
+
+def test_listed_files_that_do_not_exist_get_a_warning(box):
+    done = box.run("step", "excerpts", stdin="a task\n=== Detected Files ===\nshop/cart.py\n")
+    assert "listed files that do not exist: shop/cart.py" in done.err
