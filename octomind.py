@@ -70,19 +70,34 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import accumulate, chain, groupby, islice, product, takewhile
-from typing import TYPE_CHECKING, Any, NoReturn, Optional
 
+# Importing typing costs a quarter of an interpreter start, and so does its NamedTuple, which compiles annotations.
+TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import NamedTuple
-else:  # the real one compiles every field's annotation, which costs a quarter of an interpreter start
+    from typing import Any, NamedTuple, NoReturn
+else:
+    Any = object
+
+    class UnusedRecord(tuple):
+        """A record becomes a named tuple when the first is made. Doing so for all would cost half a start."""
+
+        __slots__ = ()
+
+        def __new__(cls, *args, **kwargs):
+            cls.__bases__ = (namedtuple(cls.__name__, cls._fields, defaults=cls._defaults),)
+            return cls(*args, **kwargs)
+
+        @classmethod
+        def _make(cls, values):
+            return cls(*values)
 
     class RecordType(type):
         def __new__(cls, name, bases, body):
             if not bases:
                 return super().__new__(cls, name, bases, body)
-            fields = body["__annotations__"]
-            base = namedtuple(name, fields, defaults=[body.pop(field) for field in fields if field in body])
-            return type(name, (base,), {**body, "__slots__": ()})
+            fields = tuple(body["__annotations__"])
+            defaults = [body.pop(field) for field in fields if field in body]
+            return type(name, (UnusedRecord,), {**body, "__slots__": (), "_fields": fields, "_defaults": defaults})
 
     NamedTuple = RecordType("NamedTuple", (), {})
 
@@ -310,11 +325,11 @@ SECRET_FILE = "(?i)" + any_of(
     rf"(?:^|/){SECRET_NAMES}{BACKUP_ENDING}$",
     rf"{NO_EXAMPLE}\.{SECRET_ENDINGS}{BACKUP_ENDING}$",
 )
-MAYBE_SECRET_FILE = r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)"  # only a quicker way to say no
+MAYBE_SECRET_FILE = re.compile(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)")  # only a quicker way to say no
 
 
 def is_secret_file(path: str) -> bool:
-    if not re.search(MAYBE_SECRET_FILE, "/" + path.lower()):
+    if not MAYBE_SECRET_FILE.search("/" + path.lower()):
         return False
     return bool(re.search(SECRET_FILE, path))
 
@@ -1657,7 +1672,7 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
         done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env, watch)
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
-    scope.emit("exited", finished=done)
+    scope.emit("exited", argv=leaf.argv, finished=done)
     if done.code in leaf.ok_exit and not (done.code and why_not_runnable(name, leaf.folder)):
         done = done._replace(code=0)
     elif not done.failure():
@@ -1809,35 +1824,44 @@ def core_count() -> int:
 
 
 def in_workers(
-    work: Callable[[Sequence[Any]], Any], items: Sequence[Any], is_worth_it: bool, scope: Scope
+    work: Callable[[Sequence[Any]], Any], items: Sequence[Any], is_large: bool, scope: Scope, may_hang: bool = False
 ) -> list[Any]:
-    """Share items out among forked processes, which use every core and can be stopped even inside a regex."""
-    if not is_worth_it:
+    """Share items out among this process and forked ones, to use every core.
+
+    Work that may hang, as in a regex, goes only to those, since they can be stopped.
+    """
+    if not is_large and not may_hang:
         return [work(items)]
     import marshal
 
     cores = core_count()
     shares = [items[core::cores] for core in range(cores)]
+    own_shares = [] if may_hang else [shares.pop()]
     outputs = [bytearray() for _ in shares]
     with ExitStack() as stack, Selector() as pipes:
         for share, output in zip(shares, outputs):
             with suppress(OSError):  # a sandbox, or a limit on processes, may refuse
                 pipes.register(start_worker(stack, partial(work, share)), selectors.EVENT_READ, output)
-        while pipes.get_map():
-            scope.check()
-            for key, _ in pipes.select(TICK):
-                data = os.read(key.fd, MIB)
-                key.data.extend(data)
-                if not data:
-                    pipes.unregister(key.fd)
+        results = list(map(work, own_shares))
+        read_to_end(pipes, scope)
     scope.check()
-    results = []
     for share, output in zip(shares, outputs):
         try:
             results.append(marshal.loads(output))
         except EOFError:  # what went wrong in a worker goes wrong here too, where it can be told
             results.append(work(share))
     return results
+
+
+def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
+    """Each into the bytearray that it was registered with."""
+    while pipes.get_map():
+        scope.check()
+        for key, _ in pipes.select(TICK):
+            data = os.read(key.fd, MIB)
+            key.data.extend(data)
+            if not data:
+                pipes.unregister(key.fd)
 
 
 def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
@@ -2198,6 +2222,12 @@ def folders_to_top(folder: str) -> list[str]:
     return folders
 
 
+def root_from_top(root: str) -> str:
+    """Its path from git's top level, as "" or "packages/shop/"."""
+    below_top = folders_to_top(root)[:-1]
+    return "".join(decode(os.fsencode(os.path.basename(folder))) + "/" for folder in reversed(below_top))
+
+
 def folders_of(path: str) -> list[str]:
     """From the root down: "a/b/c" lies in "", "a/" and "a/b/"."""
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
@@ -2497,14 +2527,15 @@ def list_folder(project: Project, folder: str, listing: Listing) -> None:
 def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
     """Add the paths that git knows to be regular files, and return the rest. A look at each would take longer."""
     others = meanwhile(partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
+    status = None if folder else meanwhile(project.status)
     entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)  # "H 100644 DIGEST 0\tPATH"
     is_regular = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
     if folder + "./" in is_regular:
         raise Unreadable("a submodule's .git is damaged")
     changed: Collection[str] = is_regular  # unless git can tell
-    if not folder:
+    if status:
         with suppress(Unreadable):
-            changed = project.status().states
+            changed = status().states
     new = without_installed([folder + path for path in others()], project.scope)
     listing.untracked.update(new)
     doubtful = []
@@ -2597,7 +2628,9 @@ def git_ignores(project: Project, path: str) -> bool:
     nested = [folder for folder in folders_of(path)[1:] if os.path.exists(project.full(folder + ".git"))]
     for repository, stop in pairs(["", *nested, path]):  # each repository judges the way to the next
         question = f"./{stop.removeprefix(repository)}\0"
-        if project.git("check-ignore", "--no-index", "-z", "--stdin", folder=repository, stdin=question):
+        answer = project.git("check-ignore", "--no-index", "-vz", "--stdin", folder=repository, stdin=question)
+        # Its file, line, rule and path. Git 2.25 answers even without -v where the rule starts with !.
+        if answer and not answer.split("\0")[2].startswith("!"):
             return True
     return False
 
@@ -2607,9 +2640,7 @@ def read_status(project: Project) -> Status:
     head, *entries = project.git_entries("status", *options.split())  # "## main...origin/main", " M PATH"
     branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
     branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
-    prefix = ""  # git gives these paths from its top level
-    if project.to_top:
-        prefix = decode(os.fsencode(project.config.root[len(project.to_top[-1]) + 1 :] + "/"))
+    prefix = root_from_top(project.config.root)  # git gives these paths from its top level
     return Status(branch, {entry[3:].removeprefix(prefix): entry[:2] for entry in entries})
 
 
@@ -2863,6 +2894,7 @@ SIGNATURE = PARAMETERS + r"\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
 # At a definition's own indent, these lines go on with it. Directives and labels do so at any indent.
 GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private|protected)\n"
 NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
+BLANK_OR_COMMENT = rf"\s*(?:$|{NO_INDENT})"
 LEADS_IN = any_of(
     r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
     r"(?!end$|from |import )\w[\w *]{0,60}$",  # a return type on a line of its own
@@ -2891,7 +2923,7 @@ OTHER_QUOTES = Quotes('"""', "//")
 SHORT_STRING = any_of(r'"(?:[^"\\\n]|\\.)*"', r"'(?:[^'\\\n]|\\.)*'")
 BLOCK_COMMENT = r"(?ms)^[ \t]*/\*.*?\*/"
 
-IMPORT = r"(?m)^[ \t]*" + any_of(
+IMPORT = r"\n[ \t]*(?![ \t])" + any_of(
     r"(?:from \S+ )?import \([^)]*\)",  # Python's and Go's, over several lines
     r"(?:import|export|(?:pub )?use) [^;\n{]*\{[^}]*\}(?: from .*|;)",  # likewise, JavaScript's and Rust's
     r"(?:const|let|var) (?:\{[^}]*\}|\w+) = require\(.*",
@@ -3009,10 +3041,11 @@ def folded_between(folds: Iterable[range], start: int, end: int) -> int:
 
 
 def import_lines(text: str) -> set[int]:
-    cursor = LineCursor(text)
+    text = "\n" + text  # a pattern that starts with a line break is far quicker than one with ^
+    cursor = LineCursor(text, line=-1)
     lines = set[int]()
     for found in re.finditer(IMPORT, text):
-        lines.update(range(cursor.line_at(found.start()), cursor.line_at(found.end()) + 1))
+        lines.update(range(cursor.line_at(found.start() + 1), cursor.line_at(found.end()) + 1))
     return lines
 
 
@@ -3068,7 +3101,7 @@ def end_of(head: re.Match[str], stop: int) -> int:
     ending = pattern.search(code, head.end(), stop)
     end = ending.end() if ending else stop
     while (last_line := code.rfind("\n", head.end(), end)) > 0:
-        if not re.match(rf"\s*(?:$|{NO_INDENT})", code[last_line:end] + "\n"):
+        if not re.match(BLANK_OR_COMMENT, code[last_line:end] + "\n"):
             break
         end = last_line  # blank lines and comments belong to the next one
     return end
@@ -3288,6 +3321,7 @@ class Query:
         self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)  # the first line's terms
         self.task = self.weigh(self.task_terms(self.text))  # all terms, with their weights
         self.word_pairs = set(pairs(words_in(self.text.lower())))
+        self.pair_starts = {first for first, _ in self.word_pairs}
         self.may_match = quick_search(self.task)
 
     @cached_property
@@ -3356,12 +3390,17 @@ class Query:
         return bool(self.name and definition) and has_name(path, definition, self.name)
 
     def terms(self, data: bytes) -> list[str]:
+        if data.isascii() and not self.may_match(folded(data)):  # as most names and blocks show at once
+            return []
         words = data.translate(WORD_BYTES).split()
         return list(chain.from_iterable(filter(None, map(self.terms_of.__getitem__, words))))
 
     def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
         """Words that stand side by side both in the task and in this text."""
-        return self.word_pairs.intersection(pairs(words_in(text.lower())))
+        words = words_in(text.lower())
+        if self.pair_starts.isdisjoint(words):
+            return set()
+        return self.word_pairs.intersection(pairs(words))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
         return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
@@ -3492,19 +3531,24 @@ def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
             return min(kind, found.lastindex - 1)
         return kind
 
-    def name_kind(name: str) -> int:
-        for kind, fits in enumerate(name_fits):
-            if fits(name):
-                return kind
-        return source
+    def file_kind(file: tuple[int, str]) -> str:
+        of_folder, name = file
+        for kind in range(of_folder):
+            if name_fits[kind](name):
+                return kind_names[kind]
+        return kind_names[of_folder]
 
     by_folder = Memo(folder_kind)
-    by_name = Memo(name_kind)
+    by_file = Memo(file_kind)
     kinds = {}
     for path in paths:
         folder, name = project.files.get(path) or os.path.split(path)
-        kinds[path] = kind_names[min(by_folder[folder], by_name[name])]
+        kinds[path] = by_file[by_folder[folder], name]
     return kinds
+
+
+def kind_of(project: Project, path: str) -> str:
+    return kinds_of(project, [path])[path]
 
 
 def looks_generated(data: bytes) -> bool:
@@ -3897,19 +3941,31 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
 def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tuple[str, int]]:
     quotations = " ".join("\n".join(re.findall(QUOTATION, query.text)).lower().split())
     codes = re.findall(ERROR_CODE, query.headline) or re.findall(ERROR_CODE, quotations)
-    ids = re.findall(MESSAGE_ID, query.headline)
-    patterns = [rf"\b{code}\b" for code in codes[:3]] + [f"[\"']{re.escape(name)}[\"']" for name in ids[:3]]
+    patterns = {code: rf"\b{code}\b" for code in codes[:3]}
+    for name in re.findall(MESSAGE_ID, query.headline)[:3]:
+        patterns[name] = f"[\"']{re.escape(name)}[\"']"
     for path, reading in readings.items():
-        offsets = []
-        if any(word in reading.text for word in (*codes[:3], *ids[:3])):
-            offsets += [found.start() for found in re.finditer(any_of(*patterns), reading.text)]
+        offsets = list(offsets_of(patterns, reading.text))
         if quotations and reading.shared_pairs:
-            literals = re.finditer(r"([\"'`])((?:(?!\1).){12,300})\1", reading.text)
-            offsets += [found.start() for found in literals if is_quoted(found[2], quotations)]
+            offsets += quoted_literals(reading.text, quotations)
         if offsets:
             idle = idle_lines(path, reading.text)
             lines = map(LineCursor(reading.text).line_at, sorted(offsets))
             yield from ((path, line) for line in lines if line not in idle)
+
+
+def offsets_of(patterns: Mapping[str, str], text: str) -> Iterator[int]:
+    """Each pattern is given by a word that it needs, which is far quicker to look for."""
+    if any(word in text for word in patterns):
+        for found in re.finditer(any_of(*patterns.values()), text):
+            yield found.start()
+
+
+def quoted_literals(code: str, quotations: str) -> Iterator[int]:
+    """The offsets of its strings that are quoted."""
+    for found in re.finditer(r"([\"'`])((?:(?!\1).){12,300})\1", code):
+        if is_quoted(found[2], quotations):
+            yield found.start()
 
 
 def is_quoted(template: str, quotations: str) -> bool:
@@ -3926,8 +3982,7 @@ def declared_names(lines: Sequence[str], line: int) -> list[str]:
     for start in range(line, max(-1, line - 6), -1):
         key = re.match(KEY, lines[start])
         if key and re.match(DISTINCTIVE, key[1]):
-            inside = takewhile(lambda text: indent_of(text) > indent_of(key[0]), lines[start + 1 : start + 8])  # noqa: B023
-            entry = [lines[start], *inside]
+            entry = with_deeper_lines(lines[start : start + 8])
             if start + len(entry) > line:
                 quoted = re.findall(r"[\"']([\w.-]+)[\"']", "\n".join(entry))
                 return [key[1], *filter(re.compile(DISTINCTIVE).match, quoted)]
@@ -3938,11 +3993,16 @@ def indent_of(line: str) -> int:
     return len(line) - len(line.lstrip())
 
 
+def with_deeper_lines(lines: Sequence[str]) -> list[str]:
+    """The first, and those after it that are indented further."""
+    return [lines[0], *takewhile(lambda line: indent_of(line) > indent_of(lines[0]), lines[1:])]
+
+
 def functions_using(project: Project, name: str) -> list[Use]:
     """One use in each function of a source file; none, if there are too many to tell."""
     uses = {}
     for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
-        if kinds_of(project, [use.path])[use.path] != "source":  # and neither is any that follows
+        if kind_of(project, use.path) != "source":  # and neither is any that follows
             break
         if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
             uses[use.path, use.holder] = use
@@ -3978,18 +4038,34 @@ def touched_lines(hunks: str) -> Iterator[int]:
 
 def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     """A few for each changed function, source first, and one of them in a test if there is one."""
-    holders = [use.holder for use in changed if use.holder and use.holder.is_function and is_code(use.path)]
     known = {(use.path, use.holder) for use in changed}
     callers = []
-    for name in islice(dict.fromkeys(holder.name.rpartition(".")[2] for holder in holders), MOST_CHANGED_NAMES):
-        uses = islice(uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *\("), MOST_CALLS)
-        found = list({(use.path, use.holder): use for use in uses if not is_own_head(use, name)}.values())
-        found = [use for use in found if (use.path, use.holder) not in known]
-        kinds = kinds_of(project, (use.path for use in found))
-        in_source = [use for use in found if kinds[use.path] == "source"]
-        if len(in_source) <= 2 * MOST_USERS:  # or else the name is too common to tell
-            callers += in_source[:MOST_POINTED] + [use for use in found if kinds[use.path] == "test"][:1]
+    for name in function_names(changed)[:MOST_CHANGED_NAMES]:
+        by_kind = defaultdict[str, list[Use]](list)
+        for use in calling_functions(project, name):
+            if (use.path, use.holder) not in known:
+                by_kind[kind_of(project, use.path)].append(use)
+        if len(by_kind["source"]) <= 2 * MOST_USERS:  # or else the name is too common to tell
+            callers += by_kind["source"][:MOST_POINTED] + by_kind["test"][:1]
     return callers
+
+
+def function_names(uses: Iterable[Use]) -> list[str]:
+    """Of the functions that hold these, each once and without its class."""
+    names = dict[str, None]()
+    for path, _, holder in uses:
+        if holder and holder.is_function and is_code(path):
+            names[holder.name.rpartition(".")[2]] = None
+    return list(names)
+
+
+def calling_functions(project: Project, name: str) -> list[Use]:
+    """One call in each."""
+    by_function = {}
+    for use in islice(uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *\("), MOST_CALLS):
+        if not is_own_head(use, name):
+            by_function[use.path, use.holder] = use
+    return list(by_function.values())
 
 
 def is_own_head(use: Use, name: str) -> bool:
@@ -4148,24 +4224,25 @@ def count_letters(project: Project, terms: Sequence[str], paths: Sequence[str]) 
 def count_terms(project: Project, query: Query, only_with: Sequence[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
     """For each file, or each that holds a term of `only_with`: its terms, its size and whether it is generated."""
     needles = list(map(encode, only_with or query.task))
-    any_alphabet = not only_with or not "".join(only_with).isascii()
     found = {}
     for path, data in sources(project, paths):
-        terms = query.terms(lines_holding(needles, data, any_alphabet))
+        lines = lines_holding(needles, data, ignores_accents=not only_with)
+        terms = query.terms(lines) if lines else []
         if only_with:
             if set(only_with).isdisjoint(terms):
                 continue
             terms = query.terms(data)
         if data:
-            found[path] = dict(Counter(terms)), len(data), looks_generated(data)
+            counts = dict(Counter(terms)) if terms else {}  # most files hold none
+            found[path] = counts, len(data), looks_generated(data)
     return found, project.in_utf16
 
 
-def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> bytes:
-    """The lines that may hold a term, which spares the rest the splitting. Only in ASCII is that look sure."""
+def lines_holding(needles: Sequence[bytes], data: bytes, ignores_accents: bool) -> bytes:
+    """The lines that may hold a term, which spares the rest the splitting."""
     if len(needles) > 16:
         return data
-    plain = folded(data) + b"\n"
+    plain = folded(in_ascii(data) if ignores_accents else data) + b"\n"
     ends = set[int]()  # of those lines
     for needle in needles:
         end = 0
@@ -4174,14 +4251,27 @@ def lines_holding(needles: Sequence[bytes], data: bytes, any_alphabet: bool) -> 
             ends.add(end)
             if len(ends) * 200 > len(data):  # so many lines that picking them saves nothing
                 return data
-    has_foreign_lines = any_alphabet and not data.isascii()
-    if not ends and not has_foreign_lines:
+    may_hold_foreign_terms = not all(map(bytes.isascii, needles)) and not data.isascii()
+    if not ends and not may_hold_foreign_terms:
         return b""
     lines = data.split(b"\n")
     numbers = set(accumulate(plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)])))
-    if has_foreign_lines:
+    if may_hold_foreign_terms:  # in any case and spelling, so no plain search is sure
         numbers.update(number for number, line in enumerate(lines) if not line.isascii())
     return b"\n".join(lines[number] for number in sorted(numbers))
+
+
+def in_ascii(data: bytes) -> bytes:
+    """Without accents, and without the letters of other alphabets."""
+    if data.isascii():
+        return data
+    from unicodedata import normalize
+
+    lines = data.split(b"\n")
+    for number, line in enumerate(lines):
+        if not line.isascii():
+            lines[number] = normalize("NFKD", decode(line)).encode("ascii", "ignore")
+    return b"\n".join(lines)
 
 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
@@ -4205,7 +4295,7 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
     ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
     seen = set[bytes]()
     for _, data in sources(project, paths):
-        seen.update(lines_holding(ends, data, False).translate(WORD_BYTES).split())
+        seen.update(lines_holding(ends, data, ignores_accents=False).translate(WORD_BYTES).split())
     vocabulary = set[str]()
     for word in map(decode, re.findall(rb"(?im)^.*(?:%s).*" % b"|".join(ends), b"\n".join(seen))):
         vocabulary.update(part.lower() for part in (word, *query.parts(word)))
@@ -4234,6 +4324,7 @@ class Ranking(NamedTuple):
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # and where what it quotes is given out
     reviewed: Sequence[Use] = ()  # a diff's changes, then their callers
+    readings: Mapping[str, Reading] = {}  # of the shortlist, best first
 
     def reasons(self, path: str) -> str:
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
@@ -4275,13 +4366,15 @@ def rank(project: Project, task: Query) -> Ranking:
     signals |= history_signals(query, shortlist, history())
 
     scores = totals(signals, WEIGHTS)
-    best_first = [path for path in scores if path in readings]
-    in_source = {path: readings[path] for path in best_first if kinds[path] == "source"}
-    may_declare = {path: readings[path] for path in best_first[:MESSAGE_FILES] if kinds[path] in ("source", "data")}
-    named = [] if task.is_failure else named_definitions(query, in_source)
-    return Ranking(
-        scores, signals, shortlist, scanned.rare, query, named, emitters(project, query, may_declare), reviewed
-    )
+    readings = {path: readings[path] for path in scores if path in readings}
+    named = [] if task.is_failure else named_definitions(query, of_kinds(readings.items(), kinds, "source"))
+    may_declare = of_kinds(islice(readings.items(), MESSAGE_FILES), kinds, "source", "data")
+    emitting = emitters(project, query, may_declare)
+    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitting, reviewed, readings)
+
+
+def of_kinds(readings: Iterable[tuple[str, Reading]], kinds: Mapping[str, str], *wanted: str) -> dict[str, Reading]:
+    return {path: reading for path, reading in readings if kinds[path] in wanted}
 
 
 def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> tuple[list[Use], Worth, Worth]:
@@ -4335,7 +4428,8 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
 def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
     terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
     matching = {}
-    for path, (folder, name) in files.items():
+    for path in paths_holding(query, files):
+        folder, name = files[path]
         if terms := terms_in[folder] + terms_in[name]:
             matching[path] = terms
     once_each = Memo(lambda terms: dict.fromkeys(terms, 1))
@@ -4343,6 +4437,13 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
     scores = {terms: bm25(counts, worth) for terms, counts in once_each.items()}
     best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
     return scaled({path: scores[matching[path]] for path in best})
+
+
+def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
+    """At least those that hold a term. One search through them all is quicker than one in each."""
+    listed = encode("\n".join(paths))
+    lines = set(decode(lines_holding(list(map(encode, query.task)), listed, ignores_accents=True)).split("\n"))
+    return [path for path in paths if path in lines or "\n" in path]
 
 
 def nearby_signal(here: str, query: Query, counts: Mapping[str, Worth], signals: Signals) -> Worth:
@@ -4422,6 +4523,7 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
     def work(paths: Sequence[str]) -> dict[str, Any]:
         found = {}
         for path in paths:
+            project.scope.check()
             defined, blocks, *terms = query.outline((path, texts[path]))
             as_tuples = list(map(tuple, defined)), list(map(tuple, blocks))  # for marshal
             found[path] = *as_tuples, *terms, query.shared_pairs(texts[path])
@@ -4549,9 +4651,9 @@ BLOCK_WEIGHTS = {
     "neighbour": 0.8,
     "definition": 0.5,
     "line cited": 1.4,
-    "size": 0.4,
-    "lines of code": 0.7,
-    "branches": 0.2,
+    "size": 0.3,
+    "lines of code": 0.5,
+    "branches": 0.3,
     "changed lately": 0.9,
 }
 MAX_LINE = 240
@@ -4807,11 +4909,11 @@ class Page:
         return any(map(piece.overlaps, self.sheets[piece.path].chosen))
 
     def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
-        sheets = list(filter(None, map(self.sheet, chances)))
-        changed = lately_changed_lines(self.project, [sheet.path for sheet in sheets])
+        listed = [path for path in chances if path in self.project.files]
+        changed = meanwhile(partial(lately_changed_lines, self.project, listed))
         pieces = []
-        for sheet in sheets:
-            features = block_features(sheet, self.query, self.rare, changed.get(sheet.path, ()))
+        for sheet in list(filter(None, map(self.sheet, chances))):
+            features = block_features(sheet, self.query, self.rare, changed().get(sheet.path, ()))
             pieces += pieces_of(sheet, features, chances[sheet.path], whole)
         return pieces
 
@@ -5206,8 +5308,11 @@ def first_text(project: Project, names: Iterable[str]) -> str:
 
 
 def languages(project: Project) -> str:
-    files = Counter(language_of(path) for path in project.files if path != project.itself)
-    del files[""]
+    names = Counter(name for path, (_, name) in project.files.items() if path != project.itself)
+    files = Counter[str]()
+    for name, count in names.items():
+        if language := language_of(name):
+            files[language] += count
     return ", ".join(f"{language} ({counted(count, 'file')})" for language, count in files.most_common(4))
 
 
@@ -5312,6 +5417,27 @@ MOST_STATUS_LINES = 15
 FULL_TOKENS = 8000
 
 
+class Reader(NamedTuple):
+    """Who gets a pipeline's output, and so how much code it should hold."""
+
+    can_read: bool = False  # files, so the brief will do
+    chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
+    most: int = MAX_TEXT  # characters to add
+    has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
+    dismisses: Callable[[Ranking], bool] | None = None  # says when a task that matches is not about the code even so
+
+    def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
+        """The user's choice comes first, then a step's."""
+        for flags in self.chosen, step_flags, {"--brief": self.can_read}:
+            if flags.get("--brief") or flags.get("--tokens"):
+                break
+        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # the other sections need the rest
+        return {
+            "--brief": bool(flags.get("--brief")),
+            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens),
+        }
+
+
 class StepInput(NamedTuple):
     """A built-in step's input, parsed once."""
 
@@ -5321,7 +5447,7 @@ class StepInput(NamedTuple):
     shown: list[str] | None  # the files in the Code section, likewise
     ranking: Callable[[], Ranking]
     room: int = MAX_TEXT  # characters that the reader will still take
-    known_rules: Sequence[str] = ()  # the files of rules that it has read by itself
+    reader: Reader = Reader()
 
     def top_files(self) -> list[str]:
         return paths_in(self.project, (self.listed or [])[:10])
@@ -5347,7 +5473,10 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
     if flags["--explain"]:
         for path in paths:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
-    return Section("\n".join(map(show_path, paths)), lean="")
+    body = "\n".join(map(show_path, paths))
+    if given.reader.dismisses and given.reader.dismisses(ranking):
+        return Section(body, verdict=False)
+    return Section(body, lean="")
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
@@ -5393,31 +5522,52 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
 
     budget = size_of(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
-    for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
     is_lean = policy.is_brief and "docs" not in ranking.query.asks
-    page = Page(project, ranking, budget - len(calls) - for_notes, is_lean)
+    page = Page(project, ranking, budget - len(calls) - room_for_notes(paths, budget), is_lean)
     for path in asked:
         page.add_asked(path, passages)
-    # The calls, a diff's surroundings or a long list of errors outside tests are the answer. They need no guess.
-    is_error_list = sum(map(len, cited.values())) > MANY_ERRORS and not passages
-    guesses = not (is_error_list or ranking.reviewed or (calls and policy.is_brief))
-    pieces = []
-    if guesses:
-        pieces = page.pieces({path: chances.get(path, 1) for path in paths if not page.shows(path)}, policy.is_brief)
-    if not is_error_list:
-        add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
-    notes = [add_cited(page, cited)]
-    if is_error_list:
-        for path in filter(page.shows, cited):
-            page.add_imports(path)
-    if guesses and policy.is_brief and paths:
-        notes.append(draw_leads(pieces, page, nearest_test(project, ranking, paths[0])))
+
+    names_unshown = False
+    if not passages and sum(map(len, cited.values())) > MANY_ERRORS:
+        notes = add_error_list(page, cited)
+    elif ranking.reviewed or (calls and policy.is_brief):  # these are the answer, and need no guess beside them
+        add_pointed(page, ranking, list(chances))
+        notes = add_cited(page, cited)
+    else:
+        notes = add_guesses(page, ranking, paths, chances, cited, policy)
+        names_unshown = not policy.is_brief
 
     warn_of_missing(project, page.unreadable)
-    body = calls + page.draw([*paths, *cited]) + "".join(notes)
-    if left := list(left_out(page, paths, len(listed), names_unshown=guesses and not policy.is_brief)):
+    body = calls + page.draw([*paths, *cited]) + notes
+    if left := list(left_out(page, paths, len(listed), names_unshown)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return Section(body.rstrip("\n") or "(no files to show)")
+
+
+def room_for_notes(paths: Iterable[str], budget: int) -> int:
+    """Enough to name each file as left out."""
+    return min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
+
+
+def add_error_list(page: Page, cited: Mapping[str, list[int]]) -> str:
+    """Many errors outside tests: their places are all that is needed. Returns the notes for below the code."""
+    notes = add_cited(page, cited)
+    for path in filter(page.shows, cited):
+        page.add_imports(path)
+    return notes
+
+
+def add_guesses(
+    page: Page, ranking: Ranking, paths: Sequence[str], chances: Worth, cited: Mapping[str, list[int]], policy: Policy
+) -> str:
+    """What the task points at, and then the likeliest of the rest. Returns the notes for below the code."""
+    unshown = {path: chances.get(path, 1) for path in paths if not page.shows(path)}
+    pieces = page.pieces(unshown, policy.is_brief)
+    add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
+    notes = add_cited(page, cited)
+    if policy.is_brief and paths:
+        notes += draw_leads(pieces, page, nearest_test(page.project, ranking, paths[0]))
+    return notes
 
 
 def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
@@ -5550,13 +5700,20 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
             paths.update(project.uncommitted())
     except Unreadable as error:
         if flags["--base"]:
-            remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
-            raise OctomindError(f'cannot compare with "{flags["--base"]}"; {remedy} ({error})') from None
+            raise OctomindError(f'cannot compare with "{flags["--base"]}"; {how_to_fetch(project)} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
     diffs = diffs_within(project, base, sorted(paths), size_of(flags["--tokens"]), staged)
     if not diffs and (staged or flags["--base"]):
         project.scope.warn("nothing is staged" if staged else f"nothing has changed since {flags['--base']}")
     return Section(diffs or "(no changes)", verdict=True)
+
+
+def how_to_fetch(project: Project) -> str:
+    remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
+    with suppress(Unreadable):  # as git answers where no remote is a promisor
+        project.git("config", "--get-regexp", r"^remote\..*\.promisor$")
+        remedy += ". If this partial clone lacks its files, `git diff` with the same base fetches them"
+    return remedy
 
 
 def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, staged: bool = False) -> str:
@@ -5627,21 +5784,27 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
 
 def project_context(given: StepInput, _: object) -> Section:
     project = given.project
-    here = project.config.here
     paths = given.top_files()
-    commands = test_commands(project, paths[0] if paths else here)
+    commands = test_commands(project, paths[0] if paths else project.config.here)
     shares = f"Languages: {languages(project) or 'none recognised'}"
     lines = [f"Tests: {'; '.join(commands) or 'no command found'}"]
     if paths and (test := nearest_test(project, given.ranking(), paths[0])):
         lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
-    shown = paths if given.shown is None else paths_in(project, given.shown)
-    known = {first_text(project, [path]) for path in given.known_rules}  # by their text, as one may link to another
-    rules = {path: text for path, text in rules_for(project, [here, *shown]).items() if text not in known}
+    rules = rules_to_send(given)
     room = given.room - sum(len(line) + 10 for line in (shares, *lines, *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
         # Indented, a heading of ours in the file cannot end a section.
         lines += [f"--- {show_path(path)} ---", re.sub(f"(?m)^(?={HEADING})", " ", text)]
     return Section("\n".join([shares, *lines]), lean="\n".join(lines))
+
+
+def rules_to_send(given: StepInput) -> dict[str, str]:
+    """Those for the user's folder and for the code that is shown, unless the reader has them."""
+    project = given.project
+    shown = given.top_files() if given.shown is None else paths_in(project, given.shown)
+    known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text, as one may link to another
+    rules = rules_for(project, [project.config.here, *shown])
+    return {path: text for path, text in rules.items() if text not in known}
 
 
 class Builtin(NamedTuple):
@@ -5735,26 +5898,6 @@ def report_of(error: OctomindError, scope: Scope) -> str:
         return check_report(str(error), scope)
     what = str(error).partition("\n")[0]
     return check_report(f"{what}:\n{error.finished.report()}", scope)
-
-
-class Reader(NamedTuple):
-    """Who gets a pipeline's output, and so how much code it should hold."""
-
-    can_read: bool = False  # files, so the brief will do
-    chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
-    most: int = MAX_TEXT  # characters to add
-    has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
-
-    def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's choice comes first, then a step's."""
-        for flags in self.chosen, step_flags, {"--brief": self.can_read}:
-            if flags.get("--brief") or flags.get("--tokens"):
-                break
-        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # the other sections need the rest
-        return {
-            "--brief": bool(flags.get("--brief")),
-            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens),
-        }
 
 
 class Workspace:
@@ -5920,7 +6063,7 @@ class Flow:
         query = workspace.query(sections.task, self.is_failure, sections.body("Diff") or "")
         room = workspace.reader.most - (len(text) - len(sections.task)) - 30
         ranking = partial(workspace.rank, project, query)
-        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader.has_rules)
+        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader)
 
 
 # ======================================================================================================================
@@ -7017,8 +7160,9 @@ class Exchange:
         if self.reply.refused:
             return "refusal"
         stop = self.reply.stop.lower() or "stop"
-        if stop == "completed" and self.reply.tokens()[1] == self.body.get("max_output_tokens"):
-            return "max_output_tokens"  # llama.cpp calls a cut-off response completed
+        # llama.cpp and LiteLLM call a cut-off response completed, and LiteLLM raises a very low limit.
+        if stop == "completed" and self.reply.tokens()[1] >= self.body.get("max_output_tokens", math.inf):
+            return "max_output_tokens"
         return stop
 
     def conclude(self) -> tuple[Message, str]:
@@ -7381,7 +7525,7 @@ class Snapshot:
             present = (folder + name for folder, names in self.names.items() for name in names)
             watched.update(filter(protection.runner_file, present))
         self.stamps: dict[str, Stamp] = {path: stamp for path in watched if (stamp := stamp_of(project.full(path)))}
-        self.contents = dict[str, Optional[bytes]]()
+        self.contents: dict[str, bytes | None] = {}
         room = KEPT_CONTENTS
         for path in sorted(self.stamps.keys() - self.in_git, key=lambda path: (self.stamps[path].size, path)):
             room -= self.stamps[path].size
@@ -7688,8 +7832,7 @@ def revert(ledger: Ledger, patch: str) -> Reverted:
     originals = {path: ledger.changes[path].original for path in states if path not in left}
     if not originals:
         return Reverted("", [], left)
-    top = (folders_to_top(ledger.config.root) or [ledger.config.root])[-1]  # git reads a patch's paths from there
-    prefix = decode(os.fsencode(os.path.join(ledger.config.root, "")[len(top) :].lstrip("/")))
+    prefix = root_from_top(ledger.config.root)  # git reads a patch's paths from there
     write_private(patch, "".join(file_patch(prefix + path, originals[path], states[path]) for path in originals))
     deletions = [path for path in originals if originals[path] == ABSENT]
     for path in deletions:
@@ -7977,7 +8120,7 @@ class Tool(NamedTuple):
     needs: str = ""  # the word for --allow, if any
     is_offered: bool = True  # or else it only runs if it is called
     is_foreign: bool = False  # it checks its own arguments, and the user is shown them all
-    shows_files: bool = False  # in which a colour code is content
+    shows_files: bool = False  # so the brief will do for the model, and a colour code in a result is content
     is_command: bool = False  # whose last lines the user is shown
     ends_turn: bool = False  # with its result as the answer
 
@@ -8078,7 +8221,7 @@ class Toolbox:
         return bool(self.ask) or tool.needs in ("", *self.allowed)
 
     def can_change_files(self) -> bool:
-        return self.offers("edit") or self.offers("shell")
+        return any(self.offers(name) for name, tool in self.tools.items() if tool.needs in ("edit", "shell"))
 
     def ends_turn(self, name: str) -> bool:
         return name in self.tools and self.tools[name].ends_turn
@@ -8292,11 +8435,10 @@ def describe_hits(findings: Findings, most: int) -> str:
 
 def search(project: Project, pattern: re.Pattern[str], paths: Sequence[str], may_run_away: bool) -> Findings:
     patience = project.scope.child(REGEX_SECONDS if may_run_away else math.inf)
+    work = partial(search_files, project, pattern)
     by_path = {}
     try:
-        for part in in_workers(
-            partial(search_files, project, pattern), paths, may_run_away or len(paths) > 500, patience
-        ):
+        for part in in_workers(work, paths, len(paths) > 500, patience, may_run_away):
             by_path.update(part)
     except Expired:
         raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
@@ -8469,7 +8611,7 @@ def look_alike_pattern(old: str) -> str:
         elif seen == " " or re.fullmatch(ODD_SPACE, seen):
             choices.append(f"{INVISIBLE}*{any_of(' ', ODD_SPACE)}")
         else:
-            spellings = {re.escape(normalize(form, seen)) for form in ("NFC", "NFD")}
+            spellings = {re.escape(normalize("NFC", seen)), re.escape(normalize("NFD", seen))}
             choices.append(f"{INVISIBLE}*{any_of(*sorted(spellings))}(?!{ACCENT})")
     pattern = "".join(choices)
     if not re.sub(INVISIBLE, "", old):
@@ -9258,9 +9400,8 @@ def as_effort(value: Any) -> Any:
 
 
 def as_schema(value: Any) -> Any:
-    return expect(
-        isinstance(value, dict) or isinstance(value, str) and value.strip(), "a file's path, or a table", value
-    )
+    is_path = isinstance(value, str) and value.strip()
+    return expect(is_path or isinstance(value, dict), "a file's path, or a table", value)
 
 
 def as_exit_codes(value: Any) -> Any:
@@ -9628,9 +9769,8 @@ class Loader:
         if not values.get("tool"):
             return steps
         if name.lower() in TOOLS or not re.fullmatch(TOOL_NAME, name):
-            self.complain(
-                where, "tool", "name a tool with up to 64 letters, digits, _ and -, unlike a built-in one", True
-            )
+            problem = "name a tool with up to 64 letters, digits, _ and -, unlike a built-in one"
+            self.complain(where, "tool", problem, is_lenient=True)
         else:
             self.config.pipeline_tools[name] = values.get("description") or f"Run the project's pipeline {name}."
         return steps
@@ -9689,12 +9829,11 @@ class Loader:
 
     def command(self, where: str, timeout: float, command: Any) -> Leaf:
         try:
-            return self.found_beside(command_leaf(command, self.folder, self.config.root))._replace(
-                timeout=timeout, where=where
-            )
+            leaf = command_leaf(command, self.folder, self.config.root)
         except (ValueError, OctomindError) as error:
             self.problems.append(f"{where}: command: {error}")
             return Leaf("", flags={})
+        return self.found_beside(leaf)._replace(timeout=timeout, where=where)
 
     def step(self, flow: str, values: Json, substeps: tuple[Step, ...], where: str) -> Step:
         command = partial(self.command, where, values["timeout"])
@@ -10440,12 +10579,14 @@ class Workflow:
         answer = self.reply(layer, system, messages, scope)
         if layer.schema is None:
             return answer
-        for _ in range(fix_rounds(self.config)):
-            if mismatch := answer_mismatch(answer, layer.schema):
-                retry = [*messages, Message("assistant", answer), Parts(report=MISMATCH + mismatch).message()]
-                answer = self.reply(layer, system, squeezed(retry, limit, measure), scope)
-        if mismatch := answer_mismatch(answer, layer.schema):
-            raise OctomindError(f'layer "{layer.name}": the answer does not meet the schema\n{mismatch}', NOT_VERIFIED)
+        rounds_left = fix_rounds(self.config)
+        while mismatch := answer_mismatch(answer, layer.schema):
+            if not rounds_left:
+                problem = f'layer "{layer.name}": the answer does not meet the schema'
+                raise OctomindError(f"{problem}\n{mismatch}", NOT_VERIFIED)
+            rounds_left -= 1
+            retry = [*messages, Message("assistant", answer), Parts(report=MISMATCH + mismatch).message()]
+            answer = self.reply(layer, system, squeezed(retry, limit, measure), scope)
         return without_fence(answer)
 
     def reply(self, layer: Agent, system: str, messages: Sequence[Message], scope: Scope) -> str:
@@ -10857,6 +10998,24 @@ correct d done everything exactly excellent fine first get go going good got gre
 later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
 pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
 ve very wait way well work worked works wrong y yeah yep yes yup"""
+# Words that point at the conversation or at those who hold it, and the openings of a retort.
+POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier enough first here i im instead
+it just keep last less lets me more now one ones other please pls previous rather rest same second shorter simpler
+still that thats them then there these this those though too we you your youre"""
+RETORT = r"\W*" + any_of(
+    r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
+    r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
+)
+# Words for any work on any code. A match for one says nothing about where, unless a source file is named so.
+SHOP_TALK = """add api apply argument big bit block branch break broke bug call case change check code comment condition
+delete description different down drop edit error exception explain fail file function give handle helper inline leave
+left line long loop mean mention method move name need new old out output part pass problem pull put raise remove rename
+rerun restore result return revert run said see short show simple skip small split style take tell test three throw two
+type use value variable version want without wrap write"""
+POLITE_OPENING = r"^please\b|\b(?:can|could|would|will) you(?: please)?\b"
+OPENING_WORDS = 20  # of a prompt, in which those that point back are counted
+TELLING_FILES = 3
+PATH_BONUS = 2  # terms, where a path has one: "I think this login is broken"
 SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
 MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
 MOST_MEMORIES = 200  # sessions
@@ -10888,13 +11047,45 @@ def is_chatter(prompt: str) -> bool:
     return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
 
 
+def is_follow_up(ranking: Ranking) -> bool:
+    """Whether a prompt leans on the conversation at least as much as the ranking can lean on the prompt."""
+    is_outright = ranking.signals["file named"] or ranking.signals["said outright"] or ranking.named or ranking.emitting
+    if is_outright:
+        return False
+    return back_references(ranking.query.text) >= confidence(ranking)
+
+
+def back_references(prompt: str) -> int:
+    prompt = re.sub(POLITE_OPENING, "", prompt.lower())
+    words = re.findall(r"\w+", prompt)[:OPENING_WORDS]
+    count = sum(word in POINTS_BACK.split() for word in words)
+    if re.match(RETORT + r"\b", prompt):
+        count += 1
+    return count
+
+
+def confidence(ranking: Ranking) -> int:
+    """The most of a task's telling terms that meet in one block of a top file, or in its path."""
+    query = ranking.query
+    telling = set(query.task).difference(map(stem, f"{CHATTER} {POINTS_BACK} {SHOP_TALK}".split()))
+    most = 0
+    for path, reading in islice(ranking.readings.items(), TELLING_FILES):
+        in_path = telling.intersection(query.terms(encode(path)))
+        bonus = PATH_BONUS if in_path else 0
+        if is_code(path) and path not in ranking.signals["test"]:
+            in_path.update(query.terms(encode(base_name(path))))
+        for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
+            most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
+    return most
+
+
 def hook_context(event: Json, host: Host, config: Config, role: Agent, scope: Scope) -> str:
     prompt = require_task(event["prompt"])
     is_typed = event.get("source") != "system" and not prompt.lstrip().startswith("<task-notification>")
     if not is_typed or is_chatter(prompt):
         return ""
     loaded = tuple(folder + host.loads for folder in folders_of(config.here) if host.loads)
-    reader = Reader(can_read=True, most=host.most, has_rules=loaded)
+    reader = Reader(can_read=True, most=host.most, has_rules=loaded, dismisses=is_follow_up)
     added = Workspace(config, role.name, reader).pipeline(role.pipeline).additions(prompt, scope)
     session = event.get("session_id") or event.get("sessionId")
     if not session or not added:
@@ -11023,7 +11214,7 @@ class Trace:
         self.folder = folder
         self.masker = masker
         self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
-        self.exits: dict[str, Finished] = {}  # of those that ran a program
+        self.exits: dict[str, tuple[Sequence[str], Finished]] = {}  # of those that ran a program, with its words
         self.count: int | None = None  # the last number, once there is something to write
 
     def open(self) -> int:
@@ -11043,7 +11234,7 @@ class Trace:
         if kind == "begin":
             steps.append(self.next_stem(fields["name"]))
         elif kind == "exited" and steps:
-            self.exits[steps[-1]] = fields["finished"]
+            self.exits[steps[-1]] = fields["argv"], fields["finished"]
         elif kind == "step":
             self.write_step(steps.pop(), fields)
         elif kind == "request":
@@ -11057,14 +11248,14 @@ class Trace:
 
     def write_step(self, stem: str, step: Json) -> None:
         given, output = step["texts"]
-        finished = self.exits.pop(stem, None)
+        argv, finished = self.exits.pop(stem, (None, None))
         if finished:
             output = decode(finished.stdout)  # even if it failed
             self.write(f"{stem}.stderr", self.masker.for_log(decode(finished.stderr)))
         self.write(f"{stem}.input", self.masker.for_log(given))
         self.write(f"{stem}.output", self.masker.for_log(output))
         facts = {key: step[key] for key in ("label", "ok", "seconds", "note", "error")}
-        self.write_json(stem, facts | {"exit_code": finished.code if finished else None})
+        self.write_json(stem, facts | {"command": argv, "exit_code": finished.code if finished else None})
 
     def write_json(self, stem: str, value: Json) -> None:
         import json
@@ -11444,7 +11635,7 @@ class Progress:
         if changed and not self.commands and self.outcome.get("verified") is None:
             self.console.say("Ran: no command after the last edit")
         if self.outcome.get("verified") is False:
-            self.console.say("Check: not passed", "red")
+            self.console.say("Check: not passed" if "check" in self.costs else "Check: not run", "red")
         elif "check" in self.costs:
             self.console.say("Check: passed", "green")
 
@@ -12079,7 +12270,8 @@ class Commands:
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
                 self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
             tools = tools_of(config, role.tools)
-            workspace = Workspace(config, role.name, Reader("read" in tools, self.flags))
+            can_read = any(tool.shows_files for tool in tools.values())
+            workspace = Workspace(config, role.name, Reader(can_read, self.flags))
             ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
             checker = Checker(workspace, ledger, commands, role.verify)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
@@ -12163,7 +12355,8 @@ class Commands:
         if self.flags["--resume-recent"]:
             for path in saved_sessions(config.root):
                 history = read_session(path, self.scope)
-                if history.messages or history.calls and history.model:  # not a run that failed before its first
+                was_cleared = history.calls and history.model
+                if history.messages or was_cleared:  # and not a run that failed before its first message
                     return session_name(path)
             usage_error(f"there is no saved session for {config.root}; start one without resuming")
         return str(self.flags["--name"])

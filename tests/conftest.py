@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -14,9 +15,23 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--git", help="the git that the product runs")
+
+
+@pytest.fixture(scope="session")
+def git_folder(request, tmp_path_factory):
+    """Holds the chosen git, without the other programs that lie beside it."""
+    folder = tmp_path_factory.mktemp("git")
+    if chosen := request.config.getoption("--git"):
+        (folder / "git").symlink_to(Path(chosen).resolve(strict=True))
+    return folder
+
+
 @pytest.fixture
-def box(tmp_path):
+def box(tmp_path, git_folder):
     sandbox = Sandbox(tmp_path.resolve())
+    sandbox.env["PATH"] = sandbox.env["PATH"].replace(":", f":{git_folder}:", 1)
     yield sandbox
     assert not sandbox.end_leftovers(), "the test left a process behind"
 

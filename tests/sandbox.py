@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,7 +51,8 @@ class Sandbox:
 
     def git(self, *args, cwd=None):
         identity = ["-c", "user.name=test", "-c", "user.email=test@invalid", "-c", "protocol.file.allow=always"]
-        command = ["git", *identity, "-c", "init.defaultBranch=main", *map(str, args)]
+        # Not the one of --git: projects are set up with options that an old one lacks.
+        command = [shutil.which("git"), *identity, "-c", "init.defaultBranch=main", *map(str, args)]
         return subprocess.run(command, cwd=cwd or self.root, env=self.env, check=True, capture_output=True).stdout
 
     def commit(self, subject="Start", files=None):
@@ -103,8 +105,8 @@ class Sandbox:
         return sorted(self.home.glob(".local/state/octomind/*/*.jsonl"))
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+def wait_until(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.02)

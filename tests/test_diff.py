@@ -104,8 +104,13 @@ def test_a_diff_of_large_texts_applies(box, seed):
 
 @pytest.mark.parametrize(
     "options, words",
-    [(["--sparse"], "-old\n+new"), (["--filter=blob:none"], "partial clone lacks"), (["--depth=1"], "--unshallow")],
-    ids=["sparse", "partial", "shallow"],
+    [
+        (["--sparse"], "-old\n+new"),
+        (["--filter=blob:none"], "partial clone lacks"),
+        (["--filter=tree:0"], "partial clone lacks"),
+        (["--depth=1"], "--unshallow` ("),
+    ],
+    ids=["sparse", "without blobs", "without trees", "shallow"],
 )
 def test_a_checkout_as_ci_makes_it_gets_the_diff_or_the_remedy(box, options, words):
     box.commit(files={"deep/a": "old\n"})

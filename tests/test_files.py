@@ -172,6 +172,7 @@ def test_a_root_below_the_top_level(box):
 
 def test_a_folder_of_another_owner_is_walked_with_a_warning(box):
     box.commit(files={"code.py": CODE, ".gitignore": "hidden.py", "hidden.py": CODE})
+    box.env["PATH"] = os.environ["PATH"]  # an old git minds no owner
     done = box.run("context", "the quokka", env={"GIT_TEST_ASSUME_DIFFERENT_OWNER": "1"})
     assert "=== Detected Files ===\ncode.py\n\n" in done.out and "safe.directory" in done.err
 

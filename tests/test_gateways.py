@@ -87,3 +87,9 @@ def test_a_choice_at_the_top_of_a_tools_schema_is_merged():
 def test_structured_content_is_kept_beside_a_mere_summary(text, expected):
     result = {"content": [{"type": "text", "text": text}], "structuredContent": {"rows": ["Ada"]}}
     assert octomind.result_text(result) == expected
+
+
+def test_a_response_that_ran_past_its_limit_is_cut_off_though_it_is_called_completed(box, server, bare):
+    bare(max_tokens=3)
+    server.script = ["Once upon a"]  # of ten tokens, as from a gateway that has raised the limit
+    assert "cut off" in box.run("run", "a task", env=server.env("responses"), code=4).err

@@ -58,6 +58,35 @@ def test_a_prompt_that_no_person_typed_gets_nothing(box, prompt, event):
     assert hook(box, prompt, **event) == ""
 
 
+CART = "def total(items):\n    # no other way to change the session price\n    return sum(items)\n"
+
+
+@pytest.mark.parametrize(
+    "prompt, is_served",
+    [
+        ("no, do it the other way", False),
+        ("why did you change that?", False),
+        ("make the return value simple", False),
+        ("is that the same price you computed?", False),
+        ("fix the login bug", True),
+        ("can you please fix the price?", True),
+        ("I think this login is broken", True),
+        ("no, the total price of the items is wrong", True),
+        ("no, it is that one in cart.py", True),
+        ("you broke it in `total()` again", True),
+        ("fix the exception", True),
+    ],
+)
+def test_a_follow_up_gets_nothing_unless_it_points_at_code(box, prompt, is_served):
+    box.commit(files={"cart.py": CART, "exceptions.py": "class Failed(Exception):\n    code = 1\n"})
+    assert ("=== Code ===" in hook(box, prompt)) == is_served
+
+
+def test_only_the_hook_holds_context_back(box):
+    box.commit(files={"cart.py": CART})
+    assert "def total" in box.run("context", "why did you change that?").out
+
+
 def commands_in(value):
     if isinstance(value, dict):
         return [value[key] for key in ("command", "bash") if key in value] + commands_in(list(value.values()))

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from sandbox import PRODUCT
@@ -139,3 +141,10 @@ def test_a_task_ranks_the_same_with_odd_spaces_and_line_ends(box, space, line_en
 
     task = "no such cart\nthe total is wrong\n"
     assert scores(task.replace(" ", space).replace("\n", line_end)) == scores(task)
+
+
+@pytest.mark.parametrize("path, text", [("a.py", "x = 'la re\u0301servation'"), ("odd\nr\u00e9servation.py", "x = 1")])
+def test_a_plain_word_finds_its_accented_form_among_many_other_lines(box, path, text):
+    others = {f"pkg/module_with_a_long_name_{n}.py": "y = 2" for n in range(30)}
+    box.commit(files={path: "filler = 0\n" * 100 + text, **others})
+    assert box.detect("the reservation") == [json.dumps(path) if "\n" in path else path]

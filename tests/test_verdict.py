@@ -7,6 +7,7 @@ import pexpect
 import pytest
 
 import octomind
+from server import fail
 from test_checks import ALLOW, CHECK, edit, outcome, project  # noqa: F401
 from wire import call, together
 
@@ -139,3 +140,8 @@ def test_without_a_note_fix_leaves_stdin_alone(box, server):
 def test_a_glob_that_starts_as_the_roots_path_does_is_read_from_the_root():
     protection = octomind.Protection(octomind.Loader("/app").config, ["/apps/tests/"])
     assert protection.names("apps/tests/test_a.py")
+
+
+def test_a_check_that_never_ran_is_not_said_to_have_failed(box, server):
+    server.script = [fail(401, "no")]
+    assert "\nCheck: not run\n" in box.run("run", "--verify", "true", "a task", code=3).err

@@ -29,7 +29,9 @@ def test_a_trace_has_each_step_in_branches_and_lanes_and_the_one_that_failed(box
     assert (trace / "004-cat.input").read_text() == "a task\n\nksat a"
     assert (trace / "006-sh.output").read_text() == "out\n"
     assert (trace / "006-sh.stderr").read_text() == MASK + "\n"
-    assert json.loads((trace / "006-sh.json").read_text())["exit_code"] == 3
+    facts = json.loads((trace / "006-sh.json").read_text())
+    assert facts["exit_code"] == 3
+    assert facts["command"][:2] == ["sh", "-c"]
     assert {stat.S_IMODE(path.stat().st_mode) for path in trace.iterdir()} == {0o600}
     assert b"trace" not in box.git("status", "--short")
 

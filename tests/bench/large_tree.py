@@ -3,13 +3,14 @@
 usage: large_tree.py REPOSITORY
 """
 
+import json
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import tasks
-from measure import ROOT, Job, bare_python, clean_env, race
+from measure import ROOT, Job, bare_python, cached_start, clean_env, race
 
 TASKS = {
     "short task": "session cookie expires too early",
@@ -42,12 +43,14 @@ def main(repository):
         env, python = clean_env(scratch), bare_python(scratch)
         for label, tree in ("once", repository), ("ten copies", ten_copies(repository, Path(scratch, "large"))):
             for name, task in TASKS.items():
-                starts = [ROOT / "octomind.py"], ["-m", "octomind"]
-                jobs = [Job([python, *start, "context", "--no-config", task], tree, env) for start in starts]
-                grep, script, module = race([Job(["git", "grep", "-li", "session"], tree, env), *jobs], 5)
+                cached = cached_start(python, scratch)
+                starts = [python, ROOT / "octomind.py"], cached
+                jobs = [Job([*start, "context", "--no-config", task], tree, env) for start in starts]
+                jobs.append(Job([*cached, "hook"], tree, env, json.dumps({"prompt": task}).encode()))
+                grep, script, context, hook = race([Job(["git", "grep", "-li", "session"], tree, env), *jobs], 9)
                 print(
                     f"{label:11}{name:13} {script:.2f}s = {script / grep:.1f}x git grep ({grep:.3f}s), "
-                    f"as a module {module / grep:.1f}x, {jobs[0].megabytes():.0f} MB"
+                    f"cached {context / grep:.1f}x, the hook {hook / grep:.1f}x, {jobs[0].megabytes():.0f} MB"
                 )
 
 

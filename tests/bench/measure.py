@@ -1,7 +1,8 @@
 """Time and memory of whole processes, for the benchmarks."""
 
+import json
 import os
-import shutil
+import shlex
 import subprocess
 import sys
 import time
@@ -24,10 +25,18 @@ def clean_env(home, **extra):
 
 
 def bare_python(folder):
-    """An interpreter with no packages, whose start no .pth file slows, and a copy of the product beside it."""
+    """An interpreter with no packages, whose start no .pth file slows."""
     venv.create(Path(folder, "empty"), symlinks=True)
-    shutil.copy(ROOT / "octomind.py", next(Path(folder).glob("empty/lib/*/site-packages")))
     return Path(folder, "empty/bin/python")
+
+
+def cached_start(python, home):
+    """The words with which the examples for hooks start the product, from cached bytecode."""
+    settings = json.loads((ROOT / "examples/hook-settings.json").read_text())
+    command = settings["hooks"]["UserPromptSubmit"][0]["hooks"][0]["command"]
+    command = command.replace("${XDG_CACHE_HOME:-$HOME/.cache}", str(home)).replace("$CLAUDE_PROJECT_DIR", str(ROOT))
+    words = shlex.split(command)
+    return [python, *words[1 : words.index("hook")]]
 
 
 class Job(NamedTuple):

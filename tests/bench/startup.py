@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import ROOT, Job, bare_python, clean_env, race
+from measure import ROOT, Job, bare_python, cached_start, clean_env, race
 
 sys.path.append(str(ROOT / "tests"))
 from server import ModelServer, frame  # noqa: E402
@@ -35,12 +35,10 @@ class Bench:
         model = {"model_id": "mock", "model_name": "m", "api_base": self.server.url + "/v1"}
         (self.folder / "extra-openai-models.yaml").write_text(json.dumps([model]))
         jobs = [self.job(self.python, "-c", "pass"), self.octomind("context", 2), self.octomind("run", 2)]
-        jobs.append(self.job(self.python, "-m", "octomind", *jobs[1].command[2:], stdin=b"a task"))
+        jobs.append(self.job(*cached_start(self.python, self.folder), *jobs[1].command[2:], stdin=b"a task"))
         bare, context, run, cached, *rival = race(jobs + ([self.job(llm, "-m", "mock", "a task")] if llm else []), 25)
         print(f"bare interpreter: {bare * 1000:.1f} ms")
-        print(
-            f"context, two steps: {context / bare:.1f}x, {jobs[1].megabytes():.0f} MB; as a module {cached / bare:.1f}x"
-        )
+        print(f"context, two steps: {context / bare:.1f}x, {jobs[1].megabytes():.0f} MB; cached {cached / bare:.1f}x")
         print(
             f"run, two steps and a call: {run / bare:.1f}x",
             *(f"({seconds / run:.1f}x faster than llm)" for seconds in rival),
