@@ -397,6 +397,7 @@ MARKED_SECRETS = (
     Marked("hooks.slack.com/|discord.com/api/webhooks/", r"(?:\w{1,24}/){1,4}([\w-]{20,})", True),
     Marked("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
     Marked(";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
+    Marked("--token |--password |--secret |--api-key ", r"[\"']?([^\s\"']{10,200})", True),
     Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
     Marked("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
     Marked("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
@@ -524,15 +525,15 @@ def secret_files_under(roots: Sequence[str], most: int) -> Iterator[str]:
     for _ in range(most):
         if not pending:
             return
-        folder, hidden = pending.popleft()
+        folder, hidden_path = pending.popleft()
         with suppress(OSError):
             for entry in sorted(os.scandir(folder), key=operator.attrgetter("name")):
                 if not entry.is_dir(follow_symlinks=False):
-                    if is_secret[hidden + entry.name] and entry.is_file():
+                    if is_secret[hidden_path + entry.name] and entry.is_file():
                         yield entry.path
                 elif entry.name not in NEVER_WALKED:
-                    is_hidden = hidden or entry.name.startswith(".")
-                    pending.append((entry.path, f"{hidden}{entry.name}/" if is_hidden else ""))
+                    is_hidden = bool(hidden_path) or entry.name.startswith(".")
+                    pending.append((entry.path, f"{hidden_path}{entry.name}/" if is_hidden else ""))
 
 
 SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
@@ -669,16 +670,16 @@ def hide_marked(text: str) -> str:
 
 
 def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
-    group = match.re.groups
-    value = match[group]
+    last_group = match.re.groups  # is the secret
+    value = match[last_group]
     if row.must_look_random:
         is_secret = looks_random(value)
     else:
         is_secret = len(value) > 128 or not is_stand_in(value)
     if not is_secret or value == match.groupdict().get("user"):  # postgres:postgres@
         return match[0]
-    before = match.string[match.start() : match.start(group)]
-    after = match.string[match.end(group) : match.end()]
+    before = match.string[match.start() : match.start(last_group)]
+    after = match.string[match.end(last_group) : match.end()]
     return before + MASK + "\n" * value.count("\n") + after
 
 
@@ -3296,6 +3297,11 @@ def searchable(task: str) -> str:
     return re.sub(ISSUE_TEMPLATE, "", without_colour(task)).strip() or task
 
 
+def asks_for_diff(task: str) -> bool:
+    brings_one = "\n@@ " in task  # which is then the one that is meant
+    return bool(re.search(ASKS_FOR_DIFF, task[:200])) and not brings_one
+
+
 class Outline(NamedTuple):
     """A file's definitions and its blocks and, for each block, the task's terms in its text and in its name."""
 
@@ -3326,8 +3332,7 @@ class Query:
 
     @cached_property
     def wants_diff(self) -> bool:
-        brings_one = "\n@@ " in self.text  # which is then the one that is meant
-        return bool(re.search(ASKS_FOR_DIFF, self.text[:200])) and not brings_one
+        return asks_for_diff(self.text)
 
     @cached_property
     def asks(self) -> dict[str, str]:
@@ -4082,7 +4087,7 @@ OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
 MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
 RESPELL_FILES = 2000
 BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
-# What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
+# What each signal is worth; docs/ranking.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
     "title in text": 0.4,
@@ -4432,7 +4437,7 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
         folder, name = files[path]
         if terms := terms_in[folder] + terms_in[name]:
             matching[path] = terms
-    once_each = Memo(lambda terms: dict.fromkeys(terms, 1))
+    once_each = {terms: dict.fromkeys(terms, 1) for terms in set(matching.values())}
     worth = weighted(query.task, rarity([once_each[terms] for terms in matching.values()], len(files)))
     scores = {terms: bm25(counts, worth) for terms, counts in once_each.items()}
     best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
@@ -4468,7 +4473,9 @@ def points_elsewhere(query: Query, parent: str, folder: str, counts: Mapping[str
     if named and named.keys().isdisjoint(inside):
         return True
     identifiers = {query.split(encode(word))[-1] for word in re.findall(COMPOUND_NAME, query.text)}
-    if identifiers.difference(*inside.values()) & set[str]().union(*counts.values()):
+    terms_inside = set(chain.from_iterable(inside.values()))
+    terms_anywhere = set(chain.from_iterable(counts.values()))
+    if identifiers & (terms_anywhere - terms_inside):
         return True
     beside = [path.removeprefix(parent) for path in counts if path.startswith(parent) and path not in inside]
     siblings = {path.partition("/")[0].lower() for path in beside}
@@ -4524,9 +4531,10 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
         found = {}
         for path in paths:
             project.scope.check()
-            defined, blocks, *terms = query.outline((path, texts[path]))
-            as_tuples = list(map(tuple, defined)), list(map(tuple, blocks))  # for marshal
-            found[path] = *as_tuples, *terms, query.shared_pairs(texts[path])
+            defined, blocks, terms, name_terms = query.outline((path, texts[path]))
+            plain_defined = list(map(tuple, defined))  # marshal takes no named tuples
+            plain_blocks = list(map(tuple, blocks))
+            found[path] = plain_defined, plain_blocks, terms, name_terms, query.shared_pairs(texts[path])
         return found
 
     found = {}
@@ -5095,7 +5103,8 @@ class Lead(NamedTuple):
     best: Piece
     start: int
     end: int
-    first: str  # the name of the definition that it starts at; "" if it starts at none
+    first: str  # the name of the definition that it starts at, or at whose comment; "" if it starts at none
+    is_only_comment: bool = False  # above a definition that is shown, or is another lead's
 
 
 def definition_of(piece: Piece, sheet: Sheet) -> Definition | None:
@@ -5138,19 +5147,36 @@ def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
         definition = definition_of(piece, sheet)
         if definition and 0 < best.end - definition.start <= LEAD_LINES:
             return Lead(best, definition.start, min(run[-1].end, definition.start + LEAD_LINES), definition.name)
-    start = next(piece.start for piece in run if piece.name == best.name)  # far into a long one, or in none
-    return Lead(best, start, min(run[-1].end, start + LEAD_LINES), "")
+    start = next(piece.start for piece in run if piece.name == best.name)
+    end = min(run[-1].end, start + LEAD_LINES)
+    definition = definition_of(best, sheet)
+    if definition and best.end <= definition.start:  # the best piece is its comment
+        return Lead(best, start, end, definition.name, is_only_comment=end <= definition.start)
+    return Lead(best, start, end, "")  # far into a long one, or in none
 
 
 def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
     """About a dozen places, with the nearest test among them."""
     found = list(islice(leads([piece for piece in pieces if not page.has(piece)], page), LEADS))
     found[8:] = [lead for lead in found[8:] if lead.best.chance > 0.002]
+    found = without_repeats(found)
     if test and not page.shows(test) and all(lead.best.path != test for lead in found):
         found += islice(leads(page.pieces({test: 1}, whole=True), page), 1)
     if not found:
         return ""
     return "Leads:\n" + "".join(draw_lead(lead, page) for lead in found)
+
+
+def without_repeats(found: Iterable[Lead]) -> list[Lead]:
+    """Of two that start at one definition, the longer stands in the place of the likelier."""
+    by_start = dict[tuple[str, int], Lead]()
+    for lead in found:
+        start = lead.best.path, lead.start
+        if start not in by_start:
+            by_start[start] = lead
+        elif lead.end > by_start[start].end:
+            by_start[start] = by_start[start]._replace(end=lead.end)
+    return list(by_start.values())
 
 
 def short_name(path: str, full_name: str) -> str:
@@ -5163,6 +5189,8 @@ def short_name(path: str, full_name: str) -> str:
 
 def lead_label(lead: Lead) -> str:
     path, _, _, name, _, _ = lead.best
+    if lead.is_only_comment:
+        return f"above {short_name(path, name)}"
     if not lead.first:
         return f"in {short_name(path, name)}" if name else "top level"
     if name in ("", lead.first):
@@ -5475,6 +5503,7 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
     body = "\n".join(map(show_path, paths))
     if given.reader.dismisses and given.reader.dismisses(ranking):
+        project.scope.notice("That is taken for a follow-up. To get context, name a file or a `definition`.")
         return Section(body, verdict=False)
     return Section(body, lean="")
 
@@ -5694,18 +5723,32 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
     staged = flags["--staged"]
     try:
         base = project.diff_base(flags["--base"])
-        against = ["--cached"] if staged else []
-        paths = set(project.git_entries("diff-index", *against, "-z", "--name-only", "--relative", base, "--"))
-        if not staged:
-            paths.update(project.uncommitted())
+        paths = changed_since(project, base, staged)
     except Unreadable as error:
         if flags["--base"]:
             raise OctomindError(f'cannot compare with "{flags["--base"]}"; {how_to_fetch(project)} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
-    diffs = diffs_within(project, base, sorted(paths), size_of(flags["--tokens"]), staged)
+    diffs = diffs_within(project, base, paths, size_of(flags["--tokens"]), staged)
     if not diffs and (staged or flags["--base"]):
         project.scope.warn("nothing is staged" if staged else f"nothing has changed since {flags['--base']}")
     return Section(diffs or "(no changes)", verdict=True)
+
+
+def changed_since(project: Project, base: str, staged: bool) -> list[str]:
+    against = ["--cached"] if staged else []
+    paths = set(project.git_entries("diff-index", *against, "-z", "--name-only", "--relative", base, "--"))
+    if not staged:
+        paths.update(project.uncommitted())
+    if project.itself in project.listing.untracked:  # just copied in, and no part of the user's work
+        paths.discard(project.itself)
+    return sorted(paths)
+
+
+def uncommitted_diff(project: Project) -> str:
+    with suppress(Unreadable):
+        base = project.diff_base("")
+        return diffs_within(project, base, changed_since(project, base, staged=False), size_of(FULL_TOKENS))
+    return ""
 
 
 def how_to_fetch(project: Project) -> str:
@@ -5713,6 +5756,9 @@ def how_to_fetch(project: Project) -> str:
     with suppress(Unreadable):  # as git answers where no remote is a promisor
         project.git("config", "--get-regexp", r"^remote\..*\.promisor$")
         remedy += ". If this partial clone lacks its files, `git diff` with the same base fetches them"
+    with suppress(Unreadable):
+        default = project.git("symbolic-ref", "--short", "refs/remotes/origin/HEAD").strip()
+        remedy += f'. The default branch here is "{default}"'
     return remedy
 
 
@@ -5911,6 +5957,7 @@ class Workspace:
         self.look: Project | None = None
         self.query = lru_cache(1)(Query)
         self.rank = lru_cache(1)(rank)
+        self.uncommitted_diff = lru_cache(1)(uncommitted_diff)
 
     def project(self, scope: Scope) -> Project:
         project = self.look or Project(self.config, scope)
@@ -5931,6 +5978,7 @@ class Workspace:
 
     def edited(self, path: str) -> None:
         self.rank.cache_clear()
+        self.uncommitted_diff.cache_clear()
         if self.look and not self.look.survives_edit(path):
             self.look_again()
 
@@ -6060,7 +6108,10 @@ class Flow:
         workspace = self.workspace
         sections = Sections(text)
         project = workspace.project(scope)
-        query = workspace.query(sections.task, self.is_failure, sections.body("Diff") or "")
+        diff = sections.body("Diff")
+        if diff is None and asks_for_diff(searchable(sections.task)):  # it steers, though its section comes later
+            diff = workspace.uncommitted_diff(project)
+        query = workspace.query(sections.task, self.is_failure, (diff or "").strip("\n"))
         room = workspace.reader.most - (len(text) - len(sections.task)) - 30
         ranking = partial(workspace.rank, project, query)
         return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader)
@@ -7032,6 +7083,7 @@ def refuses_all_tools(error: CallError) -> bool:
 LONGEST_SILENCE = 600  # seconds
 USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
 LONGEST_RETRY_WAIT = 120
+LOWEST_LIMIT = 16  # tokens of a response, to which LiteLLM raises a lower one
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 EMPTY_ANSWER = "the model gave an empty answer"
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
@@ -7160,9 +7212,9 @@ class Exchange:
         if self.reply.refused:
             return "refusal"
         stop = self.reply.stop.lower() or "stop"
-        # llama.cpp and LiteLLM call a cut-off response completed, and LiteLLM raises a very low limit.
-        if stop == "completed" and self.reply.tokens()[1] >= self.body.get("max_output_tokens", math.inf):
-            return "max_output_tokens"
+        limit = self.body.get("max_output_tokens")
+        if stop == "completed" and limit and self.reply.tokens()[1] in (limit, max(limit, LOWEST_LIMIT)):
+            return "max_output_tokens"  # llama.cpp and LiteLLM call a cut-off response completed
         return stop
 
     def conclude(self) -> tuple[Message, str]:
@@ -7574,8 +7626,8 @@ class Snapshot:
         """The files that may have been written between this moment and a later one."""
         for path in sorted(self.stamps.keys() | later.stamps.keys()):
             stamp = later.stamps.get(path)
-            if path not in self.stamps and stamp:
-                if self.lacked(path) or stamp.ctime > self.taken:  # or else it was only ignored until now
+            if path not in self.stamps:
+                if self.lacked(path) or later.stamps[path].ctime > self.taken:  # or else it was only ignored until now
                     yield path
             elif stamp != self.stamps[path]:
                 yield path
@@ -7796,22 +7848,33 @@ class Ledger:
             del self.changes[path]
 
     def is_excused(self, path: str, actor: str, earlier: Snapshot) -> bool:
-        """Whether a write is only a check's own doing: its report, say, or its formatting of the user's files."""
+        """Whether a write is no change of the model's."""
         if path in self.changes:
             return False
-        is_new = path not in earlier.stamps
-        is_untracked = is_new or not earlier.commit or path in earlier.project.listing.untracked
-        is_output = is_untracked and not is_code(path) and not self.protection.runner_file(path)
-        if actor == MODEL:  # which may well run the check's command itself
-            if not is_output or path not in self.check_outputs:
-                return False
-            check_made_it = self.check_outputs[path]
-            return check_made_it or bool(re.search(REPORT_NAME, os.path.basename(path)))
-        if not self.model_has_changed:
+        if actor == MODEL:
+            return self.is_rerun_output(path, earlier)
+        return self.is_checks_own(path, earlier)
+
+    def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
+        """The model may well run the check's command itself, which writes its report again."""
+        if path not in self.check_outputs or not self.may_be_output(path, earlier):
+            return False
+        check_made_it = self.check_outputs[path]
+        return check_made_it or bool(re.search(REPORT_NAME, os.path.basename(path)))
+
+    def is_checks_own(self, path: str, earlier: Snapshot) -> bool:
+        """Its report, say, or its formatting of the user's files."""
+        if not self.model_has_changed or self.may_be_output(path, earlier):
             return True
         if self.protection.covers(path):
-            return is_output
-        return is_output or is_new or path in self.check_outputs
+            return False
+        is_new = path not in earlier.stamps
+        return is_new or path in self.check_outputs
+
+    def may_be_output(self, path: str, earlier: Snapshot) -> bool:
+        """Untracked, and neither source nor a runner's settings."""
+        is_tracked = path in earlier.stamps and earlier.commit and path not in earlier.project.listing.untracked
+        return not is_tracked and not is_code(path) and not self.protection.runner_file(path)
 
 
 # ======================================================================================================================
@@ -8152,7 +8215,8 @@ def tool_arguments(call: Call, tool: Tool) -> Json:
     required = tool.parameters["required"]
     usage = f"call {call.name}({', '.join(name if name in required else name + '?' for name in properties)})"
     arguments = {}
-    for name in *required, *(name for name in given if given[name] is not None):
+    supplied = [name for name in given if given[name] is not None]
+    for name in dict.fromkeys(required + supplied):  # so a missing one is reported too
         if name not in properties:
             raise ToolError(f"{name} is not a parameter; {usage}")
         kind = properties[name]["type"]
@@ -8218,7 +8282,7 @@ class Toolbox:
             return False
         if tool.ends_turn:
             return self.can_change_files()
-        return bool(self.ask) or tool.needs in ("", *self.allowed)
+        return not tool.needs or tool.needs in self.allowed or bool(self.ask)
 
     def can_change_files(self) -> bool:
         return any(self.offers(name) for name, tool in self.tools.items() if tool.needs in ("edit", "shell"))
@@ -9136,6 +9200,8 @@ class McpServer:
         self.tools = {"find": find, **pipeline_tools(config)}
 
     def find(self, box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
+        if not task.strip():
+            raise ToolError("the task is empty")
         workspace = Workspace(self.config, self.role.name, Reader(True, {"--tokens": max(0, tokens)}))
         return workspace.pipeline(self.role.pipeline).additions(task, scope) or NO_MATCH
 
@@ -10100,20 +10166,20 @@ def task_alone(window: Sequence[Message]) -> list[Message]:
     return [Parts(parts_of(window[task_place(window)]).words).message()]
 
 
-def cap_replies(window: Sequence[Message], limit: int) -> list[Message]:
-    """`limit` is shared among the replies and results that are left."""
-    share = limit // max(1, sum(message.role != "user" for message in window))
+def cap_replies(window: Sequence[Message], characters: int) -> list[Message]:
+    """The characters are shared among the replies and results that are left."""
+    share = characters // max(1, sum(message.role != "user" for message in window))
     return [message if message.role == "user" else shortened_calls(message, share) for message in window]
 
 
-def cap_part(part: str, cutter: Callable[[str, int], str], window: Sequence[Message], limit: int) -> list[Message]:
+def cap_part(part: str, cutter: Callable[[str, int], str], window: Sequence[Message], characters: int) -> list[Message]:
     """One of the `Parts` of each message of the user's. The words of the latest task stay."""
     capped = list(window)
     spared = task_place(window) if part == "words" else -1
     for at, message in enumerate(window):
         if message.role == "user" and at != spared:
             parts = parts_of(message)
-            shorter = cutter(getattr(parts, part), limit)
+            shorter = cutter(getattr(parts, part), characters)
             capped[at] = parts._replace(**{part: shorter}).message()
     return capped
 
@@ -10137,14 +10203,14 @@ SQUEEZES = (
 )
 
 
-def just_fitting(cap: Callable[[int], list[Message]], least: int, limit: int, measure: Measure) -> list[Message]:
+def just_fitting(cap: Callable[[int], list[Message]], least: int, max_tokens: int, measure: Measure) -> list[Message]:
     """What `cap` gives for about the most characters that fit, or else for `least`."""
     smallest = cap(least)
-    spare = limit - measure(smallest)
-    characters = size_of(limit)
+    spare = max_tokens - measure(smallest)
+    characters = size_of(max_tokens)
     while spare > 0 and characters > least:
         window = cap(characters)
-        excess = measure(window) - limit
+        excess = measure(window) - max_tokens
         if excess <= 0:
             return window
         fitting_share = spare / (spare + excess)  # as if tokens grew evenly with characters
@@ -10152,34 +10218,34 @@ def just_fitting(cap: Callable[[int], list[Message]], least: int, limit: int, me
     return smallest
 
 
-def squeezed(window: list[Message], limit: int, measure: Measure) -> list[Message]:
+def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[Message]:
     """Within the limit, unless the fixed part and the task alone are not."""
-    room = size_of(limit - measure([]))
+    room_size = size_of(max_tokens - measure([]))
     for squeeze in SQUEEZES:
-        if measure(window) > limit:
-            least = max(squeeze.least, int(squeeze.share * room))
-            window = just_fitting(partial(squeeze.cap, window), least, limit, measure)
-    if measure(window) > limit:
+        if measure(window) > max_tokens:
+            least = max(squeeze.least, int(squeeze.share * room_size))
+            window = just_fitting(partial(squeeze.cap, window), least, max_tokens, measure)
+    if measure(window) > max_tokens:
         return task_alone(window)
     return window
 
 
-def admitted(message: Message, limit: int, measure: Measure, share: float) -> Message:
+def admitted(message: Message, max_tokens: int, measure: Measure, share: float) -> Message:
     """A new message that is too large, made to take a share of the room that the user's words leave."""
     words_alone = measure(task_alone([message]))
-    if words_alone <= limit:
-        return squeezed([message], words_alone + int(share * (limit - words_alone)), measure)[0]
+    if words_alone <= max_tokens:
+        return squeezed([message], words_alone + int(share * (max_tokens - words_alone)), measure)[0]
     # The words must give way anyhow, as when a huge log is pasted. So they leave some room for the code.
     fixed = measure([])
-    room = int(share * (limit - fixed))
+    room_tokens = int(share * (max_tokens - fixed))
     parts = parts_of(message)
-    [without_words] = squeezed([parts._replace(words="...").message()], fixed + room * 3 // 4, measure)
+    [without_words] = squeezed([parts._replace(words="...").message()], fixed + room_tokens * 3 // 4, measure)
     rest = parts_of(without_words)
 
     def with_words(characters: int) -> list[Message]:
         return [rest._replace(words=shortened(parts.words, characters)).message()]
 
-    return just_fitting(with_words, FEWEST_WORDS, fixed + room, measure)[0]
+    return just_fitting(with_words, FEWEST_WORDS, fixed + room_tokens, measure)[0]
 
 
 def too_large(window: Sequence[Message], measure: Measure) -> str:
@@ -11001,7 +11067,7 @@ ve very wait way well work worked works wrong y yeah yep yes yup"""
 # Words that point at the conversation or at those who hold it, and the openings of a retort.
 POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier enough first here i im instead
 it just keep last less lets me more now one ones other please pls previous rather rest same second shorter simpler
-still that thats them then there these this those though too we you your youre"""
+still that thats them then there these this those though too we wrote you your youre"""
 RETORT = r"\W*" + any_of(
     r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
     r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
@@ -11012,8 +11078,22 @@ delete description different down drop edit error exception explain fail file fu
 left line long loop mean mention method move name need new old out output part pass problem pull put raise remove rename
 rerun restore result return revert run said see short show simple skip small split style take tell test three throw two
 type use value variable version want without wrap write"""
-POLITE_OPENING = r"^please\b|\b(?:can|could|would|will) you(?: please)?\b"
+# These say nothing of what came before.
+POLITENESS = any_of(
+    r"^please\b",
+    r"\b(?:can|could|would|will) you(?: please)?\b",
+    r"^(?:i|we) (?:think|believe|suspect|need|want|have|get|see)(?: that)?\b",
+)
+ASKS_ABOUT_CODE = r"(?i)(?:where|how (?:is|are|does|do)|which (?:file|function|class|module))\b"
+CHORE = any_of(
+    r"(?:re)?format the code",
+    r"(?:re-?)?run (?:the |all |all the )?(?:\w+ )?(?:tests?|suite|lint\w*|checks?|build|formatter)",
+    r"(?:open|create|make|start) (?:an?|the) (?:new |draft )?(?:pr|pull request|merge request|branch|commit)",
+)
+ONLY_A_CHORE = rf"(?i)\W*(?:\w+\W+){{0,3}}{CHORE}(?:\W+\w+){{0,4}}\W*"
+MAY_POINT_WITHIN = ("it", "that", "this", "them", "please")  # after a prompt's first clause, to what that has named
 OPENING_WORDS = 20  # of a prompt, in which those that point back are counted
+SURE_AT_FIRST = 2  # the confidence that is enough where nothing is known to have come before
 TELLING_FILES = 3
 PATH_BONUS = 2  # terms, where a path has one: "I think this login is broken"
 SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
@@ -11023,6 +11103,8 @@ MOST_HASHES = 10_000  # of one
 DIGEST_SIZE = 16  # characters
 FEWEST_REPEATED_LINES = 3  # that are worth a lead in their place
 CODE_HEADING = "=== Code ===\n"
+FORGETTING_EVENTS = ("SessionStart", "PreCompact", "PreCompress")  # after which a host may hold nothing of ours
+FORGETTING_PROMPT = r"\s*/(?:compact|compress|clear)(?:\s|$)"
 
 
 class Host(NamedTuple):
@@ -11047,27 +11129,42 @@ def is_chatter(prompt: str) -> bool:
     return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
 
 
-def is_follow_up(ranking: Ranking) -> bool:
+def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
     """Whether a prompt leans on the conversation at least as much as the ranking can lean on the prompt."""
+    prompt = ranking.query.text
     is_outright = ranking.signals["file named"] or ranking.signals["said outright"] or ranking.named or ranking.emitting
-    if is_outright:
+    if is_outright or ranking.reviewed:
         return False
-    return back_references(ranking.query.text) >= confidence(ranking)
+    if len(prompt) < 100 and re.fullmatch(ONLY_A_CHORE, prompt):
+        return True
+    pointing_back = back_references(prompt)
+    if not pointing_back and re.match(ASKS_ABOUT_CODE, prompt):
+        return False
+    if may_be_first:
+        pointing_back = min(pointing_back, SURE_AT_FIRST - 1)
+    return pointing_back >= confidence(ranking)
 
 
 def back_references(prompt: str) -> int:
-    prompt = re.sub(POLITE_OPENING, "", prompt.lower())
-    words = re.findall(r"\w+", prompt)[:OPENING_WORDS]
-    count = sum(word in POINTS_BACK.split() for word in words)
-    if re.match(RETORT + r"\b", prompt):
-        count += 1
-    return count
+    prompt, retorts = re.subn(rf"^(?:{RETORT}\b)+\W*", "", prompt.lower())
+    first_clause, *others = re.split(r"[,;?!.]\s", re.sub(POLITENESS, "", prompt), maxsplit=1)
+    words = re.findall(r"\w+", first_clause)
+    words += [word for word in re.findall(r"\w+", "".join(others)) if word not in MAY_POINT_WITHIN]
+    return retorts + sum(word in POINTS_BACK.split() for word in words[:OPENING_WORDS])
+
+
+def telling_terms(query: Query) -> set[str]:
+    """By its words and not by their stems, for which a handler is just "handle"."""
+    common = {*CHATTER.split(), *POINTS_BACK.split(), *SHOP_TALK.split()}
+    common |= {word + ending for word in common for ending in ("s", "es", "d", "ed", "ing")}
+    words = [word for word in re.findall(r"\w+", query.text) if word.lower() not in common]
+    return set(query.task_terms(" ".join(words)))
 
 
 def confidence(ranking: Ranking) -> int:
     """The most of a task's telling terms that meet in one block of a top file, or in its path."""
     query = ranking.query
-    telling = set(query.task).difference(map(stem, f"{CHATTER} {POINTS_BACK} {SHOP_TALK}".split()))
+    telling = telling_terms(query)
     most = 0
     for path, reading in islice(ranking.readings.items(), TELLING_FILES):
         in_path = telling.intersection(query.terms(encode(path)))
@@ -11080,20 +11177,24 @@ def confidence(ranking: Ranking) -> int:
 
 
 def hook_context(event: Json, host: Host, config: Config, role: Agent, scope: Scope) -> str:
+    session = event.get("session_id") or event.get("sessionId")
+    memory = HookMemory(f"{config.root}\0{session}") if session else None
+    if event.get("hook_event_name") in FORGETTING_EVENTS or re.match(FORGETTING_PROMPT, event["prompt"]):
+        if memory:
+            memory.forget()
+        return ""
     prompt = require_task(event["prompt"])
     is_typed = event.get("source") != "system" and not prompt.lstrip().startswith("<task-notification>")
     if not is_typed or is_chatter(prompt):
         return ""
     loaded = tuple(folder + host.loads for folder in folders_of(config.here) if host.loads)
-    reader = Reader(can_read=True, most=host.most, has_rules=loaded, dismisses=is_follow_up)
+    dismisses = partial(is_follow_up, may_be_first=memory is not None and not memory.hashes)
+    reader = Reader(can_read=True, most=host.most, has_rules=loaded, dismisses=dismisses)
     added = Workspace(config, role.name, reader).pipeline(role.pipeline).additions(prompt, scope)
-    session = event.get("session_id") or event.get("sessionId")
-    if not session or not added:
-        return clip(added, host.most - 1)
-    memory = HookMemory(f"{config.root}\0{session}")
-    news = clip(memory.news_in(added), host.most - 1)
-    if memory.keep(news):
-        return news
+    if memory and added:
+        news = clip(memory.news_in(added), host.most - 1)
+        if memory.keep(news):
+            return news
     return clip(added, host.most - 1)
 
 
@@ -11189,6 +11290,10 @@ class HookMemory:
             self.forget_old_sessions()
         return True
 
+    def forget(self) -> None:
+        with suppress(OSError):
+            os.unlink(self.path)
+
     def forget_old_sessions(self) -> None:
         times = {entry.path: entry.stat().st_mtime for entry in os.scandir(self.folder)}
         for age, path in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
@@ -11214,7 +11319,7 @@ class Trace:
         self.folder = folder
         self.masker = masker
         self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
-        self.exits: dict[str, tuple[Sequence[str], Finished]] = {}  # of those that ran a program, with its words
+        self.exits: dict[str, tuple[str, Finished]] = {}  # of those that ran a program, with its command
         self.count: int | None = None  # the last number, once there is something to write
 
     def open(self) -> int:
@@ -11234,7 +11339,9 @@ class Trace:
         if kind == "begin":
             steps.append(self.next_stem(fields["name"]))
         elif kind == "exited" and steps:
-            self.exits[steps[-1]] = fields["argv"], fields["finished"]
+            import shlex
+
+            self.exits[steps[-1]] = shlex.join(fields["argv"]), fields["finished"]
         elif kind == "step":
             self.write_step(steps.pop(), fields)
         elif kind == "request":
@@ -11248,14 +11355,14 @@ class Trace:
 
     def write_step(self, stem: str, step: Json) -> None:
         given, output = step["texts"]
-        argv, finished = self.exits.pop(stem, (None, None))
+        command, finished = self.exits.pop(stem, (None, None))
         if finished:
             output = decode(finished.stdout)  # even if it failed
             self.write(f"{stem}.stderr", self.masker.for_log(decode(finished.stderr)))
         self.write(f"{stem}.input", self.masker.for_log(given))
         self.write(f"{stem}.output", self.masker.for_log(output))
         facts = {key: step[key] for key in ("label", "ok", "seconds", "note", "error")}
-        self.write_json(stem, facts | {"command": argv, "exit_code": finished.code if finished else None})
+        self.write_json(stem, facts | {"command": command, "exit_code": finished.code if finished else None})
 
     def write_json(self, stem: str, value: Json) -> None:
         import json
@@ -12428,7 +12535,8 @@ class Commands:
     def do_hook(self) -> None:
         event = json_object(read_stdin()) or {}
         cwd = event.get("cwd") or os.getcwd()
-        if not isinstance(event.get("prompt"), str) or not isinstance(cwd, str):
+        has_prompt = isinstance(event.get("prompt"), str)
+        if not (has_prompt or event.get("hook_event_name") in FORGETTING_EVENTS) or not isinstance(cwd, str):
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
         host = HOSTS.get(self.flags["--host"].lower(), Host())

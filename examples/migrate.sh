@@ -1,6 +1,7 @@
 #!/bin/sh
 # One `fix` for each package: migrate.sh "mypy --strict ." packages/*/
 # The command runs inside each. A package that cannot be mended is put back as it was, and its attempt is saved.
+# Run it in the folder that holds octomind.py. Add your own --protect or --note to the call below.
 set -u
 
 octomind=$PWD/octomind.py

@@ -155,3 +155,19 @@ def test_a_lead_quotes_the_line_that_is_most_like_the_task(box):
     lines[8] = "    post(late, reminder)\n"
     _, rest = lead_in_mail_py(box, "".join(lines))
     assert rest == "deliver: post(late, reminder)"
+
+
+def test_a_lead_to_the_comment_of_a_shown_function_says_so(box):
+    comment = ("// " + "It is wrong to work out the discount in cents. " * 5 + "\n") * 19
+    box.commit(files={"cart.js": f"{comment}function rebate(order) {{\n  return order.off\n}}\n"})
+    assert "\ncart.js:1-19  above rebate: " in box.run("context", "--brief", "--tokens", "500", "rebate() is wrong").out
+
+
+def test_no_two_leads_start_at_one_line(box):
+    def filler(count):
+        return "".join(f"    value = compute({n}, value) + another_long_name_{n}\n" for n in range(count))
+
+    hit = "    coupon = rebate(coupon, cents)\n" * 4
+    box.commit(files={"cart.py": f"def total():\n{filler(25)}{hit}{filler(60)}{hit}{filler(20)}"})
+    output = box.run("context", "--brief", "--tokens", "150", "the coupon rebate cents").out
+    assert output.count("\ncart.py:1-") == 1

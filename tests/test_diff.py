@@ -3,11 +3,12 @@
 import json
 import random
 import re
+import shutil
 
 import pytest
 
 import octomind
-from sandbox import section
+from sandbox import PRODUCT, section
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 
@@ -108,7 +109,7 @@ def test_a_diff_of_large_texts_applies(box, seed):
         (["--sparse"], "-old\n+new"),
         (["--filter=blob:none"], "partial clone lacks"),
         (["--filter=tree:0"], "partial clone lacks"),
-        (["--depth=1"], "--unshallow` ("),
+        (["--depth=1"], '--unshallow`. The default branch here is "origin/main"'),
     ],
     ids=["sparse", "without blobs", "without trees", "shallow"],
 )
@@ -126,3 +127,14 @@ def test_a_file_in_lfs_is_named_and_not_compared_with_its_pointer(box):
     box.commit(files={"data.csv": "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 4\n"})
     box.write("data.csv", "a,b\n")
     assert section(diff(box).out, "Diff") == "Left out: data.csv (changed, and stored in Git LFS)\n"
+
+
+def test_asking_for_a_review_steers_the_default_pipeline_which_leaves_its_own_copy_out(box):
+    others = "".join(f"def review_changes_{n}():\n    return {n}\n" for n in range(200))
+    box.commit(files={"bar.py": f"{others}def update(n):\n    step = 1\n    return n >= step\n"})
+    box.write("bar.py", f"{others}def update(n):\n    step = 1\n    return n > step\n")
+    box.command[-1] = shutil.copy(PRODUCT, box.root)
+    output = box.run("context", "--brief", "review my uncommitted changes").out
+    assert "401: def update(n):" in section(output, "Code")
+    assert "review_changes" not in section(output, "Code")
+    assert "octomind.py" not in section(output, "Diff")

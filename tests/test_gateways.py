@@ -89,7 +89,12 @@ def test_structured_content_is_kept_beside_a_mere_summary(text, expected):
     assert octomind.result_text(result) == expected
 
 
-def test_a_response_that_ran_past_its_limit_is_cut_off_though_it_is_called_completed(box, server, bare):
-    bare(max_tokens=3)
-    server.script = ["Once upon a"]  # of ten tokens, as from a gateway that has raised the limit
-    assert "cut off" in box.run("run", "a task", env=server.env("responses"), code=4).err
+@pytest.mark.parametrize("limit, written, code", [(3, 3, 4), (3, 16, 4), (100, 130, 0), (100, 16, 0)])
+def test_a_response_that_ends_at_its_limit_is_cut_off_though_called_completed(box, server, bare, limit, written, code):
+    bare(max_tokens=limit)
+    events = [
+        {"type": "response.output_text.delta", "delta": "Once upon a"},
+        {"type": "response.completed", "response": {"usage": {"output_tokens": written}}},
+    ]
+    server.script = [lambda handler: handler.stream(events)]
+    box.run("run", "a task", env=server.env("responses"), code=code)

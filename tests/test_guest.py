@@ -75,11 +75,36 @@ CART = "def total(items):\n    # no other way to change the session price\n    r
         ("no, it is that one in cart.py", True),
         ("you broke it in `total()` again", True),
         ("fix the exception", True),
+        ("I think we have a wrong price total", True),
+        ("I think the price is wrong", True),
+        ("why is the price wrong? please fix it", True),
+        ("the error handler is wrong", True),
+        ("now open a pull request", False),
+        ("where is the return value?", True),
+        ("where did you put the return value?", False),
     ],
 )
 def test_a_follow_up_gets_nothing_unless_it_points_at_code(box, prompt, is_served):
-    box.commit(files={"cart.py": CART, "exceptions.py": "class Failed(Exception):\n    code = 1\n"})
+    box.commit(files={"cart.py": CART, "exceptions.py": "class Failed(Exception):\n    handler = request\n"})
     assert ("=== Code ===" in hook(box, prompt)) == is_served
+
+
+def test_less_is_taken_for_a_follow_up_before_a_session_has_had_context(box):
+    box.commit(files={"cart.py": CART})
+    prompt = "it still has that total price"
+    assert "def total" in hook(box, prompt, session_id="new")
+    hook(box, "fix the login", session_id="old")
+    assert hook(box, prompt, session_id="old") == ""
+
+
+@pytest.mark.parametrize(
+    "event", [{"prompt": "/compact now"}, {"hook_event_name": "SessionStart", "source": "compact"}]
+)
+def test_after_the_host_has_compacted_all_is_printed_again(box, event):
+    hook(box, "fix the login", session_id="a")
+    done = box.run("hook", stdin=json.dumps({"session_id": "a", **event}))
+    assert done.out + done.err == ""
+    assert "1: def login" in hook(box, "fix the login", session_id="a")
 
 
 def test_only_the_hook_holds_context_back(box):
@@ -106,7 +131,7 @@ def test_the_examples_cache_bytecode_outside_a_project_whose_path_has_a_space(bo
     shutil.copy(PRODUCT, box.root)
     box.commit()
     box.root = box.root.rename(box.folder / "my project")
-    [command] = commands_in(json.loads((ROOT / "examples" / name).read_text())["hooks"])
+    [command] = set(commands_in(json.loads((ROOT / "examples" / name).read_text())["hooks"]))
     box.command = ["sh", "-c", command]
     env = dict.fromkeys(("CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR"), str(box.root))
     assert box.run(stdin=json.dumps({"prompt": "fix the login", **event}), env=env).out.startswith(start)

@@ -31,7 +31,7 @@ def test_a_trace_has_each_step_in_branches_and_lanes_and_the_one_that_failed(box
     assert (trace / "006-sh.stderr").read_text() == MASK + "\n"
     facts = json.loads((trace / "006-sh.json").read_text())
     assert facts["exit_code"] == 3
-    assert facts["command"][:2] == ["sh", "-c"]
+    assert facts["command"].startswith("sh -c ")
     assert {stat.S_IMODE(path.stat().st_mode) for path in trace.iterdir()} == {0o600}
     assert b"trace" not in box.git("status", "--short")
 
@@ -120,3 +120,9 @@ def test_a_flag_is_not_taken_for_the_traces_folder(box):
 def test_listed_files_that_do_not_exist_get_a_warning(box):
     done = box.run("step", "excerpts", stdin="a task\n=== Detected Files ===\nshop/cart.py\n")
     assert "listed files that do not exist: shop/cart.py" in done.err
+
+
+def test_a_trace_masks_a_credential_among_a_steps_arguments(box):
+    box.pipeline(["sh", "-c", "cat", "--token", "Zq8vK2mXw9Lp4Rt7Bn3c"])
+    box.run("context", "--trace", "../trace", "a task")
+    assert json.loads((box.folder / "trace/001-sh.json").read_text())["command"] == f"sh -c cat --token {MASK}"
