@@ -105,7 +105,7 @@ else:
 # Basics: errors, text and JSON
 # ======================================================================================================================
 
-__version__ = "1.1.0"
+__version__ = "1.2.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
 # Exit codes.
@@ -2668,30 +2668,6 @@ def read_history(project: Project) -> list[Commit]:
     return commits
 
 
-def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
-    """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
-    if not paths or not project.history:
-        return {}
-    commits = [project.history[: back + 1][-1].digest for back in (5, 30)]
-    pathspecs = [f":(literal){path}" for path in paths]
-    changed = defaultdict[str, list[set[int]]](list)
-    for commit in dict.fromkeys(commits):
-        with suppress(Unreadable):
-            patch = project.git("diff-index", "-U0", "--relative", commit, "--", *pathspecs)
-            for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-                changed[path].append(lines_of_hunks(body))
-    return changed
-
-
-def lines_of_hunks(hunks: str) -> set[int]:
-    """Their lines in the new file, from 0. A deletion counts for the line before it."""
-    lines = set[int]()
-    for start, size in re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks):
-        first = int(start) - 1
-        lines.update(range(first, first + max(1, int(size or 1))))
-    return lines
-
-
 # ======================================================================================================================
 # Diffs: the difference between two texts
 # ======================================================================================================================
@@ -4071,6 +4047,40 @@ def calling_functions(project: Project, name: str) -> list[Use]:
         if not is_own_head(use, name):
             by_function[use.path, use.holder] = use
     return list(by_function.values())
+
+
+def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
+    """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
+    changed = defaultdict[str, list[set[int]]](list)
+    if paths and project.history:
+        for commit in dict.fromkeys(project.history[: back + 1][-1].digest for back in (5, 30)):
+            with suppress(Unreadable):
+                for path, lines in lines_since(project, commit, paths):
+                    changed[path].append(lines)
+    return changed
+
+
+def lines_since(project: Project, commit: str, paths: Sequence[str]) -> Iterator[tuple[str, set[int]]]:
+    """Without git's diff-index, which for a few paths of a huge tree can take ten seconds."""
+    edited = [path for path in paths if path in project.status().states]
+    pathspecs = [f":(literal){path}" for path in paths if path not in edited]
+    if pathspecs:
+        patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
+        for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
+            yield path, lines_of_hunks(body)
+    for path, data in sources(project, edited):
+        before = source_of(path, project.at_commit(commit, path) or data)
+        hunks = show_diff("", as_lines(before), as_lines(data)).partition("\n@@")[2]
+        yield path, set(touched_lines("@@" + hunks))
+
+
+def lines_of_hunks(hunks: str) -> set[int]:
+    """Their lines in the new file, from 0. A deletion counts for the line before it."""
+    lines = set[int]()
+    for start, size in re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks):
+        first = int(start) - 1
+        lines.update(range(first, first + max(1, int(size or 1))))
+    return lines
 
 
 def is_own_head(use: Use, name: str) -> bool:
@@ -11065,9 +11075,9 @@ later let lets lgtm ll look looks m make makes merge mind much n never next nice
 pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
 ve very wait way well work worked works wrong y yeah yep yes yup"""
 # Words that point at the conversation or at those who hold it, and the openings of a retort.
-POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier enough first here i im instead
-it just keep last less lets me more now one ones other please pls previous rather rest same second shorter simpler
-still that thats them then there these this those though too we wrote you your youre"""
+POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier else enough first former here
+i im instead it its just keep last latter less lets me more now one ones other please pls previous rather rest same
+second shorter simpler still that thats them then there these this those though too we whats wrote you your youre"""
 RETORT = r"\W*" + any_of(
     r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
     r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
@@ -11091,10 +11101,9 @@ CHORE = any_of(
     r"(?:open|create|make|start) (?:an?|the) (?:new |draft )?(?:pr|pull request|merge request|branch|commit)",
 )
 ONLY_A_CHORE = rf"(?i)\W*(?:\w+\W+){{0,3}}{CHORE}(?:\W+\w+){{0,4}}\W*"
-MAY_POINT_WITHIN = ("it", "that", "this", "them", "please")  # after a prompt's first clause, to what that has named
+MAY_POINT_WITHIN = ("it", "its", "that", "this", "them", "please")  # after a first clause, to what that has named
 OPENING_WORDS = 20  # of a prompt, in which those that point back are counted
 SURE_AT_FIRST = 2  # the confidence that is enough where nothing is known to have come before
-TELLING_FILES = 3
 PATH_BONUS = 2  # terms, where a path has one: "I think this login is broken"
 SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
 MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
@@ -11162,17 +11171,19 @@ def telling_terms(query: Query) -> set[str]:
 
 
 def confidence(ranking: Ranking) -> int:
-    """The most of a task's telling terms that meet in one block of a top file, or in its path."""
+    """The most of a task's telling terms that meet in one block of the best file, or in its path."""
+    if not ranking.readings:
+        return 0
+    path, reading = next(iter(ranking.readings.items()))
     query = ranking.query
     telling = telling_terms(query)
+    in_path = telling.intersection(query.terms(encode(path)))
+    bonus = PATH_BONUS if in_path else 0
+    if is_code(path) and path not in ranking.signals["test"]:
+        in_path.update(query.terms(encode(base_name(path))))
     most = 0
-    for path, reading in islice(ranking.readings.items(), TELLING_FILES):
-        in_path = telling.intersection(query.terms(encode(path)))
-        bonus = PATH_BONUS if in_path else 0
-        if is_code(path) and path not in ranking.signals["test"]:
-            in_path.update(query.terms(encode(base_name(path))))
-        for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
-            most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
+    for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
+        most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
     return most
 
 

@@ -171,3 +171,15 @@ def test_no_two_leads_start_at_one_line(box):
     box.commit(files={"cart.py": f"def total():\n{filler(25)}{hit}{filler(60)}{hit}{filler(20)}"})
     output = box.run("context", "--brief", "--tokens", "150", "the coupon rebate cents").out
     assert output.count("\ncart.py:1-") == 1
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_of_two_like_functions_the_one_changed_lately_is_likelier(box, is_committed):
+    twins = function("first", 20, "coupon") + function("second", 20, "coupon")
+    box.commit(files={"cart.py": twins})
+    box.write("cart.py", twins.removesuffix("18, coupon)\n") + "81, coupon)\n")
+    if is_committed:
+        box.commit("Change")
+    output = box.run("context", "--tokens", "300", "the coupon").out
+    assert "def second" in output
+    assert "def first" not in output

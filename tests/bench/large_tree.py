@@ -41,13 +41,14 @@ def ten_copies(repository, folder):
 def main(repository):
     with tempfile.TemporaryDirectory() as scratch:
         env, python = clean_env(scratch), bare_python(scratch)
-        for label, tree in ("once", repository), ("ten copies", ten_copies(repository, Path(scratch, "large"))):
+        large = ten_copies(repository, Path(scratch, "large"))
+        for label, tree, rounds in ("once", repository, 11), ("ten copies", large, 3):
             for name, task in TASKS.items():
                 cached = cached_start(python, scratch)
                 starts = [python, ROOT / "octomind.py"], cached
                 jobs = [Job([*start, "context", "--no-config", task], tree, env) for start in starts]
                 jobs.append(Job([*cached, "hook"], tree, env, json.dumps({"prompt": task}).encode()))
-                grep, script, context, hook = race([Job(["git", "grep", "-li", "session"], tree, env), *jobs], 9)
+                grep, script, context, hook = race([Job(["git", "grep", "-li", "session"], tree, env), *jobs], rounds)
                 print(
                     f"{label:11}{name:13} {script:.2f}s = {script / grep:.1f}x git grep ({grep:.3f}s), "
                     f"cached {context / grep:.1f}x, the hook {hook / grep:.1f}x, {jobs[0].megabytes():.0f} MB"
