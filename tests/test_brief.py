@@ -164,13 +164,11 @@ def test_a_lead_to_the_comment_of_a_shown_function_says_so(box):
 
 
 def test_no_two_leads_start_at_one_line(box):
-    def filler(count):
-        return "".join(f"    value = compute({n}, value) + another_long_name_{n}\n" for n in range(count))
-
-    hit = "    coupon = rebate(coupon, cents)\n" * 4
-    box.commit(files={"cart.py": f"def total():\n{filler(25)}{hit}{filler(60)}{hit}{filler(20)}"})
-    output = box.run("context", "--brief", "--tokens", "150", "the coupon rebate cents").out
-    assert output.count("\ncart.py:1-") == 1
+    filler = "    pass\n"
+    hits = "    if coupon: return rebate(coupon, cents) + coupon_rebate_in_cents(coupon)\n" * 20
+    box.commit(files={"cart.py": f"def total():\n{filler * 19}{hits}{filler * 60}{hits}"})
+    output = box.run("context", "--brief", "--tokens", "200", "the coupon rebate cents").out
+    assert re.findall(r"(?m)^cart.py:1-\d+", output) == ["cart.py:1-120"]
 
 
 @pytest.mark.parametrize("is_committed", [True, False])
