@@ -544,7 +544,7 @@ class Masker:
     """Hides credentials by their shape, and the values that the environment and the project's secret files hold.
 
     Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal.
-    Line numbers stay true, and so do the paths of files that exist. Settings are never given to it.
+    Line numbers stay true, and so do the paths of files that exist. Config values, such as a model's name, bypass it.
     """
 
     def __init__(self) -> None:
@@ -7571,7 +7571,7 @@ class Snapshot:
 
     def __init__(self, project: Project, earlier: Snapshot | None, protection: Protection) -> None:
         self.project = project
-        self.taken = time.time_ns() - COARSEST_CLOCK  # a later write may have any time after this
+        self.earliest_later_write = time.time_ns() - COARSEST_CLOCK  # as a file's rounded time may show it
         listing = project.listing
         self.names = names_by_folder(project, listing.paths)
         self.commit = ""
@@ -7580,7 +7580,7 @@ class Snapshot:
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
         watched = {*listing.paths, *listing.unindexed}
-        # To be ignored is no way out for a file that was watched, or for one that decides which tests run.
+        # Keep watching a file that becomes ignored, and watch the ignored ones that decide which tests run.
         if earlier:
             watched.update(earlier.stamps)
         if protection.is_on:
@@ -7598,7 +7598,7 @@ class Snapshot:
 
     def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
         """Whether a file that has this stamp now is surely as it was."""
-        return stamp is not None and self.stamps.get(path) == stamp and stamp.ctime < self.taken
+        return stamp is not None and self.stamps.get(path) == stamp and stamp.ctime < self.earliest_later_write
 
     def note(self, path: str, contents: bytes | None) -> None:
         """We have written a file ourselves."""
@@ -7637,7 +7637,8 @@ class Snapshot:
         for path in sorted(self.stamps.keys() | later.stamps.keys()):
             stamp = later.stamps.get(path)
             if path not in self.stamps:
-                if self.lacked(path) or later.stamps[path].ctime > self.taken:  # or else it was only ignored until now
+                is_recent = later.stamps[path].ctime > self.earliest_later_write
+                if self.lacked(path) or is_recent:  # or else it was only ignored until now
                     yield path
             elif stamp != self.stamps[path]:
                 yield path
@@ -7682,18 +7683,18 @@ def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
             os.unlink(draft)
 
 
-def move_time_past(path: bytes, seen: int) -> bool:
+def move_time_past(path: bytes, old_mtime: int) -> bool:
     """Python's bytecode, among other caches, goes by a file's size and its time in whole seconds.
 
-    So a change must not leave the file in the second, or just before it, in which a command has seen it.
+    So a new mtime in the second of the old one, or a little before, is moved to the next. Says whether it was.
     """
     stamp = stamp_of(path)
     if not stamp or not stat.S_ISREG(stamp.mode):
         return False
-    seconds_behind = seen // SECOND - stamp.mtime // SECOND
+    seconds_behind = old_mtime // SECOND - stamp.mtime // SECOND
     if seconds_behind < 0 or seconds_behind > MOST_SECONDS_BEHIND:
         return False
-    next_second = (seen // SECOND + 1) * SECOND
+    next_second = (old_mtime // SECOND + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
         os.utime(path, ns=(next_second, next_second))
     return True
@@ -7789,7 +7790,10 @@ class Ledger:
         return {path: state for path, state in states.items() if state != self.changes[path].original}
 
     def breaches(self) -> set[str]:
-        """The protected files that are not as they were. A process that the model left behind counts as others."""
+        """The protected files that are not as they were.
+
+        Changes by others in this turn count too, since they may come from a process that the model left running.
+        """
         originals = self.foreign | {path: change.original for path, change in self.changes.items()}
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8174,8 +8178,8 @@ class Checker:
 # A tool is a function in one of the next three sections, and a row in `TOOLS` below them. The function is given the
 # toolbox, a scope and, by name, the arguments. It returns its result or raises ToolError; the toolbox masks both.
 # Its parameters are strings, integers or booleans. It reads through `Project`, and keeps to MAX_TOOL_OUTPUT.
-# It writes a file with `box.write`, and then `needs` "edit"; or it asks `box.approve` and runs a command inside
-# `box.acting`, and then needs "shell". Last, docs/models.md lists it.
+# To write a file, call `box.write`, and give the row needs="edit". To run a command, call `box.approve`, run it inside
+# `box.acting`, and give the row needs="shell". Last, list the tool in docs/models.md.
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
@@ -8193,7 +8197,8 @@ class Tool(NamedTuple):
     needs: str = ""  # the word for --allow, if any
     is_offered: bool = True  # or else it only runs if it is called
     is_foreign: bool = False  # it checks its own arguments, and the user is shown them all
-    shows_files: bool = False  # so the brief will do for the model, and a colour code in a result is content
+    # Its result is a file's text, so colour codes in it stay. A model that has such a tool starts with less code.
+    shows_files: bool = False
     is_command: bool = False  # whose last lines the user is shown
     ends_turn: bool = False  # with its result as the answer
 
@@ -8286,7 +8291,7 @@ class Toolbox:
         self.coming: list[Callable[[], dict[str, Tool]]] = []  # the tools of servers that are starting
 
     def offers(self, name: str) -> bool:
-        """A tool that could only be refused is not worth its tokens, nor is an end to work that cannot be done."""
+        """To save tokens, not one that would always be refused, and not `done` where no tool can change a file."""
         tool = self.tools.get(name)
         if not tool or not tool.is_offered:
             return False
@@ -8915,7 +8920,7 @@ TOOLS = {
         is_command=True,
     ),
 }
-# Not in the table, whose names are taken: a pipeline may have this one, and then stands in its place.
+# It is kept out of `TOOLS`, whose names are reserved, so that a user's pipeline named "done" can replace it.
 DONE = Tool(
     "Give your answer, unless another call of this reply fails.",
     parameters({"answer": "string"}),
@@ -10056,7 +10061,8 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 # This section owns the promise that a request fits. Things give way in this order:
 #
 #   1. old results, then old replies. That is a `Cut`, which is saved, and made in big steps to spare the cache.
-#   2. the rows of `SQUEEZES`: the latest results, gathered code, reports, and last the user's earlier words.
+#   2. the rows of `SQUEEZES`. Each of these goes down to a floor: the latest results, gathered code, rules, reports,
+#      and the user's earlier words. If that is not enough, the floors go too.
 #   3. the task itself, but only once, as it arrives: `admitted`.
 #
 # `Fitter`, in the section Session, applies that to each request. Only where the prompt, the tools and the task alone
