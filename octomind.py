@@ -93,7 +93,7 @@ else:
 
     class RecordType(type):
         def __new__(cls, name, bases, body):
-            if not bases:
+            if not bases:  # this is NamedTuple itself
                 return super().__new__(cls, name, bases, body)
             fields = tuple(body["__annotations__"])
             defaults = [body.pop(field) for field in fields if field in body]
@@ -149,7 +149,7 @@ def encode(text: str) -> bytes:
 
 
 def well_formed(text: str) -> str:
-    """Text for JSON: what `decode` could not read becomes U+FFFD."""
+    """Replace the bytes that `decode` could not read with U+FFFD, so that the text can go into JSON."""
     return text if text.isascii() else re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
@@ -160,13 +160,15 @@ def without_colour(text: str) -> str:
 
 
 def within_limit(text: str, what: str, exit_code: int = STEP_FAILED) -> str:
-    if len(text) > MAX_TEXT // 4 and len(encode(text)) > MAX_TEXT:
+    """Return the text, or raise if it is over MAX_TEXT bytes. `what` names it in the error."""
+    may_be_over = len(text) > MAX_TEXT // 4  # a character takes four bytes at most; this spares the encoding
+    if may_be_over and len(encode(text)) > MAX_TEXT:
         raise OctomindError(f"{what} is over the limit of 32 MiB", exit_code)
     return text
 
 
 def counted(number: int, noun: str) -> str:
-    """As in "1 file" and "2,000 files"."""
+    """Put a number before a noun, as in "1 file" and "2,000 files"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
@@ -179,12 +181,12 @@ def checksum(path: str) -> str:
 
 
 def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
-    """Each item with the next."""
+    """Yield each item with the next: a, b, c give (a, b) and (b, c)."""
     return zip(items, items[1:])
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """How many items at their start are the same."""
+    """Count the leading items that two sequences have in common."""
     for at, (mine, theirs) in enumerate(zip(one, other)):
         if mine != theirs:
             return at
@@ -229,7 +231,7 @@ def json_decoder() -> Any:
 
 
 def from_json(text: str) -> Any:
-    """Raises ValueError."""
+    """Parse JSON as models and servers write it. Raises ValueError."""
     try:
         value = json_decoder().decode(text)
         # What is nested this deeply could be read, but not written again.
@@ -241,6 +243,7 @@ def from_json(text: str) -> Any:
 
 
 def json_object(text: str) -> dict[str, Any] | None:
+    """Parse a JSON object. Return None for any other value, and for text that is not JSON."""
     with suppress(ValueError):
         value = from_json(text)
         if isinstance(value, dict):
@@ -252,12 +255,16 @@ def without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-class Needs(dict[str, Any]):
+class RequiredFields(dict[str, Any]):
     """The shape of an object that must have all these fields."""
 
 
 def check_shape(value: Any, shape: Any) -> None:
-    """Raise ValueError unless JSON fits a shape: a type, [a shape], or the shapes of an object's fields."""
+    """Raise ValueError unless a JSON value fits a shape.
+
+    A shape is a type, as in `str`; a list of one shape, as in `[str]`; or a dict with the shapes of an object's
+    optional fields. `int` stands for a count or an index, so it is never negative.
+    """
     if isinstance(shape, dict):
         check_fields(value, shape)
     elif isinstance(shape, list):
@@ -277,7 +284,7 @@ def check_shape(value: Any, shape: Any) -> None:
 def check_fields(value: Any, shapes: dict[str, Any]) -> None:
     if not isinstance(value, dict):
         raise ValueError(value)
-    if type(shapes) is Needs:
+    if type(shapes) is RequiredFields:
         for key, shape in shapes.items():
             check_shape(value.get(key), shape)
         return
@@ -6196,7 +6203,7 @@ class Call(NamedTuple):
         return json_object(self.arguments) or {}
 
 
-CALL_SHAPE = Needs(id=str, name=str, arguments=str)
+CALL_SHAPE = RequiredFields(id=str, name=str, arguments=str)
 USAGE_SHAPE = {
     **{f"{kind}_tokens": float for kind in ("input", "output", "prompt", "completion", "prompt_cache_hit")},
     **{f"cache_{use}_input_tokens": float for use in ("creation", "read")},
@@ -8954,7 +8961,7 @@ META = "io.modelcontextprotocol/"
 OUR_INFO = {"name": "octomind.py", "version": __version__}
 SERVER_ENV = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
 VARIABLE_WITH_DEFAULT = r"\$\{(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${NAME:-default}
-TOOL_LIST = {"tools": [Needs(name=str)], "nextCursor": str}
+TOOL_LIST = {"tools": [RequiredFields(name=str)], "nextCursor": str}
 TOOL_RESULT = {"content": [{"type": str, "text": str, "resource": {"text": str}}]}
 MOST_TOOL_PAGES = 100
 REFUSED_AT_TOP = ("$schema", "$ref", "anyOf", "oneOf", "allOf", "not", "enum", "const")  # of a tool's schema
@@ -10288,13 +10295,13 @@ SESSION_FORMAT = 1
 TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
 SETTING_FIELDS = {"role", "model", "origin"}  # these are read back as names, so they are not masked
 RECORD_SHAPES = {
-    "start": Needs(role=str, system=str, task=str),
-    "model": Needs(model=str),
+    "start": RequiredFields(role=str, system=str, task=str),
+    "model": RequiredFields(model=str),
     "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str, "ends": [int]},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "end": {"exit_code": int, "verified": bool},
-    "rewind": Needs(keep=int),
-    "compact": Needs(stubbed=int, dropped=int, cap=int, user_cap=int),
+    "rewind": RequiredFields(keep=int),
+    "compact": RequiredFields(stubbed=int, dropped=int, cap=int, user_cap=int),
 }
 LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
 
@@ -10334,13 +10341,13 @@ def masked(value: Any, mask: Callable[[str], str]) -> Any:
 
 
 def checked_record(record: Any, path: str) -> Any:
-    check_shape(record, Needs(v=int))
+    check_shape(record, RequiredFields(v=int))
     if record["v"] > SESSION_FORMAT:
         usage_error(f"{path} has format {record['v']}; update octomind.py to open it")
-    check_shape(record, Needs(type=str))
+    check_shape(record, RequiredFields(type=str))
     check_shape(record, RECORD_SHAPES.get(record["type"], dict))
     if record["type"] == "message":
-        check_shape(record, Needs(role=str, text=str))
+        check_shape(record, RequiredFields(role=str, text=str))
         for protocol in PROTOCOLS:
             if (record.get("origin") or "").endswith(protocol.path):
                 check_shape(record, {"replay": protocol.replay_shape})
