@@ -297,18 +297,29 @@ def check_fields(value: Any, shapes: dict[str, Any]) -> None:
 # Secrets: the files that are never read, and the masker
 # ======================================================================================================================
 
-# `Masker`, at the end of this section, owns the promise that no secret leaves. Each run has one, in its `Scope`.
-# All above it is what it goes by: the names of secret files, the shapes of credentials, and what only looks like one.
+# `Masker`, at the end of this section, owns the promise that no secret leaves. Each run has one, in its `Scope`. What
+# stands above it answers four questions for it, in this order:
+#
+#   1. Which files hold secrets? Those are never read for a model.
+#   2. What does a credential look like? It has an issuer's prefix (TOKENS), or follows a marker (MARKED_SECRETS).
+#   3. What only looks like one? Placeholders and names in code must stay, or the code could not be edited.
+#   4. Which values in the environment and in secret files are secrets? Those are hidden whatever they look like.
 
 MASK = "[REDACTED by octomind]"
-FOLDERS_AT_START = 100  # searched for secret files
-FOLDERS_FOR_COMMANDS = 20_000  # likewise, around a command that could print one
+# How many folders are searched for secret files: at the start of a run, and around a command that could print one.
+FOLDERS_AT_START = 100
+FOLDERS_FOR_COMMANDS = 20_000
+
+# 1. The paths of secret files.
 
 LOCALES = "ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|it|ja|ko|nb|nl|pl|pt|ro|ru|sv|th|tr|uk|vi|zh"
-NO_EXAMPLE = r"(?<!example)(?<!sample)"
+NO_TRANSLATION = rf"(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)"  # pt-BR.key
+NO_EXAMPLE = r"(?<!example)(?<!sample)"  # example.pem
+NO_ENVIRONMENT_MODULE = r"(?!ironments?\.(?:[cm]?[jt]s|d\.))"  # after ".env": .environment.ts
+NO_ENV_TEMPLATE = r"(?![^/]*(?:example|sample|template|dist)[^/]*$)"  # after ".env": .env.example
 BACKUP_ENDING = r"(?:\.(?:bak|backup|old|orig|save)|~)?"
 SECRET_NAME_STARTS = any_of(
-    r"\.env(?!ironments?\.(?:[cm]?[jt]s|d\.)|[^/]*(?:example|sample|template|dist)[^/]*$)",  # .env.local, .envs/
+    rf"\.env{NO_ENVIRONMENT_MODULE}{NO_ENV_TEMPLATE}",  # .env, .env.local, .envs/
     r"\.ssh/",
     r"\.gnupg/",
 )
@@ -321,7 +332,7 @@ SECRET_NAMES = any_of(
     r"\.aws/(?:credentials|(?:sso|cli)/.*)",
     r"\.kube/(?:config[^/]*|cache/.*)",
     r"(?:[\w.-]+[.-])?kubeconfig(?:[.-](?:ya?ml|conf|prod\w*|dev|stag\w+))*",  # eu.kubeconfig.yaml
-    rf"(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)[^/]*{NO_EXAMPLE}\.key",  # tls.key, but not the translations in pt-BR.key
+    rf"{NO_TRANSLATION}[^/]*{NO_EXAMPLE}\.key",  # tls.key
 )
 SECRET_ENDINGS = any_of(
     r"env(?:\.(?:local|prod\w*|dev\w*|stag\w+))?",  # app.env
@@ -332,7 +343,8 @@ SECRET_FILE = "(?i)" + any_of(
     rf"(?:^|/){SECRET_NAMES}{BACKUP_ENDING}$",
     rf"{NO_EXAMPLE}\.{SECRET_ENDINGS}{BACKUP_ENDING}$",
 )
-MAYBE_SECRET_FILE = re.compile(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)")  # only a quicker way to say no
+# Every path that SECRET_FILE matches holds one of these. Most paths hold none, and are spared that slow pattern.
+MAYBE_SECRET_FILE = re.compile(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)")
 
 
 def is_secret_file(path: str) -> bool:
@@ -341,7 +353,9 @@ def is_secret_file(path: str) -> bool:
     return bool(re.search(SECRET_FILE, path))
 
 
-# Each row: the prefixes that issuers give their tokens, and what follows them.
+# 2. The shapes of credentials.
+
+# Each row: the prefixes that issuers give their tokens, with spaces between them, and a pattern for what follows.
 TOKENS = (
     ("sk- xai- pplx- tskey- PMAK- glpat- glrt- gldt- glptt- GOCSPX- sq0atp- sq0csp- NRAK- pypi-AgE", r"[\w-]{20,}"),
     ("sk_live_ rk_live_ sk_test_ rk_test_ github_pat_ dckr_pat_ lin_api_ glsa_ sb_secret_", r"[\w-]{22,}"),
@@ -354,23 +368,28 @@ TOKENS = (
     ("AIza", r"[\w-]{35}"),
     ("SG.", r"[\w-]{22}\.[\w-]{43}"),
     ("key- SK", r"[0-9a-f]{32}\b"),
-    ("eyJ", r"[\w-]{15,}(?:\.eyJ[\w-]+\.[\w-]{16,})?"),
+    ("eyJ", r"[\w-]{15,}(?:\.eyJ[\w-]+\.[\w-]{16,})?"),  # a JSON Web Token
 )
 
 # A private key. Data must follow the header, so code or prose that only names it is left alone.
 KEY_KIND = r" [A-Z0-9 ]{0,24}PRIVATE KEY(?: BLOCK)?-----"  # after -----BEGIN
-KEY_DATA_FOLLOWS = r"(?=(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]|[\s\S]{0,80}?[A-Za-z0-9+/]{40})"
-KEY_UP_TO_FOOTER = r"(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)"
+DATA_ON_NEXT_LINE = r"(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]"  # the line break may be escaped, or the line in a diff
+BASE64_NEARBY = r"[\s\S]{0,80}?[A-Za-z0-9+/]{40}"
+KEY_DATA_FOLLOWS = f"(?={DATA_ON_NEXT_LINE}|{BASE64_NEARBY})"
+KEY_UP_TO_FOOTER = r"(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)"  # all up to -----END
 KEY_WITHOUT_FOOTER = r"(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+"  # lines of base64, perhaps quoted
 PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
 
-# What follows a word such as "password" where a value is assigned to it.
-NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"  # SECRET_KEY, token_v2
-QUOTE = r"\\?[\"']?"  # if any, and perhaps escaped
+# ASSIGNED matches what follows a word such as "password" where a value is given to it. In `SECRET_KEY": "x7Gq..."`, the
+# marker is followed by NAME_SUFFIX `_KEY`, NAME_END `"`, ASSIGNS `: `, QUOTE `"`, and then the value.
+NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"
+QUOTE = r"\\?[\"']?"  # an optional quote, which may be escaped
 NAME_END = QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
-ASSIGNS = r"[ \t]{0,40}(?::=|=>|[:=]|>(?=[^\s<]{10,200}</))[ \t]{0,40}"  # = or :, or the > of <token>...</token>
+SPACES = r"[ \t]{0,40}"
+OPENS_AN_ELEMENT = r">(?=[^\s<]{10,200}</)"  # the > of <token>...</token>
+ASSIGNS = SPACES + any_of(":=", "=>", "[:=]", OPENS_AN_ELEMENT) + SPACES
 NO_URN_OR_PATH = r"(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])"  # "data/2024/v1.csv"
-QUOTED_VALUE = r"(?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])"
+QUOTED_VALUE = r"(?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])"  # all between two quotes
 LONG_BASE64 = r"[A-Za-z0-9+/]{200,}=*"
 CODE_AS_VALUE = any_of(
     r"</?[a-z]+>",  # Password:</th>
@@ -380,22 +399,24 @@ CODE_AS_VALUE = any_of(
     r"[A-Za-z_$]{2}\w*[(\[<]\S*[)\]>,(]:?(?!\S)",  # load(1), keys[0]
 )
 BARE_VALUE_END = r"(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=)"  # a space, a tag, or the next setting
-BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE})[^\s\"'\\]{{9,200}}?[^\s\"'\\,;(=]=*{BARE_VALUE_END}"
+BARE_VALUE_TEXT = r"[^\s\"'\\]{9,200}?[^\s\"'\\,;(=]=*"  # ten characters or more, and the last is no , ; or (
+BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"  # a value without quotes
 ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
 
-# What follows the :// of postgres://app:secret@db
+# URL_PASSWORD matches what follows the :// of postgres://app:secret@db
 URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
 NO_PORT = r"(?!(?:\d+|\$?(?i:port))[/?#]|//)"  # localhost:3000?to=bob@shop
 AT_HOST = r"@(?!sha256:)(?=[\w\[${])"  # but not alpine:3@sha256:...
-URL_PASSWORD = rf"{URL_USER}:{NO_PORT}(?P<password>[^\s\"'@]{{1,128}}(?:@[^\s\"'@/]{{1,64}})?){AT_HOST}"
+PASSWORD_IN_URL = r"(?P<password>[^\s\"'@]{1,128}(?:@[^\s\"'@/]{1,64})?)"  # it may hold one @ itself
+URL_PASSWORD = f"{URL_USER}:{NO_PORT}{PASSWORD_IN_URL}{AT_HOST}"
 
 
 class Marked(NamedTuple):
     """A secret that has no prefix of its own, and is known by what stands before it."""
 
     markers: str  # plain texts, with | between them
-    rest: str  # a pattern whose last group is the secret
-    must_look_random: bool  # or only unlike a placeholder
+    rest: str  # a pattern for what follows a marker; its last group is the secret
+    must_look_random: bool  # if False, any value is hidden that is not a placeholder
 
 
 MARKED_SECRETS = (
@@ -405,19 +426,24 @@ MARKED_SECRETS = (
     Marked("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
     Marked(";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
     Marked("--token |--password |--secret |--api-key ", r"[\"']?([^\s\"']{10,200})", True),
-    Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # Telegram's
+    Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # a Telegram bot's token: 123456:AA...
     Marked("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
+    # These lack their first letter, so that one plain search finds both "password" and "Password".
     Marked("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
     Marked("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
 )
 
-# What examples and servers without a key put in a secret's place: your-key-here, lm-studio, not-needed.
+# 3. What only looks like a credential.
+
+# A stand-in is what an example, or a server that needs no key, puts in a secret's place: your-key-here, lm-studio.
 STAND_IN_WORDS = (
     "sk lm studio ollama vllm llama cpp local no not none key api needed required used unused dummy fake empty my "
     "your here placeholder change me anything token abc abcd password passwd pass pwd pw word secret user name foo "
     "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b"
 )
+# Up to four of those words run together, as in "mypassword", or a number as people make it up.
 STAND_IN_PART = any_of(*STAND_IN_WORDS.split()) + "{1,4}|1|123|1234|12345|123456"
+MOST_STAND_IN_PARTS = 6
 TEMPLATE = any_of(
     r"^\*+$",  # ********
     r"^[<\[{].*[>\]}]$",  # <key>
@@ -425,111 +451,131 @@ TEMPLATE = any_of(
     r"^\$(?:[A-Z_]+\d?|[a-z_]+(?:[A-Z][a-z]+)*)$",  # $KEY, $apiKey
     r"[$#]\{\w|\{\{|\$\([a-z]",  # ${KEY}, {{ key }}, $(cat key)
     r"%[YH]\W%",  # %Y-%m-%d
-    r"(?i:x{6}|xxxx.xxxx|example|\byour[_ -]|^abcdefghijklmnop[a-z]*$)",
-    r"0{12}|\.\.\.|\u2026|REDACTED",
+    r"(?i:x{6}|xxxx.xxxx|example|\byour[_ -]|^abcdefghijklmnop[a-z]*$)",  # filled in for a manual
+    r"0{12}|\.\.\.|\u2026|REDACTED",  # blanked out already
 )
 NAME_WITH_DIGITS = any_of(
     r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}",  # pg-auth-v2-eu1
     r"[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+",  # Ed25519KeyPair
 )
-JUDGED_LENGTH = 200  # of a longer value, only so much is looked at
+JUDGED_LENGTH = 200  # characters at the start of a value, by which all of it is judged
+UNPRONOUNCEABLE = "(?i)[^aeiouy]{5}|q[^ul]"  # five consonants in a row, or a q that no u follows (SQL apart)
 
 
 def is_stand_in(value: str) -> bool:
+    """Whether a value is a template, such as ${KEY}, or is made of words such as "your-key-here"."""
     value = value[:JUDGED_LENGTH]
     if re.search(TEMPLATE, value):
         return True
-    spelt_out = re.sub(r"%2\w", " ", value).replace("%40", "a").replace("@", "a")  # p@ssword, also inside a URL
-    parts = re.findall(r"[^\W\d_]+|[0-9]+", spelt_out.lower())
-    return len(parts) < 7 and all(re.fullmatch(STAND_IN_PART, part) for part in parts)
+    spelt_out = re.sub(r"%2\w", " ", value)  # a URL's escapes for a space and for signs
+    spelt_out = spelt_out.replace("%40", "a").replace("@", "a")  # p@ssword, and p%40ssword in a URL
+    parts = re.findall(r"[^\W\d_]+|[0-9]+", spelt_out.lower())  # runs of letters, and runs of digits
+    return len(parts) <= MOST_STAND_IN_PARTS and all(re.fullmatch(STAND_IN_PART, part) for part in parts)
 
 
 def is_wordy(value: str) -> bool:
-    """Whether it reads as words, as names in code do. Random text has short runs of letters, and few vowels."""
+    """Whether a value reads as words, as names in code do. Random text has short runs of letters, and few vowels."""
     value = value[:JUDGED_LENGTH]
-    runs = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", value)
-    words = "".join(run for run in runs if not re.search("(?i)[^aeiouy]{5}|q[^ul]", run))
+    runs = re.findall(r"[A-Z]?[a-z]{3,}|[A-Z]{3,}(?![a-z])", value)  # cart, Cart, CART
+    words = "".join(run for run in runs if not re.search(UNPRONOUNCEABLE, run))
     letters_and_digits = re.sub(r"[\W_]", "", value)
     vowels = re.findall("(?i)[aeiouy]", words)
-    return len(words) >= 0.7 * len(letters_and_digits) and len(vowels) >= 0.27 * len(words)
+    is_mostly_words = len(words) >= 0.7 * len(letters_and_digits)
+    has_enough_vowels = len(vowels) >= 0.27 * len(words)
+    return is_mostly_words and has_enough_vowels
 
 
 def looks_random(value: str) -> bool:
-    """Whether it changes often between lower case, upper case, digits and signs, and is no name."""
+    """Whether a value often switches between lower case, upper case, digits and signs, and is no name."""
     value = value[:JUDGED_LENGTH]
-    changes = len(re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value))
-    fewest = 4 if re.search(r"\d", value) else 8
-    if changes < max(fewest, len(value) / 6):
+    runs = re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value)
+    fewest_runs = 4 if re.search(r"\d", value) else 8  # without a digit, a camelCase name has several too
+    has_long_runs = len(value) > 6 * len(runs)
+    if len(runs) < fewest_runs or has_long_runs:
         return False
-    if re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(re.sub(r"\d+", "", value, count=1)):
+    without_first_number = re.sub(r"\d+", "", value, count=1)  # a name may hold one: base64Encoder
+    if re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(without_first_number):
         return False
     return not is_stand_in(value)
 
 
-# Names and values, as a secret file or the environment has them.
+# 4. Names and values, as a secret file or the environment has them.
+
+# In double quotes; in single quotes; bare, unless it opens a JSON object or list; or anything right after an =.
 SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
 UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})=([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # and a comment
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
+# The value of a name that ends like this is a secret, whatever it looks like.
 NAMES_A_SECRET = "(?i)" + any_of(
     r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
     r"(?<![a-z])(?:pass|pwd|auth|salt)$",  # DB_PASS, but not BYPASS
     r"(?:api|secret|access)_?key(?:_base)?$",
 )
+# The value of a name that holds one of these is a secret if it looks random.
 HINTS_AT_A_SECRET = r"(?i)secret|token|pass|pwd|key|auth|salt|credential|dsn|webhook"
+# The value of a name that ends like this may look random and is no secret, as with LLM_MODEL and IMAGE_TAG.
 NAMES_A_SETTING = (
     r"(?i)(?:^|_)(?:model|deployment|version|tag|sha|commit|branch|region|zone|bucket|host|name|project|id|path|dir)$"
 )
-PLAIN_PART = r"[A-Z]?[a-z]+\d{0,3}|[A-Z]+\d{0,3}|\d+[A-Za-z]?|.{0,5}"  # of gpt-4o-mini-2024-07-18
-SHORTEST_SECRET = 6
+PLAIN_PART = r"[A-Z]?[a-z]+\d{0,3}|[A-Z]+\d{0,3}|\d+[A-Za-z]?|.{0,5}"  # each part of gpt-4o-mini-2024-07-18 is one
+SHORTEST_SECRET = 6  # characters
+SHORTEST_RANDOM_SECRET = 16  # characters, where only its looks make a value a secret
 
 
 def secrets_in(name: str, value: str) -> Iterator[str]:
-    """The parts of a named value that are to be hidden."""
-    is_location = re.match(r"\w+://|[.~]?/\w+/", value)
-    if re.search(NAMES_A_SECRET, name) and not is_location:
+    """Yield the secrets in a variable's value: all of it, the password of a URL, or the parts that look random."""
+    is_url_or_path = re.match(r"\w+://|[.~]?/\w+/", value)
+    if re.search(NAMES_A_SECRET, name) and not is_url_or_path:
         yield from value.split("\n")
         return
     if "@" in value and (login := re.search("://" + URL_PASSWORD, value)):
         yield login["password"]
-    is_hinted = re.search(HINTS_AT_A_SECRET, name)
-    if re.search(NAMES_A_SETTING, name) and not is_hinted:
-        return
+    if re.search(HINTS_AT_A_SECRET, name):
+        yield from random_pieces(value)
+    elif not re.search(NAMES_A_SETTING, name):
+        yield from (piece for piece in random_pieces(value) if not is_made_of_names(piece))
+
+
+def random_pieces(value: str) -> list[str]:
     pieces = re.findall(r"[\w+=-]+", value)
-    if re.fullmatch(r"[\w+/=-]+", value):  # base64 has slashes too
+    if re.fullmatch(r"[\w+/=-]+", value):  # it may be base64, which a slash does not split
         pieces = [value]
-    for piece in pieces:
-        if len(piece) < 16 or not looks_random(piece):
-            continue
-        if is_hinted or not is_made_of_names(piece):
-            yield piece
+    return [piece for piece in pieces if len(piece) >= SHORTEST_RANDOM_SECRET and looks_random(piece)]
 
 
 def is_made_of_names(value: str) -> bool:
+    """Whether a value is three or more short names and numbers, as gpt-4o-mini-2024-07-18 is."""
     parts = re.split("[-_/]", value)
     return len(parts) > 2 and all(re.fullmatch(PLAIN_PART, part) for part in parts)
 
 
 def secrets_in_headers(lines: str) -> Iterator[str]:
+    """Yield the secrets in lines of the form `Name: value`."""
     for name, value in re.findall(r"(?m)^([^:\n]*):(.*)", lines):
         value = re.sub(r"(?i)^(?:bearer|basic) +", "", value.strip())
-        is_named_so = re.search(HINTS_AT_A_SECRET, name) or "cookie" in name.lower()
-        if len(value) >= SHORTEST_SECRET and (is_named_so or (looks_random(value) and not is_made_of_names(value))):
+        if len(value) < SHORTEST_SECRET:
+            continue
+        is_secret_by_name = re.search(HINTS_AT_A_SECRET, name) or "cookie" in name.lower()
+        is_secret_by_looks = looks_random(value) and not is_made_of_names(value)
+        if is_secret_by_name or is_secret_by_looks:
             yield value
 
 
-def is_everyday(value: str) -> bool:
-    """Whether a secret is a word or a number that may well mean something else elsewhere."""
-    if re.fullmatch(r"[A-Za-z_]{1,15}", value) and is_wordy(value):
-        return True
-    return bool(re.fullmatch(r"\d{1,9}|.{1,7}", value))
+def is_common_text(secret: str) -> bool:
+    """Whether a secret, such as "sunshine" or "123456", is likely to stand in innocent text too."""
+    is_word = re.fullmatch(r"[A-Za-z_]{1,15}", secret) and is_wordy(secret)
+    is_number = re.fullmatch(r"\d{1,9}", secret)
+    is_short = re.fullmatch(r".{1,7}", secret)
+    return bool(is_word or is_number or is_short)
 
 
-def secret_files_under(roots: Sequence[str], most: int) -> Iterator[str]:
-    """Ignored ones too, from so many folders, the nearest first."""
-    # Each folder, with its path from the first hidden folder on the way. That counts too: .aws/credentials
+def secret_files_under(roots: Sequence[str], most_folders: int) -> Iterator[str]:
+    """Yield the secret files in the nearest folders below the roots, whether git ignores them or not."""
+    # A file is judged by its name alone, except below a hidden folder, where its path from that folder on counts:
+    # .aws/credentials. So each folder is queued with that path, which is "" outside hidden folders.
     pending = deque((root, "") for root in roots)
     is_secret = Memo(is_secret_file)
-    for _ in range(most):
+    for _ in range(most_folders):
         if not pending:
             return
         folder, hidden_path = pending.popleft()
@@ -543,45 +589,52 @@ def secret_files_under(roots: Sequence[str], most: int) -> Iterator[str]:
                     pending.append((entry.path, f"{hidden_path}{entry.name}/" if is_hidden else ""))
 
 
+# The masker, and the functions with which it replaces what it finds.
+
 SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
-ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # sk-ant-api03-..., as manuals write it
+ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's public start, such as sk-ant-api03-
 
 
 class Masker:
     """Hides credentials by their shape, and the values that the environment and the project's secret files hold.
 
-    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal.
-    Line numbers stay true, and so do the paths of files that exist. Config values, such as a model's name, bypass it.
+    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. It never
+    changes the number of lines, nor the path of a file that exists. The values of a config, such as a model's name, are
+    not text in this sense, and are never passed to it.
     """
 
     def __init__(self) -> None:
+        # `Loader.finish` sets these two, once the project is known.
         self.redacts = True  # the setting `redact`
         self.folders: list[str] = []  # the project's root, and the user's folder in it
-        self.keys: set[str] = set()  # the providers', which are hidden whatever `redacts` says
-        self.values: set[str] = set()  # hidden wherever they stand
-        self.named: set[tuple[str, str]] = set()  # everyday values, hidden only after their name
+        # What it has learned.
+        self.api_keys: set[str] = set()  # hidden even with `redact = false`
+        self.secrets: set[str] = set()  # hidden wherever they stand
+        self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
         self.is_stand_in = Memo(is_stand_in)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
             if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
-                self.keys.add(value.strip())
+                self.api_keys.add(value.strip())
             elif name.endswith("_CUSTOM_HEADERS"):
-                self.keys.update(secrets_in_headers(value))
-            elif re.search(HINTS_AT_A_SECRET, name) or "@" in value:
-                if not os.path.exists(value):  # PWD, SSH_AUTH_SOCK
+                self.api_keys.update(secrets_in_headers(value))
+            elif re.search(HINTS_AT_A_SECRET, name) or "@" in value:  # a URL with a password has an @
+                if not os.path.exists(value):  # PWD and SSH_AUTH_SOCK hold paths, which are no secret
                     self.learn(name, value.strip())
 
     def learn(self, name: str, value: str) -> None:
+        """Remember the secrets in a variable's value, so that they are hidden from now on."""
         for secret in secrets_in(name, value):
             if len(secret) < SHORTEST_SECRET:
                 continue
-            if is_everyday(secret):
-                self.named.add((name, secret))
+            if is_common_text(secret):
+                self.common_secrets.add((name, secret))
             else:
-                self.values.add(secret)
+                self.secrets.add(secret)
 
     def learn_files(self, most_folders: int) -> None:
-        self.exists.clear()
+        """Learn every variable in the project's secret files."""
+        self.exists.clear()  # a command may have made or deleted files since the last time
         for path in secret_files_under(self.folders, most_folders):
             with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
                 text = file.read(MIB // 4)
@@ -589,18 +642,24 @@ class Masker:
                     self.learn(name, value.strip("\"'"))
 
     def mask(self, text: str) -> str:
-        """For the work itself: what a model, a step or a saved session gets."""
+        """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
         if self.redacts:
             return self.for_log(text)
-        return self.hide_values(text, self.keys)
+        return self.hide_values(text, self.api_keys)
 
     def for_log(self, text: str) -> str:
-        """For progress and errors. Nothing depends on those, so `redact = false` does not reach them."""
-        text = self.hide_values(text, self.keys | self.values)
-        for name, value in sorted(self.named):
+        """Mask text for progress and errors. These are masked in full even with `redact = false`."""
+        text = self.hide_values(text, self.api_keys | self.secrets)
+        text = self.hide_common_secrets(text)
+        text = self.hide_tokens(text)
+        return hide_marked(text)
+
+    def hide_common_secrets(self, text: str) -> str:
+        for name, value in sorted(self.common_secrets):
             if value in text and not self.is_stand_in[value]:
-                text = re.sub(rf"({re.escape(name)}[^\w\n]{{1,8}}){re.escape(value)}", rf"\1{MASK}", text)
-        return hide_marked(self.hide_tokens(text))
+                name_and_signs = rf"({re.escape(name)}[^\w\n]{{1,8}})"  # DB_PASS=, DB_PASS": "
+                text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
+        return text
 
     def hide_values(self, text: str, values: Iterable[str]) -> str:
         # The longest first: one value may hold another.
@@ -608,7 +667,8 @@ class Masker:
             # A test runner may have cut out the middle, so either end is enough.
             if value[:SHORTEST_SECRET] not in text and value[-SHORTEST_SECRET:] not in text:
                 continue
-            if self.is_stand_in[value.lstrip("*[")]:  # a leading * or [ alone does not make a template
+            # A real password may start with * or [, which would make it pass for a template such as [key].
+            if self.is_stand_in[value.lstrip("*[")]:
                 continue
             text = re.sub(re.escape(value), self.hide_unless_path, text)
             text = hide_ends(text, value)
@@ -622,36 +682,55 @@ class Masker:
         return text
 
     def hide_token(self, match: re.Match[str]) -> str:
-        is_plain_json = match[0].startswith("eyJ") and "." not in match[0]  # in base64, it starts as a JWT does
-        if is_plain_json or is_wordy(match[1]) or is_stand_in(match[1]):
-            return match[0]
+        """Return the mask for a match of TOKENS, or the match itself if it is no credential after all."""
+        token = match[0]
+        after_prefix = match[1]
+        is_plain_json = token.startswith("eyJ") and "." not in token  # any JSON in base64 starts so; a JWT has dots
+        if is_plain_json or is_wordy(after_prefix) or is_stand_in(after_prefix):
+            return token
         return self.hide_unless_path(match)
 
     def hide_unless_path(self, match: re.Match[str]) -> str:
-        """A password is often the project's name, which folders bear too: packages/acme-shop/cart.py"""
-        before = match.string[max(0, match.start() - 300) : match.start()].rpartition("\n")[2]
-        after = match.string[match.end() : match.end() + 100]
-        rest_of_name = re.split(r"[^\w.+-]", after)[0].rstrip(".")
-        name_goes_on = rest_of_name or after.startswith("/")
-        name_began_earlier = re.search(r"[\w/.-]$", before)
-        if not name_goes_on and not name_began_earlier:
-            return MASK
-        # The path may have spaces in it, or a prefix such as a diff's "a/".
-        starts = [0, *(gap.end() for gap in re.finditer(r"[^\w.-]", before))]
-        for start in starts[-16:]:
-            path = before[start:] + match[0] + rest_of_name
+        """Return the mask, unless the match is part of the path of a file or folder that exists.
+
+        A password is often the project's name, and then paths hold it too: packages/acme-shop/cart.py
+        """
+        for path in paths_around(match):
             if any(self.exists[os.path.join(folder, path)] for folder in self.folders):
                 return match[0]
         return MASK
 
 
+def paths_around(match: re.Match[str]) -> list[str]:
+    """Return the paths that a match may be part of, each up to the end of the name that holds the match.
+
+    A match that stands alone, with no more of a path on either side, gives none.
+    """
+    before = match.string[max(0, match.start() - 300) : match.start()].rpartition("\n")[2]
+    after = match.string[match.end() : match.end() + 100]
+    rest_of_name = re.split(r"[^\w.+-]", after)[0].rstrip(".")
+    path_goes_on = rest_of_name or after.startswith("/")
+    path_began_earlier = re.search(r"[\w/.-]$", before)
+    if not path_goes_on and not path_began_earlier:
+        return []
+    # A path may hold spaces, or follow a diff's "a/". So it may start after any of the last few separators.
+    starts = [0, *(separator.end() for separator in re.finditer(r"[^\w.-]", before))]
+    return [before[start:] + match[0] + rest_of_name for start in starts[-16:]]
+
+
 def token_start(prefix: str) -> str:
-    """No letter stands before a token, unless it ends an escape such as \\n or %3D. Prefix first, for speed."""
+    """Return a pattern for a prefix at the start of a word, or right after an escape such as \\n or %3D.
+
+    The lookbehinds follow the prefix, since a pattern that starts with plain text is searched far faster.
+    """
     return prefix + any_of(rf"(?<![^\W_]{prefix})", rf"(?<=\\[nrt]{prefix})", rf"(?<=%\w\w{prefix})")
 
 
 def hide_ends(text: str, value: str) -> str:
-    """Hide what is left of a value that a test runner has shortened: 'wJalrXUtnFEM...CYEXAMPLEKEY'"""
+    """Hide what is left of a value that a test runner has shortened: 'wJalrXUtnFEM...CYEXAMPLEKEY'
+
+    The patterns find text that begins or ends as the value does. It is hidden only if all of it agrees with the value.
+    """
 
     def hide_start(match: re.Match[str]) -> str:
         if value.startswith(match[0]) and not re.fullmatch(ISSUERS_PART, match[0]):
@@ -659,16 +738,19 @@ def hide_ends(text: str, value: str) -> str:
         return match[0]
 
     def hide_end(match: re.Match[str]) -> str:
-        if value.endswith(match[2]):
-            return match[1] + MASK
+        if value.endswith(match["end"]):
+            return match["dots"] + MASK
         return match[0]
 
-    middle = rf"(?:(?!{SHORTENED}).){{0,{len(value)}}}?"
-    text = re.sub(rf"{re.escape(value[:SHORTEST_SECRET])}{middle}(?={SHORTENED})", hide_start, text)
-    return re.sub(rf"({SHORTENED})({middle}{re.escape(value[-SHORTEST_SECRET:])})", hide_end, text)
+    first_characters = re.escape(value[:SHORTEST_SECRET])
+    last_characters = re.escape(value[-SHORTEST_SECRET:])
+    more_characters = rf"(?:(?!{SHORTENED}).){{0,{len(value)}}}?"  # any, short of the next "..."
+    text = re.sub(rf"{first_characters}{more_characters}(?={SHORTENED})", hide_start, text)
+    return re.sub(rf"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})", hide_end, text)
 
 
 def hide_marked(text: str) -> str:
+    """Hide every secret that MARKED_SECRETS describes."""
     for row in MARKED_SECRETS:
         markers = row.markers.split("|")
         if any(marker in text for marker in markers):
@@ -677,17 +759,21 @@ def hide_marked(text: str) -> str:
 
 
 def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
-    last_group = match.re.groups  # is the secret
+    """Return the match with the value in its last group masked, if that value is a secret."""
+    last_group = match.re.groups
     value = match[last_group]
     if row.must_look_random:
         is_secret = looks_random(value)
     else:
-        is_secret = len(value) > 128 or not is_stand_in(value)
-    if not is_secret or value == match.groupdict().get("user"):  # postgres:postgres@
+        is_key_data = len(value) > 128  # among so many characters, some may look like a template by chance
+        is_secret = is_key_data or not is_stand_in(value)
+    repeats_the_user = value == match.groupdict().get("user")  # postgres:postgres@
+    if not is_secret or repeats_the_user:
         return match[0]
     before = match.string[match.start() : match.start(last_group)]
     after = match.string[match.end(last_group) : match.end()]
-    return before + MASK + "\n" * value.count("\n") + after
+    line_breaks = "\n" * value.count("\n")  # so that the lines below keep their numbers
+    return before + MASK + line_breaks + after
 
 
 # ======================================================================================================================
