@@ -11,7 +11,8 @@ As a library it offers the names in `__all__`, which later releases keep working
 name is private. Each section below has one job and uses only the sections above it.
 Search for a name and a colon, such as "# Ranking:", to get to one:
 
-    running steps     Basics, Secrets, Cutters, Scope, Flags, Schemas, Records, Process, Concurrency, Steps
+    running steps     Basics, Secrets, Reports, Cutters, Scope, Flags, Schemas, Records, Process,
+                      Concurrency, Steps
     finding the code  Ignoring, Files, Diffs, Outline, Query, Kinds, Mentions, Lookup, Pointers,
                       Scanning, Ranking, Excerpts, Leads, Conventions, Context, Pipelines
     asking a model    Placeholders, Protocols, Endpoints, Transport, Failures, Model
@@ -79,7 +80,11 @@ else:
     Any = object
 
     class UnusedRecord(tuple):
-        """A record becomes a named tuple when the first is made. Doing so for all would cost half a start."""
+        """The base of each record class, until the first instance of that class is made.
+
+        That call puts a real named tuple in this base's place. Building them all at import would take half as long
+        as Python takes to start.
+        """
 
         __slots__ = ()
 
@@ -92,6 +97,8 @@ else:
             return cls(*values)
 
     class RecordType(type):
+        """Turns `class Cart(NamedTuple)` into a subclass of `UnusedRecord` that knows its fields and defaults."""
+
         def __new__(cls, name, bases, body):
             if not bases:  # this is NamedTuple itself
                 return super().__new__(cls, name, bases, body)
@@ -777,27 +784,21 @@ def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
 
 
 # ======================================================================================================================
-# Cutters: the one way to count tokens, and the only functions that shorten text
+# Reports: what the lines of a program's output say
 # ======================================================================================================================
 
-# The promise that a request fits rests on these: none returns more characters than its `limit`.
-# Mask text before it is cut, since half a credential cannot be recognised.
-# What gives way first in a request is decided in the section Fitting.
+# A report is the output of a test runner, a linter or a compiler. The cutters below go by these to keep its best lines.
 
-TOKEN_SIZE = 4  # bytes
-REPORT_SIZE = 11_000  # characters
-REST_LEFT_OUT = "\n[the rest is left out]"
-GAP_NOTE_SIZE = 30  # "[1,234 lines left out]"
-
+# A line tells of an error if it matches ERROR_LINE, and not HARMLESS_LINE.
 ERROR_LINE = any_of(
     r"(?i:\b(?:error|fatal|panic(?:ked)?|exception)\b(?![-/.]\w))",  # but not error.py
     r"[a-z](?:Error|Exception)\b",  # KeyError
     r"\bFAIL(?:ED|URES?)?\b",
     r"^E  |^Traceback",  # Python
     r"^\s*(?:[●✕✖✗]|not ok|\d+\) )",  # jest, TAP, mocha
-    r"undefined reference|Segmentation",
+    r"undefined reference|Segmentation",  # a linker, or a crash
     r"^\S+\.\w+:\d+:\d+: (?!note)",  # a.c:9:1: ...
-    r"^ +\w+_test\.go:\d+: ",
+    r"^ +\w+_test\.go:\d+: ",  # Go's tests
 )
 HARMLESS_LINE = "(?i)" + any_of(
     r"\b(?:0|no) (?:errors?|failures?)\b",
@@ -811,127 +812,41 @@ SUMMARY_LINE = "(?i)" + any_of(
     r"^(?:test result:|Tests?:|Ran \d+ )",
 )
 
-TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|offenses?)\b"
-LOCATED_LINE = r"^(?:\s*--> \S+:\d+|[^\s:(]+\.\w+(?::\d+|\(\d+,\d+\)))(?!.*\bnote: )"  # a.py:9: ..., a.ts(9,1): ...
-MANY_ERRORS = 10
+TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|offenses?)\b"  # 3 problems
+TALLY_LINES = 29  # at a report's end, in which the tally is looked for
+ERROR_PLACE = any_of(r"\s*--> \S+:\d+", r"[^\s:(]+\.\w+(?::\d+|\(\d+,\d+\))")  # --> a.rs:9, a.py:9, a.ts(9,1)
+LOCATED_LINE = rf"^{ERROR_PLACE}(?!.*\bnote: )"
+MANY_ERRORS = 10  # more than this, each with its place, are a list to work through
+# Lines that say nothing about a failure.
 NOISE_LINE = any_of(
     r"^\s*[✓✔√↓] |\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
-    r"^\s*(?:--- |\[gw\d+\] \[ *\d+%\] )?PASS(?:ED)?(?::? |$)|^\S+::.* PASSED(?: +\[ *\d+%\])?$",
+    r"^\s*(?:--- |\[gw\d+\] \[ *\d+%\] )?PASS(?:ED)?(?::? |$)|^\S+::.* PASSED(?: +\[ *\d+%\])?$",  # Go's and pytest's
+    # CMake looks for its tools
     r"^-- (?:Performing Test|Detecting|Check(?:ing)? |Looking for|Found |The \w+ compiler|\w+ing done|Build files)",
     r"^ok\s+\S+\s|^=== (?:RUN|PAUSE|CONT)",  # Go's
     r"^\S* ?[.sx]+ *\[ *\d+%\]$",  # pytest's dots
     r"^\s*(?:at|❯) .*(?:node_modules/|node:internal|\(node:|\(<anonymous>\))",  # the runner's own frames
     r"^\[ *\d+%\] |^\[\d+/\d+\] (?!FAIL|ERROR)",  # a build's progress
-    r"^\s*(?:Compiling|Checking|Downloaded|CC|CXX|AR|LD|CCLD) +\S",
+    r"^\s*(?:Compiling|Checking|Downloaded|CC|CXX|AR|LD|CCLD) +\S",  # cargo, and a quiet make
     r"^g?make(?:\[\d+\])?: (?:Entering|Leaving|Nothing to be done|Target .* not remade|\*\*\* .* Error 2$)",
     r"^(?:libtool: \w+: +|\S*/)?(?:cc|gcc|g\+\+|c\+\+|clang[\w+.-]*|ar|ranlib) .*\.[oa]\b",  # as make echoes it
-    r"^\s*⎯+(?:\[\d+/\d+\]⎯*)?$",
+    r"^\s*⎯+(?:\[\d+/\d+\]⎯*)?$",  # vitest's rules
 )
 
 
-def tokens_in(text: str) -> int:
-    return math.ceil(len(encode(well_formed(text))) / TOKEN_SIZE)
-
-
-def size_of(tokens: int) -> int:
-    """The characters that so many tokens hold."""
-    return tokens * TOKEN_SIZE
-
-
-def clip(text: str, limit: int) -> str:
-    """The start of a text, ending at a line's end if one is near, and saying so if there is room to."""
-    if len(text) <= limit:
-        return text
-    end = limit - len(REST_LEFT_OUT)
-    if end <= 0:
-        return text[: max(0, limit)]
-    cut = max(text.rfind("\n", 0, end), end - 200)  # at most so many characters go for the sake of a line's end
-    if cut <= 0:
-        cut = end
-    return text[:cut] + REST_LEFT_OUT
-
-
-def whole_lines(text: str, limit: int) -> str:
-    """The first lines that fit, each with its line break."""
-    return text[: text.rfind("\n", 0, max(0, limit)) + 1]
-
-
-def tail(text: str, limit: int) -> str:
-    return text[max(0, len(text) - limit) :]
-
-
-def one_line(text: str, limit: int) -> str:
-    limit = max(0, limit)
-    line = " ".join(text[: limit * 8].split())
-    if len(line) <= limit:
-        return line
-    return (line[: max(0, limit - 3)] + "...")[:limit]
-
-
-def both_ends(text: str, limit: int) -> str:
-    """Three quarters from the start, and one from the end."""
-    gap = " [...] "
-    if len(text) <= limit or limit <= len(gap):
-        return text[: max(0, limit)]
-    kept = limit - len(gap)
-    return text[: kept - kept // 4] + gap + tail(text, kept // 4)
-
-
-def condense(text: str, limit: int = REPORT_SIZE) -> str:
-    """A program's output without colours, redraws and repeats and, past the limit, its least telling lines."""
-    lines = folded_lines(text)
-    whole = "\n".join(lines).strip("\n")
-    if len(whole) <= limit:
-        return whole
-    if limit < 500:  # too little for lines and the notes between them
-        return both_ends(whole, limit)
-    width = max(min(400, limit // 4), (limit - 100) // len(lines) - 10)
-    lines = [both_ends(line, width) for line in lines]
-    kept = lines_to_keep(lines, limit)
-    parts = []
-    for is_kept, numbers in groupby(range(len(lines)), kept.__contains__):
-        run = [lines[number] for number in numbers]
-        if is_kept:
-            parts += run
-        else:
-            parts.append(f"[{counted(len(run), 'line')} left out]")
-    return clip("\n".join(parts).strip("\n"), limit)
-
-
-def as_drawn(line: str) -> str:
-    """What a terminal shows of a line that was redrawn, as a progress bar is."""
+def last_redraw(line: str) -> str:
+    """Return what a terminal shows of a line that carriage returns have redrawn, as a progress bar's."""
     return line.rstrip().rpartition("\r")[2]
 
 
-def without_noise(report: str) -> str:
-    """A failed check's output without its runs of passing tests, progress and the runner's own frames."""
-    is_noise = re.compile(NOISE_LINE).search
+def left_out_note(lines: Sequence[str]) -> str:
+    return f"[{counted(len(lines), 'line')} left out]"
+
+
+def folded_lines(output: str) -> list[str]:
+    """Split output into lines, without colours and redraws, and with a count in place of repeats."""
     lines = []
-    for noisy, run in groupby(map(as_drawn, report.split("\n")), lambda line: bool(is_noise(line))):
-        kept = list(run)
-        if noisy and len(kept) > 2:
-            kept = [f"[{counted(len(kept), 'line')} left out]"]
-        lines += kept
-    return "\n".join(lines)
-
-
-def errors_in(report: str) -> int:
-    """How many a check has found: as it says last, or else as its lines show."""
-    lines = report.split("\n")
-    for line in lines[:-30:-1]:
-        if tally := max(map(int, re.findall(TALLY, line[:500])), default=0):
-            return tally
-    return len(located_lines(lines)) or len(error_lines(lines))
-
-
-def located_lines(lines: Sequence[str]) -> list[int]:
-    is_located = re.compile(LOCATED_LINE).match
-    return [number for number, line in enumerate(lines) if is_located(line) and "warning" not in line]
-
-
-def folded_lines(text: str) -> list[str]:
-    lines = []
-    for line, run in groupby(map(as_drawn, without_colour(text).split("\n"))):
+    for line, run in groupby(map(last_redraw, without_colour(output).split("\n"))):
         count = len(list(run))
         lines.append(line)
         if line and count == 2:
@@ -941,60 +856,215 @@ def folded_lines(text: str) -> list[str]:
     return lines
 
 
+def without_noise(report: str) -> str:
+    """Put a note in place of each run of three or more passing tests, progress lines or the runner's own frames."""
+    noise = re.compile(NOISE_LINE)
+    lines = []
+    for is_noise, run in groupby(map(last_redraw, report.split("\n")), lambda line: bool(noise.search(line))):
+        kept = list(run)
+        if is_noise and len(kept) > 2:
+            kept = [left_out_note(kept)]
+        lines += kept
+    return "\n".join(lines)
+
+
+def error_lines(lines: Sequence[str]) -> list[int]:
+    """Return the numbers, from 0, of the lines that tell of an error."""
+    is_error = re.compile(ERROR_LINE).search
+    is_harmless = re.compile(HARMLESS_LINE).search
+    return [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
+
+
+def located_lines(lines: Sequence[str]) -> list[int]:
+    """Return the numbers, from 0, of the lines that start with an error's file and line."""
+    is_located = re.compile(LOCATED_LINE).match
+    return [number for number, line in enumerate(lines) if is_located(line) and "warning" not in line]
+
+
+def count_errors(report: str) -> int:
+    """Return the tally near a report's end, as in "3 failed". If it has none, count its lines on errors."""
+    lines = report.split("\n")
+    for line in reversed(lines[-TALLY_LINES:]):
+        tally = max(map(int, re.findall(TALLY, line[:500])), default=0)
+        if tally:
+            return tally
+    return len(located_lines(lines)) or len(error_lines(lines))
+
+
+# ======================================================================================================================
+# Cutters: the one way to count tokens, and the only functions that shorten text
+# ======================================================================================================================
+
+# The promise that a request fits rests on these: none returns more characters than its `limit`.
+# Mask text before it is cut, since half a credential cannot be recognised.
+# What gives way first in a request is decided in the section Fitting.
+
+TOKEN_SIZE = 4  # bytes
+REPORT_SIZE = 11_000  # characters
+REST_LEFT_OUT = "\n[the rest is left out]"
+GAP_NOTE_SIZE = 30  # characters for "[1,234 lines left out]"
+NEAR_LINE_END = 200  # the most characters that `clip` gives up in order to end with a whole line
+LEAST_FOR_LINES = 500  # characters; a lower limit has no room for chosen lines and the notes between them
+LINE_WIDTH = 400  # characters that `condense` keeps of a long line, where there are many lines
+
+
+def tokens_in(text: str) -> int:
+    return math.ceil(len(encode(well_formed(text))) / TOKEN_SIZE)
+
+
+def characters_for(tokens: int) -> int:
+    """Return about how many characters make so many tokens."""
+    return tokens * TOKEN_SIZE
+
+
+def clip(text: str, limit: int) -> str:
+    """Keep the start of a text. End with a whole line if one ends near the limit, and with a note if that fits."""
+    if len(text) <= limit:
+        return text
+    end = limit - len(REST_LEFT_OUT)
+    if end <= 0:
+        return text[: max(0, limit)]
+    line_end = text.rfind("\n", 0, end)
+    cut = max(line_end, end - NEAR_LINE_END)
+    if cut <= 0:  # the text is cut within its first line
+        cut = end
+    return text[:cut] + REST_LEFT_OUT
+
+
+def whole_lines(text: str, limit: int) -> str:
+    """Keep the first lines that fit, each with its line break."""
+    return text[: text.rfind("\n", 0, max(0, limit)) + 1]
+
+
+def tail(text: str, limit: int) -> str:
+    return text[max(0, len(text) - limit) :]
+
+
+def one_line(text: str, limit: int) -> str:
+    """Keep the start of a text, with one space for each run of blanks and line breaks."""
+    limit = max(0, limit)
+    start = text[: limit * 8]  # enough even where most of it is blank; splitting a huge text would be slow
+    line = " ".join(start.split())
+    if len(line) <= limit:
+        return line
+    with_dots = line[: max(0, limit - 3)] + "..."
+    return with_dots[:limit]  # a limit below 3 cuts the dots too
+
+
+def both_ends(text: str, limit: int) -> str:
+    """Leave out the middle of a text. Its start gets three quarters of the limit, and its end the rest."""
+    gap = " [...] "
+    if len(text) <= limit or limit <= len(gap):
+        return text[: max(0, limit)]
+    room = limit - len(gap)
+    end_size = room // 4
+    return text[: room - end_size] + gap + tail(text, end_size)
+
+
+def condense(text: str, limit: int = REPORT_SIZE) -> str:
+    """Shorten a program's output. Colours, redraws and repeats always go, and then the least telling lines."""
+    lines = folded_lines(text)
+    whole = "\n".join(lines).strip("\n")
+    if len(whole) <= limit:
+        return whole
+    if limit < LEAST_FOR_LINES:
+        return both_ends(whole, limit)
+    lines = with_long_lines_cut(lines, limit)
+    kept = lines_to_keep(lines, limit)
+    parts = []
+    for is_kept, numbers in groupby(range(len(lines)), lambda number: number in kept):
+        run = [lines[number] for number in numbers]
+        if is_kept:
+            parts += run
+        else:
+            parts.append(left_out_note(run))
+    return clip("\n".join(parts).strip("\n"), limit)
+
+
+def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
+    """Cut each line to LINE_WIDTH or, where the lines are so few that this is more, to an even share of the limit."""
+    usual_width = min(LINE_WIDTH, limit // 4)
+    even_share = (limit - 100) // len(lines) - 10  # with some room to spare, for line breaks and notes
+    width = max(usual_width, even_share)
+    return [both_ends(line, width) for line in lines]
+
+
+class LineGroup(NamedTuple):
+    """Lines of a report that are worth keeping for one reason."""
+
+    numbers: Iterable[int]  # from 0, the best first; some may repeat, or lie outside the report
+    share: float  # the most that they may take of the room that the groups before them have left
+
+
 def lines_to_keep(lines: Sequence[str], limit: int) -> set[int]:
+    """Choose the numbers of the lines that fit within the limit, a group at a time."""
     kept = set[int]()
-    room = limit - 2 * GAP_NOTE_SIZE
-    for numbers, share in telling_lines(lines, fill_up=limit > REPORT_SIZE):
-        floor = room * (1 - share)
-        for number in numbers:
+    room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
+    for group in telling_lines(lines, limit):
+        room_for_later_groups = room * (1 - group.share)
+        for number in group.numbers:
             if number in kept or not 0 <= number < len(lines):
                 continue
             cost = len(lines[number]) + 1
-            if kept.isdisjoint((number - 1, number + 1)):
+            if number - 1 not in kept and number + 1 not in kept:  # it splits a gap, so one more note is needed
                 cost += GAP_NOTE_SIZE
-            if room - cost < floor:
+            if room - cost < room_for_later_groups:
                 break
             kept.add(number)
             room -= cost
     return kept
 
 
-def error_lines(lines: Sequence[str]) -> list[int]:
-    is_error = re.compile(ERROR_LINE).search
-    is_harmless = re.compile(HARMLESS_LINE).search
-    return [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
-
-
-def telling_lines(lines: Sequence[str], fill_up: bool) -> Iterator[tuple[Iterable[int], float]]:
-    """Line numbers in the order of their worth, each group with the share of the remaining room that it may take."""
+def telling_lines(lines: Sequence[str], limit: int) -> Iterator[LineGroup]:
+    """Yield a report's lines in groups, the most telling first."""
     errors = error_lines(lines)
-    first_of_kind = dict[str, int]()  # errors that differ only in their numbers are of one kind
-    for number in errors:
-        first_of_kind.setdefault(re.sub(r"\d+", "", lines[number]), number)
-    distinct = list(first_of_kind.values())
-    first = min(errors, default=0)
-    backwards = range(len(lines) - 1, -1, -1)
+    first_error = min(errors, default=0)
+    distinct_errors = first_of_each_kind(lines, errors)
+    located = located_lines(lines)
+    from_the_end = range(len(lines) - 1, -1, -1)
     is_summary = re.compile(SUMMARY_LINE).search
 
-    def around(numbers: Sequence[int], steps: Sequence[int]) -> Iterator[int]:
-        return (number + step for number in numbers for step in steps)
+    # The first error, and three lines from either end.
+    yield LineGroup([first_error, 0, 1, 2, *from_the_end[:3]], share=1)
+    # Tallies, such as "3 failed".
+    yield LineGroup((number for number in from_the_end if is_summary(lines[number])), share=0.1)
+    # The first three errors that differ, each with the three lines below it.
+    yield LineGroup(lines_around(distinct_errors[:3], offsets=range(4)), share=0.3)
+    # A long list of errors, as from a linter. The model must work through it, so every entry counts.
+    if len(located) > MANY_ERRORS:
+        yield LineGroup(with_their_messages(lines, located), share=0.8)
+    # The first error in full: forty lines from it down, then five above it.
+    yield LineGroup(lines_around([first_error], offsets=[*range(40), -1, -2, -3, -4, -5]), share=0.35)
+    # The end, where runners sum up.
+    yield LineGroup(from_the_end[:25], share=0.3)
+    # Every error that differs, with the lines around it, the nearest first.
+    yield LineGroup(lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), share=0.8)
+    # A check's report stops there, to save tokens. Output without errors, or with a larger limit, fills its room.
+    if not errors or limit > REPORT_SIZE:
+        yield LineGroup(range(len(lines)), share=0.4)
+        yield LineGroup(from_the_end, share=1)
 
-    yield [first, 0, 1, 2, *backwards[:3]], 1
-    yield (number for number in backwards if is_summary(lines[number])), 0.1
-    yield around(distinct[:3], range(4)), 0.3
-    if len(located := located_lines(lines)) > MANY_ERRORS:  # a list to work through, so each entry counts
-        entries = []
-        for number in located:
-            if "-->" in lines[number]:  # the line above says what is wrong there
-                entries.append(number - 1)
-            entries.append(number)
-        yield entries, 0.8
-    yield around([first], [*range(40), *range(-1, -6, -1)]), 0.35
-    yield backwards[:25], 0.3
-    yield around(distinct, [0, 1, 2, -1, *range(3, 12)]), 0.8
-    if fill_up or not errors:
-        yield range(len(lines)), 0.4
-        yield backwards, 1
+
+def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]:
+    """Of errors whose lines differ only in their digits, keep the first."""
+    first = dict[str, int]()
+    for number in errors:
+        first.setdefault(re.sub(r"\d+", "", lines[number]), number)
+    return list(first.values())
+
+
+def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterator[int]:
+    for number in numbers:
+        for offset in offsets:
+            yield number + offset
+
+
+def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterator[int]:
+    """Rust gives an error's place as `--> a.rs:9`, and its message on the line above. Yield both."""
+    for number in located:
+        if "-->" in lines[number]:
+            yield number - 1
+        yield number
 
 
 # ======================================================================================================================
@@ -4849,7 +4919,7 @@ class Piece(NamedTuple):
 
     def density(self) -> float:
         """Its chance for each 1,000 tokens."""
-        return round(size_of(1000) * self.chance / self.size, 12)
+        return round(characters_for(1000) * self.chance / self.size, 12)
 
     def overlaps(self, other: Piece) -> bool:
         return self.path == other.path and self.start < other.end and other.start < self.end
@@ -5097,7 +5167,7 @@ class Page:
         if not sheet:
             return False
         piece = sheet.whole(place.definition)
-        return piece.size <= size_of(most_tokens) and self.add(piece)
+        return piece.size <= characters_for(most_tokens) and self.add(piece)
 
     def add_around(self, use: Use) -> None:
         """A line with the outermost function around it that is short enough, or else with its neighbours."""
@@ -5144,7 +5214,7 @@ def helpers_of(place: Located, page: Page, pieces: Sequence[Piece]) -> list[Piec
     by_name = defaultdict[str, list[Piece]](list)
     for piece in pieces:
         name = piece.name.rpartition(".")[2]
-        if name in called and piece.size <= size_of(HELPER_TOKENS):
+        if name in called and piece.size <= characters_for(HELPER_TOKENS):
             by_name[name].append(piece)
     helpers = []
     for namesakes in by_name.values():
@@ -5652,7 +5722,7 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     paths = list({**asked, **chances})
     cited = cited_places(project, given.query)
 
-    budget = size_of(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
+    budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
     is_lean = policy.is_brief and "docs" not in ranking.query.asks
     page = Page(project, ranking, budget - len(calls) - room_for_notes(paths, budget), is_lean)
@@ -5748,7 +5818,7 @@ def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Loca
 
 def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy, spare: bool) -> None:
     """With `spare`, half of the room is kept for what comes next."""
-    reserve = max(page.room // 2 if spare else 0, page.room - size_of(policy.most_tokens))
+    reserve = max(page.room // 2 if spare else 0, page.room - characters_for(policy.most_tokens))
     page.room -= reserve
     helpers = [helper for place in named for helper in helpers_of(place, page, pieces)]
     page.fill([*helpers, *pieces], policy.least_density)
@@ -5831,7 +5901,7 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
         if flags["--base"]:
             raise OctomindError(f'cannot compare with "{flags["--base"]}"; {how_to_fetch(project)} ({error})') from None
         return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
-    diffs = diffs_within(project, base, paths, size_of(flags["--tokens"]), staged)
+    diffs = diffs_within(project, base, paths, characters_for(flags["--tokens"]), staged)
     if not diffs and (staged or flags["--base"]):
         project.scope.warn("nothing is staged" if staged else f"nothing has changed since {flags['--base']}")
     return Section(diffs or "(no changes)", verdict=True)
@@ -5850,7 +5920,7 @@ def changed_since(project: Project, base: str, staged: bool) -> list[str]:
 def uncommitted_diff(project: Project) -> str:
     with suppress(Unreadable):
         base = project.diff_base("")
-        return diffs_within(project, base, changed_since(project, base, staged=False), size_of(FULL_TOKENS))
+        return diffs_within(project, base, changed_since(project, base, staged=False), characters_for(FULL_TOKENS))
     return ""
 
 
@@ -8234,7 +8304,7 @@ class Checker:
             if done.failure():
                 scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
                 report = f"{self.describe(command, done)}:\n{check_report(done.report(), scope)}"
-                return Failure(report, (len(self.commands) - number, errors_in(without_colour(done.report()))))
+                return Failure(report, (len(self.commands) - number, count_errors(without_colour(done.report()))))
         return None
 
     def describe(self, command: str, done: Finished) -> str:
@@ -8260,7 +8330,7 @@ class Checker:
                 refuse_unstarted(error.finished)
                 output = error.finished.report()
             scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-            return Failure(report_of(error, scope), (0, errors_in(without_colour(output))))
+            return Failure(report_of(error, scope), (0, count_errors(without_colour(output))))
         return None
 
 
@@ -10316,7 +10386,7 @@ def just_fitting(cap: Callable[[int], list[Message]], least: int, max_tokens: in
     """What `cap` gives for about the most characters that fit, or else for `least`."""
     smallest = cap(least)
     spare = max_tokens - measure(smallest)
-    characters = size_of(max_tokens)
+    characters = characters_for(max_tokens)
     while spare > 0 and characters > least:
         window = cap(characters)
         excess = measure(window) - max_tokens
@@ -10329,7 +10399,7 @@ def just_fitting(cap: Callable[[int], list[Message]], least: int, max_tokens: in
 
 def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[Message]:
     """Within the limit, unless the fixed part and the task alone are not."""
-    room_size = size_of(max_tokens - measure([]))
+    room_size = characters_for(max_tokens - measure([]))
     for squeeze in SQUEEZES:
         if measure(window) > max_tokens:
             least = max(squeeze.least, int(squeeze.share * room_size))
@@ -10959,7 +11029,7 @@ class Session:
         with suppress(Unreadable):
             paths = sorted(project.uncommitted().keys() - not_theirs)
             if paths and project.history:  # before the first commit, all is new
-                diffs = diffs_within(project, project.diff_base(""), paths, size_of(INTENDED_WORK_TOKENS))
+                diffs = diffs_within(project, project.diff_base(""), paths, characters_for(INTENDED_WORK_TOKENS))
                 return with_section(text, "Uncommitted Work", f"{INTENDED_WORK}\n{diffs}")
         return text
 
@@ -11791,7 +11861,7 @@ class Progress:
     def on_output(self, text: str) -> None:
         self.streamed = True
         for line in text.split("\n"):
-            self.console.say(f"      {as_drawn(line)}", "dim")
+            self.console.say(f"      {last_redraw(line)}", "dim")
 
     def on_compacted(self, before: int, after: int) -> None:
         self.console.stop()
