@@ -1083,7 +1083,7 @@ class Expired(Exception):
 
 
 class Scope:
-    """Where to report events, what to mask, and when to give up."""
+    """What running work needs from its caller: where to report events, what to mask, and when to give up."""
 
     def __init__(self, listener: Callable[..., None], parent: Scope | None = None) -> None:
         self.listener = listener  # is given each event's kind and, by name, its fields
@@ -1093,18 +1093,20 @@ class Scope:
         self.cancelled = False
 
     def child(self, seconds: float = math.inf) -> Scope:
+        """Return a scope that ends with this one, or after so many seconds, or when it is closed itself."""
         scope = Scope(self.listener, self)
         scope.deadline = min(self.deadline, time.monotonic() + seconds)
         return scope
 
     def detached(self) -> Scope:
-        """For what must be done even after a cancellation."""
+        """Return a scope that never ends, for what must be done even after a cancellation."""
         scope = Scope(self.listener, self)
         scope.parent = None
         scope.deadline = math.inf
         return scope
 
     def check(self) -> None:
+        """Raise Cancelled or Expired if the work should stop. Every long loop and wait calls this."""
         if self.parent:
             self.parent.check()
         if self.cancelled:
@@ -1113,11 +1115,11 @@ class Scope:
             raise Expired
 
     def close(self) -> None:
-        """Stop whatever still runs under it, in any thread."""
+        """Stop whatever still runs under this scope, in any thread."""
         self.cancelled = True
 
     def emit(self, kind: str, **fields: Any) -> None:
-        """Every warning, notice and error passes here, so no message needs masking where it is made."""
+        """Report an event. Its `message` is masked here, so no warning or error needs masking where it is made."""
         if "message" in fields:
             fields["message"] = self.masker.for_log(fields["message"])
         self.listener(kind, **fields)
@@ -1131,7 +1133,7 @@ class Scope:
     def mask(self, text: str) -> str:
         return self.masker.mask(text)
 
-    def mask_aloud(self, text: str) -> str:
+    def mask_and_warn(self, text: str) -> str:
         """Mask text that is about to leave, and tell the user if anything in it is hidden."""
         text = self.mask(text)
         if MASK in text:
@@ -1146,67 +1148,83 @@ class Scope:
 SHORT_FLAGS = {"-m": "--model", "-n": "--name", "-r": "--resume", "-h": "--help"}
 
 
-def nearest(word: str, known: Iterable[str], likeness: float) -> str:
+def closest_word(word: str, known: Iterable[str], likeness: float) -> str:
+    """Return the known word that is most like this one, or "" if none reaches `likeness`, from 0 to 1."""
     import difflib
 
     return "".join(difflib.get_close_matches(word[:100].lower(), list(known), 1, likeness))
 
 
-def unknown(what: str, name: str, known: Collection[str]) -> str:
+def unknown_name(what: str, name: str, known: Collection[str]) -> str:
+    """Word an error for a name that is not among the known ones, with a guess or with the choices."""
     problem = f'unknown {what} "{one_line(name, 60)}"'
-    if guess := nearest(name, known, 0.7):
+    if guess := closest_word(name, known, 0.7):
         return f'{problem}; did you mean "{guess}"?'
     return f"{problem}; choose from: {', '.join(known) or 'none'}"
 
 
 class Parsed(NamedTuple):
-    flags: dict[str, Any]
-    plain: list[str]
+    flags: dict[str, Any]  # every known flag, with its default if it was not given
+    plain: list[str]  # the words that are neither flags nor their values
     error: str  # the first mistake; the flags around it are read all the same
 
 
 def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
-    """Split words into flags and the rest. A flag's default in `known` gives its type; a tuple may be repeated.
+    """Split words into flags and the rest.
 
-    argparse would add half an interpreter start to every run, and read the task "-n is lost" as -n.
+    A flag's default in `known` gives its type: False for a switch, 0 for a number, "" for text, and () for text that
+    may be given several times. argparse is slow to import, and would read the task "-n is lost" as the flag -n.
     """
     flags = dict(known)
     plain = list[str]()
     errors = list[str]()
     rest = iter(words)
     for word in rest:
-        name, equals, value = word.partition("=")
+        name, equals_sign, value = word.partition("=")
         name = SHORT_FLAGS.get(name, name)
-        takes_text = isinstance(known.get(name), (str, tuple))
-        is_sentence = len(word.split()) > 1 and not takes_text
         if word == "--":
             plain += rest
-        elif word == "-" or not word.startswith("-") or is_sentence:
+        elif not is_flag(word, known.get(name)):
             plain.append(word)
         elif name not in known:
-            errors.append(unknown("flag", name, known))
-        elif known[name] is False and not equals:
+            errors.append(unknown_name("flag", name, known))
+        elif known[name] is False and not equals_sign:
             flags[name] = True
         else:
-            if not equals:
-                value = next(rest, "")
-                if value.startswith("--") and value in known:
-                    value = ""
+            if not equals_sign:
+                value = next_value(rest, known)
             try:
                 flags[name] = flag_value(value, flags[name])
             except ValueError as error:
                 errors.append(f"{name} {error}")
-    return Parsed(flags, plain, "".join(errors[:1]))
+    return Parsed(flags, plain, errors[0] if errors else "")
 
 
-def flag_value(value: str, before: object) -> object:
-    if isinstance(before, bool):
+def is_flag(word: str, default: object) -> bool:
+    """A word with spaces is a task, such as "-n is lost", unless it is a flag with text: "--verify=pytest -x"."""
+    if word == "-" or not word.startswith("-"):
+        return False
+    takes_text = isinstance(default, (str, tuple))
+    return takes_text or len(word.split()) == 1
+
+
+def next_value(words: Iterator[str], known: Collection[str]) -> str:
+    """Take the next word as a flag's value. Return "" if there is none, or if it is another flag."""
+    value = next(words, "")
+    if value.startswith("--") and value in known:
+        return ""
+    return value
+
+
+def flag_value(value: str, so_far: object) -> object:
+    """Return a flag's new value, of the type of its value so far. Raises ValueError."""
+    if isinstance(so_far, bool):
         raise ValueError("takes no value")
     if not value:
         raise ValueError("needs a value")
-    if isinstance(before, tuple):
-        return (*before, value)
-    if not isinstance(before, int):
+    if isinstance(so_far, tuple):
+        return (*so_far, value)
+    if not isinstance(so_far, int):
         return value
     if not re.fullmatch("0*[1-9][0-9]{0,8}", value):
         raise ValueError(f'needs a whole number above 0, not "{value}"')
@@ -1217,8 +1235,10 @@ def flag_value(value: str, before: object) -> object:
 # Schemas: whether an answer meets a JSON Schema
 # ======================================================================================================================
 
+# The first half checks a schema itself, as the config is loaded. The second, from `is_of_type` on, checks an answer.
+
 MOST_MISMATCHES = 10
-LEADING_THOUGHTS = r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)"
+LEADING_THOUGHTS = r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)"  # as some local models put before their answer
 JSON_TYPES = {"null": type(None), "boolean": bool, "string": str, "array": list, "object": dict, "number": (int, float)}
 NUMBER = (int, float)
 # Each row: the type of value that a keyword bounds, the comparison that must hold, and the words for it.
@@ -1245,13 +1265,14 @@ KEYWORDS: dict[str, Any] = {
     "uniqueItems": bool,
     "const": object,
 }
-# These would validate too. Any other, such as `description` or `format`, only annotates.
+# These keywords are not supported. Passing over them would accept wrong answers, so a schema that has one is refused.
+# Any other, such as `description` or `format`, demands nothing and is passed over.
 REFUSED_KEYWORDS = """if then else contains minContains maxContains multipleOf patternProperties dependencies
 dependentRequired dependentSchemas additionalItems unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef"""
 
 
 def read_schema(path: str) -> Json:
-    """Raises ValueError."""
+    """Read a schema from a file, and check it. Raises ValueError."""
     try:
         with open(path, "rb") as file:
             data = file.read(MIB + 1)
@@ -1267,7 +1288,7 @@ def read_schema(path: str) -> Json:
 
 
 def strict_json(text: str | bytes) -> Any:
-    """As any other program would read it. Raises ValueError."""
+    """Parse JSON as other programs will, without the leniency of `from_json`. Raises ValueError."""
     import json
 
     def refuse(word: str) -> NoReturn:
@@ -1281,12 +1302,12 @@ def strict_json(text: str | bytes) -> Any:
 
 
 def checked_schema(root: object) -> Json:
-    """Raises ValueError for whatever could not be validated against."""
+    """Return a schema once it is sure that answers can be checked against it. Raises ValueError."""
     if not isinstance(root, dict):
         raise ValueError("a schema must be a JSON object")
     pending = [root]
     seen = set()
-    for schema in pending:
+    for schema in pending:  # which grows as it is read
         if isinstance(schema, bool) or id(schema) in seen:
             continue
         if not isinstance(schema, dict):
@@ -1305,12 +1326,7 @@ def check_keyword(keyword: str, value: Any) -> None:
         raise ValueError(f'the keyword "{keyword}" is not supported; leave it out, and check it with --verify')
     if keyword not in KEYWORDS:
         return
-    is_valid = isinstance(value, KEYWORDS[keyword]) and not (keyword in BOUNDS and isinstance(value, bool))
-    if is_valid and keyword == "type":
-        is_valid = all(name in (*JSON_TYPES, "integer") for name in as_several(value))
-    if is_valid and keyword == "required":
-        is_valid = all(isinstance(name, str) for name in value)
-    if not is_valid:
+    if not suits_keyword(keyword, value):
         raise ValueError(f'"{keyword}" cannot be {one_line(repr(value), 40)} in JSON Schema 2020-12')
     if keyword == "pattern":
         try:
@@ -1319,13 +1335,28 @@ def check_keyword(keyword: str, value: Any) -> None:
             raise ValueError(f'"pattern" {value} is not a valid Python regular expression: {error}') from None
 
 
+def suits_keyword(keyword: str, value: Any) -> bool:
+    if not isinstance(value, KEYWORDS[keyword]):
+        return False
+    if keyword in BOUNDS:
+        return not isinstance(value, bool)  # which Python counts as a number
+    if keyword == "type":
+        return all(name in (*JSON_TYPES, "integer") for name in as_several(value))
+    if keyword == "required":
+        return all(isinstance(name, str) for name in value)
+    return True
+
+
 def as_several(value: Any) -> list[Any]:
+    """Return a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 
 def same_value_schemas(schema: Json, root: Json) -> list[Any]:
-    """Those that judge the very value that this one does."""
-    found = [inner for keyword in ("anyOf", "oneOf", "allOf", "not") for inner in as_several(schema.get(keyword, []))]
+    """Return the inner schemas that apply to the same value as this one, and not to its items or fields."""
+    found = []
+    for keyword in "anyOf", "oneOf", "allOf", "not":
+        found += as_several(schema.get(keyword, []))
     if "$ref" in schema:
         found.append(referred_to(schema["$ref"], root))
     return found
@@ -1341,6 +1372,7 @@ def subschemas(schema: Json, root: Json) -> list[Any]:
 
 
 def require_no_circle(schema: Any, root: Json, trail: tuple[int, ...]) -> None:
+    """Raise ValueError where checking a value would never end. `trail` has the id() of each schema on the way here."""
     if id(schema) in trail or len(trail) > MAX_JSON_DEPTH:
         raise ValueError('a "$ref" leads back to itself')
     if isinstance(schema, dict):
@@ -1349,6 +1381,7 @@ def require_no_circle(schema: Any, root: Json, trail: tuple[int, ...]) -> None:
 
 
 def referred_to(reference: str, root: Json) -> Any:
+    """Return the part of the root schema that a "$ref" points at. Raises ValueError."""
     from urllib.parse import unquote
 
     start, *names = reference.split("/")
@@ -1373,7 +1406,7 @@ def is_of_type(value: Any, name: str) -> bool:
 
 
 def comparable(value: Any) -> object:
-    """Equal for values that are equal in JSON, where true is not 1."""
+    """Return a hashable form that is equal for values that are equal in JSON. In Python, unlike JSON, True == 1."""
     if isinstance(value, list):
         return "array", tuple(map(comparable, value))
     if isinstance(value, dict):
@@ -1382,7 +1415,7 @@ def comparable(value: Any) -> object:
 
 
 def mismatches(value: Any, schema: Any, root: Json, place: str) -> Iterator[str]:
-    """Each with its place, such as $.findings[0].line"""
+    """Yield a sentence for each way in which a value fails a schema. `place` is its path: $.findings[0].line"""
     if isinstance(schema, bool):
         if not schema:
             yield f"{place} is not allowed"
@@ -1406,24 +1439,35 @@ def mismatches(value: Any, schema: Any, root: Json, place: str) -> Iterator[str]
 
 
 def unmet_demands(value: Any, schema: Json) -> Iterator[str]:
-    """On the value itself."""
-    if "type" in schema and not any(is_of_type(value, name) for name in as_several(schema["type"])):
-        yield f"of type {' or '.join(as_several(schema['type']))}"
+    """Yield what a value must be and is not, as in "at least 3". Its items and fields are judged elsewhere."""
+    if "type" in schema:
+        types = as_several(schema["type"])
+        if not any(is_of_type(value, name) for name in types):
+            yield f"of type {' or '.join(types)}"
     if "enum" in schema and comparable(value) not in map(comparable, schema["enum"]):
         yield f"one of {one_line(to_json(schema['enum']), 300)}"
     if "const" in schema and comparable(value) != comparable(schema["const"]):
         yield to_json(schema["const"])
-    if "pattern" in schema and isinstance(value, str) and not re.search(schema["pattern"], value):
-        yield f"a match for {schema['pattern']}"
-    if schema.get("uniqueItems") and isinstance(value, list) and len(set(map(comparable, value))) < len(value):
-        yield "without repeats"
-    for keyword, (kind, holds, words) in BOUNDS.items():
+    if "pattern" in schema and isinstance(value, str):
+        if not re.search(schema["pattern"], value):
+            yield f"a match for {schema['pattern']}"
+    if schema.get("uniqueItems") and isinstance(value, list):
+        if len(set(map(comparable, value))) < len(value):
+            yield "without repeats"
+    yield from unmet_bounds(value, schema)
+
+
+def unmet_bounds(value: Any, schema: Json) -> Iterator[str]:
+    for keyword, (kind, is_within, words) in BOUNDS.items():
         if keyword in schema and is_of_type(value, kind):
-            if not holds(value if kind == "number" else len(value), schema[keyword]):
+            size = value if kind == "number" else len(value)
+            if not is_within(size, schema[keyword]):
                 yield words.format(schema[keyword])
 
 
 def combined_mismatches(value: Any, schema: Json, root: Json, place: str) -> Iterator[str]:
+    """Yield the mismatches that come from $ref, allOf, not, anyOf and oneOf."""
+
     def first_mismatch(inner: Any) -> str:
         return next(mismatches(value, inner, root, place), "")
 
@@ -1435,7 +1479,7 @@ def combined_mismatches(value: Any, schema: Json, root: Json, place: str) -> Ite
         yield f"{place} must not meet {one_line(to_json(schema['not']), 200)}"
     for keyword in "anyOf", "oneOf":
         if keyword in schema:
-            reasons = list(map(first_mismatch, schema[keyword]))
+            reasons = list(map(first_mismatch, schema[keyword]))  # "" for each choice that the value fits
             if all(reasons):
                 yield f"{place} fits none of its choices: {one_line('; or '.join(reasons), 600)}"
             elif keyword == "oneOf" and reasons.count("") > 1:
@@ -1443,13 +1487,14 @@ def combined_mismatches(value: Any, schema: Json, root: Json, place: str) -> Ite
 
 
 def without_fence(answer: str) -> str:
-    """A model's JSON without its thoughts, and out of its code fence if it stands in one."""
+    """Return a model's answer without its thoughts, and out of its code fence if it has exactly one."""
     answer = re.sub(LEADING_THOUGHTS, "", answer).strip()
     fenced = re.findall(r"(?ms)^```\w*[ \t\r]*\n(.*?)\s*```[ \t\r]*$", answer)
     return str(fenced[0]).strip() if len(fenced) == 1 else answer
 
 
 def answer_mismatch(answer: str, schema: Json) -> str:
+    """Say how an answer fails a schema, or return "" if it meets it."""
     try:
         value = strict_json(without_fence(answer))
     except ValueError as error:
@@ -1461,13 +1506,15 @@ def answer_mismatch(answer: str, schema: Json) -> str:
 # Records: a loaded config, as the inner sections see it
 # ======================================================================================================================
 
+# Most fields hold the config key of the same name, which docs/configuration.md explains. The section Config fills them.
+
 
 CONFIG_NAME = "octomind.toml"
 SAMPLING = ("temperature", "top_p", "top_k")
 
 
 class Leaf(NamedTuple):
-    """What a step runs: a program, a built-in step or a layer."""
+    """What a step runs. A program has `argv`, a built-in step has `flags`, and a layer (a model call) has neither."""
 
     name: str
     argv: tuple[str, ...] = ()  # for a program
@@ -1479,6 +1526,7 @@ class Leaf(NamedTuple):
 
     @property
     def layer(self) -> str:
+        """The layer's name, or "" if this is a program or a built-in step."""
         if self.argv or self.is_builtin:
             return ""
         return self.name
@@ -1489,11 +1537,13 @@ class Leaf(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One step of a pipeline or a workflow. `Interpreter` has a method for each type."""
+
     name: str
-    type: str
-    leaf: Leaf | None = None  # of a parallel step, the aggregator
+    type: str  # once, conditional, loop, foreach or parallel
+    leaf: Leaf | None = None  # what it runs; of a parallel step, the aggregator
     substeps: tuple[Step, ...] = ()
-    pattern: re.Pattern[str] | None = None
+    pattern: re.Pattern[str] | None = None  # its condition_pattern, exit_pattern or parse_pattern
     on_match: tuple[Leaf, ...] = ()
     on_no_match: tuple[Leaf, ...] = ()
     branch_input: str = ""
@@ -1504,22 +1554,26 @@ class Step(NamedTuple):
     on_exhausted: str = "warn"
 
     def only_adds(self) -> bool:
-        """Whether its output is sure to be its input with sections below."""
+        """Whether the output is sure to be the whole input, with new sections below it."""
         return self.append or self.adds_by_nature()
 
     def adds_by_nature(self) -> bool:
+        """Whether that is so even without `append = true`: for a built-in step, and for lanes that hold one."""
         if self.leaf:
             return self.type == "once" and self.leaf.is_builtin
         return self.type == "parallel" and any(lane.only_adds() for lane in self.substeps)
 
 
 class Agent(NamedTuple):
-    """A role or a layer: both are a prompt and the way to call a model with it."""
+    """A role, which the user talks to, or a layer, which a workflow calls.
+
+    Both are a prompt and a way to call a model with it.
+    """
 
     name: str
-    where: str
+    where: str  # the file and entry, for errors
     system: str
-    sampling: Mapping[str, float]
+    sampling: Mapping[str, float]  # the keys of SAMPLING that are set
     model: str = ""
     pipeline: str = ""
     workflow: str = ""
@@ -1534,8 +1588,8 @@ class Agent(NamedTuple):
     input_mode: str = "last"
     output_mode: str = "none"
     parameters: Mapping[str, Any] = {}
-    borrows: str = ""  # the role behind `command = "octomind acp ROLE"`
-    schema: Json | None = None  # which its answer must meet
+    borrows: str = ""  # the role whose prompt and model a layer takes, by `command = "octomind acp ROLE"`
+    schema: Json | None = None  # the JSON Schema that its answer must meet
 
 
 class Server(NamedTuple):
@@ -1543,21 +1597,21 @@ class Server(NamedTuple):
 
     leaf: Leaf
     env: Mapping[str, str]
-    tools: tuple[str, ...]  # none for all
+    tools: tuple[str, ...]  # globs for the tools to offer; empty for all
 
 
 class Config(NamedTuple):
     root: str
     here: str  # the folder in which the user stands, as "" or "packages/shop/"
-    files: list[str]
+    files: list[str]  # the config files that were read
     settings: dict[str, Any]
     roles: dict[str, Agent]
     layers: dict[str, Agent]
     pipelines: dict[str, tuple[Step, ...]]
     workflows: dict[str, tuple[Step, ...]]
-    pipeline_tools: dict[str, str]  # their descriptions
+    pipeline_tools: dict[str, str]  # the description of each pipeline that the model may call as a tool
     servers: dict[str, Server]
-    rewriting_pipelines: set[str]  # whose output need not hold the task
+    rewriting_pipelines: set[str]  # those with `rewrites_task = true`, whose output need not hold the task
 
     @property
     def user_folder(self) -> str:
@@ -1565,7 +1619,7 @@ class Config(NamedTuple):
 
     def role(self, name: str) -> Agent:
         if name not in self.roles:
-            usage_error(unknown("role", name, self.roles))
+            usage_error(unknown_name("role", name, self.roles))
         return self.roles[name]
 
     def leaves(self) -> Iterator[Leaf]:
@@ -1573,6 +1627,7 @@ class Config(NamedTuple):
 
 
 def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
+    """Yield every leaf of these steps, however deep it lies."""
     for step in chain(*flows):
         yield from leaves(step.substeps)
         yield from filter(None, (step.leaf, *step.on_match, *step.on_no_match))
@@ -1584,8 +1639,8 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
 
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
-STDERR_TAIL = 4096
-Watch = Callable[[bytearray], object]  # is given a command's output whenever that may have grown
+STDERR_TAIL = 4096  # characters of a failed step's output that the user is shown
+Watch = Callable[[bytearray], object]  # is called again and again with a command's output so far
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll would cost a descriptor each
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 # Nobody is there to close an editor or a pager, or to type a password.
@@ -1598,13 +1653,15 @@ NEVER_ASK = {
 
 
 class Finished(NamedTuple):
-    code: int
+    code: int  # the exit code, or minus the signal that killed it
     stdout: bytes
     stderr: bytes  # its first and last MiB
-    stopped: str  # why it was cut short: "timeout", "output", "straggler", or "" if it was not
+    # Why it was cut short: "timeout"; "output", if it printed too much; "straggler", if it left a process running.
+    # Otherwise "".
+    stopped: str
 
     def failure(self) -> str:
-        """How the command ended, if badly."""
+        """Say how the command failed, or return "" if it succeeded."""
         if self.stopped == "timeout":
             return "timed out"
         if self.stopped == "output":
@@ -1617,6 +1674,7 @@ class Finished(NamedTuple):
         return ""
 
     def report(self) -> str:
+        """Return stdout and then stderr, as text."""
         return b"\n".join(filter(None, (self.stdout, self.stderr))).decode("utf-8", "replace")
 
 
@@ -1633,8 +1691,11 @@ class StepFailed(OctomindError):
 
 
 @contextmanager
-def handling(names: Iterable[str], handler: Any, replaces: Callable[[Any], bool]) -> Iterator[None]:
-    """For a while, give these signals a handler in place of some others. Only the main thread can."""
+def signal_handler(names: Iterable[str], handler: Any, replaces: Callable[[Any], bool]) -> Iterator[None]:
+    """Within the block, handle each of these signals whose present handler `replaces` accepts.
+
+    Outside the main thread this does nothing, since only that thread may set handlers.
+    """
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for name in names:
@@ -1647,8 +1708,8 @@ def handling(names: Iterable[str], handler: Any, replaces: Callable[[Any], bool]
 
 @contextmanager
 def keeping_exit_codes(scope: Scope) -> Iterator[None]:
-    """A parent may hand down SIGCHLD as ignored. The system then drops each exit code, and Python reports 0."""
-    with handling(["SIGCHLD"], signal.SIG_DFL, lambda handler: handler == signal.SIG_IGN):
+    """Stop ignoring SIGCHLD, if a parent handed that down. While it is ignored, every child seems to exit with 0."""
+    with signal_handler(["SIGCHLD"], signal.SIG_DFL, replaces=lambda handler: handler == signal.SIG_IGN):
         if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
             scope.warn("SIGCHLD is ignored, so a step's failure cannot be seen; call this from the main thread")
         yield
@@ -1656,20 +1717,21 @@ def keeping_exit_codes(scope: Scope) -> Iterator[None]:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
+    """Put off Ctrl-C and its kin until the block has ended."""
     held = list[int]()
-    with handling(STOP_SIGNALS, lambda number, _: held.append(number), callable):
+    with signal_handler(STOP_SIGNALS, lambda number, _: held.append(number), replaces=callable):
         yield
     for number in held:
         signal.raise_signal(number)
 
 
 class Child:
-    """A process that leads its own session, so it has no terminal and its group can be ended."""
+    """A process in a session of its own. It has no terminal, and all that it starts can be ended with it."""
 
     def __init__(self, stack: ExitStack, argv: Sequence[str | bytes], cwd: str | bytes, env: Any) -> None:
-        """Start it, to be ended with the stack. Raises OSError."""
+        """Start the process, which is ended when the stack closes. Raises OSError."""
         pipe = subprocess.PIPE
-        with stop_signals_held():  # one that unwound us halfway through the start would leave it running, unknown
+        with stop_signals_held():  # a Ctrl-C before the stack knows of the process would leave it running
             process: Any = subprocess.Popen(
                 argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, cwd=cwd, env=env, start_new_session=True
             )
@@ -1678,35 +1740,38 @@ class Child:
         self.stdout = bytearray()
         self.stderr = bytearray()
         self.unsent = memoryview(b"")  # of its input
-        self.more_to_come = False  # so its input stays open once all is sent
-        self.pipes = Selector()  # those with work left; an output's data is where it goes
+        self.keeps_input_open = False  # set for a server, whose stdin must stay open between requests
+        self.pipes = Selector()  # those with work left; an output is registered with the buffer that it fills
         self.pipes.register(self.process.stdout, selectors.EVENT_READ, self.stdout)
         self.pipes.register(self.process.stderr, selectors.EVENT_READ, self.stderr)
         os.set_blocking(self.process.stdin.fileno(), False)
 
     def post(self, data: bytes) -> None:
+        """Queue data for the process's stdin. `transfer` sends it."""
         if self.process.stdin not in self.pipes.get_map():
             self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
         self.unsent = memoryview(bytes(self.unsent) + data)
 
-    def serve(self, stdin: bytes, scope: Scope, watch: Watch) -> str:
-        """Move bytes until all is done. Returns why it stopped early, if it did."""
+    def communicate(self, stdin: bytes, scope: Scope, watch: Watch) -> str:
+        """Send the input and gather the output until the process has ended. Return `Finished.stopped`."""
         self.post(stdin)
-        leave_at = math.inf
+        has_exited = False
+        stragglers_deadline = math.inf
         nap = TICK / 1024
         while self.pipes.get_map() or self.alive():
-            if leave_at == math.inf and self.process.poll() is not None:
-                leave_at = time.monotonic() + LINGER
-            if time.monotonic() > leave_at:
+            if not has_exited and self.process.poll() is not None:
+                has_exited = True
+                stragglers_deadline = time.monotonic() + LINGER
+            if time.monotonic() > stragglers_deadline:
                 return "straggler"
             try:
                 scope.check()
             except Expired:
-                if leave_at == math.inf:  # or else it exited in time
+                if not has_exited:
                     return "timeout"
             if self.pipes.get_map():
                 self.transfer()
-            else:  # usually it is microseconds from its exit
+            else:  # with its pipes closed, it is usually microseconds from its exit, so the first naps are short
                 nap = min(TICK, nap * 2)
                 time.sleep(nap)
             watch(self.stdout)
@@ -1715,18 +1780,20 @@ class Child:
         return ""
 
     def transfer(self) -> None:
+        """Wait one tick at most for a pipe to be ready, then read or write each that is."""
         for key, _ in self.pipes.select(TICK):
-            if key.data is None:
+            if key.fileobj is self.process.stdin:
                 has_more = self.send(key.fd)
             else:
                 has_more = self.receive(key.fd, key.data)
             if not has_more:
                 self.pipes.unregister(key.fileobj)
-                if not self.more_to_come:
+                if not self.keeps_input_open:
                     key.fileobj.close()  # type: ignore[union-attr]
         del self.stderr[MIB:-MIB]  # a report's first error and its summary stay
 
     def send(self, pipe: int) -> bool:
+        """Write some of the queued input. Return whether any is left to send."""
         try:
             self.unsent = self.unsent[os.write(pipe, self.unsent[:MIB]) :]
         except BrokenPipeError:  # a command need not read its input
@@ -1734,11 +1801,13 @@ class Child:
         return bool(self.unsent)
 
     def receive(self, pipe: int, sink: bytearray) -> bool:
+        """Read some output. Return False at its end."""
         data = os.read(pipe, 65536)
         sink += data
         return bool(data)
 
     def signal(self, number: int) -> bool:
+        """Signal the process's whole group. Return whether any process was left in it."""
         try:
             os.killpg(self.process.pid, number)
         except (ProcessLookupError, PermissionError):  # macOS refuses when only zombies are left
@@ -1746,11 +1815,12 @@ class Child:
         return True
 
     def alive(self) -> bool:
+        """Whether the process, or any that it started, still runs."""
         if self.process.poll() is None:
             return True
         with suppress(ChildProcessError):  # as a container's first process, orphans fall to us
             os.waitpid(-self.process.pid, os.WNOHANG)
-        return self.signal(0)
+        return self.signal(0)  # signal 0 only asks whether the group exists
 
     def end(self) -> None:
         if not self.alive():
@@ -1764,17 +1834,22 @@ class Child:
             self.signal(signal.SIGKILL)
 
 
+def no_watch(output: bytearray) -> None:
+    """The watch for a caller that only wants the output once it is complete."""
+
+
 def run_process(
-    argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None, watch: Watch = len
+    argv: Sequence[Any], cwd: str | bytes, scope: Scope, stdin: bytes = b"", env: Any = None, watch: Watch = no_watch
 ) -> Finished:
     """Run a command to its end or the scope's deadline, letting `watch` see its output grow. Raises OSError."""
     with ExitStack() as stack:
         child = Child(stack, argv, cwd, env)
-        stopped = child.serve(stdin, scope, watch)
+        stopped = child.communicate(stdin, scope, watch)
     return Finished(child.process.returncode, bytes(child.stdout), bytes(child.stderr), stopped)
 
 
 def on_path(name: str) -> str:
+    """Return the path of a program on PATH, or ""."""
     for folder in os.get_exec_path():
         path = os.path.join(folder, name)
         if os.access(path, os.X_OK) and os.path.isfile(path):
@@ -1783,7 +1858,7 @@ def on_path(name: str) -> str:
 
 
 def locate(program: str, folder: str) -> str:
-    """A bare name is looked up on PATH first, so that a file named `cat` cannot replace cat."""
+    """Return a program's path. A bare name is looked up on PATH first, so that a file `cat` cannot replace cat."""
     local = os.path.join(folder, os.path.expanduser(program))
     if "/" in program:
         return local
@@ -1791,7 +1866,10 @@ def locate(program: str, folder: str) -> str:
 
 
 def why_not_runnable(program: str, folder: str) -> str:
-    """The cause and the fix. The system's own errors mislead: CRLF gives "No such file"."""
+    """Say why a program cannot run and how to fix that, or return "" if nothing is wrong.
+
+    The system's own errors mislead: a script with CRLF line endings gives "No such file".
+    """
     path = locate(program, folder)
     if not os.path.exists(path):
         remedy = f"looked for {os.path.normpath(path)}" if "/" in program else "install it or fix PATH"
@@ -1810,7 +1888,8 @@ def script_fault(first_line: bytes) -> str:
     if first_line.startswith((b"\xef\xbb\xbf", *UTF16_MARKS)):
         return "starts with a byte order mark (BOM); save it as UTF-8 without one"
     if not first_line.startswith(b"#!"):
-        return "" if b"\0" in first_line else "has no shebang; add a first line such as #!/bin/sh"
+        is_binary = b"\0" in first_line
+        return "" if is_binary else "has no shebang; add a first line such as #!/bin/sh"
     if b"\r" in first_line:
         return "has Windows (CRLF) line endings; save it with LF, or run dos2unix on it"
     if interpreter := missing_interpreter(os.fsdecode(first_line[2:].replace(b"\0", b" "))):
@@ -1837,7 +1916,7 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
     scope.emit("exited", argv=leaf.argv, finished=done)
-    if done.code in leaf.ok_exit and not (done.code and why_not_runnable(name, leaf.folder)):
+    if is_ok_exit(leaf, done.code):
         done = done._replace(code=0)
     elif not done.failure():
         raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
@@ -1846,40 +1925,55 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     if done.stopped:
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
-        scope.emit("stderr", text=last_words(done.stderr, scope))
+        scope.emit("stderr", text=end_of_output(done.stderr, scope))
     return decode(done.stdout)
+
+
+def is_ok_exit(leaf: Leaf, code: int) -> bool:
+    if code not in leaf.ok_exit:
+        return False
+    # A script that cannot start has an exit code too, which `ok_exit` must not excuse.
+    return code == 0 or not why_not_runnable(leaf.argv[0], leaf.folder)
 
 
 def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
     name = leaf.argv[0]
     if fault := why_not_runnable(name, leaf.folder):  # `#!/usr/bin/env bash\r` starts, then exits 127
         return CannotStart(fault)
-    lines = [overdue(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"]
+    lines = [timeout_message(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"]
     for output in done.stdout, done.stderr:  # test runners and linters report on either, or on both
         if output.strip():
-            lines.append(last_words(output, scope))
+            lines.append(end_of_output(output, scope))
     return StepFailed("\n".join(lines), done)
 
 
-def last_words(output: bytes, scope: Scope) -> str:
-    """The end of a program's output, for the user."""
+def end_of_output(output: bytes, scope: Scope) -> str:
+    """Return the masked end of a program's output, for a message to the user."""
     return tail(scope.masker.for_log(decode(output[-MIB:])), STDERR_TAIL).rstrip()
 
 
-def overdue(leaf: Leaf) -> str:
+def timeout_message(leaf: Leaf) -> str:
     return f"{leaf.name} timed out after {leaf.timeout:g}s; raise the step's timeout"
 
 
 def run_shell(
-    command: str, cwd: bytes, scope: Scope, watch: Watch = len, setup: str = "", env: Mapping[str, str] | None = None
+    command: str,
+    cwd: bytes,
+    scope: Scope,
+    watch: Watch = no_watch,
+    setup: str = "",
+    env: Mapping[str, str] | None = None,
 ) -> Finished:
-    """Run a command line with both streams as one. The shell calls itself "octomind" in its own complaints."""
+    """Run a command line, after the shell code in `setup`, with stderr merged into stdout.
+
+    The shell is named "octomind", so that its own complaints can be told from those of the command.
+    """
     argv = [on_path("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
     return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK, **(env or {})}, watch=watch)
 
 
-def showing_lines(scope: Scope) -> Watch:
-    """As they come."""
+def line_printer(scope: Scope) -> Watch:
+    """Return a watch that shows the user each whole line as it arrives."""
     shown = 0
 
     def watch(output: bytearray) -> None:
@@ -1892,25 +1986,34 @@ def showing_lines(scope: Scope) -> Watch:
     return watch
 
 
-def thinning() -> Watch:
-    """Keeps what a report needs of any amount of output: both ends, and between them the first lines on errors."""
-    kept = 0  # bytes at the start that are settled
+def output_thinner() -> Watch:
+    """Return a watch that lets a check print any amount. Each time the output reaches 8 MiB, it drops the middle.
+
+    The first and the last MiB stay, and so do the first lines on errors between them.
+    """
+    settled = 0  # the bytes at the start that have been thinned, or that stay as they are
 
     def watch(output: bytearray) -> None:
-        nonlocal kept
+        nonlocal settled
         if len(output) < 8 * MIB:
             return
-        start = kept or output.rfind(b"\n", 0, MIB) + 1 or MIB
+        # The middle starts and ends with a line, unless a whole MiB has no line break.
+        if not settled:
+            settled = output.rfind(b"\n", 0, MIB) + 1 or MIB
         end = output.find(b"\n", -MIB) + 1 or len(output) - MIB
-        errors = []
-        if kept < 2 * MIB:
-            lines = output[start:end].split(b"\n")
-            errors = list(islice(filter(re.compile(rb"rror|ERROR|FAIL|panic|^E  ").search, lines), 1000))
-        middle = b"".join(line + b"\n" for line in errors if len(line) < 1000) + b"[...]\n"
-        output[start:end] = middle
-        kept = start + len(middle)
+        middle = b"[...]\n"
+        if settled < 2 * MIB:  # after a MiB of errors, more would tell nothing new
+            middle = first_errors(output[settled:end]) + middle
+        output[settled:end] = middle
+        settled += len(middle)
 
     return watch
+
+
+def first_errors(output: bytearray) -> bytes:
+    """Return up to 1,000 short lines on errors. For megabytes of output, this is far quicker than `error_lines`."""
+    errors = filter(re.compile(rb"rror|ERROR|FAIL|panic|^E  ").search, output.split(b"\n"))
+    return b"".join(line + b"\n" for line in islice(errors, 1000) if len(line) < 1000)
 
 
 # ======================================================================================================================
@@ -1918,11 +2021,14 @@ def thinning() -> Watch:
 # ======================================================================================================================
 
 MAX_THREADS = 64
-WORKER_LIFETIME = 600  # seconds, in case we are killed outright
+WORKER_LIFETIME = 600  # seconds after which a forked worker ends itself, in case we were killed outright
 
 
 def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
-    """Start work that mostly waits, such as for git, in a thread. The function returned gives its result, or raises."""
+    """Start work that mostly waits, such as for git, in a thread.
+
+    The function that is returned waits for the work, and then returns its result or raises its error.
+    """
     outcome = list[Any]()
     # An event, because Thread.join can report a live thread as ended once Ctrl-C has interrupted it.
     done = threading.Event()
@@ -1948,9 +2054,9 @@ def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> list[str]:
-    """Run `width` lanes at a time and give the results in order. One failure stops them all."""
+    """Run `width` lanes at a time, in threads, and return their results in order. One failure stops them all."""
     scope = parent.child()
-    waiting = iter(list(enumerate(lanes)))
+    waiting = iter(list(enumerate(lanes)))  # all threads draw their next lane from this
     results = [""] * len(lanes)
     failures = list[BaseException]()
     sizes = [0] * min(width, len(lanes), MAX_THREADS)  # of each thread's results
@@ -1972,7 +2078,7 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
             running.append(meanwhile(partial(work, thread)))
         for wait in running:
             wait()
-    finally:
+    finally:  # after a Ctrl-C, the lanes must stop their programs before we go on
         scope.close()
         for wait in running:
             wait()
@@ -1990,9 +2096,10 @@ def core_count() -> int:
 def in_workers(
     work: Callable[[Sequence[Any]], Any], items: Sequence[Any], is_large: bool, scope: Scope, may_hang: bool = False
 ) -> list[Any]:
-    """Share items out among this process and forked ones, to use every core.
+    """Call `work` on one share of the items for each core, and return its results, in no fixed order.
 
-    Work that may hang, as in a regex, goes only to those, since they can be stopped.
+    A small job runs in this process alone. Work that may hang, as a regex can, runs only in forked workers, which can
+    be killed. Results must be plain data, since they come back through `marshal`.
     """
     if not is_large and not may_hang:
         return [work(items)]
@@ -2012,13 +2119,13 @@ def in_workers(
     for share, output in zip(shares, outputs):
         try:
             results.append(marshal.loads(output))
-        except EOFError:  # what went wrong in a worker goes wrong here too, where it can be told
+        except EOFError:  # the worker failed, or never started; here its error can be raised
             results.append(work(share))
     return results
 
 
 def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
-    """Each into the bytearray that it was registered with."""
+    """Read each pipe into the bytearray that it was registered with, until all are closed."""
     while pipes.get_map():
         scope.check()
         for key, _ in pipes.select(TICK):
@@ -2029,13 +2136,13 @@ def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
 
 
 def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
-    """Returns the pipe on which its result comes. It ends with the stack."""
+    """Fork a worker, which is ended when the stack closes. Return the pipe on which its result comes."""
     import warnings
 
     reader, writer = os.pipe()
     stack.callback(os.close, reader)
     with open(writer, "wb"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about other threads, whose locks a worker never takes
+        warnings.simplefilter("ignore")  # fork warns of other threads' locks, which a worker never takes
         pid = os.fork()
         if pid == 0:
             be_worker(work, writer)
@@ -2044,13 +2151,15 @@ def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
 
 
 def be_worker(work: Callable[[], Any], pipe: int) -> NoReturn:
+    """Do the work in a forked process, write its result to the pipe, and end that process."""
     import marshal
 
     try:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(WORKER_LIFETIME)
+        # If it outlives us, it must not hold the session's lock or a caller's pipe. So only its own stays open, as 0.
         os.dup2(pipe, 0)
-        os.closerange(1, 1024)  # if it outlives us, it must not hold the session's lock, or a caller's pipe
+        os.closerange(1, 1024)
         with open(0, "wb") as file:
             file.write(marshal.dumps(work()))
     finally:
@@ -2072,10 +2181,10 @@ EXHAUSTED = "out of rounds"
 
 
 class Fork(NamedTuple):
-    """One choice on the way to a step: which of several steps, rounds or lanes."""
+    """One turn on the way down to a step: which of several steps, rounds or lanes was entered."""
 
     position: int
-    is_lane: bool  # so its siblings run at the same time
+    is_lane: bool  # its siblings run at the same time, so they have no order
 
 
 class Place(NamedTuple):
@@ -2083,18 +2192,19 @@ class Place(NamedTuple):
 
     scope: Scope
     number: int  # of the top-level step, from 1
-    total: int
+    total: int  # the number of top-level steps
     name: str = ""
     owner: str = ""  # for a branch's leaf, the name of its step
     tags: tuple[str, ...] = ()  # such as ("Round 2", "Branch")
-    trail: tuple[Fork, ...] = ()
+    trail: tuple[Fork, ...] = ()  # the way down from the top, which puts places in the config's order
 
     def at(self, position: int, tag: str = "", is_lane: bool = False) -> Place:
+        """Return the place one level down: that of the step, round or lane with this position."""
         tags = (*self.tags, tag) if tag else self.tags
         return self._replace(tags=tags, trail=(*self.trail, Fork(position, is_lane)))
 
     def follows(self, other: Place) -> bool:
-        """Whether `other` ends before this starts on every run, however threads are timed."""
+        """Whether `other` is sure to end before this place starts, however the threads are timed."""
         for mine, theirs in zip(self.trail, other.trail):
             if mine != theirs:
                 return mine.position > theirs.position and not mine.is_lane
@@ -2111,7 +2221,7 @@ def with_section(text: str, heading: str, body: str) -> str:
 
 
 def added_to(given: str, output: str) -> str:
-    """An output without the input that it passes on, as whole lines. Text that merely begins alike is all new."""
+    """Return what a step added below its input. If the output does not start with the input's lines, all is new."""
     given = given.rstrip("\n")
     if f"{output}\n".startswith(given + "\n"):
         output = output[len(given) :]
@@ -2119,11 +2229,13 @@ def added_to(given: str, output: str) -> str:
 
 
 def holds_lines(text: str, part: str) -> bool:
+    """Whether `part` stands in the text as whole lines."""
     lines = part.strip("\r\n")
     return f"\n{lines}\n" in f"\n{text}\n" or f"\n{lines}\r\n" in f"\n{text}"
 
 
 def branch_text(mode: str, given: str, output: str) -> str:
+    """Return a branch's input, from its condition's input and output. By default it gets both, each once."""
     if mode == "input":
         return given
     if mode == "output" or holds_lines(output, given):
@@ -2144,12 +2256,12 @@ class Outcome:
 
 
 class Interpreter:
-    """A method for each type of step, named after it."""
+    """Runs steps. Each type of step has the method of its name."""
 
     def __init__(self, run_leaf: Callable[[Leaf, str, Place], str], task: str = "") -> None:
         self.run_leaf = run_leaf
-        self.task = task  # a text to keep an eye on
-        self.dropped_by = ""  # the step since which no output has held it
+        self.task = task  # text that every output should still hold
+        self.dropped_by = ""  # words for the step that lost the task, unless a later one has brought it back
 
     def run(self, steps: Sequence[Step], text: str, scope: Scope) -> str:
         for index, step in enumerate(steps, 1):
@@ -2164,7 +2276,8 @@ class Interpreter:
     def step(self, step: Step, text: str, place: Place) -> str:
         place = place._replace(name=step.name)
         try:
-            output: str = getattr(self, step.type)(step, text, place)
+            run_step = getattr(self, step.type)
+            output: str = run_step(step, text, place)
         except OctomindError as error:
             if not step.optional:
                 raise
@@ -2180,7 +2293,7 @@ class Interpreter:
 
     @contextmanager
     def reported(self, place: Place, text: str, group: str = "") -> Iterator[Outcome]:
-        """Announce work and report how it ended. The body fills in the outcome."""
+        """Emit an event before the block, and another after it. The block fills in the outcome."""
         place.scope.check()
         shown = {"name": place.name, "label": place.label(), "depth": len(place.tags)}
         place.scope.emit("begin", group=group, **shown)
@@ -2253,6 +2366,7 @@ class Interpreter:
         with self.reported(place, text, "parallel") as outcome:
             lanes = []
             for number, inner in enumerate(step.substeps, 1):
+                # The lanes share position 0, so that all of them come before the aggregator, at 1.
                 lane_place = place.at(0).at(number, f"Lane {number}/{len(step.substeps)}", is_lane=True)
                 lanes.append(partial(self.lane, [inner], text, lane_place))
             results = run_lanes(lanes, len(lanes), place.scope)
@@ -2277,6 +2391,7 @@ def report_exhausted(loop: Step, text: str, scope: Scope) -> None:
 
 
 def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
+    """Return the items of a foreach step: for each match of its pattern, the first group or else the whole."""
     assert step.pattern
     items = []
     for match in step.pattern.finditer(text):
@@ -2494,7 +2609,7 @@ class Project:
             raise Unreadable("git refuses a folder of another owner (see git's safe.directory)")
         says_no = done.code == 1 and args[0] in GIT_QUESTIONS
         if done.failure() and not says_no:
-            raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(last_words(done.stderr, self.scope), 200)}")
+            raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(end_of_output(done.stderr, self.scope), 200)}")
         return decode(done.stdout)
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
@@ -4464,7 +4579,7 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
     vocabulary = words_like(project, query, strangers[:3], paths[:: 1 + len(paths) // RESPELL_FILES])
     for word in strangers[:3]:
         alike = [other for other in vocabulary if abs(len(other) - len(word)) < 3 and other[0] == word[0].lower()]
-        text = text.replace(word, nearest(word, alike, 0.82) or word)
+        text = text.replace(word, closest_word(word, alike, 0.82) or word)
     return text
 
 
@@ -6188,7 +6303,7 @@ class Flow:
                 error.args = (scope.masker.for_log(str(error)),)  # for a caller of `prepare`
                 raise
         self.dropped_by = interpreter.dropped_by
-        return scope.mask_aloud(text)
+        return scope.mask_and_warn(text)
 
     def gather(self, task: str, scope: Scope) -> str:
         """As a role's first stage, which must neither get nor give blank text."""
@@ -6227,9 +6342,9 @@ class Flow:
             try:
                 return within_limit(self.builtin(leaf.name, leaf.flags or {}, text, timed), "the step's output")
             except Expired:
-                raise OctomindError(overdue(leaf)) from None
+                raise OctomindError(timeout_message(leaf)) from None
         with self.workspace.changing():
-            watch = thinning() if self.kind == "check" else len
+            watch = output_thinner() if self.kind == "check" else no_watch
             return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
 
     def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
@@ -6264,7 +6379,7 @@ class Flow:
         if skipped := sorted(given.project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         self.verdicts.add(section.verdict)
-        body = scope.mask_aloud(section.body)
+        body = scope.mask_and_warn(section.body)
         text = with_section(text, builtin.heading, body)
         if builtin.sets_size and flags["--brief"]:
             self.gave_brief = True
@@ -6921,7 +7036,7 @@ def endpoint_url(provider: str) -> tuple[str, str]:
     if url := from_environment(full):
         return full, url
     if provider not in PROVIDERS:
-        usage_error(f"{unknown('provider', provider, PROVIDERS)} (or set {full} to add it)")
+        usage_error(f"{unknown_name('provider', provider, PROVIDERS)} (or set {full} to add it)")
     traits = PROVIDERS[provider]
     base = provider_variable(provider, "BASE_URL")
     if traits.sdk_path and (url := from_environment(base)):
@@ -7028,7 +7143,7 @@ def find_transport() -> Callable[..., Iterator[Any]]:
     transports = {"urllib": post_with_urllib, "requests": post_with_requests}
     name = from_environment("OCTOMIND_HTTP").lower() or "urllib"
     if name not in transports:
-        usage_error(f"OCTOMIND_HTTP: {unknown('transport', name, transports)}")
+        usage_error(f"OCTOMIND_HTTP: {unknown_name('transport', name, transports)}")
     if name == "requests" and not PathFinder.find_spec(name):
         usage_error("OCTOMIND_HTTP=requests needs `pip install requests`; or unset it")
     return transports[name]
@@ -8299,7 +8414,7 @@ class Checker:
         folder = os.fsencode(self.config.user_folder)
         for number, command in enumerate(self.commands):
             with stage("check", one_line(scope.masker.for_log(command), 100), scope):
-                done = run_shell(command, folder, scope.child(seconds), thinning(), env=variables)
+                done = run_shell(command, folder, scope.child(seconds), output_thinner(), env=variables)
             refuse_unstarted(done)
             if done.failure():
                 scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
@@ -8492,12 +8607,12 @@ class Toolbox:
             text = f"Error: {error}"
         if not tool.shows_files:
             text = without_colour(text)
-        text = scope.mask_aloud(text)
+        text = scope.mask_and_warn(text)
         scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=tool.is_command)
         return Message("tool", text, call_id=call.id, failed=failed)
 
     def refuse_unknown(self, name: str, /, *_: object, **__: object) -> NoReturn:
-        raise ToolError(unknown("tool", name, list(filter(self.offers, self.tools))))
+        raise ToolError(unknown_name("tool", name, list(filter(self.offers, self.tools))))
 
     def for_user(self, text: str, scope: Scope) -> str:
         """Masked for a log, but whole for someone who is asked to approve it."""
@@ -8906,7 +9021,7 @@ def nearest_text(text: str, old: str) -> str:
     # The longest lines of `old` each vote for where it starts.
     votes = Counter[int]()
     for at in sorted(range(len(wanted)), key=lambda at: -len(wanted[at]))[:4]:
-        if alike := nearest(wanted[at], places, 0.5):
+        if alike := closest_word(wanted[at], places, 0.5):
             votes.update(max(0, number - at) for number in places[alike])
     if not votes:
         return ""
@@ -9006,7 +9121,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     config = box.workspace.config
     seconds = config.settings["shell_timeout_seconds"]
     setup = pipe_setup(command, scope)
-    watch = showing_lines(scope) if box.ask else len
+    watch = line_printer(scope) if box.ask else no_watch
     with box.acting(scope):
         done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch, setup)
     output = done.report()
@@ -9204,7 +9319,7 @@ class McpClient:
             self.child = Child(stack, [locate(program, server.leaf.folder), *arguments], config.root, env)
         except OSError as error:
             raise ToolError(why_not_runnable(program, server.leaf.folder) or error.strerror) from None
-        self.child.more_to_come = True
+        self.child.keeps_input_open = True
         with suppress(OSError):  # if we are killed outright, this one's input ends
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
         stack.callback(self.close)
@@ -9227,7 +9342,7 @@ class McpClient:
                 child.end()
                 raise ToolError(f"{self.name} was stopped: its reply is over the limit of 32 MiB")
             if child.process.stdout not in child.pipes.get_map():
-                complaint = one_line(tail(last_words(bytes(child.stderr), scope), 600), 300)
+                complaint = one_line(tail(end_of_output(bytes(child.stderr), scope), 600), 300)
                 raise ToolError(f"{self.name} has ended. {complaint}".strip())
             child.transfer()
             scope.check()
@@ -9445,7 +9560,7 @@ class McpServer:
     def start_call(self, request: object, params: Json, marks: Json) -> None:
         call = Call("", str(params.get("name")), to_json(params.get("arguments") or {}))
         if call.name not in self.tools:
-            raise RpcError(-32602, unknown("tool", call.name, self.tools))
+            raise RpcError(-32602, unknown_name("tool", call.name, self.tools))
         scope = self.scope.child()
 
         def work() -> None:
@@ -9608,7 +9723,7 @@ def as_timeout(value: Any) -> Any:
 
 def as_choice(choices: Sequence[str], value: Any) -> Any:
     if as_text(value).lower() not in choices:
-        raise ValueError(unknown("value", value, choices))
+        raise ValueError(unknown_name("value", value, choices))
     return value.lower()
 
 
@@ -9779,7 +9894,7 @@ PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append
 
 def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     if name not in BUILTINS:
-        usage_error(unknown("built-in step", name, BUILTINS))
+        usage_error(unknown_name("built-in step", name, BUILTINS))
     flags, extra, error = parse_flags(words, BUILTINS[name].flags)
     if error or extra:
         usage_error(error or f'{name} reads its task from stdin; drop "{extra[0]}"')
@@ -9930,7 +10045,7 @@ class Loader:
     def stray_key(self, key: str, value: object, keys: Json, where: str) -> None:
         if keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
             self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
-        elif guess := nearest(key, keys.keys() - LATER_KEYS, 0.85):
+        elif guess := closest_word(key, keys.keys() - LATER_KEYS, 0.85):
             self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
         elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
             self.complain(where, key, "move it above the file's first [[heading]]", key in LATER_KEYS)
@@ -9976,7 +10091,7 @@ class Loader:
             self.skipped_servers[name] = None
             return
         # Started without its arguments or its list of tools, it might do more than was meant.
-        wrong = sorted(key for key in table if key not in values and nearest(key, SERVER_KEYS, 0.85))
+        wrong = sorted(key for key in table if key not in values and closest_word(key, SERVER_KEYS, 0.85))
         if name.lower() in TOOLS or re.search(r"[\s,]", name):
             wrong.append("name")
         if wrong:
@@ -10138,7 +10253,7 @@ class Loader:
 
     def require(self, where: str, kind: str, name: str, known: Collection[str]) -> None:
         if name and name not in known:
-            self.problems.append(f"{where}: {unknown(kind, name, known)}")
+            self.problems.append(f"{where}: {unknown_name(kind, name, known)}")
 
     def warnings(self) -> Iterator[str]:
         ignored = []  # one line, as a config for the Rust Octomind has many
@@ -10774,7 +10889,7 @@ def check_budget(config: Config, history: History) -> None:
 
 
 def prompt_of(agent: Agent, template: str, workspace: Workspace, scope: Scope) -> str:
-    return scope.mask_aloud(fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope)))
+    return scope.mask_and_warn(fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope)))
 
 
 class Workflow:
@@ -10820,7 +10935,7 @@ class Workflow:
         system = prompt_of(layer, layer.system, self.workspace, scope) + schema_instruction(layer.schema)
         limit = self.config.settings["context_tokens"]
         measure = measure_for(self.models[layer.name], system, ())
-        messages = [made_to_fit(Message("user", scope.mask_aloud(text)), limit, measure, 0.5, scope)]
+        messages = [made_to_fit(Message("user", scope.mask_and_warn(text)), limit, measure, 0.5, scope)]
         answer = self.reply(layer, system, messages, scope)
         if layer.schema is None:
             return answer
@@ -11020,7 +11135,7 @@ class Session:
                 text = self.workflow.run(text, self.scope)
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
-        self.fitter.admit(self.message_for(parts, self.scope.mask_aloud(pipeline.for_main_model(text))))
+        self.fitter.admit(self.message_for(parts, self.scope.mask_and_warn(pipeline.for_main_model(text))))
 
     def with_intended_work(self, text: str) -> str:
         """Or the model would make the check pass by undoing what the user has just begun."""
@@ -11210,8 +11325,8 @@ class Turn:
         if not self.is_free_round():
             self.count_round("the check still fails", report)
         if checker.reads_answer:
-            return Parts(report=ANSWER_AGAIN + self.scope.mask_aloud(report))
-        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_aloud(report)))
+            return Parts(report=ANSWER_AGAIN + self.scope.mask_and_warn(report))
+        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_and_warn(report)))
 
     def work_so_far(self, answer: str) -> object:
         """All that the check can judge."""
@@ -12257,7 +12372,7 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
         )
     name = plain[0]
     if name not in COMMANDS:
-        return Invocation(name, [], flags, error or unknown("command", name, COMMANDS))
+        return Invocation(name, [], flags, error or unknown_name("command", name, COMMANDS))
     known = COMMON_FLAGS | COMMANDS[name].flags
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
@@ -12277,7 +12392,7 @@ def misuse(flags: Json, arguments: list[str], most: int) -> str:
             return "--verify and --protect need a value that is not blank"
     for flag, choices in FLAG_CHOICES.items():
         if flags.get(flag) and flags[flag].lower() not in choices:
-            return unknown(flag.removeprefix("--"), flags[flag], choices)
+            return unknown_name(flag.removeprefix("--"), flags[flag], choices)
     for group in EXCLUSIVE_FLAGS:
         given = [flag for flag in group if flags.get(flag)]
         if len(given) > 1:
@@ -12496,7 +12611,7 @@ class Commands:
         if word in config.roles:
             return word, None
         if re.fullmatch(r"[!-~]+", word):  # some languages are written without spaces
-            usage_error(f"{unknown('role', word, config.roles)} (a one-word task goes after the role)")
+            usage_error(f"{unknown_name('role', word, config.roles)} (a one-word task goes after the role)")
         return "", word
 
     def can_prompt(self) -> bool:
@@ -12610,7 +12725,7 @@ class Commands:
             self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
         if workflow := self.flags["--workflow"]:
             if workflow not in config.workflows:
-                usage_error(unknown("workflow", workflow, config.workflows))
+                usage_error(unknown_name("workflow", workflow, config.workflows))
             role = role._replace(workflow=workflow)
         if self.flags["--no-workflow"]:
             role = role._replace(workflow="")
@@ -12629,7 +12744,7 @@ class Commands:
         allowed = []
         for word in self.flags["--allow"].lower().replace(",", " ").split():
             if word not in known:
-                usage_error(f"--allow: {unknown('tool', word, ('edit', 'shell', *config.servers))}")
+                usage_error(f"--allow: {unknown_name('tool', word, ('edit', 'shell', *config.servers))}")
             allowed.append(known[word])
         return allowed
 
@@ -12637,7 +12752,7 @@ class Commands:
         if name := self.flags["--resume"]:
             names = list(map(session_name, saved_sessions(config.root)))
             if name not in names:
-                usage_error(unknown("session", name, names[:20]))
+                usage_error(unknown_name("session", name, names[:20]))
             return str(name)
         if self.flags["--resume-recent"]:
             for path in saved_sessions(config.root):
@@ -12771,7 +12886,7 @@ def run_command(line: Invocation, progress: Progress) -> int:
     try:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
-        unwinding = handling(STOP_SIGNALS, unwind, lambda handler: handler == signal.SIG_DFL)
+        unwinding = signal_handler(STOP_SIGNALS, unwind, replaces=lambda handler: handler == signal.SIG_DFL)
         with unwinding, keeping_exit_codes(scope), closing(scope):
             Commands(line, progress, scope).dispatch()
     except OctomindError as error:
