@@ -2417,7 +2417,8 @@ class IgnoreRule(NamedTuple):
     ignores: bool  # False for a line that starts with !
 
     def matches(self, names: Sequence[str]) -> bool:
-        reached = {0}  # how many of the names the segments so far may have used up
+        """Whether the rule fits a path, which is given as its names from git's top level down."""
+        reached = {0}  # each number of names that the segments so far can have matched; "**" makes it several
         for segment in self.segments:
             if segment == "**":
                 reached = set(range(min(reached), len(names) + 1))
@@ -2429,41 +2430,53 @@ class IgnoreRule(NamedTuple):
 
 
 def ignore_rules(path: bytes, base: Sequence[str]) -> list[IgnoreRule]:
-    """Those in one file. `base` names the folders from the top level down to it."""
+    """Read the rules of one ignore file. `base` names the folders from git's top level down to that file's."""
     if not os.path.isfile(path):
         return []
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        lines = [re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")]
+        lines = [re.sub(r"(?<!\\) +$", "", line) for line in file.read().split("\n")]  # git drops trailing spaces
     return list(glob_rules(lines, base))
 
 
 def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule]:
+    """Parse lines of .gitignore syntax that apply below the folder `base`."""
     for line in lines:
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
             continue
-        glob = glob.lstrip("/") if "/" in glob else "**/" + glob
-        if glob.endswith("**"):
+        if "/" in glob:
+            glob = glob.lstrip("/")
+        else:  # a bare name fits at any depth
+            glob = "**/" + glob
+        if glob.endswith("**"):  # all that is inside, but not the folder itself
             glob += "/*"
         with suppress(re.error):  # git also skips a pattern that it cannot read
-            segments = [name.__eq__ for name in base] + [glob_segment(part) for part in glob.split("/")]
-            yield IgnoreRule(segments, line.endswith("/"), not line.startswith("!"))
+            segments = [partial(operator.eq, name) for name in base]
+            segments += map(glob_segment, glob.split("/"))
+            yield IgnoreRule(segments, folders_only=line.endswith("/"), ignores=not line.startswith("!"))
 
 
 def glob_segment(glob: str) -> Any:
+    """Turn the part of a glob between two slashes into one of `IgnoreRule.segments`."""
     import fnmatch
 
-    glob = re.sub(r"\\(.)", lambda escape: f"[{escape[1]}]" if escape[1] in "*?[" else escape[1], glob)
+    def unescape(escape: re.Match[str]) -> str:
+        character = escape[1]
+        return f"[{character}]" if character in "*?[" else character  # fnmatch knows no backslash, but takes [*]
+
+    glob = re.sub(r"\\(.)", unescape, glob)
     if glob == "**":
         return glob
     return re.compile(fnmatch.translate(glob.replace("[^", "[!"))).match
 
 
 def deciding_rule(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: bool) -> IgnoreRule | None:
+    """Return the last rule that fits a path. As in git, it overrides the earlier ones."""
     for rule in rules[::-1]:
         if rule.folders_only and not is_folder:
             continue
-        if rule.segments[-1](names[-1]) and rule.matches(names):
+        last_name_fits = rule.segments[-1](names[-1])  # this rules most out quickly
+        if last_name_fits and rule.matches(names):
             return rule
     return None
 
@@ -2477,6 +2490,9 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
 # Files: what a project holds, what may be read, and what git knows
 # ======================================================================================================================
 
+# From here on a path is text, relative to the project's root, and a folder ends in a slash: "shop/", or "" for the
+# root.
+
 MAX_RANKED_FILE = 2 * MIB
 HISTORY_DEPTH = 1000  # commits
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
@@ -2486,13 +2502,15 @@ GIT_ENV = {
     b"GIT_NO_LAZY_FETCH": b"1",
     **{b"GIT_%s_PATHSPECS" % kind: b"0" for kind in (b"LITERAL", b"GLOB", b"NOGLOB", b"ICASE")},
 }
+# Git sets these for its hooks. They would point us at the wrong repository where a project holds several.
 GIT_LOCATION = (b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR")
 GIT_QUESTIONS = ("check-ignore", "grep")  # for these, exit code 1 is a "no"
-INSTALLED_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")  # whatever their folder is called
+# A folder with one of these files holds installed packages or a cache, whatever it is called.
+INSTALLED_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
 
 
 def folders_to_top(folder: str) -> list[str]:
-    """This folder and its parents up to the git top level; none outside a repository."""
+    """Return this folder and its parents, up to git's top level. Outside a repository, return none."""
     folders = [folder]
     while not os.path.exists(os.path.join(folders[-1], ".git")):
         if os.path.dirname(folders[-1]) == folders[-1]:
@@ -2502,23 +2520,23 @@ def folders_to_top(folder: str) -> list[str]:
 
 
 def root_from_top(root: str) -> str:
-    """Its path from git's top level, as "" or "packages/shop/"."""
+    """Return the root's path from git's top level, as "" or "packages/shop/"."""
     below_top = folders_to_top(root)[:-1]
     return "".join(decode(os.fsencode(os.path.basename(folder))) + "/" for folder in reversed(below_top))
 
 
 def folders_of(path: str) -> list[str]:
-    """From the root down: "a/b/c" lies in "", "a/" and "a/b/"."""
+    """Return the folders that hold a path, from the root down: "a/b/c" gives "", "a/" and "a/b/"."""
     return ["", *(path[: slash.end()] for slash in re.finditer("/", path))]
 
 
 def base_name(path: str) -> str:
-    """As "cart" for "shop/cart.test.js"."""
+    """Return a file's name up to its first dot: "shop/cart.test.js" gives "cart"."""
     return path.rpartition("/")[2].partition(".")[0]
 
 
 def xdg_folder(variable: str, default: str) -> str:
-    """A relative value is void, or a project could pose as the user."""
+    """Return the folder that an XDG variable names. A relative one is ignored, or a project could supply it."""
     value = os.environ.get(variable, "")
     return value if os.path.isabs(value) else os.path.abspath(os.path.expanduser(default))
 
@@ -2538,11 +2556,12 @@ class NotText(Unreadable):
 
 
 def as_lines(data: bytes) -> str:
+    """Decode a file for reading: without a byte order mark, and with LF line endings."""
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
 
 
 def source_of(path: str, data: bytes) -> bytes:
-    """What a person wrote in a file. Of a notebook, that is a small part."""
+    """Return a file's contents or, of a notebook, only the cells' source, without their outputs."""
     if not path.endswith(".ipynb"):
         return data
     notebook: Any = json_object(data.decode("utf-8-sig", "replace"))
@@ -2566,37 +2585,40 @@ class Status(NamedTuple):
 
 
 class Listing(NamedTuple):
-    paths: list[str]  # of every regular file in order, the secret ones too
+    paths: list[str]  # every regular file, sorted, the secret ones too
     untracked: set[str]
-    unindexed: set[str]  # those for which git's index cannot vouch, and links
+    unindexed: set[str]  # the paths that may differ from git's index (untracked, changed or links)
 
 
 class Project:
     """One look at a project's tree. Steps and tools read through it and in no other way.
 
-    What it has found out, it keeps. No answer depends on what was asked before.
+    It caches what it finds out, so a new one is made once the tree may have changed. No answer depends on which
+    questions came before.
     """
 
     def __init__(self, config: Config, scope: Scope) -> None:
         self.config = config
         self.scope = scope
         self.root = os.fsencode(config.root)
-        self.to_top = folders_to_top(config.root)
-        self.itself = self.relative(os.fsencode(__file__))  # octomind.py, if it lies in the project
-        self.is_listed = False
+        self.to_top = folders_to_top(config.root)  # empty outside a repository
+        self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
+        self.is_listed = False  # `listing` has been worked out, so using it costs nothing
         self.known_status: Status | None = None
         self.real_folders = {"": True}  # False where a link lies on the way
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
     def full(self, path: str) -> bytes:
+        """Return the absolute path behind a root-relative one."""
         return self.root + b"/" + encode(path)
 
     def relative(self, path: bytes) -> str:
         return decode(os.path.relpath(os.path.realpath(path), self.root))
 
     def git(self, *args: str, folder: str = "", stdin: str = "") -> str:
+        """Run git in a folder of the project, and return its output. Raises Unreadable."""
         env = {**os.environb, **GIT_ENV}
-        if self.to_top or folder:  # inside a git hook these point at one repository of several
+        if self.to_top or folder:
             for name in GIT_LOCATION:
                 env.pop(name, None)
         argv = [encode(word) for word in ("git", *GIT_OPTIONS.split(), *args)]
@@ -2613,7 +2635,7 @@ class Project:
         return decode(done.stdout)
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
-        """For a command that is given -z."""
+        """Run a git command that has -z, and return its entries."""
         return self.git(*args, folder=folder).split("\0")[:-1]
 
     # Which files there are
@@ -2628,12 +2650,13 @@ class Project:
 
     @cached_property
     def files(self) -> dict[str, tuple[str, str]]:
-        """Every file that is ranked and searched, with its folder and its name."""
+        """Every file that may be ranked and searched, which is all but the secret ones, with its folder and name."""
         is_secret = Memo(is_secret_file)
         files = {}
         for path in self.listing.paths:
             folder, _, name = path.rpartition("/")
-            is_hidden = path[0] == "." or "/." in path  # only then do its folders count; names repeat
+            # Only hidden folders, such as .aws/, make a file secret. Elsewhere the name decides, and names repeat.
+            is_hidden = path[0] == "." or "/." in path
             if not is_secret[path if is_hidden else name]:
                 files[path] = folder, name
         return files
@@ -2646,13 +2669,16 @@ class Project:
         return names
 
     def under(self, place: str) -> list[str]:
-        """The files in a folder, or the one file of that name."""
+        """Return the files at any depth in a folder or, if `place` is a file, that file."""
         if place == ".":
             return list(self.files)
         return [path for path in self.files if f"{path}/".startswith(place + "/")]
 
     def may_hold(self, text: str, place: str) -> list[str]:
-        """Those of `under` that may hold some ASCII text. Git rules out the rest, on every core."""
+        """Narrow `under(place)` to the files that may hold some ASCII text, in either case.
+
+        `git grep` does that on every core. Files that it does not search as we do are kept.
+        """
         options = "-lzaiF", "--no-color", "--no-full-name", "--no-recurse-submodules"
         grep = meanwhile(partial(self.git_entries, "grep", *options, "-e", text, "--", f":(literal){place}"))
         paths = self.under(place)
@@ -2662,14 +2688,14 @@ class Project:
         return paths
 
     def survives_edit(self, path: str) -> bool:
-        """Take note that one file was written. Unless it is new or holds git's rules, the listing stands."""
+        """Take note that one file was written. Return False if the listing may now be wrong."""
         self.known_status = None
         return self.is_listed and path in self.files and not path.endswith(".gitignore")
 
     # Reading
 
     def resolve(self, name: str) -> str:
-        """The root-relative path behind a name that a user, a script or a model gave."""
+        """Return the root-relative path behind a name from a user, a script or a model. Raises Unreadable."""
         if "\0" in name:
             raise Unreadable("not a file name")
         path = self.relative(os.path.join(self.root, encode(name)))
@@ -2682,7 +2708,10 @@ class Project:
         return path
 
     def size(self, path: str) -> int:
-        """Or -1, for what is gone or is no regular file. A link's target is either listed or off limits."""
+        """Return a regular file's size, or -1 for anything else.
+
+        That includes links. Their targets are either listed under their own names, or off limits.
+        """
         try:
             status = os.lstat(self.full(path))
         except OSError:
@@ -2690,24 +2719,25 @@ class Project:
         return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
     def is_real_folder(self, folder: str) -> bool:
-        """Git still lists a tracked file after a link has replaced one of its folders."""
+        """Whether no link lies on the way to a folder. Git lists a file even after a link has replaced its folder."""
         if folder not in self.real_folders:
             parent = folder.rpartition("/")[0]
             self.real_folders[folder] = self.is_real_folder(parent) and not os.path.islink(self.full(folder))
         return self.real_folders[folder]
 
     def admits(self, path: str) -> bool:
-        """A file may be read if it is listed, or if no rule ignores it. Whichever is quicker is asked first."""
+        """Whether a file may be read: it is listed, or no rule ignores it. The quicker test comes first."""
         if not self.is_real_folder(path.rpartition("/")[0]):
             return False
         if self.is_listed and path in self.files:
             return True
-        if is_secret_file(path) or path.startswith("/") or {"..", ".git"} & set(path.lower().split("/")):
+        names = path.lower().split("/")
+        if is_secret_file(path) or path.startswith("/") or ".." in names or ".git" in names:
             return False
-        return not rules_ignore(self, path) or path in self.files
+        return not rules_ignore(self, path) or path in self.files  # a tracked file is listed despite a rule
 
     def check_access(self, path: str, limit: int) -> None:
-        """The one gate before a file's contents."""
+        """Raise Unreadable unless a file may be read and is within `limit` bytes. Every read passes here."""
         self.scope.check()
         size = self.size(path)
         if size < 0 and not os.path.lexists(self.full(path)):
@@ -2726,7 +2756,7 @@ class Project:
             raise Unreadable(error.strerror) from None
 
     def chunks(self, path: str, limit: int) -> Iterator[bytes]:
-        """A large file, a MiB or two at a time. Each ends with a line, unless that line is longer still."""
+        """Yield a large file a MiB or two at a time. Each chunk ends with a line, unless that is over a MiB long."""
         self.check_access(path, limit)
         try:
             with open(self.full(path), "rb") as file:
@@ -2738,6 +2768,7 @@ class Project:
             raise Unreadable(error.strerror) from None
 
     def checked(self, path: str, data: bytes) -> bytes:
+        """Return a file's data, or raise Unreadable if its start shows it to be binary, UTF-16 or a key."""
         if data.startswith(UTF16_MARKS):
             self.in_utf16.add(path)
             raise Unreadable("UTF-16; save it as UTF-8")
@@ -2748,10 +2779,11 @@ class Project:
         return data
 
     def source(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
+        """Return a file's source, not masked. Use it to find things, and `text` to show them."""
         return source_of(path, self.read(path, MAX_TEXT if path.endswith(".ipynb") else limit))
 
     def shown(self, data: bytes) -> str:
-        """A file is masked whole, since half a credential cannot be recognised."""
+        """Decode and mask a file's data. It is masked whole, since half a credential cannot be recognised."""
         return self.scope.mask(as_lines(data))
 
     def text(self, path: str, limit: int = MAX_RANKED_FILE) -> str:
@@ -2760,6 +2792,7 @@ class Project:
     # What has changed
 
     def diff_base(self, ref: str) -> str:
+        """Return what a diff starts from: the commit at which HEAD left `ref` or, without one, HEAD."""
         if ref:
             return self.git("merge-base", "--end-of-options", ref, "HEAD").strip()
         with suppress(Unreadable):
@@ -2767,6 +2800,7 @@ class Project:
         return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
 
     def at_commit(self, commit: str, path: str) -> bytes | None:
+        """Return a file's contents at a commit or, for "", in the index. Return None if git has none."""
         with suppress(Unreadable):
             return encode(self.git("cat-file", "blob", f"{commit}:./{path}"))
         return None
@@ -2777,7 +2811,7 @@ class Project:
         return self.known_status
 
     def uncommitted(self) -> dict[str, str]:
-        """Git's two letters for each file that has changed or is new, the secret ones apart."""
+        """Return git's two status letters for each file that has changed or is new, except the secret ones."""
         new = {path: "??" for path in sorted(self.listing.untracked) if path in self.files}
         changed = {path: state for path, state in self.status().states.items() if not is_secret_file(path)}
         return changed | new
@@ -2788,7 +2822,7 @@ class Project:
 
 
 def list_folder(project: Project, folder: str, listing: Listing) -> None:
-    """Add the files of the root, or of a repository inside it."""
+    """Add to the listing the files of the root, or of a repository inside it."""
     try:
         doubtful = list_with_git(project, folder, listing)
     except Unreadable as error:
@@ -2804,22 +2838,26 @@ def list_folder(project: Project, folder: str, listing: Listing) -> None:
 
 
 def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
-    """Add the paths that git knows to be regular files, and return the rest. A look at each would take longer."""
+    """Add to the listing the files that git knows to be regular and unchanged, which saves a look at each.
+
+    Return the other paths, which the caller must look at.
+    """
     others = meanwhile(partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
-    status = None if folder else meanwhile(project.status)
-    entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)  # "H 100644 DIGEST 0\tPATH"
+    status = None if folder else meanwhile(project.status)  # only the root's is read
+    # Each entry is "H 100644 DIGEST 0\tPATH". H is a file that is checked out, and a mode of 100... a regular one.
+    entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)
     is_regular = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
     if folder + "./" in is_regular:
         raise Unreadable("a submodule's .git is damaged")
-    changed: Collection[str] = is_regular  # unless git can tell
+    changed: Collection[str] = is_regular.keys()  # without a status, any file may have changed
     if status:
         with suppress(Unreadable):
             changed = status().states
     new = without_installed([folder + path for path in others()], project.scope)
     listing.untracked.update(new)
     doubtful = []
-    for path, is_plain in is_regular.items():
-        if is_plain and path not in changed:
+    for path in is_regular:
+        if is_regular[path] and path not in changed:
             listing.paths.append(path)
         else:
             doubtful.append(path)
@@ -2841,7 +2879,7 @@ def without_installed(paths: list[str], scope: Scope) -> list[str]:
         folder = installed_folder(path)
         if not folder:
             kept.append(path)
-        elif "cache" not in folder[0]:
+        elif "cache" not in folder[0]:  # nobody misses a cache
             worth_telling.add(folder[0])
     if worth_telling:
         scope.warn(
@@ -2851,7 +2889,7 @@ def without_installed(paths: list[str], scope: Scope) -> list[str]:
 
 
 def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
-    """The folders from the top level down to the root, and the rules that come from above the root."""
+    """Return the names of the folders from git's top level to the root, and the ignore rules from above the root."""
     above = project.to_top[::-1] or [project.config.root]
     base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
     users_file = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
@@ -2865,6 +2903,7 @@ def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
 
 
 def walk(project: Project, start: str) -> Iterator[str]:
+    """Yield the files below a folder that no rule ignores, without asking git to list them."""
     base, inherited = outer_rules(project)
     pending = [(start, inherited)]
     while pending:
@@ -2898,17 +2937,19 @@ def rules_ignore(project: Project, path: str) -> bool:
     for folder, name in zip(folders_of(path), path.split("/")):
         rules += ignore_rules(project.full(folder + ".gitignore"), names)
         names = [*names, name]
-        if is_ignored(rules, names, folder + name != path):
+        if is_ignored(rules, names, is_folder=folder + name != path):
             return True
     return False
 
 
 def git_ignores(project: Project, path: str) -> bool:
+    """Ask git whether a rule covers a path, which may lie in a repository within ours. Raises Unreadable."""
     nested = [folder for folder in folders_of(path)[1:] if os.path.exists(project.full(folder + ".git"))]
     for repository, stop in pairs(["", *nested, path]):  # each repository judges the way to the next
         question = f"./{stop.removeprefix(repository)}\0"
         answer = project.git("check-ignore", "--no-index", "-vz", "--stdin", folder=repository, stdin=question)
-        # Its file, line, rule and path. Git 2.25 answers even without -v where the rule starts with !.
+        # The answer is the rule's file, its line, the rule and the path. The rule is needed, since git 2.25 also
+        # reports a path that a rule with ! lets in again.
         if answer and not answer.split("\0")[2].startswith("!"):
             return True
     return False
@@ -2924,7 +2965,7 @@ def read_status(project: Project) -> Status:
 
 
 def read_history(project: Project) -> list[Commit]:
-    """The latest commits, newest first. Plumbing commands, which the user's settings do not reach."""
+    """Return the latest commits, newest first. It uses git's plumbing, which the user's settings cannot change."""
     try:
         hashes = project.git("rev-list", "--no-merges", f"--max-count={HISTORY_DEPTH}", "HEAD", "--")
     except Unreadable:  # no commits; or no git, which listing the files reports
@@ -2941,7 +2982,7 @@ def read_history(project: Project) -> list[Commit]:
     commits = []
     for entry in filter(None, log.split("\0\0")):
         head, _, names = entry.strip("\0").partition("\0\n")
-        digest, date, subject = (head + "  ").split(" ", 2)
+        digest, date, subject = (head + "  ").split(" ", 2)  # the spaces stand in for an empty subject
         commits.append(Commit(digest, date, subject.strip(), names.split("\0") if names else []))
     return commits
 
@@ -2950,12 +2991,14 @@ def read_history(project: Project) -> list[Commit]:
 # Diffs: the difference between two texts
 # ======================================================================================================================
 
-# Git's own diff would show secret files, and halves of credentials that cannot be masked.
+# We compare texts ourselves, after masking them. Git's own diff would show secret files, and hunks that hold only part
+# of a credential, which the masker could not recognise.
 
-MOST_COMPARISONS = 4_000_000  # difflib takes minutes on more
+MOST_COMPARISONS = 4_000_000  # old lines times new lines; difflib takes minutes on more
 
 
 def show_diff(path: str, before: str, after: str) -> str:
+    """Return a unified diff for a reader, or "" if only line endings differ. A rewritten file gets one line."""
     old = lines_to_compare(before)
     new = lines_to_compare(after)
     if old == new:
@@ -2969,11 +3012,11 @@ def show_diff(path: str, before: str, after: str) -> str:
 
 
 def hunks(old: list[str], new: list[str], runs: list[Run], line_end: str) -> Iterator[str]:
-    """The lines of a unified diff. `line_end` is for those that are in neither text."""
+    """Yield the lines of a unified diff, given the runs that both texts share. `line_end` ends each @@ line."""
     import difflib
 
     matcher: Any = difflib.SequenceMatcher()
-    matcher.matching_blocks = [*runs, (len(old), len(new), 0)]  # which it then need not find
+    matcher.matching_blocks = [*runs, (len(old), len(new), 0)]  # so difflib only groups them into hunks
     for hunk in matcher.get_grouped_opcodes():
         _, old_starts, old_ends, new_starts, new_ends = zip(*hunk)
         yield f"@@ -{hunk_range(old_starts[0], old_ends[-1])} +{hunk_range(new_starts[0], new_ends[-1])} @@{line_end}"
@@ -2992,13 +3035,14 @@ def lines_to_compare(text: str) -> list[str]:
 
 
 def hunk_range(start: int, end: int) -> str:
+    """Write lines start to end, from 0, as a diff does: "FIRST,COUNT" from 1, or just "FIRST" for one line."""
     if end - start == 1:
         return str(end)
     return f"{min(start + 1, end)},{end - start}"
 
 
 class Run(NamedTuple):
-    """Lines that two texts share."""
+    """Consecutive lines that two texts share."""
 
     old_start: int
     new_start: int
@@ -3006,12 +3050,16 @@ class Run(NamedTuple):
 
 
 def same_runs(old: list[str], new: list[str]) -> list[Run]:
-    """In large texts, the lines that occur once in each are matched first, and difflib gets what lies between."""
+    """Return the runs that two texts share, in order.
+
+    Large texts are first split at their `anchors`, so that difflib only gets the short stretches between those.
+    """
     if len(old) * len(new) <= MOST_COMPARISONS:
         return runs_between(old, new)
     runs = list[Run]()
 
     def add(old_start: int, new_start: int, size: int) -> None:
+        """Add a run, or lengthen the last one if this follows it directly."""
         last = runs[-1] if runs else Run(-1, -1, 0)
         if (last.old_start + last.size, last.new_start + last.size) == (old_start, new_start):
             runs[-1] = Run(last.old_start, last.new_start, last.size + size)
@@ -3030,6 +3078,7 @@ def same_runs(old: list[str], new: list[str]) -> list[Run]:
 
 
 def runs_between(old: list[str], new: list[str]) -> list[Run]:
+    """Return the runs that difflib finds or, if it would take too long, only the shared start and end."""
     import difflib
 
     if old == new:
@@ -3042,24 +3091,29 @@ def runs_between(old: list[str], new: list[str]) -> list[Run]:
 
 
 def anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """The places of the most lines that occur once in each text and keep their order, by patience sorting."""
+    """Pair the lines that occur once in each text, and return the most such pairs that keep their order.
+
+    Each pair is a line's place in `old` and in `new`. This is the longest rising chain, found by patience sorting.
+    """
     from bisect import bisect
 
     old_counts = Counter(old)
     new_counts = Counter(new)
     new_places = {line: at for at, line in enumerate(new) if new_counts[line] == old_counts[line] == 1}
-    ends = list[int]()  # for each length of a rising chain, the earliest place in `new` at which one ends
-    chains: list[Any] = [None]  # those chains by length, each as its last places and the chain before them
+    # Of the chains of each length, the best is the one that ends earliest in `new`.
+    ends = list[int]()  # where the best chains of length 1, 2, ... end
+    best_chain: dict[int, Any] = {0: None}  # by length, each as (its last pair, the chain before that pair)
     for old_at, line in enumerate(old):
         if line in new_places:
-            length = bisect(ends, new_places[line])
-            ends[length : length + 1] = [new_places[line]]
-            chains[length + 1 : length + 2] = [((old_at, new_places[line]), chains[length])]
+            new_at = new_places[line]
+            length = bisect(ends, new_at)  # of the longest chain that this pair can follow
+            ends[length : length + 1] = [new_at]  # replaces an end or, after the last, adds one
+            best_chain[length + 1] = (old_at, new_at), best_chain[length]
     found = []
-    rest = chains[-1]
+    rest = best_chain[len(ends)]
     while rest:
-        places, rest = rest
-        found.append(places)
+        pair, rest = rest
+        found.append(pair)
     return found[::-1]
 
 
@@ -3067,13 +3121,18 @@ def anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
 # Outline: a file's definitions, told by their looks in any language
 # ======================================================================================================================
 
-BLOCK_LINES = 20
+# There is no parser. `skeleton` blanks out the long strings and comments. In what is left, a pattern finds each
+# definition's first line, and indentation tells where it ends. `split_blocks` then cuts the file into the blocks that
+# are scored and shown.
+
+BLOCK_LINES = 20  # the most in one block
 WHOLE_LINES = 70  # a definition up to this long is never shown in part by the brief
-SHORT_LEAD_IN = 4  # lines of comments and decorators above a definition
+SHORT_LEAD_IN = 4  # the most lines of comments and decorators that are always shown with a definition
+# Files that have no definitions.
 NOT_CODE = (
     r"(?i)\.(?:txt|jsonl?|ya?ml|toml|xml|html?|svg|[sl]?[ce]ss|ini|cfg|conf|[ct]sv|lock|sum|pot?|log|adoc|rdoc|\d)$"
 )
-PAGE = r"(?i)\.(?:mdx?|markdown|rst)$"
+PAGE = r"(?i)\.(?:mdx?|markdown|rst)$"  # files whose headings count as their definitions
 
 # The parts of a definition's first line.
 MODIFIER = any_of(
@@ -3109,7 +3168,9 @@ TYPE_FORM = rf"{TYPE_KEYWORD} +{RUST_REFERENCE}(?P<type>{DOTTED})\b{NO_PROSE}"
 FUNCTION_VALUE = any_of(r"function\b", rf"\([^()\n]{{0,200}}\){ANNOTATION} => \{{")  # function, (a, b) => {
 LAMBDA_FORM = rf"(?:let |var )?{OWNER}(?P<lambda>[\w$]{{1,200}}){ANNOTATION}(?: =|:) (?:async )?{FUNCTION_VALUE}"
 
-# The name of each form's last group says what it is. A `type` may hold methods; a `call` may be no definition at all.
+# The last named group of a form captures the definition's name, and is named for its kind. A `type` may hold methods. A
+# `value` is an assignment at the top level. A `call` is a name before a bracket, as in C, which is a definition only if
+# SIGNATURE follows.
 KEYWORD_FORMS = MODIFIERS + any_of(FUNCTION_FORM, TYPE_FORM, LAMBDA_FORM)
 VALUE_FORM = rf"(?<=\n)(?:export |pub )?(?:const |let |var |static )?{OWNER}(?P<value>\w{{1,200}}){ANNOTATION} ="
 NO_STATEMENT = (
@@ -3124,11 +3185,12 @@ OPENS_A_BODY = r"(?=.*\{\n)"
 class Forms(NamedTuple):
     """What counts as a definition in some languages."""
 
-    endings: str  # of their files
-    outside_functions: str
-    inside_functions: str
+    endings: str  # a pattern for their files' names
+    outside_functions: str  # a pattern for a definition's first line, at the top level or in a type
+    inside_functions: str  # the same within a function, where most lines that look like one are calls
 
 
+# The first row that fits a file counts.
 FORMS = (
     Forms(
         r"\.(?:pyi?|rb|go|rs|kts?|exs?|swift|scala|lua|php)$",
@@ -3146,15 +3208,16 @@ FORMS = (
 # C and its kin have no keyword: after a name come its parameters, then a body.
 PARAMETERS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # with brackets three deep
 SIGNATURE = PARAMETERS + r"\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
-# At a definition's own indent, these lines go on with it. Directives and labels do so at any indent.
+# Lines that start like this go on with a definition, even though they have its own indent: `)`, `} else {`, `end`.
 GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private|protected)\n"
+# Lines whose indent says nothing: directives, comments and labels.
 NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
 BLANK_OR_COMMENT = rf"\s*(?:$|{NO_INDENT})"
 LEADS_IN = any_of(
     r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
     r"(?!end$|from |import )\w[\w *]{0,60}$",  # a return type on a line of its own
 )
-# Each of these ends with the file at the latest.
+# Text of several lines that is not in the quotes of QUOTES. If it is never closed, it runs to the file's end.
 LONG_TEXT = "(?s)" + any_of(
     r"\n */\*.*?(?:\*/|\Z)",  # a comment that starts a line
     r"<<[<~-]?[\"']?([A-Z]{2}\w*)[\"']?(?=[,.)\n]).*?(?:\n *\1\b|\Z)",  # a here-document
@@ -3185,7 +3248,7 @@ IMPORT = r"\n[ \t]*(?![ \t])" + any_of(
     r"(?:from \S+ import|import|(?:pub )?use|using(?= [\w.]+;)|require(?:_relative)?|package|# *include) .*",
     r"['\"]use strict.*",
 )
-DOCSTRING_LINES = 3  # that stay of a long one, beside its last
+DOCSTRING_LINES = 3  # the first lines of a long docstring that stay when it is folded; its last stays too
 FOLDED_LINES = 5  # the fewest that are worth folding
 
 FENCE = "(?:```|~~~)"
@@ -3195,8 +3258,8 @@ UNDERLINED_HEADING = r"(?m)^(\w.*|[`:*\"].*\w.*)\n(?=([-=~^\"'*+#])\2+$)"
 
 
 class Definition(NamedTuple):
-    start: int  # lines, from 0
-    end: int
+    start: int  # its first line, from 0
+    end: int  # the line after its last
     name: str  # with those that enclose it: "Session.save"
     is_function: bool
     indent: int = -1
@@ -3207,13 +3270,13 @@ class Block(NamedTuple):
 
     start: int
     end: int
-    name: str
+    name: str  # that of its innermost definition, or ""
     text: str
-    unit: int  # shared by the blocks that are shown together or not at all
+    unit: int  # the same number for all blocks of a short definition, which the brief shows whole or not at all
 
 
 class LineCursor:
-    """Gives the line of each offset in a text, where those never go back."""
+    """Turns offsets in a text into line numbers. Offsets must come in order, so each line is counted once."""
 
     def __init__(self, text: str, offset: int = 0, line: int = 0) -> None:
         self.text = text
@@ -3227,15 +3290,15 @@ class LineCursor:
 
 
 def long_strings(path: str, text: str) -> Iterator[tuple[int, int]]:
-    """The offsets between the quotes of each. Quotes in a comment or in a short string open none."""
+    """Yield the start and end offset of the contents of each string that may span lines."""
     quotes = QUOTES.get(os.path.splitext(path)[1], OTHER_QUOTES)
     find_quote = re.compile(quotes.long).search
-    outside = 0  # an offset that lies in no string
+    outside = 0  # the offset after the last long string
     at = 0
     while quote := find_quote(text, at):
-        before = text[max(outside, text.rfind("\n", outside, quote.start()) + 1) : quote.start()]
+        line_start = max(outside, text.rfind("\n", outside, quote.start()) + 1)
         at = quote.end()
-        if len(before) < 400 and re.search(f"[\"']|{quotes.comment}", re.sub(SHORT_STRING, "", before)):
+        if is_in_comment_or_string(text[line_start : quote.start()], quotes):
             continue
         end = closing_quote(text, quote[0], at, has_escapes=not path.endswith(".go"))
         if end < 0:
@@ -3244,7 +3307,16 @@ def long_strings(path: str, text: str) -> Iterator[tuple[int, int]]:
         outside = at = end + len(quote[0])
 
 
+def is_in_comment_or_string(line_so_far: str, quotes: Quotes) -> bool:
+    """Whether a comment or a short string is open at the end of this code. Minified code is too long to judge."""
+    if len(line_so_far) >= 400:
+        return False
+    without_closed_strings = re.sub(SHORT_STRING, "", line_so_far)
+    return bool(re.search(f"[\"']|{quotes.comment}", without_closed_strings))
+
+
 def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
+    """Return the offset of the next quote that no backslash escapes, or -1."""
     end = text.find(quote, start)
     while has_escapes and end > 0 and text[end - 1] == "\\" and text[end - 2] != "\\":
         end = text.find(quote, end + 1)
@@ -3252,7 +3324,10 @@ def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
 
 
 def skeleton(path: str, text: str) -> str:
-    """Code with the same lines, but without the long strings and comments in which anything may stand."""
+    """Blank out the long strings and comments, which may hold anything, but keep their lines.
+
+    A line break is added at either end, so that patterns can find any line by the break before it.
+    """
     parts = []
     copied = 0
     for start, end in long_strings(path, text):
@@ -3265,7 +3340,7 @@ def skeleton(path: str, text: str) -> str:
 
 
 def doc_comments(path: str, text: str) -> list[range]:
-    """The lines, from 0, of each docstring or block comment."""
+    """Return the lines, from 0, of each docstring or block comment."""
     if re.search(NOT_CODE, path) or re.search(PAGE, path):
         return []
     if path.endswith(".py"):
@@ -3277,21 +3352,24 @@ def doc_comments(path: str, text: str) -> list[range]:
 
 
 def is_docstring(text: str, start: int) -> bool:
-    """A string that is the first statement of a body, or of the file."""
+    """Whether the Python string whose contents begin at `start` is the first statement of a body or file."""
     line_start = text.rfind("\n", 0, start) + 1
     opening = text[line_start:start]
-    if opening.lstrip(" \t\"'ru"):
+    if opening.lstrip(" \t\"'ru"):  # its line holds more than an indent, a prefix and the quotes
         return False
-    return not opening[0].isspace() or text[max(0, line_start - 80) : line_start].rstrip().endswith(":")
+    is_at_top_level = not opening[0].isspace()
+    follows_a_colon = text[max(0, line_start - 80) : line_start].rstrip().endswith(":")
+    return is_at_top_level or follows_a_colon
 
 
 def folds_in(comments: Iterable[range]) -> list[range]:
-    """The middle of each long one."""
+    """Return the lines to leave out of these comments: the middle of each long one."""
     middles = [comment[DOCSTRING_LINES:-1] for comment in comments]
     return [middle for middle in middles if len(middle) >= FOLDED_LINES]
 
 
 def folded_between(folds: Iterable[range], start: int, end: int) -> int:
+    """Count the folded lines from `start` up to `end`."""
     return sum(len(range(max(start, fold.start), min(end, fold.stop))) for fold in folds)
 
 
@@ -3305,24 +3383,31 @@ def import_lines(text: str) -> set[int]:
 
 
 def blanked(inside: str) -> str:
+    """Return what stands in a skeleton for the contents of a long string or comment."""
     if "\n" not in inside:
         return inside
     breaks = "\n" * inside.count("\n")
     if inside.endswith("*/"):
         return breaks
-    return breaks + " " * 60 + "_"  # a string's last line is part of its definition
+    return breaks + " " * 60 + "_"  # deeply indented code, so that the closing quote does not end the definition
 
 
 @cache
 def ending_at(indent: int) -> re.Pattern[str]:
-    """The line that closes a definition with this indent or, at the match's end, the first that is no part of it."""
+    """Return a pattern whose match ends where a definition with this indent does.
+
+    That is after its closing `}` or `end` or, if that comes first, before a line that is no part of it.
+    """
     closer = rf" {{{indent}}}(?:\}}|end\b)[^{{(\n]*(?=\n)"
     outsider = rf"(?! {{{indent}}}(?: |{GOES_ON})) *(?!{NO_INDENT})\S"
     return re.compile(rf"\n(?:{closer}|(?={outsider}))")
 
 
 def definitions(code: str, start: int, stop: int, outer: Definition, forms: Forms) -> Iterator[Definition]:
-    """Those between two offsets of a skeleton, each before those inside it. `start` is on `outer`'s first line."""
+    """Yield the definitions between two offsets of a skeleton, each before those inside it.
+
+    `outer` is the definition that holds them all, and `start` is on its first line.
+    """
     form = forms.inside_functions if outer.is_function else forms.outside_functions
     pattern = re.compile(rf"\n(?P<indent> {{0,24}})(?![ \n]){form}")
     cursor = LineCursor(code, start, outer.start)
@@ -3337,7 +3422,7 @@ def definitions(code: str, start: int, stop: int, outer: Definition, forms: Form
         if kind == "call" and not re.compile(SIGNATURE).match(code, start, min(end, start + 4000)):
             continue
         is_function = kind != "type"
-        if kind == "value":
+        if kind == "value":  # as in `const total = memo(() => ...`
             is_function = bool(re.search(r"=>|\bfunction\b", code[begin:end][:400]))
         name = ".".join(filter(None, (outer.name, head["receiver"], head[kind].replace("::", "."))))
         line = cursor.line_at(begin)
@@ -3348,6 +3433,7 @@ def definitions(code: str, start: int, stop: int, outer: Definition, forms: Form
 
 
 def end_of(head: re.Match[str], stop: int) -> int:
+    """Return the offset at which the definition with this first line ends, at `stop` at the latest."""
     code = head.string
     if code[head.end("indent")] == "#":  # a #define ends with the first line that does not end in a backslash
         pattern = re.compile(r"(?<!\\)(?=\n)")
@@ -3363,7 +3449,7 @@ def end_of(head: re.Match[str], stop: int) -> int:
 
 
 def headings(text: str, pattern: str) -> Iterator[Definition]:
-    """Each section of a page, up to the next heading of any level."""
+    """Yield each section of a page, up to the next heading of any level."""
     cursor = LineCursor(text)
     starts = [(cursor.line_at(match.start()), match[1].strip()) for match in re.finditer(pattern, text) if match[1]]
     starts.append((text.count("\n") + 1, ""))
@@ -3386,22 +3472,25 @@ def forms_for(path: str) -> Forms:
 
 
 def enclosing(found: Iterable[Definition], line: int) -> Definition | None:
-    """The innermost that holds a line."""
+    """Return the innermost definition that holds a line, if any does."""
     holders = [definition for definition in found if definition.start <= line < definition.end]
     return holders[-1] if holders else None
 
 
 def lead_in(lines: Sequence[str], line: int, least: int) -> int:
-    """Where the comments, decorators and return type above a definition begin."""
+    """Return the first line of the comments, decorators and return type above `line`, but not one above `least`."""
     if line - 1 > least and not lines[line - 1] and lines[line - 2].endswith("*/"):
-        line -= 1
+        line -= 1  # one blank line may stand below a block comment
     while line > least and re.match(LEADS_IN, lines[line - 1]):
         line -= 1
     return line
 
 
 def head_start(lines: Sequence[str], line: int) -> int:
-    """A definition's first line with what leads it in, unless that is a long comment."""
+    """Return the line from which to show the definition at `line`.
+
+    That includes its decorators, and its comment unless that is long.
+    """
     first = lead_in(lines, line, 0)
     if line - first <= SHORT_LEAD_IN:
         return first
@@ -3410,36 +3499,49 @@ def head_start(lines: Sequence[str], line: int) -> int:
     return line
 
 
-NO_UNIT = -1
+NO_UNIT = -1  # for a line that lies in no short definition
 
 
 def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: Sequence[range]) -> list[tuple[str, int]]:
-    """For each line, the name of its innermost definition, and the first line of the short one that it lies in."""
+    """For each line, return the name of its innermost definition and its unit.
+
+    A unit is the outermost definition that is short enough to show whole. It goes by the number of its first line.
+    """
     owners = [("", NO_UNIT)] * len(lines)
-    floor = 0
-    for start, end, name, is_function, _ in found:  # those inside come later, and mark their lines anew
-        first = lead_in(lines, start, floor)
-        while owners[first] != owners[start]:  # the one before keeps its lines
+    below_last_head = 0
+    for definition in found:  # those inside it come later, and take their lines over
+        start, end, name, _, _ = definition
+        first = lead_in(lines, start, below_last_head)
+        while owners[first] != owners[start]:  # what looks like a lead-in may be the end of the definition above
             first += 1
-        unit = owners[start][1]
+        _, unit = owners[start]
         owners[first:end] = [(name, unit)] * (end - first)
-        most = WHOLE_LINES if is_function else BLOCK_LINES
-        if unit == NO_UNIT and (end - start <= most or end - start - folded_between(folds, start, end) <= most):
+        if unit == NO_UNIT and is_short(definition, folds):
             if start - first > SHORT_LEAD_IN:  # a long comment is no part of what must be shown
                 first = start
             owners[first:end] = [(name, first)] * (end - first)
-        floor = start + 1
+        below_last_head = start + 1
     return owners
 
 
+def is_short(definition: Definition, folds: Sequence[range]) -> bool:
+    most = WHOLE_LINES if definition.is_function else BLOCK_LINES
+    length = definition.end - definition.start
+    if length <= most:  # which spares most definitions the look at every fold
+        return True
+    return length - folded_between(folds, definition.start, definition.end) <= most
+
+
 def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Block]:
+    """Cut a file where its lines' owner changes, and cut a long stretch into even blocks."""
     lines = text.removesuffix("\n").split("\n")
     blocks = list[Block]()
     last = 0
     for (name, unit), run in groupby(line_owners(lines, found, folds_in(doc_comments(path, text)))):
         first = last
         last += len(list(run))
-        if blocks and not re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last])):  # blank lines and closing braces
+        has_words = re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last]))
+        if blocks and not has_words:  # blank lines and closing braces join the block above
             blocks[-1] = blocks[-1]._replace(end=last, text="\n".join(lines[blocks[-1].start : last]))
             continue
         windows = math.ceil((last - first) / BLOCK_LINES)
@@ -3454,10 +3556,15 @@ def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Bloc
 # Query: a task as search terms, and the arithmetic for matching them
 # ======================================================================================================================
 
+# A term is the stem of a word or of one of its parts: "parseHeaders" gives "pars", "head" and "parsehead". A file
+# matches a task where both have the same term. Files are searched as bytes, which is quicker than decoding them.
+
 WORD_PART = r"[A-Z]+s(?![a-z])|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+"  # URLs, HTTP, Server, 2
 NAME = r"[\w$]+(?:(?:\.|::|#)[\w$]+)*[?!]?"  # add_up, Cart.add_up, Cart::add_up, Cart#empty?
-WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))  # all else is a space
+# A table for `bytes.translate` that turns all but letters, digits, _ and bytes beyond ASCII into spaces.
+WORD_BYTES = bytes(b if b > 127 or b == 95 or chr(b).isalnum() else 32 for b in range(256))
 LOWER_CASE = bytes(range(256)).lower()
+# What `stem` takes off a word. Three letters always stay.
 ENDING = "(?<=...)" + any_of(
     r"i[sz](?:ations?|ing|e[sdr]?|ers)$",  # serial-ization
     r"at(?:ions?|ing|e[sd]?|ors?)$",  # valid-ator
@@ -3491,15 +3598,16 @@ ASKS_FOR_DIFF = "(?im)" + any_of(
     r"\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b",
 )
 
-Worth = Mapping[str, float]  # of each term, or of each file
+Worth = Mapping[str, float]  # a weight for each term, or for each file
 
 
 def dotted(name: str) -> str:
+    """Write a name with dots alone: `Cart::add`, `Cart#add` and `Cart.prototype.add()` all give Cart.add."""
     return re.sub(r"::|#|\.prototype\.", ".", name.strip().strip("`").removesuffix("()"))
 
 
 def has_name(path: str, definition: str, name: str) -> bool:
-    """Whether a dotted name is the end of a definition's, which may start with its module's."""
+    """Whether a dotted name stands for a definition: add, Cart.add and cart.Cart.add all do for Cart.add in cart.py."""
     module = os.path.splitext(path)[0].removesuffix("/__init__").replace("/", ".")
     return f".{module}.{definition}".endswith("." + name)
 
@@ -3509,14 +3617,14 @@ def words_in(text: str) -> list[bytes]:
 
 
 def folded(data: bytes) -> bytes:
-    """Text in which a plain search finds "login", whether it is written LogIn or log_in."""
+    """Lower the case and drop underscores, so that a plain search for "login" finds LogIn and log_in."""
     return data.translate(LOWER_CASE, b"_")
 
 
 def stem(word: str) -> str:
-    """A prefix that the word's other forms share: "logged" and "logs" give "log"."""
+    """Return a prefix that the word's other forms share: "logged" and "logs" give "log"."""
     root = re.sub(ENDING, "", word.lower())
-    if len(root) > 3 and root[-1] == root[-2] != "s":
+    if len(root) > 3 and root[-1] == root[-2] != "s":  # logg-ed, but class
         return root[:-1]
     return root
 
@@ -3527,7 +3635,7 @@ def is_foreign_letter(character: str) -> bool:
 
 
 def foreign_terms(word: str) -> tuple[str, list[str]]:
-    """The word without accents, and terms for its letters that are not Latin."""
+    """Return the word without its accents, and the terms for those of its letters that are not Latin."""
     from unicodedata import normalize
 
     word = normalize("NFC", re.sub("[\u0300-\u036f]", "", normalize("NFKD", word)))
@@ -3542,7 +3650,7 @@ def foreign_terms(word: str) -> tuple[str, list[str]]:
 
 
 def searchable(task: str) -> str:
-    """The part of a task that is worth searching for, however it was typed or pasted."""
+    """Return the part of a task that is worth searching for, the same however it was typed or pasted."""
     if len(task) >= 30_000:  # a log's ends say most
         task = task[:20_000] + "\n" + task[-10_000:]
     task = re.sub(r"\r\n?", "\n", task)
@@ -3557,20 +3665,20 @@ def asks_for_diff(task: str) -> bool:
 
 
 class Outline(NamedTuple):
-    """A file's definitions and its blocks and, for each block, the task's terms in its text and in its name."""
+    """A file's structure, and where a task's terms stand in it."""
 
     definitions: list[Definition]
     blocks: list[Block]
-    terms: list[list[str]]
-    name_terms: list[list[str]]
+    terms: list[list[str]]  # for each block, the task's terms in its text, in order
+    name_terms: list[list[str]]  # for each block, the task's terms in its name
 
 
 class Query:
-    """A task's search terms, and where they stand in any text."""
+    """A task's search terms, with the methods that find them in any text."""
 
     def __init__(self, task: str, is_failure: bool = False, diff: str = "") -> None:
         self.is_failure = is_failure  # the task is the report of a check
-        self.diff = diff  # that an earlier step has added, and that the task is then about
+        self.diff = diff  # the changes that the task is about, if any
         self.text = searchable(task)
         self.headline = self.text.partition("\n")[0]
         self.parts = re.compile(WORD_PART).findall
@@ -3578,11 +3686,11 @@ class Query:
         # Splitting each distinct word once, not at each use, is what makes an index needless.
         self.terms_of = Memo(self.word_terms)
         self.outlines = Memo(self.outline)  # by a file's path and text
-        self.title = dict.fromkeys(self.task_terms(self.headline), 1.0)  # the first line's terms
-        self.task = self.weigh(self.task_terms(self.text))  # all terms, with their weights
+        self.title_weights = dict.fromkeys(self.task_terms(self.headline), 1.0)  # of the first line's terms
+        self.weights = self.weigh(self.task_terms(self.text))  # of all terms
         self.word_pairs = set(pairs(words_in(self.text.lower())))
         self.pair_starts = {first for first, _ in self.word_pairs}
-        self.may_match = quick_search(self.task)
+        self.may_match = quick_search(self.weights)
 
     @cached_property
     def wants_diff(self) -> bool:
@@ -3590,7 +3698,7 @@ class Query:
 
     @cached_property
     def asks(self) -> dict[str, str]:
-        """The kinds of file that the title asks for, each with the term that does."""
+        """The kinds of file that the title asks for, such as "test", each with the term that asks for it."""
         asked = {}
         for kind, words in ASKS_FOR.items():
             if found := re.search(words, self.headline.lower()):
@@ -3599,13 +3707,13 @@ class Query:
 
     @cached_property
     def name(self) -> str:
-        """The task as a dotted name, if it is just a name."""
+        """The task as a dotted name if it is nothing but a name, or else ""."""
         if bare := re.fullmatch(rf"`?({NAME})(?:\(\))?`?", self.text):
             return dotted(bare[1]).rstrip("?!")
         return ""
 
     def split(self, word: bytes) -> list[str]:
-        """The stems of a word's parts and, last, of the whole: QuerySet meets query_set."""
+        """Return the stems of a word's parts and, last, of the whole word. So QuerySet and query_set give the same."""
         text = word[:200].decode("utf-8", "replace")
         foreign = list[str]()
         if not word.isascii():
@@ -3616,6 +3724,7 @@ class Query:
         return [*map(self.stems.__getitem__, parts), *foreign]
 
     def task_terms(self, text: str) -> list[str]:
+        """Return all terms of some of the task's text, without filler words."""
         filler = set(FILLER.split())
         terms = []
         for word in words_in(text):
@@ -3624,7 +3733,7 @@ class Query:
         return terms
 
     def weigh(self, terms: Sequence[str]) -> dict[str, float]:
-        """A term weighs more for coming early, often, in the title, or written as code."""
+        """Give each term a weight. It weighs more for coming early, often, in the title, or written as code."""
         as_code = set(self.task_terms(" ".join(re.findall(CODE_WORD, self.text))))
         first_use = dict[str, int]()
         for at, term in enumerate(terms):
@@ -3632,7 +3741,7 @@ class Query:
         weights = {}
         for term, count in Counter(terms).items():
             weight = 1 + math.log(count)
-            if term in self.title:
+            if term in self.title_weights:
                 weight += 1.5
             if term in as_code:
                 weight += 0.5
@@ -3640,8 +3749,9 @@ class Query:
         return weights
 
     def word_terms(self, word: bytes) -> tuple[str, ...]:
+        """Return the terms of a file's word that are also the task's."""
         if self.may_match(folded(word)) or not word.isascii():
-            return tuple(filter(self.task.__contains__, self.split(word)))
+            return tuple(term for term in self.split(word) if term in self.weights)
         return ()
 
     def is_named(self, path: str, definition: str) -> bool:
@@ -3649,19 +3759,22 @@ class Query:
         return bool(self.name and definition) and has_name(path, definition, self.name)
 
     def terms(self, data: bytes) -> list[str]:
+        """Return the task's terms as they occur in some text, in order and with repeats."""
         if data.isascii() and not self.may_match(folded(data)):  # as most names and blocks show at once
             return []
         words = data.translate(WORD_BYTES).split()
-        return list(chain.from_iterable(filter(None, map(self.terms_of.__getitem__, words))))
+        terms_by_word = map(self.terms_of.__getitem__, words)  # the innermost loop of a run, so it stays in C
+        return list(chain.from_iterable(filter(None, terms_by_word)))
 
     def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
-        """Words that stand side by side both in the task and in this text."""
+        """Return the pairs of words that stand side by side both in the task and in this text."""
         words = words_in(text.lower())
         if self.pair_starts.isdisjoint(words):
             return set()
         return self.word_pairs.intersection(pairs(words))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
+        """Add up the rarity of a pair's words, each taken whole."""
         return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
 
     def outline(self, file: tuple[str, str]) -> Outline:
@@ -3673,22 +3786,27 @@ class Query:
 
 
 def quick_search(terms: Iterable[str]) -> Callable[[bytes], object]:
-    """One search for the terms' first four letters, which shows that most words hold none."""
-    rests = defaultdict[str, dict[str, None]](dict)  # by first letter
+    """Return a search for the first four letters of any term. It quickly shows that most text holds none."""
+    rests = defaultdict[str, dict[str, None]](dict)  # by first letter, as l(?:og|ist) is quicker than log|list
     for term in terms:
         rests[term[0]][term[1:4]] = None
     choices = [first + any_of(*rests[first]) for first in rests]
-    return re.compile(encode("|".join(choices)) or b"(?!)").search
+    never = b"(?!)"
+    return re.compile(encode("|".join(choices)) or never).search
 
 
 def rarity(documents: Collection[Collection[str]], total: int = 0) -> dict[str, float]:
-    """BM25's inverse document frequency. `total` counts documents that were left out for holding no term."""
+    """Return BM25's inverse document frequency of each term.
+
+    `total` is the number of all documents, where those without any term are not among `documents`.
+    """
     total = total or len(documents)
     holders = Counter(chain.from_iterable(documents))
     return {term: math.log(1 + (total - count + 0.5) / (count + 0.5)) for term, count in holders.items()}
 
 
 def weighted(terms: Worth, rare: Worth) -> dict[str, float]:
+    """Multiply each term's weight by its rarity. A term that no document holds is dropped."""
     return {term: weight * rare[term] for term, weight in terms.items() if term in rare}
 
 
@@ -3699,19 +3817,20 @@ def bm25(counts: Worth, worth: Worth, length: float = 1, slope: float = 0.75) ->
 
 
 def scaled(values: Mapping[Any, float]) -> dict[Any, float]:
-    """The values above 0, each as a share of the best."""
+    """Divide the values by the largest, so the best is 1. Zeros are dropped."""
     top = max(values.values(), default=0)
     return {key: value / top for key, value in values.items() if value}
 
 
 def saturated(values: Mapping[Any, float], half: float) -> dict[Any, float]:
-    """The values above 0, on a scale that has 0.5 at `half` and never reaches 1."""
+    """Map the values onto a scale that is 0.5 at `half` and never reaches 1. Zeros are dropped."""
     return {key: value / (value + half) for key, value in values.items() if value}
 
 
 def shared_out(finds: Mapping[Any, Collection[Any]], worth: Callable[[Any], float]) -> dict[Any, float]:
-    """Each find's worth, split among those that have it. fsum, as a set has no fixed order."""
+    """Score each holder by its finds, where a find's worth is split evenly among all who hold it."""
     holders = Counter(chain.from_iterable(finds.values()))
+    # fsum gives the same sum in any order, and a set has no fixed one.
     return {holder: math.fsum(worth(find) / holders[find] for find in found) for holder, found in finds.items()}
 
 
@@ -3740,8 +3859,14 @@ KINDS = {
         r"(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
     ),
     "test": Kind(
-        r"(?:^|(?<=/src/)|(?<=^src/))(?:test|testing)|(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",
-        r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$|(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",
+        any_of(
+            r"(?:^|(?<=/src/)|(?<=^src/))(?:test|testing)",  # deeper down, as in django/test/, it is source
+            r"(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",  # tests/, Shop.Tests/
+        ),
+        any_of(
+            r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$",  # test_cart.py
+            r"(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",  # cart.spec.js, CartTest.java
+        ),
     ),
     "docs": Kind(
         r"^(?:docs?|man)|(?:examples?|samples?|bench(?:es|marks?)?)",
@@ -3754,6 +3879,7 @@ KINDS = {
 }
 
 
+# Each language, followed by its files' endings.
 LANGUAGES = (
     "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
     "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
@@ -3777,9 +3903,13 @@ def is_code(path: str) -> bool:
 
 
 def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
+    """Return each file's kind: the first in KINDS that fits its name or any of its folders, or else "source".
+
+    Results are cached by folder and by name, since a large tree has far fewer of those than files.
+    """
     kind_names = [*KINDS, "source"]  # below, a kind is its place in this list
     source = len(KINDS)
-    folder_fits = re.compile("|".join(f"({kind.folders})$" for kind in KINDS.values())).match
+    folder_fits = re.compile("|".join(f"({kind.folders})$" for kind in KINDS.values())).match  # a group for each kind
     name_fits = [re.compile(kind.names).search for kind in KINDS.values()]
 
     def folder_kind(folder: str) -> int:
@@ -3792,7 +3922,7 @@ def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
 
     def file_kind(file: tuple[int, str]) -> str:
         of_folder, name = file
-        for kind in range(of_folder):
+        for kind in range(of_folder):  # only an earlier kind can beat the folder's
             if name_fits[kind](name):
                 return kind_names[kind]
         return kind_names[of_folder]
@@ -3811,6 +3941,7 @@ def kind_of(project: Project, path: str) -> str:
 
 
 def looks_generated(data: bytes) -> bool:
+    """Whether a file says that it is generated, or is minified."""
     head = data[:400].lower()
     if b"generated" in head and re.search(b"do not edit|@generated|auto-generated", head):
         return True
@@ -3825,10 +3956,12 @@ STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 QUOTED_PATH = r"(?<=[\"`])[\w./ -]{1,200}\.\w+(?=[\"`:#])"  # which may have spaces
 BARE_PATH = r"(?:[\w@$./\\+-]|(?<=/)[(\[][\w.-]{1,40}[)\]])+"  # app/[id]/page.tsx
 LINE_RANGE = r"(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?"  # :40, :40-60, #L40C2-L60
-MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"
+MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"  # its groups are the path, the first line and the last
 LOOKS_LIKE_A_FILE = r"[./]\w|^[A-Z]\w+file$|^README$"
 CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"  # a.c:9, a.ts(9,1), "a.py", line 9
+# The first line of a test.
 TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
+# Words that any test or report holds, whatever has failed.
 RUNNER_WORD = (
     r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
 )
@@ -3841,12 +3974,16 @@ ASKS_FOR_ENTRY = (
 class Passage(NamedTuple):
     path: str
     start: int = 0  # lines, from 0
-    end: int = 0  # 0 for the whole file
+    end: int = 0  # the line after the last; 0 stands for the whole file
 
 
 def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: bool) -> dict[str, float]:
-    """The files that a task names. The more it names, or the more files fit a name, the less each gets."""
+    """Score the files that a task names, from 0 to 1. With `modules_too`, shop.cart names shop/cart.py.
+
+    The more names the task has, or the more files fit one name, the less each file gets.
+    """
     words = set(re.findall(r"[\w@+-]+", task))
+    # Only files whose base name is a word of the task can be meant.
     is_said = Memo(lambda name: name.lstrip(".").partition(".")[0] in words)
     by_name = dict[str, list[str]]()
     by_module = dict[str, list[str]]()
@@ -3865,13 +4002,13 @@ def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: b
             groups.add(module_fits(mention, by_module))
     groups.discard(())
     shares = {}
-    for group in sorted(groups, key=len, reverse=True):
+    for group in sorted(groups, key=len, reverse=True):  # so a file in several groups ends with its best share
         shares.update(dict.fromkeys(group, 1 / len(group) / math.sqrt(len(groups))))
     return shares
 
 
 def module_fits(mention: str, by_module: Mapping[str, list[str]]) -> tuple[str, ...]:
-    """The files for the longest start of a dotted name that is a module: shop.cart in shop.cart.Cart.add"""
+    """Return the files for the longest start of a dotted name that is a module: shop.cart in shop.cart.Cart.add"""
     names = re.split(r"[./\\]", mention)[:12]
     for at in range(len(names) - 1, 0, -1):
         if fits := best_fits(names[:at], by_module.get(names[at], []), 1):
@@ -3880,19 +4017,22 @@ def module_fits(mention: str, by_module: Mapping[str, list[str]]) -> tuple[str, 
 
 
 def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ...]:
-    """The paths whose folders end most like these, if at least `least` of them agree."""
+    """Return the paths whose last folders agree best with these. At least `least` folders must agree."""
     fits = dict[str, float]()
     for path in paths:
         upwards = path.split("/")[-2::-1]
         fits[path] = shared_start(upwards, folders[::-1])
-        if fits[path] == len(upwards):
+        if fits[path] == len(upwards):  # all of its folders agree, which wins a tie
             fits[path] += 0.5
     best = max([least, *fits.values()])
     return tuple(path for path in paths if fits[path] == best)
 
 
 def asked_for(project: Project, query: Query) -> list[Passage]:
-    """What a task asks to see: a file or lines that it names beyond doubt, or the top of the changelog."""
+    """Return what a task asks to see: the files and lines that it names beyond doubt, or the changelog's top.
+
+    For a check's report, return the tests that failed.
+    """
     if query.is_failure:
         return failing_tests(project, query.text)
     passages = list(named_passages(project, query.text))
@@ -3903,6 +4043,7 @@ def asked_for(project: Project, query: Query) -> list[Passage]:
 
 
 def named_passages(project: Project, task: str) -> Iterator[Passage]:
+    """Yield the files and ranges that the user names. Those in a stack or a command are not the user's choice."""
     without_commands = re.sub(STACK_FRAME + r"|\bpython3? \S+", "", task)
     for number, line in enumerate(without_commands.split("\n")):
         for mention, first, last in re.findall(MENTION, line):
@@ -3918,7 +4059,7 @@ def named_passages(project: Project, task: str) -> Iterator[Passage]:
 
 
 def changelogs(project: Project) -> Iterator[str]:
-    """The nearest to the user first."""
+    """Yield the project's changelogs, the nearest to the user's folder first."""
     for folder in folders_of(project.config.here)[::-1]:
         for path in project.files:
             if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :]):
@@ -3926,7 +4067,10 @@ def changelogs(project: Project) -> Iterator[str]:
 
 
 def the_file(project: Project, mention: str) -> str:
-    """The one file that a name stands for, if any: read from the user's folder, from the root, or as a path's end."""
+    """Return the one file that a name stands for, or "" if none does or several do.
+
+    The name is read from the user's folder, then from the root, and then as the end of a path.
+    """
     mention = mention.rstrip(".-").replace("\\", "/").removeprefix("@")
     for start in project.config.here, "":
         path = os.path.normpath(start + mention)
@@ -3939,14 +4083,14 @@ def the_file(project: Project, mention: str) -> str:
 
 
 def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
-    """Each path and line number, from 1, once."""
+    """Return each of the project's files and lines, from 1, that a report cites, without repeats."""
     path_of = Memo(partial(the_file, project))
     cited = [(path_of[name], int(line)) for name, line in re.findall(CITED_LINE, report) if path_of[name]]
     return list(dict.fromkeys(cited))
 
 
 def failing_tests(project: Project, report: str) -> list[Passage]:
-    """The first few tests that a report cites, each from its head to the line that failed."""
+    """Return the first three tests that a report cites, each from its first line to the one that failed."""
     cited = cited_lines(project, report)
     kinds = kinds_of(project, (path for path, _ in cited))
     passages = list[Passage]()
@@ -3959,6 +4103,7 @@ def failing_tests(project: Project, report: str) -> list[Passage]:
 
 
 def lines_back_to_test(lines: Sequence[str]) -> int:
+    """Count the lines from the last of these up to the start of its test. If none is near, guess."""
     for back, line in enumerate(reversed(lines[-40:])):
         if re.match(TEST_HEAD, line):
             return back
@@ -3966,25 +4111,31 @@ def lines_back_to_test(lines: Sequence[str]) -> int:
 
 
 def failure_task(project: Project, report: str) -> str:
-    """A failure in the words of the code under test. Most of a report's own words are the test runner's."""
-    _, *lines = report.split("\n")  # the first is ours
-    output = lines[1:]  # and the next names the command
+    """Turn a report into a task that is worth searching for: the failing tests' code, the errors and their places.
+
+    Most of a report's own words are the test runner's, and would match the wrong files.
+    """
+    _, *lines = report.split("\n")  # the first line is our own instruction to the model
+    output = lines[1:]  # the second names the command
     errors = [output[number] for number in error_lines(output)]
     tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
     places = [f"{path}:{line}" for path, line in cited_lines(project, report)]
-    if body := [*chain(*tests), *errors[:20], *places[:20]]:
+    body = [*chain(*tests), *errors[:20], *places[:20]]
+    if body:
         title = [test[0] for test in tests if test] or errors[:2]
         lines = [" ".join(title), *body]
     return re.sub(RUNNER_WORD, " ", "\n".join(lines))
 
 
 def tests_named_after(project: Project, path: str) -> list[str]:
-    """A file or, failing that, its folder; the nearest first."""
+    """Return the tests that are named after a file or, if none is, after its folder. The nearest comes first."""
     folders = path.split("/")[:-1]
     for name in base_name(path), *folders[-1:]:
         name = name.strip("_")
         subject = re.escape(name)
-        is_its_test = re.compile(rf"(?i)/(?:(?:tests?|spec)_*[/_-]?{subject}|{subject}[./_-]?(?:tests?|spec))\.\w+$")
+        test_first = rf"(?:tests?|spec)_*[/_-]?{subject}"  # test_cart.py, __tests__/cart.js
+        test_last = rf"{subject}[./_-]?(?:tests?|spec)"  # cart_test.go, cart/tests.py
+        is_its_test = re.compile(rf"(?i)/{any_of(test_first, test_last)}\.\w+$")
         candidates = [other for other in project.files if name in other and other != path]
         if tests := [test for test in candidates if is_its_test.search("/" + test.replace("/__", "/"))]:
             return sorted(tests, key=lambda test: len(set(test.split("/")) & set(folders)), reverse=True)
@@ -3992,7 +4143,7 @@ def tests_named_after(project: Project, path: str) -> list[str]:
 
 
 def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
-    """Source files that a report cites, or that its tests are named after."""
+    """Yield the source files that a report cites, or that its tests are named after."""
     cited = {path for path, _ in cited_lines(project, report) if path in kinds}
     tests = [base_name(path) for path in cited if kinds[path] == "test"]
     subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in tests}
@@ -4007,49 +4158,56 @@ def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Itera
 
 
 class Located(NamedTuple):
+    """A definition, with the file that it is in."""
+
     path: str
     definition: Definition
 
 
 class Use(NamedTuple):
+    """One line of a file, with the innermost definition that holds it."""
+
     path: str
     line: int  # from 0
     holder: Definition | None
 
 
 def sources(project: Project, paths: Iterable[str]) -> Iterator[tuple[str, bytes]]:
-    """Those that can be read. They are not masked, so they are for finding things and not for showing them."""
+    """Yield each file that can be read, with its source. That is not masked, so it must never be shown."""
     for path in paths:
         with suppress(Unreadable):
             yield path, project.source(path)
 
 
 def source_first(project: Project, paths: Iterable[str]) -> list[str]:
-    """And generated files last."""
+    """Sort paths so that source comes first and generated files last."""
     kinds = kinds_of(project, paths)
     return sorted(kinds, key=lambda path: (kinds[path] != "source", kinds[path] == "generated"))
 
 
 def files_holding(project: Project, text: str, place: str = ".") -> list[str]:
-    """At least those, source first. We are not among them, unless we are the place."""
+    """Return the files in a place that may hold some text, source first.
+
+    octomind.py is left out, unless it is itself the place.
+    """
     paths = project.may_hold(text, place) if text and text.isascii() else project.under(place)
     return source_first(project, (path for path in paths if path != project.itself or path == place))
 
 
 def named_in(path: str, text: str, found: Iterable[Definition], name: str) -> list[Definition]:
-    """Those of a file's definitions that a dotted name stands for."""
+    """Return those of a file's definitions that a dotted name stands for."""
     *owners, last = name.split(".")
     namesakes = [definition for definition in found if definition.name.rpartition(".")[2] == last]
     if not owners or not namesakes:
         return namesakes
     lines = text.split("\n")
-    # The outline calls `res.redirect = function ...` just redirect.
+    # The outline's name for `res.redirect = function ...` is just "redirect", so the owner is looked for in its line.
     is_assigned = re.compile(rf"\b{re.escape(owners[-1])}(?:\.prototype)?\.{re.escape(last)}\b").search
     return [one for one in namesakes if has_name(path, one.name, name) or is_assigned(lines[one.start])]
 
 
 def may_define(path: str, text: str, word: str) -> bool:
-    """Far quicker than an outline: it looks only at the lines that hold the word."""
+    """Whether a line that holds the word looks like its definition. This is far quicker than an outline."""
     if re.search(PAGE, path):
         return word in text
     is_head = re.compile(rf"\n *(?! ){forms_for(path).outside_functions}").match
@@ -4061,7 +4219,10 @@ def may_define(path: str, text: str, word: str) -> bool:
 
 
 def definitions_named(project: Project, name: str, place: str) -> list[Located]:
-    """In a folder or a file, the best first. If no class of that name has it, those of other classes will do."""
+    """Return the definitions of a dotted name in a folder or a file, the best first.
+
+    If Cart.add finds nothing, any `add` will do, since Cart may inherit it.
+    """
     last = name.rpartition(".")[2]
     exact = list[Located]()
     namesakes = list[Located]()
@@ -4087,7 +4248,10 @@ def describe_definition(definition: Definition) -> str:
 
 
 def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
-    """The lines that match a pattern around a word, source first. Comments and imports do not count."""
+    """Yield the lines of code that match a pattern, source first. Comments and imports do not count.
+
+    `word` is plain text that every match holds, by which most files are ruled out.
+    """
     for path, data in sources(project, files_holding(project, word)):
         if encode(word) not in data or re.search(NOT_CODE, path) or re.search(PAGE, path):
             continue
@@ -4101,7 +4265,7 @@ def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
 
 
 def idle_lines(path: str, text: str) -> set[int]:
-    """Those of a source file that are blank, or part of a comment, a docstring or an import."""
+    """Return the lines, from 0, that do nothing: blank ones, comments, docstrings and imports."""
     lines = import_lines(text).union(*doc_comments(path, text))
     is_idle = re.compile(r"\s*(?:$|//|#(?![\[\w])|/\*.*\*/$)").match
     return lines | {number for number, line in enumerate(text.split("\n")) if is_idle(line)}
@@ -4111,9 +4275,12 @@ def idle_lines(path: str, text: str) -> set[int]:
 # Pointers: the definitions that a task points at, by their name or by what they print
 # ======================================================================================================================
 
-MOST_POINTED = 3  # of each kind
-MOST_USERS = 6  # functions that use a name, past which it points at none of them
-MOST_CHANGED_NAMES = 12  # whose callers are looked for
+# A task can point at code in three ways. It names a definition (`named_definitions`), it quotes a message that some
+# function gives out (`emitters`), or it is about a diff (`changed_places` and `callers_of`).
+
+MOST_POINTED = 3  # places that are shown for each of those ways
+MOST_USERS = 6  # a name that more functions use is too common to point at any of them
+MOST_CHANGED_NAMES = 12  # the functions of a diff whose callers are looked for
 MOST_CALLS = 40
 COMPOUND_NAME = r"(?a:\b(?=\w{1,40}?(?:_[^\W_]|(?<=[a-z])[A-Z]))\w+)"  # add_up, addUp
 MARKED_NAME = any_of(
@@ -4122,7 +4289,7 @@ MARKED_NAME = any_of(
     r"\b[A-Z]\w*(?:(?:\.|::|#)\w+)+[?!]?",  # Cart.total
 )
 NAME_IN_TITLE = any_of(MARKED_NAME, r"\b\w+(?:(?:\.|::|#)\w+)+", COMPOUND_NAME)
-QUOTED_CODE = rf"(?ms)^ *{FENCE}.*?(?:^ *{FENCE}|\Z)|^(?:    |\t|>>>|\.\.\.)[^\n]*"
+QUOTED_CODE = rf"(?ms)^ *{FENCE}.*?(?:^ *{FENCE}|\Z)|^(?:    |\t|>>>|\.\.\.)[^\n]*"  # fenced, indented or at a prompt
 ASKS_FOR_CALLERS = "(?i)" + any_of(
     rf"\b(?:who|what|which \w+) (?:calls?|uses?|invokes?) (?:the )?`?({NAME})",
     rf"\bwhere (?:is|are|does) (?:the )?`?({NAME})\S* (?:\w+ )?(?:called|used|invoked)",
@@ -4130,12 +4297,15 @@ ASKS_FOR_CALLERS = "(?i)" + any_of(
 )
 ERROR_CODE = r"\b(?:[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,5}\d{3,5})\b"  # ERR_NO_CART, W0611
 MESSAGE_ID = r"(?<![\w./-])[a-z]+(?:[-._][a-z]+)+(?![\w/-])"  # unused-import, cart.empty
+# Eight characters or more in any kind of quotes, or after a word such as "Error:".
 QUOTATION = (
     r"\"[^\"\n]{8,}\"|(?<!\w)'[^'\n]{8,}'|`[^`\n]{8,}`|\u201c.{8,}?\u201d|(?i:error|exception|warning)\S*: .{8,}"
 )
-SLOT = r"%(?:\(\w+\))?[-#.\d]*[a-z]|[$#]?\{[^{}]*\}|\\."  # in a message's template
-KEY = r"\s*(?:\w+ +){0,4}[\"']?([\w.-]+)[\"']?(?: *: *[\w&'<>\[\] ]+?)? *(?:=(?!=)|:(?!:))"  # const NAME =, "key":
-DISTINCTIVE = r"(?=.{5}).*(?:[A-Za-z][-._][A-Za-z]|[a-z][A-Z]|[A-Z]\d{3})"  # no plain word
+SLOT = r"%(?:\(\w+\))?[-#.\d]*[a-z]|[$#]?\{[^{}]*\}|\\."  # the part of a message's template that varies: %s, {name}, \n
+# The name that a line declares: `const NAME =`, `"key":`, `NAME: &str =`.
+KEY = r"\s*(?:\w+ +){0,4}[\"']?([\w.-]+)[\"']?(?: *: *[\w&'<>\[\] ]+?)? *(?:=(?!=)|:(?!:))"
+# A name that is no plain word: no_cart, noCart, E123.
+DISTINCTIVE = r"(?=.{5}).*(?:[A-Za-z][-._][A-Za-z]|[a-z][A-Z]|[A-Z]\d{3})"
 
 
 class Reading(NamedTuple):
@@ -4143,17 +4313,21 @@ class Reading(NamedTuple):
 
     text: str  # not masked
     outline: Outline
-    shared_pairs: set[tuple[bytes, bytes]]  # of words, with the task
+    shared_pairs: set[tuple[bytes, bytes]]  # the pairs of words that it has in common with the task
 
 
 def callers_asked(query: Query) -> str:
-    """The name whose callers the title asks for, if it does."""
+    """Return the name whose callers the title asks for, as in "who calls add_up?", or ""."""
     asked = re.search(ASKS_FOR_CALLERS, query.headline[:300])
     return dotted(asked[asked.lastindex or 0]).rstrip("?!") if asked else ""
 
 
 def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    """`readings` are of the source files, best first. Below the title, only a name in prose and a top file count."""
+    """Return the definitions that a task names. `readings` are those of the source files, best first.
+
+    A name in the title may be in any of these files. Only if the title names none is the rest of the task read, where a
+    name must be marked as code, stand in prose, and be defined in the best file.
+    """
     in_title = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
     prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
     places = list[Located]()
@@ -4167,19 +4341,25 @@ def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Loc
 
 
 def definitions_for(name: str, readings: Mapping[str, Reading]) -> list[Located]:
-    """Those in the best file that has any; none, if it has too many to tell."""
+    """Return a name's definitions in the best file that has any, unless it has too many to choose from."""
     for spelling in dict.fromkeys((name, name.rstrip("?!"))):
         for path, reading in readings.items():
             found = named_in(path, reading.text, reading.outline.definitions, spelling)
-            found = [one for one in found if one.is_function or one.end - one.start <= WHOLE_LINES]
-            found = [one for one in found if one.end - one.start > 1] or found  # overloads and aliases come second
+            found = [one for one in found if one.is_function or one.end - one.start <= WHOLE_LINES]  # no long class
+            with_a_body = [one for one in found if one.end - one.start > 1]
+            found = with_a_body or found  # a definition of one line is often an overload or an alias
+            if len(found) > MOST_POINTED:
+                return []
             if found:
-                return [Located(path, one) for one in found if len(found) <= MOST_POINTED]
+                return [Located(path, one) for one in found]
     return []
 
 
 def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) -> list[Use]:
-    """Where functions give out a message, an error code or a message's id that the task quotes."""
+    """Return the lines where functions give out a message, an error code or an id that the task quotes.
+
+    A message may be declared as a constant or an error class. Then the functions that use that name count instead.
+    """
     uses = list[Use]()
     aliases = dict[str, None]()  # the names under which such a message is declared
     for path, line in islice(quoted_lines(query, readings), 2 * MOST_USERS):
@@ -4189,15 +4369,16 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
             aliases[error_class[1]] = None
         elif not holder or not holder.is_function:
             aliases.update(dict.fromkeys(declared_names(reading.text.split("\n"), line)))
-        elif path == next(iter(readings)):  # in another file, it would have made that one the best
+        elif path == next(iter(readings)):  # the true source of a message ranks first; others only repeat it
             uses.append(Use(path, line, holder))
     for alias in islice(aliases, MOST_POINTED + 1):
         uses += functions_using(project, alias)
-    by_function = {(use.path, use.holder): use for use in uses[::-1]}
+    by_function = {(use.path, use.holder): use for use in uses[::-1]}  # backwards, so each function's first use wins
     return list(by_function.values())[::-1] if len(by_function) <= MOST_USERS else []
 
 
 def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tuple[str, int]]:
+    """Yield the path and line, from 0, of each message, error code or id that the task quotes."""
     quotations = " ".join("\n".join(re.findall(QUOTATION, query.text)).lower().split())
     codes = re.findall(ERROR_CODE, query.headline) or re.findall(ERROR_CODE, quotations)
     patterns = {code: rf"\b{code}\b" for code in codes[:3]}
@@ -4214,21 +4395,21 @@ def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tupl
 
 
 def offsets_of(patterns: Mapping[str, str], text: str) -> Iterator[int]:
-    """Each pattern is given by a word that it needs, which is far quicker to look for."""
+    """Yield the offset of each match. The key of a pattern is a word that it needs, which is quicker to find."""
     if any(word in text for word in patterns):
         for found in re.finditer(any_of(*patterns.values()), text):
             yield found.start()
 
 
 def quoted_literals(code: str, quotations: str) -> Iterator[int]:
-    """The offsets of its strings that are quoted."""
+    """Yield the offset of each string in the code that the task's quotations hold."""
     for found in re.finditer(r"([\"'`])((?:(?!\1).){12,300})\1", code):
         if is_quoted(found[2], quotations):
             yield found.start()
 
 
 def is_quoted(template: str, quotations: str) -> bool:
-    """Whether all the fixed words of a message are among them."""
+    """Whether the quotations hold every fixed part of a message's template. One part must be a phrase."""
     if " " not in template:
         return False
     parts = [" ".join(part.lower().split()).strip("'\".: ") for part in re.split(SLOT, template)]
@@ -4237,7 +4418,10 @@ def is_quoted(template: str, quotations: str) -> bool:
 
 
 def declared_names(lines: Sequence[str], line: int) -> list[str]:
-    """The key or the constant of the entry that holds a line, and the ids in that entry."""
+    """Return the names by which code refers to the message on a line.
+
+    Those are the constant or key that starts its entry, a few lines above at most, and any ids in that entry.
+    """
     for start in range(line, max(-1, line - 6), -1):
         key = re.match(KEY, lines[start])
         if key and re.match(DISTINCTIVE, key[1]):
@@ -4253,15 +4437,15 @@ def indent_of(line: str) -> int:
 
 
 def with_deeper_lines(lines: Sequence[str]) -> list[str]:
-    """The first, and those after it that are indented further."""
+    """Return the first line, and the lines after it for as long as they are indented further."""
     return [lines[0], *takewhile(lambda line: indent_of(line) > indent_of(lines[0]), lines[1:])]
 
 
 def functions_using(project: Project, name: str) -> list[Use]:
-    """One use in each function of a source file; none, if there are too many to tell."""
+    """Return one use of a name for each function in a source file, or none if too many use it."""
     uses = {}
     for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
-        if kind_of(project, use.path) != "source":  # and neither is any that follows
+        if kind_of(project, use.path) != "source":  # source files come first, so there are no more
             break
         if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
             uses[use.path, use.holder] = use
@@ -4271,18 +4455,21 @@ def functions_using(project: Project, name: str) -> list[Use]:
 
 
 def changed_places(project: Project, diff: str) -> dict[str, list[Use]]:
-    """For each file of a diff that still exists, one changed line of each definition, or of each run outside any."""
+    """For each file of a diff that still exists, return one changed line in each definition."""
     places = {}
     for name, body in re.findall(r"(?ms)^--- a/[^\n]*\n\+\+\+ b/([^\n]*)(.*?)(?=^--- a/|\Z)", diff):
         for path, data in sources(project, [name]):
             found = list(definitions_in(path, as_lines(data)))
-            uses = [Use(path, line, enclosing(found, line)) for line in touched_lines(body)]
-            places[path] = list({use.holder or use.line // 10: use for use in uses}.values())
+            one_each = dict[object, Use]()
+            for line in touched_lines(body):
+                holder = enclosing(found, line)
+                one_each[holder or line // 10] = Use(path, line, holder)  # outside definitions, one for ten lines
+            places[path] = list(one_each.values())
     return places
 
 
 def touched_lines(hunks: str) -> Iterator[int]:
-    """In the new file, from 0. A deletion counts for the line before it."""
+    """Yield the lines that a diff's hunks add, from 0 in the new file. A deletion counts for the line above it."""
     line = 0
     for text in hunks.split("\n"):
         if start := re.match(r"@@ \S+ \+(\d+)", text):
@@ -4296,7 +4483,7 @@ def touched_lines(hunks: str) -> Iterator[int]:
 
 
 def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
-    """A few for each changed function, source first, and one of them in a test if there is one."""
+    """For each changed function, return a few of its callers in source, and one in a test."""
     known = {(use.path, use.holder) for use in changed}
     callers = []
     for name in function_names(changed)[:MOST_CHANGED_NAMES]:
@@ -4310,7 +4497,7 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
 
 
 def function_names(uses: Iterable[Use]) -> list[str]:
-    """Of the functions that hold these, each once and without its class."""
+    """Return the names of the functions that hold these lines, each once and without its class."""
     names = dict[str, None]()
     for path, _, holder in uses:
         if holder and holder.is_function and is_code(path):
@@ -4319,7 +4506,7 @@ def function_names(uses: Iterable[Use]) -> list[str]:
 
 
 def calling_functions(project: Project, name: str) -> list[Use]:
-    """One call in each."""
+    """Return one call of a name for each function that calls it."""
     by_function = {}
     for use in islice(uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *\("), MOST_CALLS):
         if not is_own_head(use, name):
@@ -4328,10 +4515,14 @@ def calling_functions(project: Project, name: str) -> list[Use]:
 
 
 def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
-    """For each file, its lines that are newer than the fifth commit back, and those newer than the thirtieth."""
+    """For each file, return the lines that changed in the last 5 commits, and those in the last 30.
+
+    Uncommitted changes count in both.
+    """
     changed = defaultdict[str, list[set[int]]](list)
     if paths and project.history:
-        for commit in dict.fromkeys(project.history[: back + 1][-1].digest for back in (5, 30)):
+        oldest = len(project.history) - 1
+        for commit in dict.fromkeys(project.history[min(back, oldest)].digest for back in (5, 30)):
             with suppress(Unreadable):
                 for path, lines in lines_since(project, commit, paths):
                     changed[path].append(lines)
@@ -4339,21 +4530,25 @@ def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, li
 
 
 def lines_since(project: Project, commit: str, paths: Sequence[str]) -> Iterator[tuple[str, set[int]]]:
-    """Without git's diff-index, which for a few paths of a huge tree can take ten seconds."""
+    """Yield each file with its lines, from 0, that differ from a commit.
+
+    `git diff-index` would give that at once, but can take ten seconds in a huge tree. So git compares only commits, and
+    we compare the files that have been edited since.
+    """
     edited = [path for path in paths if path in project.status().states]
     pathspecs = [f":(literal){path}" for path in paths if path not in edited]
     if pathspecs:
         patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
         for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-            yield path, lines_of_hunks(body)
+            yield path, lines_in_headers(body)
     for path, data in sources(project, edited):
         before = source_of(path, project.at_commit(commit, path) or data)
         hunks = show_diff("", as_lines(before), as_lines(data)).partition("\n@@")[2]
         yield path, set(touched_lines("@@" + hunks))
 
 
-def lines_of_hunks(hunks: str) -> set[int]:
-    """Their lines in the new file, from 0. A deletion counts for the line before it."""
+def lines_in_headers(hunks: str) -> set[int]:
+    """Return the lines, from 0, that the @@ lines of a diff without context name. That spares reading its text."""
     lines = set[int]()
     for start, size in re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks):
         first = int(start) - 1
@@ -4362,6 +4557,7 @@ def lines_of_hunks(hunks: str) -> set[int]:
 
 
 def is_own_head(use: Use, name: str) -> bool:
+    """Whether a line is the first of the definition with this name, and so no use of it."""
     return use.holder is not None and use.holder.start == use.line and use.holder.name.rpartition(".")[2] == name
 
 
@@ -4442,7 +4638,7 @@ def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Sign
         chosen, rare_in_all = sieve(project, query, chosen, signals)
     count(sorted(chosen), (), sum(chosen.values()) > MIB)
     held = set[str]().union(*(counts for counts, _, _ in found.values()))
-    if missing := [term for term in query.title if term not in held]:
+    if missing := [term for term in query.title_weights if term not in held]:
         count(rest, missing[:3], len(rest) > 500)
     result = Scan({}, {}, [], {})
     for path in sorted(found):  # however many workers there were
@@ -4483,13 +4679,13 @@ def sieve(
     project: Project, query: Query, sizes: Mapping[str, int], signals: Signals
 ) -> tuple[dict[str, int], dict[str, float]]:
     """The likeliest part of a huge tree, and its terms' rarity. It counts letters, not words, which is far quicker."""
-    weightiest = sorted(query.task, key=query.task.__getitem__, reverse=True)[:12]
+    weightiest = sorted(query.weights, key=query.weights.__getitem__, reverse=True)[:12]
     counts = dict[str, Worth]()
     for part in in_workers(partial(count_letters, project, weightiest), list(sizes), True, project.scope):
         counts.update(part)
     rare = rarity(counts.values())
     here = project.config.here
-    scores = text_scores(counts, sizes, weighted(query.task, rare))
+    scores = text_scores(counts, sizes, weighted(query.weights, rare))
     near = {path: 1 for path in scores if here and path.startswith(here)}
     chosen = {}
     room = HUGE_SOURCE // 6
@@ -4516,7 +4712,7 @@ def count_letters(project: Project, terms: Sequence[str], paths: Sequence[str]) 
 
 def count_terms(project: Project, query: Query, only_with: Sequence[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
     """For each file, or each that holds a term of `only_with`: its terms, its size and whether it is generated."""
-    needles = list(map(encode, only_with or query.task))
+    needles = list(map(encode, only_with or query.weights))
     found = {}
     for path, data in sources(project, paths):
         lines = lines_holding(needles, data, ignores_accents=not only_with)
@@ -4643,8 +4839,8 @@ def rank(project: Project, task: Query) -> Ranking:
     query, kinds, scanned, signals = survey_in_best_words(project, task)
     if task.is_failure:
         signals["under test"] = dict.fromkeys(under_test(project, task.text, kinds), 1)
-    signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title, scanned.rare))
-    signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.task, scanned.rare))
+    signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title_weights, scanned.rare))
+    signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
     signals |= kind_signals(query, scanned.counts, kinds, signals)
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
     signals["near the user"] = nearby_signal(project.config.here, query, scanned.counts, signals)
@@ -4726,7 +4922,7 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
         if terms := terms_in[folder] + terms_in[name]:
             matching[path] = terms
     once_each = {terms: dict.fromkeys(terms, 1) for terms in set(matching.values())}
-    worth = weighted(query.task, rarity([once_each[terms] for terms in matching.values()], len(files)))
+    worth = weighted(query.weights, rarity([once_each[terms] for terms in matching.values()], len(files)))
     scores = {terms: bm25(counts, worth) for terms, counts in once_each.items()}
     best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
     return scaled({path: scores[matching[path]] for path in best})
@@ -4735,7 +4931,7 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
 def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
     """At least those that hold a term. One search through them all is quicker than one in each."""
     listed = encode("\n".join(paths))
-    lines = set(decode(lines_holding(list(map(encode, query.task)), listed, ignores_accents=True)).split("\n"))
+    lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, ignores_accents=True)).split("\n"))
     return [path for path in paths if path in lines or "\n" in path]
 
 
@@ -4844,12 +5040,12 @@ def topical_worth(query: Query, scanned: Scan) -> Worth:
     uses = Counter[str]()
     for counts in scanned.counts.values():
         uses.update(counts)
-    worth = weighted(query.task, scanned.rare)
+    worth = weighted(query.weights, scanned.rare)
     return {term: worth[term] * math.log(1 + uses[term] / holders[term]) for term in worth}
 
 
 def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) -> Signals:
-    title = weighted(query.title, scanned.rare)
+    title = weighted(query.title_weights, scanned.rare)
     topical = topical_worth(query, scanned)
     by_title = {}
     by_task = {}
@@ -4869,7 +5065,7 @@ def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) 
 
 
 def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
-    worth = weighted(query.task, rare)
+    worth = weighted(query.weights, rare)
 
     def name_worth(name: str) -> float:
         terms = query.terms_of[encode(name)] or ("",)
@@ -4918,7 +5114,7 @@ def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Co
     # A sweeping commit, such as an import, says nothing about any one file.
     history = [commit for commit in history if 0 < len(commit.paths) <= 50]
     subjects = [dict.fromkeys(query.terms(encode(commit.subject)), 1) for commit in history]
-    worth = weighted(query.task, rarity(subjects))
+    worth = weighted(query.weights, rarity(subjects))
     likeness = [bm25(terms, worth, len(commit.subject) / 50, 0.3) for terms, commit in zip(subjects, history)]
     top = max(likeness, default=0) or 1
     alike = dict.fromkeys(shortlist, 0.0)
@@ -5111,7 +5307,7 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     # A term must be rare in the file to tell its blocks apart, and is more telling if it is rare in the project too.
     for term in rare:
         rare[term] *= math.sqrt(rare_in_project.get(term, 1))
-    worth = weighted(query.task, rare)
+    worth = weighted(query.weights, rare)
     by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
     best_in = defaultdict[str, float](float)  # each definition's best block
     for at, score in by_text.items():
@@ -5499,7 +5695,7 @@ def sample_of(best: Piece, page: Page) -> str:
 
     def worth(line: str) -> tuple[float, bool]:
         terms = set(query.terms(encode(line[:MAX_LINE])))
-        score = math.fsum(query.task[term] * page.rare.get(term, 1) for term in terms)
+        score = math.fsum(query.weights[term] * page.rare.get(term, 1) for term in terms)
         if signature in line or line.lstrip().startswith(("/", "*", "#")):  # a signature or a comment says less
             score /= 2
         return score, len(line) > 20
