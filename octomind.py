@@ -3723,6 +3723,10 @@ class Query:
             parts.append("".join(parts))
         return [*map(self.stems.__getitem__, parts), *foreign]
 
+    def whole_term(self, word: str) -> str:
+        """Return the term for a word as a whole: "parsehead" for parseHeaders."""
+        return self.split(encode(word))[-1]
+
     def task_terms(self, text: str) -> list[str]:
         """Return all terms of some of the task's text, without filler words."""
         filler = set(FILLER.split())
@@ -4565,11 +4569,14 @@ def is_own_head(use: Use, name: str) -> bool:
 # Scanning: count a task's terms in as much of the tree as can pay
 # ======================================================================================================================
 
-SCAN_BUDGET = 4 * MIB  # once this much is read, files that are not source need a reason
-HUGE_SOURCE = 36 * MIB  # past this, a sixth as much is picked out to be read word by word
+# There is no index, so each run reads the tree. `scan` reads all source, and as many other files as a budget allows.
+# Where even the source is too much, `sieve` first picks the part that is likely to matter.
+
+SCAN_BUDGET = 4 * MIB  # source uses it up first, and other files get what is left
+HUGE_SOURCE = 36 * MIB  # more source than this is sieved down to a sixth of this size
 OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
-MOST_OTHERS = 6000  # files that count for their path alone, or are read though they are not source
-RESPELL_FILES = 2000
+MOST_OTHERS = 6000  # the most files, beside source, that are scored by their path or read
+RESPELL_FILES = 2000  # the most that are searched for the right spelling of a word
 BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
 # What each signal is worth; docs/ranking.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
@@ -4602,11 +4609,11 @@ WEIGHTS = {
     "generated": -7.0,
 }
 
-Signals = dict[str, Worth]  # for some names in WEIGHTS, each file's value from 0 to 1
+Signals = dict[str, Worth]  # for each name in WEIGHTS, each file's value from 0 to 1
 
 
 def totals(signals: Signals, weights: Worth) -> dict[str, float]:
-    """Each file's score, best first."""
+    """Return each file's score, which is the weighted sum of its signals, best first."""
     scores = defaultdict[str, float](float)
     for name, values in signals.items():
         for path, value in values.items():
@@ -4615,15 +4622,16 @@ def totals(signals: Signals, weights: Worth) -> dict[str, float]:
 
 
 class Scan(NamedTuple):
-    """What the files that were read hold."""
+    """What was found in the files that were read."""
 
-    counts: dict[str, Worth]  # of the task's terms in each
+    counts: dict[str, Worth]  # for each file, how often it holds each of the task's terms
     sizes: dict[str, int]
-    generated: list[str]  # as their text shows
+    generated: list[str]  # the files whose text shows that they are generated
     rare: Worth  # each term's rarity
 
 
 def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> Scan:
+    """Count the task's terms in the files that are worth reading."""
     found = dict[str, tuple[Worth, int, bool]]()
 
     def count(paths: Sequence[str], only_with: Sequence[str], is_large: bool) -> None:
@@ -4636,12 +4644,14 @@ def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Sign
     rare_in_all = dict[str, float]()
     if sum(chosen.values()) > HUGE_SOURCE:
         chosen, rare_in_all = sieve(project, query, chosen, signals)
-    count(sorted(chosen), (), sum(chosen.values()) > MIB)
+    count(sorted(chosen), only_with=(), is_large=sum(chosen.values()) > MIB)
+    # If a term of the title is in none of those, the task may be about one of the files that were passed over.
     held = set[str]().union(*(counts for counts, _, _ in found.values()))
-    if missing := [term for term in query.title_weights if term not in held]:
-        count(rest, missing[:3], len(rest) > 500)
+    missing = [term for term in query.title_weights if term not in held]
+    if missing:
+        count(rest, only_with=missing[:3], is_large=len(rest) > 500)
     result = Scan({}, {}, [], {})
-    for path in sorted(found):  # however many workers there were
+    for path in sorted(found):  # so that the order does not depend on the number of workers
         result.counts[path], result.sizes[path], is_generated = found[path]
         if is_generated:
             result.generated.append(path)
@@ -4652,10 +4662,13 @@ def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Sign
 def worth_reading(
     project: Project, query: Query, kinds: Mapping[str, str], signals: Signals
 ) -> tuple[dict[str, int], list[str]]:
-    """All source, and other files as far as that can pay, with their sizes; then the most promising of the rest."""
+    """Return the files to read, with their sizes, and then the rest, with the most promising first.
+
+    All source is read, and so are files that the task names. Others follow in order of promise while the budget lasts.
+    """
     here = project.config.here
     chosen = {}
-    promise = {}  # of the others
+    promise = {}  # for the other files: a point each for a matching path, a kind that is asked for, and being near
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
@@ -4667,9 +4680,10 @@ def worth_reading(
     least_room = SCAN_BUDGET / 2 if query.asks else SCAN_BUDGET / 8
     room = max(SCAN_BUDGET - sum(chosen.values()), least_room)
     others = sorted(promise, key=promise.__getitem__, reverse=True)[:MOST_OTHERS]
-    sizes = {path: project.size(path) for path in others[: int(room // OPENING_COST)]}
+    most_that_fit = int(room // OPENING_COST)
+    sizes = {path: project.size(path) for path in others[:most_that_fit]}
     for path in sorted(sizes, key=lambda path: (-promise[path], sizes[path])):
-        room = room - min(sizes[path], MIB // 4) - OPENING_COST
+        room = room - min(sizes[path], MIB // 4) - OPENING_COST  # so that one huge file does not shut out the rest
         if room > 0:
             chosen[path] = sizes[path]
     return chosen, [path for path in others if path not in chosen]
@@ -4678,10 +4692,13 @@ def worth_reading(
 def sieve(
     project: Project, query: Query, sizes: Mapping[str, int], signals: Signals
 ) -> tuple[dict[str, int], dict[str, float]]:
-    """The likeliest part of a huge tree, and its terms' rarity. It counts letters, not words, which is far quicker."""
+    """Pick the likeliest files of a huge tree. Return them with their sizes, and each term's rarity in the whole.
+
+    It counts the weightiest terms as plain substrings, which is rough, but far quicker than splitting words.
+    """
     weightiest = sorted(query.weights, key=query.weights.__getitem__, reverse=True)[:12]
     counts = dict[str, Worth]()
-    for part in in_workers(partial(count_letters, project, weightiest), list(sizes), True, project.scope):
+    for part in in_workers(partial(count_substrings, project, weightiest), list(sizes), True, project.scope):
         counts.update(part)
     rare = rarity(counts.values())
     here = project.config.here
@@ -4689,7 +4706,8 @@ def sieve(
     near = {path: 1 for path in scores if here and path.startswith(here)}
     chosen = {}
     room = HUGE_SOURCE // 6
-    for path in totals({**signals, "task in text": scores, "near the user": near}, WEIGHTS | {"task in text": 7}):
+    weights = WEIGHTS | {"task in text": 7}  # it stands in for all the signals that need a closer look
+    for path in totals({**signals, "task in text": scores, "near the user": near}, weights):
         if path in sizes:
             room -= sizes[path] + OPENING_COST
             if room > 0:
@@ -4698,11 +4716,13 @@ def sieve(
 
 
 def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Worth) -> dict[str, float]:
+    """Score each file's text by BM25, as a share of the best."""
     usual = sum(sizes.values()) / max(1, len(sizes)) or 1
     return scaled({path: bm25(terms, worth, sizes[path] / usual) for path, terms in counts.items()})
 
 
-def count_letters(project: Project, terms: Sequence[str], paths: Sequence[str]) -> dict[str, Worth]:
+def count_substrings(project: Project, terms: Sequence[str], paths: Sequence[str]) -> dict[str, Worth]:
+    """Count how often each term's letters stand in each file, whether as a word or inside one."""
     found = dict[str, Worth]()
     for path, data in sources(project, paths):
         plain = folded(data)
@@ -4711,7 +4731,10 @@ def count_letters(project: Project, terms: Sequence[str], paths: Sequence[str]) 
 
 
 def count_terms(project: Project, query: Query, only_with: Sequence[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
-    """For each file, or each that holds a term of `only_with`: its terms, its size and whether it is generated."""
+    """Read some files, perhaps in a worker. With `only_with`, skip those that hold none of these terms.
+
+    Return each file's term counts, size and whether it is generated; and the files that were skipped as UTF-16.
+    """
     needles = list(map(encode, only_with or query.weights))
     found = {}
     for path, data in sources(project, paths):
@@ -4728,11 +4751,14 @@ def count_terms(project: Project, query: Query, only_with: Sequence[str], paths:
 
 
 def lines_holding(needles: Sequence[bytes], data: bytes, ignores_accents: bool) -> bytes:
-    """The lines that may hold a term, which spares the rest the splitting."""
+    """Return at least the lines that hold a needle, so that the others need not be split into words.
+
+    Where picking them out would cost more than it saves, return all the data.
+    """
     if len(needles) > 16:
         return data
     plain = folded(in_ascii(data) if ignores_accents else data) + b"\n"
-    ends = set[int]()  # of those lines
+    ends = set[int]()  # the offset in `plain` of the end of each line that holds a needle
     for needle in needles:
         end = 0
         while (at := plain.find(needle, end)) >= 0:
@@ -4744,14 +4770,16 @@ def lines_holding(needles: Sequence[bytes], data: bytes, ignores_accents: bool) 
     if not ends and not may_hold_foreign_terms:
         return b""
     lines = data.split(b"\n")
-    numbers = set(accumulate(plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)])))
-    if may_hold_foreign_terms:  # in any case and spelling, so no plain search is sure
+    # Folding moves offsets but keeps lines, so the lines are taken from the data by their numbers.
+    breaks_between = (plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)]))
+    numbers = set(accumulate(breaks_between))
+    if may_hold_foreign_terms:  # a plain search would miss their other cases and spellings
         numbers.update(number for number, line in enumerate(lines) if not line.isascii())
     return b"\n".join(lines[number] for number in sorted(numbers))
 
 
 def in_ascii(data: bytes) -> bytes:
-    """Without accents, and without the letters of other alphabets."""
+    """Drop accents, and the letters of other alphabets. Every line stays."""
     if data.isascii():
         return data
     from unicodedata import normalize
@@ -4764,15 +4792,16 @@ def in_ascii(data: bytes) -> bytes:
 
 
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
-    """The task with the project's nearest word for each in its title that no file holds."""
+    """Return the task with its typos mended: a long word of its title that no file holds becomes the closest one."""
     strangers = []
     for word in re.findall(r"\b[A-Za-z_]{7,40}\b", query.headline):
-        if query.split(encode(word))[-1] not in known and word.lower() not in FILLER.split():
+        if query.whole_term(word) not in known and word.lower() not in FILLER.split():
             strangers.append(word)
     text = query.text
     if not strangers:
         return text
-    vocabulary = words_like(project, query, strangers[:3], paths[:: 1 + len(paths) // RESPELL_FILES])
+    even_sample = paths[:: 1 + len(paths) // RESPELL_FILES]
+    vocabulary = words_like(project, query, strangers[:3], even_sample)
     for word in strangers[:3]:
         alike = [other for other in vocabulary if abs(len(other) - len(word)) < 3 and other[0] == word[0].lower()]
         text = text.replace(word, closest_word(word, alike, 0.82) or word)
@@ -4780,7 +4809,10 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
 
 
 def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequence[str]) -> list[str]:
-    """The words in some files, and their parts, that share an end with one of these. One slip spares an end."""
+    """Return the words of some files, and their parts, that may be one of these with a typo.
+
+    Such a word holds the first four letters or the last four, since one typo cannot spoil both ends.
+    """
     ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
     seen = set[bytes]()
     for _, data in sources(project, paths):
@@ -4795,27 +4827,42 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
 # Ranking: which files a task is about
 # ======================================================================================================================
 
-SHORTLIST = 40
-MESSAGE_FILES = 10  # the best, in which a quoted message is looked for
-CLOSE_BUDGET = 6 * MIB  # of the shortlist
-PLACE = any_of(
+# `rank` works in two passes. The first gives every file cheap signals, from its path and from the counts of the task's
+# terms in it. The second outlines the best few files, and adds signals from their blocks, names and history. A signal
+# is a value from 0 to 1 for each file, and a file's score is their sum under WEIGHTS.
+#
+# The small constants in the signals' formulas were chosen on the benchmark (docs/benchmarks.md).
+
+SHORTLIST = 40  # files that get the second pass
+MESSAGE_FILES = 10  # a quoted message is looked for in so many of the best files
+CLOSE_BUDGET = 6 * MIB  # the most text that the second pass reads
+SWEEPING_COMMIT = 50  # files; a commit that changes more, such as an import, says nothing about any one
+RECENT_COMMITS = 30
+# The lengths that BM25 takes as usual.
+USUAL_BLOCK = 800  # characters
+USUAL_FILE = 30_000  # characters
+USUAL_SUBJECT = 50  # characters
+USUAL_NAMES = 20  # that one file defines
+# How a title names a folder.
+NAMES_A_FOLDER = any_of(
     r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)",  # in the api
     r"(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)",  # api: ..., the api's
 )
 
 
 class Ranking(NamedTuple):
-    scores: Worth  # best first
+    scores: Worth  # of each file, best first
     signals: Signals
     shortlist: Sequence[str]
-    rare: Worth
-    query: Query  # as it was searched for: perhaps respelt, or put in a failing test's words
+    rare: Worth  # each term's rarity in the project
+    query: Query  # the task as it was searched for: perhaps respelt, or put in a failing test's words
     named: Sequence[Located] = ()  # the definitions that the task names
-    emitting: Sequence[Use] = ()  # and where what it quotes is given out
-    reviewed: Sequence[Use] = ()  # a diff's changes, then their callers
-    readings: Mapping[str, Reading] = {}  # of the shortlist, best first
+    emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
+    reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
+    readings: Mapping[str, Reading] = {}  # of the files in the shortlist, best first
 
     def reasons(self, path: str) -> str:
+        """Explain a file's score, as in "4.5 = defines a name +2.8, task in a block +1.7"."""
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
         by_size = sorted(parts, key=lambda name: -abs(parts[name]))
         telling = [f"{name} {parts[name]:+.1f}" for name in by_size if abs(parts[name]) >= 0.05]
@@ -4828,14 +4875,15 @@ class Survey(NamedTuple):
     query: Query
     kinds: dict[str, str]  # of each file that may be ranked
     scan: Scan
-    signals: Signals  # from their paths
+    signals: Signals  # those that the files' paths give
 
 
 def rank(project: Project, task: Query) -> Ranking:
-    """Score all files cheaply, then read a shortlist closely."""
     if not project.files:
         return Ranking({}, {}, [], {}, task)
-    history = meanwhile(lambda: project.history)
+    wait_for_history = meanwhile(lambda: project.history)
+
+    # The first pass. `task` is as the user gave it, and `query` as it is searched for.
     query, kinds, scanned, signals = survey_in_best_words(project, task)
     if task.is_failure:
         signals["under test"] = dict.fromkeys(under_test(project, task.text, kinds), 1)
@@ -4844,42 +4892,57 @@ def rank(project: Project, task: Query) -> Ranking:
     signals |= kind_signals(query, scanned.counts, kinds, signals)
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
     signals["near the user"] = nearby_signal(project.config.here, query, scanned.counts, signals)
-    reviewed, signals["in the diff"], signals["calls a change"] = review_of(project, task.diff, kinds)
+    review = review_of(project, task.diff, kinds)
+    signals["in the diff"] = dict.fromkeys(review.changed_files, 1)
+    signals["calls a change"] = dict.fromkeys(review.calling_files, 1)
 
-    # A file's text stands in for the closer signals until those are known.
-    shortlist = list(totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5}))[:SHORTLIST]
+    # The second pass. For choosing its files, the two text signals weigh as much as those that it will add.
+    first_scores = totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5})
+    shortlist = list(first_scores)[:SHORTLIST]
     readings = read_closely(project, query, shortlist)
     signals |= block_signals(query, readings, scanned)
     signals |= name_signals(query, readings, scanned.rare)
     signals |= order_signals(query, readings, scanned.rare)
-    signals |= history_signals(query, shortlist, history())
-
+    signals |= history_signals(query, shortlist, wait_for_history())
     scores = totals(signals, WEIGHTS)
-    readings = {path: readings[path] for path in scores if path in readings}
-    named = [] if task.is_failure else named_definitions(query, of_kinds(readings.items(), kinds, "source"))
-    may_declare = of_kinds(islice(readings.items(), MESSAGE_FILES), kinds, "source", "data")
-    emitting = emitters(project, query, may_declare)
-    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitting, reviewed, readings)
+
+    # The places within the best files that the task points at.
+    readings = {path: readings[path] for path in scores if path in readings}  # now best first
+    named = []
+    if not task.is_failure:
+        named = named_definitions(query, of_kinds(readings.items(), kinds, "source"))
+    best_readings = islice(readings.items(), MESSAGE_FILES)
+    emitting = emitters(project, query, of_kinds(best_readings, kinds, "source", "data"))
+    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitting, review.places, readings)
 
 
 def of_kinds(readings: Iterable[tuple[str, Reading]], kinds: Mapping[str, str], *wanted: str) -> dict[str, Reading]:
     return {path: reading for path, reading in readings if kinds[path] in wanted}
 
 
-def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> tuple[list[Use], Worth, Worth]:
-    """The places to show, source first; and two signals, of the changed files and of their callers and tests."""
+class Review(NamedTuple):
+    """What a diff touches."""
+
+    places: list[Use]  # its changed lines, source first, and then the calls of its changed functions
+    changed_files: list[str]
+    calling_files: set[str]  # the other files that hold those calls, or are named as a changed file's test
+
+
+def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
     if not diff:
-        return [], {}, {}
+        return Review([], [], set())
     by_file = changed_places(project, diff)
-    paths = source_first(project, filter(kinds.__contains__, by_file))
+    paths = source_first(project, (path for path in by_file if path in kinds))
     changed = [use for path in paths for use in by_file[path]]
     callers = callers_of(project, changed)
-    tests = [test for path in paths for test in tests_named_after(project, path)[:1]]
-    near = {use.path for use in callers}.union(tests).intersection(kinds).difference(paths)
-    return changed + callers, dict.fromkeys(paths, 1), dict.fromkeys(near, 1)
+    calling_files = {use.path for use in callers}
+    for path in paths:
+        calling_files.update(tests_named_after(project, path)[:1])
+    return Review(changed + callers, paths, calling_files.intersection(kinds).difference(paths))
 
 
 def survey_in_best_words(project: Project, task: Query) -> Survey:
+    """Survey the tree for the task, after rewording it if it is a check's report or has a typo."""
     if task.is_failure:
         return survey(project, Query(failure_task(project, task.text)))
     first = survey(project, task)
@@ -4891,6 +4954,7 @@ def survey_in_best_words(project: Project, task: Query) -> Survey:
 
 
 def survey(project: Project, query: Query) -> Survey:
+    """Score the paths and count the terms. octomind's own files are left out, unless the task names them."""
     files = dict(project.files)
     configs = [project.relative(os.fsencode(path)) for path in project.config.files]
     for ours in CONFIG_NAME, project.itself, *configs:
@@ -4904,41 +4968,53 @@ def survey(project: Project, query: Query) -> Survey:
 
 
 def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, str]]) -> Signals:
-    anywhere = quoted_paths(query.text, files, modules_too=True)
+    """Score each file by its path alone.
+
+    "module or frame" is for any mention of a file, even in a stack trace or as a dotted module. "file named" is only
+    for a person's mention: a stack passes through many innocent files, and a file that a person names is rarely one.
+    """
+    mentioned = quoted_paths(query.text, files, modules_too=True)
     named = dict[str, float]()
-    if project.config.here:  # from there, a name may be beyond doubt that is not from the root
+    if project.config.here:  # "index.js" fits many files, but a user in a subfolder means the one there
         named = {passage.path: 1.0 for passage in asked_for(project, query) if passage.path in files}
-    if anywhere and not named:
-        # A stack passes through many innocent files; a file that a person names is rarely one.
+    if mentioned and not named:
         named = quoted_paths(re.sub(STACK_FRAME, "", query.text), files, modules_too=False)
-    return {"task in path": path_scores(query, files), "module or frame": anywhere, "file named": named}
+    return {"task in path": path_scores(query, files), "module or frame": mentioned, "file named": named}
 
 
 def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
+    """Score each file by the task's terms in its path, by BM25."""
     terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
-    matching = {}
+    terms_by_path = {}
     for path in paths_holding(query, files):
         folder, name = files[path]
         if terms := terms_in[folder] + terms_in[name]:
-            matching[path] = terms
-    once_each = {terms: dict.fromkeys(terms, 1) for terms in set(matching.values())}
-    worth = weighted(query.weights, rarity([once_each[terms] for terms in matching.values()], len(files)))
-    scores = {terms: bm25(counts, worth) for terms, counts in once_each.items()}
-    best = sorted(matching, key=lambda path: -scores[matching[path]])[:MOST_OTHERS]
-    return scaled({path: scores[matching[path]] for path in best})
+            terms_by_path[path] = terms
+    # Thousands of paths may have the same terms, so each combination is counted and scored only once.
+    counts_by_terms = {terms: dict.fromkeys(terms, 1) for terms in set(terms_by_path.values())}
+    rare = rarity([counts_by_terms[terms] for terms in terms_by_path.values()], len(files))
+    worth = weighted(query.weights, rare)
+    score_by_terms = {terms: bm25(counts, worth) for terms, counts in counts_by_terms.items()}
+    scores = {path: score_by_terms[terms] for path, terms in terms_by_path.items()}
+    best = sorted(scores, key=lambda path: -scores[path])[:MOST_OTHERS]
+    return scaled({path: scores[path] for path in best})
 
 
 def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
-    """At least those that hold a term. One search through them all is quicker than one in each."""
+    """Return at least the paths that hold a term. One search through them all is quicker than one in each."""
     listed = encode("\n".join(paths))
     lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, ignores_accents=True)).split("\n"))
-    return [path for path in paths if path in lines or "\n" in path]
+    return [path for path in paths if path in lines or "\n" in path]  # a path with a line break is no one line
 
 
 def nearby_signal(here: str, query: Query, counts: Mapping[str, Worth], signals: Signals) -> Worth:
-    """The deeper a file shares the user's folder, the better, down to where the task points elsewhere."""
+    """Favour matching files in the user's folder and, less, in its parents.
+
+    From packages/shop/, files in packages/ gain a quarter of what those in shop/ do. No folder counts once the task
+    points outside it.
+    """
     folders = folders_of(here)
-    depths = Counter[str]()
+    depths = Counter[str]()  # for each file, how many of the user's folders it shares
     for parent, folder in pairs(folders):
         if points_elsewhere(query, parent, folder, counts, signals["file named"]):
             break
@@ -4946,64 +5022,91 @@ def nearby_signal(here: str, query: Query, counts: Mapping[str, Worth], signals:
     nearness = {}
     for path, depth in depths.items():
         match = max(signals["task in text"].get(path, 0), signals["task in path"].get(path, 0))
-        if match:  # a file that barely matches gains little
-            nearness[path] = (depth / (len(folders) - 1)) ** 2 * min(1, 2 * match)
+        if match:
+            shared = depth / (len(folders) - 1)
+            relevance = min(1, 2 * match)  # a file that matches half as well as the best gains in full
+            nearness[path] = shared**2 * relevance
     return nearness
 
 
 def points_elsewhere(query: Query, parent: str, folder: str, counts: Mapping[str, Worth], named: Worth) -> bool:
-    """Whether a task names a file or an identifier that only lies outside a folder, or names a sibling of it."""
+    """Whether a task is about something outside a folder, which lies directly in `parent`."""
     inside = {path: terms for path, terms in counts.items() if path.startswith(folder)}
+    # It names files, and all of them lie outside.
     if named and named.keys().isdisjoint(inside):
         return True
-    identifiers = {query.split(encode(word))[-1] for word in re.findall(COMPOUND_NAME, query.text)}
+    # It has an identifier, such as add_up, that only files outside hold.
+    identifiers = {query.whole_term(word) for word in re.findall(COMPOUND_NAME, query.text)}
     terms_inside = set(chain.from_iterable(inside.values()))
     terms_anywhere = set(chain.from_iterable(counts.values()))
     if identifiers & (terms_anywhere - terms_inside):
         return True
+    # Its title names a sibling of the folder, as in "the total is wrong in the api".
     beside = [path.removeprefix(parent) for path in counts if path.startswith(parent) and path not in inside]
     siblings = {path.partition("/")[0].lower() for path in beside}
-    return not siblings.isdisjoint(chain(*re.findall(PLACE, query.headline.lower())))
+    named_folders = chain.from_iterable(re.findall(NAMES_A_FOLDER, query.headline.lower()))
+    return not siblings.isdisjoint(named_folders)
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
-    """The files that a task points at: by their lines, as its uncommitted work, or by the one name that it is."""
+    """Yield the files that a task points at beyond doubt."""
     for passage in asked_for(project, query):
-        if passage.end:
+        has_line_range = passage.end > 0  # cart.py:40-60
+        if has_line_range:
             yield passage.path
-    if query.wants_diff:
+    if query.wants_diff:  # "review my changes"
         with suppress(Unreadable):
             yield from project.uncommitted()
-    name = query.name.rpartition(".")[2]
-    if needed := query.terms_of[encode(name)]:
-        candidates = [path for path, terms in counts.items() if all(map(terms.get, needed))]
-        for path, data in sources(project, candidates):
-            if encode(name) in data:
-                if any(query.is_named(path, found.name) for found in definitions_in(path, as_lines(data))):
-                    yield path
+    yield from files_defining_the_task(project, query, counts)
+
+
+def files_defining_the_task(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
+    """If the task is nothing but a name, such as Cart.add_up, yield the files that define it."""
+    name = encode(query.name.rpartition(".")[2])
+    name_terms = query.terms_of[name]
+    if not name_terms:
+        return
+    candidates = [path for path in counts if all(term in counts[path] for term in name_terms)]
+    for path, data in sources(project, candidates):
+        if name in data and any(query.is_named(path, found.name) for found in definitions_in(path, as_lines(data))):
+            yield path
 
 
 def kind_signals(query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, str], signals: Signals) -> Signals:
-    """Each kind's penalty, which is lifted as far as the title asks for the kind or names the file."""
-    in_source = [terms for path, terms in counts.items() if kinds[path] == "source"]
-    asked = dict.fromkeys(KINDS, 0.0)
-    for kind, term in query.asks.items():
-        # In a test runner's own repository, "test" is the subject and not a kind of file.
-        holders = sum(term in terms for terms in in_source)
-        asked[kind] = max(0, 1 - 3 * holders / (len(in_source) + 20))
-    named = {path: os.path.split(path) for path in signals["file named"]}
-    in_title = quoted_paths(query.headline, named, modules_too=False)
+    """Penalise each file that is not source, unless the title asks for its kind or names the file.
+
+    A kind's signal has a weight below 0. Where a file is wanted, that much of its value goes to "kind asked for".
+    """
+    asked = kinds_asked_for(query, [terms for path, terms in counts.items() if kinds[path] == "source"])
+    named_files = {path: os.path.split(path) for path in signals["file named"]}
+    named_in_title = quoted_paths(query.headline, named_files, modules_too=False)
     found: dict[str, dict[str, float]] = {name: {} for name in ("kind asked for", *KINDS)}
-    for path in set[str]().union(*signals.values()):
+    scored_files = set[str]().union(*signals.values())
+    for path in scored_files:
         kind = kinds[path]
         if kind != "source":
-            wanted = max(asked[kind], in_title.get(path, 0))
+            wanted = max(asked[kind], named_in_title.get(path, 0))
             found["kind asked for"][path] = wanted
             found[kind][path] = 1 - wanted
     return dict(found)
 
 
+def kinds_asked_for(query: Query, source_counts: Sequence[Worth]) -> Worth:
+    """Return how clearly the title asks for each kind, from 0 to 1.
+
+    In a test runner's own repository, "test" is the subject and not a kind of file. So a word counts for less the
+    more source files hold it, and for nothing once about a third do.
+    """
+    asked = dict.fromkeys(KINDS, 0.0)
+    files = len(source_counts) + 20  # so that, in a tiny project, a file or two cannot make a third
+    for kind, term in query.asks.items():
+        holders = sum(term in terms for terms in source_counts)
+        asked[kind] = max(0, 1 - 3 * holders / files)
+    return asked
+
+
 def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Reading]:
+    """Outline the files of the shortlist, on every core, as far as CLOSE_BUDGET goes."""
     texts = {}
     room = CLOSE_BUDGET
     for path, data in sources(project, shortlist):
@@ -5023,19 +5126,23 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
 
     found = {}
     by_size = sorted(texts, key=lambda path: len(texts[path]))  # so that the workers get equal shares
-    for part in in_workers(work, by_size, sum(map(len, texts.values())) > MIB // 4, project.scope):
+    is_large = sum(map(len, texts.values())) > MIB // 4
+    for part in in_workers(work, by_size, is_large, project.scope):
         found.update(part)
     readings = {}
     for path, text in texts.items():
         defined, blocks, terms, name_terms, shared_pairs = found[path]
         outline = Outline(list(map(Definition._make, defined)), list(map(Block._make, blocks)), terms, name_terms)
-        query.outlines[path, text] = outline  # for the excerpts
+        query.outlines[path, text] = outline  # so that Excerpts need not work it out again
         readings[path] = Reading(text, outline, shared_pairs)
     return readings
 
 
 def topical_worth(query: Query, scanned: Scan) -> Worth:
-    """A term that files repeat is a subject of the code; one that they use once is just English."""
+    """Weigh the task's terms by their rarity, and by how often a file that uses one repeats it.
+
+    A term that files repeat is a subject of the code. One that they use once is just English.
+    """
     holders = Counter(chain.from_iterable(scanned.counts.values()))
     uses = Counter[str]()
     for counts in scanned.counts.values():
@@ -5045,6 +5152,7 @@ def topical_worth(query: Query, scanned: Scan) -> Worth:
 
 
 def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) -> Signals:
+    """Score each file by its best blocks, where the task's terms stand close together."""
     title = weighted(query.title_weights, scanned.rare)
     topical = topical_worth(query, scanned)
     by_title = {}
@@ -5056,83 +5164,117 @@ def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) 
         for block, terms, name_terms in zip(outline.blocks, outline.terms, outline.name_terms):
             if terms or name_terms:
                 counts = Counter(terms + 2 * name_terms)  # a name says more than a body
-                title_scores.append(bm25(counts, title, len(block.text) / 800, 0.4))
-                task_scores.append(bm25(counts, topical, len(block.text) / 800, 0.4))
+                title_scores.append(bm25(counts, title, len(block.text) / USUAL_BLOCK, slope=0.4))
+                task_scores.append(bm25(counts, topical, len(block.text) / USUAL_BLOCK, slope=0.4))
         title_scores.sort(reverse=True)
+        # The best block counts in full, the second by half, and so on to the fourth.
         by_title[path] = sum(score / place for place, score in enumerate(title_scores[:4], 1))
         by_task[path] = max(task_scores, default=0)
     return {"title in blocks": scaled(by_title), "task in a block": scaled(by_task)}
 
 
 def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
+    """Score each file by the names that it defines: by their terms, and by those that the task has exactly."""
     worth = weighted(query.weights, rare)
 
     def name_worth(name: str) -> float:
-        terms = query.terms_of[encode(name)] or ("",)
-        if len(terms) == 1:  # it may be a plain word
-            return worth.get(terms[0], 0) * 0.5
-        return worth.get(terms[-1], 0)
+        terms = query.terms_of[encode(name)]
+        if not terms:
+            return 0
+        whole_name_worth = worth.get(terms[-1], 0)
+        if len(terms) == 1:  # the task may mean "total" as a plain word, unlike "add_up"
+            return whole_name_worth * 0.5
+        return whole_name_worth
 
     words = set(re.findall(r"\w+", query.text))
-    title_words = re.findall(r"\w+", query.headline)[:40]
+    # The task may name a method as Cart.add, or by any two words of its title: "add of Cart is wrong".
     methods = set(re.findall(r"\b\w+\.\w+", query.text))
+    title_words = re.findall(r"\w+", query.headline)[:40]
     methods.update(map(".".join, product(title_words, repeat=2)))
     likeness = {}
     defined_words = {}
     defines_a_method = {}
     for path, reading in readings.items():
-        dotted = [block.name for block in reading.outline.blocks]
-        names = dict.fromkeys(name.rpartition(".")[2] for name in dotted)
-        likeness[path] = bm25(Counter(query.terms(encode(" ".join(names)))), worth, len(names) / 20)
+        full_names = [block.name for block in reading.outline.blocks]
+        names = dict.fromkeys(name.rpartition(".")[2] for name in full_names)
+        counts = Counter(query.terms(encode(" ".join(names))))
+        likeness[path] = bm25(counts, worth, len(names) / USUAL_NAMES)
         defined_words[path] = words.intersection(names)
-        if methods.intersection(dotted):
+        if methods.intersection(full_names):
             defines_a_method[path] = 1
     return {
         "task in names": scaled(likeness),
-        "defines a name": saturated(shared_out(defined_words, name_worth), 12),
+        "defines a name": saturated(shared_out(defined_words, name_worth), half=12),
         "defines a method": defines_a_method,
     }
 
 
 def order_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
-    # Terms that follow each other in the task, and in a file with no other term between.
-    wanted = {(one, two) for one, two in pairs(query.terms(encode(query.text))) if one != two}
-    found = {}
+    """Score each file by how much of the task it holds in the task's own order."""
+    return {"terms together": terms_together(query, readings), "word pairs": word_pair_scores(query, readings, rare)}
+
+
+def terms_together(query: Query, readings: Mapping[str, Reading]) -> Worth:
+    """Look for two terms that follow each other in the task, and in a file with no other of its terms between."""
+    wanted = {(first, second) for first, second in pairs(query.terms(encode(query.text))) if first != second}
+    counts = {}
     for path, reading in readings.items():
-        in_order = list(chain(*reading.outline.terms))
-        found[path] = Counter(map(" ".join, filter(wanted.__contains__, pairs(in_order))))
-    worth = rarity(found.values())
-    together = {path: bm25(found[path], worth, len(readings[path].text) / 30_000, 0.5) for path in readings}
-    # Exact runs of words, which is how a quoted message or line of code is found.
-    runs = shared_out({path: readings[path].shared_pairs for path in readings}, partial(query.pair_worth, rare))
+        in_order = list(chain.from_iterable(reading.outline.terms))
+        counts[path] = Counter(" ".join(pair) for pair in pairs(in_order) if pair in wanted)
+    worth = rarity(counts.values())
+    scores = {}
     for path, reading in readings.items():
-        runs[path] /= 0.5 + len(reading.text) / 60_000
-    return {"terms together": scaled(together), "word pairs": saturated(runs, 20)}
+        scores[path] = bm25(counts[path], worth, len(reading.text) / USUAL_FILE, slope=0.5)
+    return scaled(scores)
+
+
+def word_pair_scores(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Worth:
+    """Look for the task's exact words side by side, which is how a quoted message or line of code is found."""
+    pairs_by_file = {path: reading.shared_pairs for path, reading in readings.items()}
+    scores = shared_out(pairs_by_file, partial(query.pair_worth, rare))
+    for path, reading in readings.items():
+        scores[path] /= 0.5 + len(reading.text) / (2 * USUAL_FILE)  # a long file holds more pairs by chance
+    return saturated(scores, half=20)
 
 
 def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Commit]) -> Signals:
-    # A sweeping commit, such as an import, says nothing about any one file.
-    history = [commit for commit in history if 0 < len(commit.paths) <= 50]
-    subjects = [dict.fromkeys(query.terms(encode(commit.subject)), 1) for commit in history]
-    worth = weighted(query.weights, rarity(subjects))
-    likeness = [bm25(terms, worth, len(commit.subject) / 50, 0.3) for terms, commit in zip(subjects, history)]
-    top = max(likeness, default=0) or 1
+    """Score each file by the commits that changed it: by how like the task their subjects are, and by their age."""
+    history = [commit for commit in history if 0 < len(commit.paths) <= SWEEPING_COMMIT]
+    likeness = subject_likeness(query, history)
     alike = dict.fromkeys(shortlist, 0.0)
     lately = dict.fromkeys(shortlist, 0.0)
-    for age, commit in enumerate(history):
+    for age, commit in enumerate(history):  # an age is a number of commits
+        # Cubed, so that one close subject beats many loose ones. The commit's files share it, and it fades slowly.
+        credit = likeness[age] ** 3 / len(commit.paths) / (1 + age / 200)
         for path in alike.keys() & commit.paths:
-            alike[path] += (likeness[age] / top) ** 3 / len(commit.paths) / (1 + age / 200)
-            if age < 30:
+            alike[path] += credit
+            if age < RECENT_COMMITS:
                 lately[path] += 1 / (1 + age) / math.sqrt(len(commit.paths))
+    # The roots keep a file that every commit touches from dwarfing the others.
     return {
         "commit subjects": scaled({path: math.sqrt(value) for path, value in alike.items()}),
         "changed lately": scaled({path: math.sqrt(value) for path, value in lately.items()}),
     }
 
 
+def subject_likeness(query: Query, history: Sequence[Commit]) -> list[float]:
+    """Score each commit's subject by BM25, as a share of the best."""
+    subjects = [dict.fromkeys(query.terms(encode(commit.subject)), 1) for commit in history]
+    worth = weighted(query.weights, rarity(subjects))
+    scores = []
+    for terms, commit in zip(subjects, history):
+        scores.append(bm25(terms, worth, len(commit.subject) / USUAL_SUBJECT, slope=0.3))
+    best = max(scores, default=0) or 1
+    return [score / best for score in scores]
+
+
 # ======================================================================================================================
 # Excerpts: which lines of the ranked files to show, and which to point at
 # ======================================================================================================================
+
+# A `Page` is the code that will be shown, with a `Sheet` for each file. Each file has a chance of holding the fix,
+# which its blocks share by how well they match. That makes them `Piece`s, and the page takes those with the most chance
+# for their size until its room is used. The step `excerpts`, in Context, decides what goes on the page.
 
 # What makes a block the likeliest in its file. tests/bench/fit_blocks.py fits these.
 BLOCK_WEIGHTS = {
@@ -5148,16 +5290,16 @@ BLOCK_WEIGHTS = {
     "branches": 0.3,
     "changed lately": 0.9,
 }
-MAX_LINE = 240
-LONG_LINE = 2000  # where lines are asked for, not chosen
+MAX_LINE = 240  # characters that are shown of a line that we chose
+LONG_LINE = 2000  # characters that are shown of a line that was asked for
 
 LINE_NUMBER_SIZE = 5  # characters, about
-GAP_MARK_SIZE = 30
-HEADING_SIZE = 46  # of a file's, beside its path
+GAP_MARK_SIZE = 30  # characters for "... in Cart.add"
+HEADING_SIZE = 46  # characters in a file's heading, beside its path
 CITED_MARGIN = 2  # lines on each side of one that a report cites
-HELPER_TOKENS = 250
+HELPER_TOKENS = 250  # the largest function that is shown because a named definition calls it
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
-HELPERS_CHANCE = 0.1  # that the fault of a named definition lies in one of the short functions that it calls
+HELPERS_CHANCE = 0.1  # the chance that a named definition's fault lies in one of those functions
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
     r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
@@ -5169,7 +5311,7 @@ SELDOM_FIXED = {
 
 
 def show_path(path: str) -> str:
-    """A path on one line, quoted as JSON only if it could be taken for something else."""
+    """Write a path on one line. It is quoted as JSON only if it could be taken for something else."""
     if not re.search('[\0-\x1f\x7f\x85\u2028\u2029]|^["(=]|^\\s|\\s$', path):
         return path
     import json
@@ -5180,7 +5322,10 @@ def show_path(path: str) -> str:
 def numbered(
     first: int, text: str, focus: Query | None = None, width: int = MAX_LINE, folds: Iterable[range] = ()
 ) -> str:
-    """Lines with their numbers, from `first`. Those in `folds`, which count from 0, are only named."""
+    """Put numbers before lines, from `first`. A note stands for the lines in `folds`, which count from 0.
+
+    A line longer than `width` is cut around its first term of the query `focus`.
+    """
     lines = []
     for number, line in enumerate(text.split("\n"), first):
         if len(line) > width:
@@ -5188,7 +5333,7 @@ def numbered(
         lines.append(f"{number}: {line}\n" if line else f"{number}:\n")
     last = first + len(lines) - 1
     for fold in sorted(folds, key=operator.attrgetter("start"), reverse=True):
-        start = max(fold.start + 1, first)  # these two count from 1, and both are folded
+        start = max(fold.start + 1, first)  # the first folded line and the last, from 1
         end = min(fold.stop, last)
         if start <= end:
             lines[start - first : end - first + 1] = [f"[lines {start}-{end}: more of the docstring]\n"]
@@ -5196,7 +5341,7 @@ def numbered(
 
 
 def hit_line(path: str, number: int, text: str, holder: Definition | None) -> str:
-    """One line of a file, and the definition that it lies in."""
+    """Write one line of a file as "PATH:NUMBER: TEXT", with the definition that it lies in."""
     hit = f"{show_path(path)}:{number}: {text.strip()}"
     if holder and holder.end - holder.start > 1:
         return f"{hit}  [in {describe_definition(holder)}]"
@@ -5204,6 +5349,7 @@ def hit_line(path: str, number: int, text: str, holder: Definition | None) -> st
 
 
 def first_term_at(line: str, query: Query | None) -> int:
+    """Return the offset of a line's first word that holds a term of the task, or 0."""
     if query:
         for word in re.finditer(r"\w+", line):
             if query.terms_of[encode(word[0])]:
@@ -5225,11 +5371,11 @@ class Piece(NamedTuple):
     start: int  # lines, from 0
     end: int
     name: str
-    size: int = 0  # about as many characters as it takes, with its line numbers and the mark above it
+    size: int = 0  # about how many characters it takes, with its line numbers and the mark above it
     chance: float = 0
 
     def density(self) -> float:
-        """Its chance for each 1,000 tokens."""
+        """Return its chance for each 1,000 tokens, rounded so that ties do not depend on the last bit."""
         return round(characters_for(1000) * self.chance / self.size, 12)
 
     def overlaps(self, other: Piece) -> bool:
@@ -5237,7 +5383,7 @@ class Piece(NamedTuple):
 
 
 class Sheet:
-    """One file on a page."""
+    """One file on a page: its text, and the pieces of it that are chosen."""
 
     def __init__(self, path: str, text: str, outline: Outline, is_lean: bool) -> None:
         self.path = path
@@ -5247,9 +5393,10 @@ class Sheet:
         self.is_lean = is_lean  # long docstrings are folded, and a piece must hold code
         self.comments = doc_comments(path, text) if is_lean else []
         self.folds = folds_in(self.comments)
-        self.chosen: dict[Piece, str] = {}  # each as it is drawn
+        self.chosen: dict[Piece, str] = {}  # each with its numbered text
 
     def piece(self, start: int, end: int, name: str, chance: float = 0) -> Piece:
+        """Make a piece of these lines, and estimate its size without the lines that will be folded."""
         lines = self.lines[start:end]
         for fold in self.folds[::-1]:
             if fold.start < end and start < fold.stop:
@@ -5265,7 +5412,7 @@ class Sheet:
         return idle_lines(self.path, self.text)
 
     def is_worth_showing(self, piece: Piece) -> bool:
-        """Imports, comments and a signature with its docstring are not, unless they join what is shown."""
+        """Whether a piece holds code, or adjoins one that is shown. Only a lean sheet is so choosy."""
         if not self.is_lean or not is_code(self.path):
             return True
         if any(piece.end == other.start or piece.start == other.end for other in self.chosen):
@@ -5273,13 +5420,14 @@ class Sheet:
         filled = [number for number in range(piece.start, piece.end) if self.lines[number].strip()]
         if self.idle.issuperset(filled):
             return False
-        return not self.path.endswith(".py") or not any(filled[-1] in comment for comment in self.comments)
+        ends_in_comment = any(filled[-1] in comment for comment in self.comments)
+        is_only_a_head = self.path.endswith(".py") and ends_in_comment  # a signature and its docstring
+        return not is_only_a_head
 
     def draw(self) -> str:
-        shown = sum(
-            piece.end - piece.start - folded_between(self.folds, piece.start, piece.end) for piece in self.chosen
-        )
-        missing = len(self.lines) - shown
+        missing = len(self.lines)
+        for piece in self.chosen:
+            missing -= piece.end - piece.start - folded_between(self.folds, piece.start, piece.end)
         extent = f"{missing} of {len(self.lines)} lines left out" if missing else "whole"
         parts = [f"--- {show_path(self.path)} ({extent}) ---\n"]
         end = 0
@@ -5291,7 +5439,7 @@ class Sheet:
         return "".join(parts)
 
 
-Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, the blocks' values by their place
+Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, each block's value by its index
 
 
 def block_features(sheet: Sheet, query: Query, rare: Worth, changed: Sequence[set[int]]) -> Features:
@@ -5299,7 +5447,7 @@ def block_features(sheet: Sheet, query: Query, rare: Worth, changed: Sequence[se
 
 
 def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Features:
-    """How well each block matches the task, beside the others of its file."""
+    """Score how well each block matches the task, compared with the others of its file."""
     blocks = outline.blocks
     counts = list(map(Counter, outline.terms))
     name_counts = list(map(Counter, outline.name_terms))
@@ -5308,7 +5456,8 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     for term in rare:
         rare[term] *= math.sqrt(rare_in_project.get(term, 1))
     worth = weighted(query.weights, rare)
-    by_text = scaled({at: bm25(counts[at], worth, len(block.text) / 800, 0.4) for at, block in enumerate(blocks)})
+    lengths = [len(block.text) / USUAL_BLOCK for block in blocks]
+    by_text = scaled({at: bm25(counts[at], worth, lengths[at], slope=0.4) for at in range(len(blocks))})
     best_in = defaultdict[str, float](float)  # each definition's best block
     for at, score in by_text.items():
         if blocks[at].name:
@@ -5317,19 +5466,19 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     return {
         "task": by_text,
         "name": scaled({at: bm25(terms, worth) for at, terms in enumerate(name_counts)}),
-        "word pairs": saturated(shared_out(shared_pairs, partial(query.pair_worth, rare)), 10),
+        "word pairs": saturated(shared_out(shared_pairs, partial(query.pair_worth, rare)), half=10),
         "neighbour": {at: max(by_text.get(at - 1, 0), by_text.get(at + 1, 0)) for at in range(len(blocks))},
         "definition": {at: best_in[block.name] for at, block in enumerate(blocks)},
     }
 
 
 def own_features(sheet: Sheet, query: Query, changed: Sequence[set[int]]) -> Features:
-    """What each block is, whatever the others are."""
+    """Score what each block is by itself: named, cited, lately changed, large, or full of branches."""
     path = sheet.path
     words = set(re.findall(r"\w+", query.text))
-    cited = dict[int, int]()
+    cited = dict[int, int]()  # the lines that the task cites, as cart.py:9 or "cart.py", line 9, and what each is worth
     for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
-        cited[int(line)] = 6 if f":{line}" in query.headline else 1  # in the title, it is the user's own word
+        cited[int(line)] = 6 if f":{line}" in query.headline else 1  # the user wrote the title, and a tool the rest
     features = defaultdict[str, dict[int, float]](dict)
     for at, (start, end, name, text, _) in enumerate(sheet.outline.blocks):
         features["own name"][at] = 0
@@ -5346,7 +5495,7 @@ def own_features(sheet: Sheet, query: Query, changed: Sequence[set[int]]) -> Fea
 
 
 def pieces_of(sheet: Sheet, features: Features, chance: float, whole: bool) -> list[Piece]:
-    """A file's blocks, sharing its chance. With `whole`, those of a short definition are one piece."""
+    """Share a file's chance among its blocks. With `whole`, the blocks of a short definition make one piece."""
     blocks = sheet.outline.blocks
     scores = [0.0] * len(blocks)
     for name, values in features.items():
@@ -5378,12 +5527,13 @@ class Page:
         self.project = project
         self.query = ranking.query
         self.rare = ranking.rare
-        self.room = room  # that is left
-        self.is_lean = is_lean
+        self.room = room  # the characters that are left
+        self.is_lean = is_lean  # as a sheet is
         self.sheets: dict[str, Sheet] = {}
-        self.unreadable: dict[str, str] = {}  # and why
+        self.unreadable: dict[str, str] = {}  # each path with the reason
 
     def sheet(self, path: str, is_asked_for: bool = False) -> Sheet | None:
+        """Return a file's sheet, reading the file on first use. Return None if it cannot be read."""
         if path not in self.sheets:
             try:
                 text = self.project.text(path, MAX_TEXT if is_asked_for else MAX_RANKED_FILE)
@@ -5397,10 +5547,11 @@ class Page:
         return path in self.sheets and bool(self.sheets[path].chosen)
 
     def has(self, piece: Piece) -> bool:
-        """Any part of it."""
+        """Whether any line of a piece is on the page."""
         return any(map(piece.overlaps, self.sheets[piece.path].chosen))
 
     def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
+        """Cut these files into pieces, each with its share of its file's chance."""
         listed = [path for path in chances if path in self.project.files]
         changed = meanwhile(partial(lately_changed_lines, self.project, listed))
         pieces = []
@@ -5410,16 +5561,16 @@ class Page:
         return pieces
 
     def add(self, piece: Piece, width: int = MAX_LINE) -> bool:
-        """If there is room for it, and no part of it is there yet."""
+        """Add a piece if there is room, and none of its lines is there yet. Return whether it was added."""
         sheet = self.sheets[piece.path]
         framing = len(gap_mark(piece))
         if not sheet.chosen:
             framing += len(show_path(piece.path)) + HEADING_SIZE
-        if piece.size // 2 > self.room or self.has(piece):  # the first only spares the numbering
+        is_far_too_large = piece.size // 2 > self.room  # by its estimate, which spares drawing it to find out
+        if is_far_too_large or self.has(piece):
             return False
-        text = numbered(
-            piece.start + 1, "\n".join(sheet.lines[piece.start : piece.end]), self.query, width, sheet.folds
-        )
+        lines = sheet.lines[piece.start : piece.end]
+        text = numbered(piece.start + 1, "\n".join(lines), self.query, width, sheet.folds)
         if len(text) + framing > self.room:
             return False
         self.room -= len(text) + framing
@@ -5427,7 +5578,10 @@ class Page:
         return True
 
     def add_cited(self, path: str, numbers: Iterable[int]) -> bool:
-        """A few lines around each of these, from 1: if all fit, or as many as do on an empty page."""
+        """Add a few lines around each of these, which count from 1. Return whether all were added.
+
+        If not all fit, none is added, unless the page would otherwise stay empty.
+        """
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return False
@@ -5450,14 +5604,14 @@ class Page:
         return True
 
     def add_imports(self, path: str) -> None:
-        """Where many errors are mended, one more is often needed."""
+        """Add a file's imports, if they are few. Mending a list of errors often takes another import."""
         sheet = self.sheets[path]
         lines = [line for line in import_lines(sheet.text) if line < 60]
         if lines and max(lines) - min(lines) < 30:
             self.add(sheet.piece(min(lines), max(lines) + 1, ""))
 
     def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
-        """Exactly what the task asks for. A whole file goes in only if it fits; of a range, as much as does."""
+        """Add exactly what the task asks for: a whole file only if it fits, and of a range as much as fits."""
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return
@@ -5471,7 +5625,7 @@ class Page:
             for start, end in runs_of(wanted.intersection(range(block.start, block.end))):
                 self.add(sheet.piece(start, end, block.name), LONG_LINE)
         if not sheet.chosen:
-            del self.sheets[path]  # so it is treated like any other
+            del self.sheets[path]  # nothing fitted, so it is read again and excerpted like any ranked file
 
     def add_definition(self, place: Located, most_tokens: int) -> bool:
         sheet = self.sheet(place.path)
@@ -5481,7 +5635,7 @@ class Page:
         return piece.size <= characters_for(most_tokens) and self.add(piece)
 
     def add_around(self, use: Use) -> None:
-        """A line with the outermost function around it that is short enough, or else with its neighbours."""
+        """Add the outermost function around a line that is short enough or, failing that, the nearby lines."""
         sheet = self.sheet(use.path)
         if not sheet:
             return
@@ -5496,13 +5650,13 @@ class Page:
             self.add(sheet.piece(start, end, name))
 
     def fill(self, pieces: Sequence[Piece], least: float) -> None:
-        """Add the pieces that are worth the most for their size."""
+        """Add the densest pieces that fit, down to a density of `least`."""
         for piece in sorted(pieces, key=Piece.density, reverse=True):
             if piece.density() >= least and self.sheets[piece.path].is_worth_showing(piece):
                 self.add(piece)
 
     def add_likeliest(self, pieces: Sequence[Piece]) -> None:
-        """One that holds code, if any does."""
+        """Add the likeliest piece that fits, preferring one that holds code."""
         by_chance = sorted(pieces, key=operator.attrgetter("chance"), reverse=True)
         worthy = (piece for piece in by_chance if self.sheets[piece.path].is_worth_showing(piece))
         for piece in chain(worthy, by_chance):
@@ -5513,12 +5667,12 @@ class Page:
         return not any(map(self.shows, self.sheets))
 
     def draw(self, first: Iterable[str]) -> str:
-        """These files in their order, then any others."""
+        """Write the page, with these files first."""
         return "".join(self.sheets[path].draw() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path))
 
 
 def helpers_of(place: Located, page: Page, pieces: Sequence[Piece]) -> list[Piece]:
-    """The short functions that a definition calls, with their chances raised for that."""
+    """Return the short functions that a definition calls, with their chances raised for that."""
     path, definition = place
     body = "\n".join(page.sheets[path].lines[definition.start + 1 : definition.end])
     called = set(re.findall(r"([\w$]+)[?!]?\(", body)) - {definition.name.rpartition(".")[2]}
@@ -5543,7 +5697,7 @@ def is_whole_function(piece: Piece, page: Page) -> bool:
 
 
 def statement_end(lines: Sequence[str], start: int) -> int:
-    """The line after the one that closes the brackets which this one opens, if that is near."""
+    """Return the line after a statement that starts at `start`, by its brackets. Give up after a dozen lines."""
     depth = 0
     for end, line in enumerate(lines[start : start + 12], start + 1):
         depth += len(re.findall(r"[(\[]", line)) - len(re.findall(r"[)\]]", line))
@@ -5553,7 +5707,7 @@ def statement_end(lines: Sequence[str], start: int) -> int:
 
 
 def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
-    """The start and the end of each run of them: 1, 2, 5 give (1, 3) and (5, 6)."""
+    """Return the start and end of each run of consecutive numbers: 1, 2, 5 give (1, 3) and (5, 6)."""
     runs = list[tuple[int, int]]()
     for number in sorted(numbers):
         if runs and runs[-1][1] == number:
@@ -5574,25 +5728,28 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
 # Leads: where else to look, who calls a function, and which test is nearest
 # ======================================================================================================================
 
-LEADS = 12
-LEAD_LINES = 120
-LEAD_SAMPLE = 40  # characters of its best line
-WORTH_READING = 0.03  # beside a lead: the least share of its own chance for each token
+# A lead is one line that stands for code that is not shown: its path, its range, its name and a sample. The model can
+# read that range in one call, where it would otherwise have to search.
 
-NAMED_TEST_BONUS = 6  # on the scale of the ranking's scores
+LEADS = 12  # the most in one brief
+LEAD_LINES = 120  # the most that one spans
+LEAD_SAMPLE = 40  # characters of its best line
+WORTH_READING = 0.03  # a neighbour joins a lead if its density is at least this share of the best piece's
+
+NAMED_TEST_BONUS = 6  # added to the score of a test that is named after the best file
 TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|support/.*)\.\w+$|\.d\.ts$"
 
 
 class Lead(NamedTuple):
-    best: Piece
+    best: Piece  # the likeliest piece in its range
     start: int
     end: int
     first: str  # the name of the definition that it starts at, or at whose comment; "" if it starts at none
-    is_only_comment: bool = False  # above a definition that is shown, or is another lead's
+    is_only_comment: bool = False  # it holds only the comment above a definition, which is shown or has its own lead
 
 
 def definition_of(piece: Piece, sheet: Sheet) -> Definition | None:
-    """The one that a piece is part of, or leads in."""
+    """Return the definition that a piece is part of, or whose comment it is."""
     for definition in sheet.outline.definitions:
         if definition.name == piece.name and piece.start < definition.end:
             return definition
@@ -5600,8 +5757,8 @@ def definition_of(piece: Piece, sheet: Sheet) -> Definition | None:
 
 
 def leads(pieces: Sequence[Piece], page: Page) -> Iterator[Lead]:
-    """The likeliest places first, each widened over its neighbours while those are worth reading too."""
-    # The pieces that no lead has taken, by their path and a line.
+    """Yield a lead for each piece, the likeliest first. It takes in its neighbours while they are worth reading."""
+    # The pieces that no lead has taken yet, by their path and their start, and by their path and their end.
     starts_at = {(piece.path, piece.start): piece for piece in pieces}
     ends_at = {(piece.path, piece.end): piece for piece in pieces}
 
@@ -5615,7 +5772,7 @@ def leads(pieces: Sequence[Piece], page: Page) -> Iterator[Lead]:
 
     for best in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
         run = list[Piece]()
-        joining = starts_at.get((best.path, best.start))
+        joining = starts_at.get((best.path, best.start))  # `best` itself, unless an earlier lead has taken it in
         while joining:
             del starts_at[joining.path, joining.start]
             del ends_at[joining.path, joining.end]
@@ -5626,7 +5783,7 @@ def leads(pieces: Sequence[Piece], page: Page) -> Iterator[Lead]:
 
 
 def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
-    """It starts at the first definition from whose head it can reach its best piece."""
+    """Make a lead of adjoining pieces. It starts at a definition's first line if one is near enough to `best`."""
     for piece in run[: run.index(best) + 1]:
         definition = definition_of(piece, sheet)
         if definition and 0 < best.end - definition.start <= LEAD_LINES:
@@ -5640,9 +5797,9 @@ def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
 
 
 def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
-    """About a dozen places, with the nearest test among them."""
+    """Write about a dozen leads to pieces that are not shown, with one to the nearest test among them."""
     found = list(islice(leads([piece for piece in pieces if not page.has(piece)], page), LEADS))
-    found[8:] = [lead for lead in found[8:] if lead.best.chance > 0.002]
+    found[8:] = [lead for lead in found[8:] if lead.best.chance > 0.002]  # after eight, one must earn its line
     found = without_repeats(found)
     if test and not page.shows(test) and all(lead.best.path != test for lead in found):
         found += islice(leads(page.pieces({test: 1}, whole=True), page), 1)
@@ -5652,7 +5809,7 @@ def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
 
 
 def without_repeats(found: Iterable[Lead]) -> list[Lead]:
-    """Of two that start at one definition, the longer stands in the place of the likelier."""
+    """Merge leads that start on the same line: the likelier one keeps its place, and takes the later end."""
     by_start = dict[tuple[str, int], Lead]()
     for lead in found:
         start = lead.best.path, lead.start
@@ -5664,8 +5821,10 @@ def without_repeats(found: Iterable[Lead]) -> list[Lead]:
 
 
 def short_name(path: str, full_name: str) -> str:
-    """With its class, if that tells more than the path does."""
-    *outer, name = [full_name] if re.search(PAGE, path) else full_name.split(".")
+    """Return a definition's name, with its class only if the path does not name that already."""
+    if re.search(PAGE, path):  # a heading, whose dots mean nothing
+        return full_name[:60]
+    *outer, name = full_name.split(".")
     if outer and outer[-1] not in path and len(outer[-1] + name) < 50:
         return f"{outer[-1]}.{name}"
     return name[:60]
@@ -5689,7 +5848,7 @@ def draw_lead(lead: Lead, page: Page) -> str:
 
 
 def sample_of(best: Piece, page: Page) -> str:
-    """Its most telling line."""
+    """Return the line of a piece that holds the most of the task."""
     query = page.query
     signature = best.name.rpartition(".")[2] + "("
 
@@ -5705,7 +5864,7 @@ def sample_of(best: Piece, page: Page) -> str:
 
 
 def draw_calls(project: Project, name: str) -> str:
-    """Each line that calls a function or, if none does, that names it."""
+    """List the lines that call a function or, if none does, those that name it."""
     word = name.rpartition(".")[2]
     alone = rf"(?<![\w$]){re.escape(word)}(?![\w$])"
     lines_of = Memo(lambda path: project.text(path).split("\n"))
@@ -5722,7 +5881,10 @@ def draw_calls(project: Project, name: str) -> str:
 
 
 def nearest_test(project: Project, ranking: Ranking, path: str) -> str:
-    """The file itself if it is a test; else one that is named after it, unless another matches the task far better."""
+    """Return the test to run for a file, which may be the file itself, or "".
+
+    A test that is named after the file wins, unless another matches the task far better.
+    """
     tests = ranking.signals.get("test", {})
     if path in tests:
         return path
@@ -5781,9 +5943,11 @@ class OneFile(NamedTuple):
     """How one file of tests is run."""
 
     files: str  # a pattern for its path
-    marker: str  # a file in its folder or above, from which the command runs; "" for the root
-    holds: str  # a pattern for that file, if there is one, or else for the test
-    command: str  # {path} from there; {name} is the file's stem, {folder} its folder and {module} its dotted path
+    marker: str  # a file in the test's folder or above, in whose folder the command runs; "" for the root
+    holds: str  # a pattern that the marker must hold or, without a marker, the test itself
+    # {path} is the test's path from that folder, {name} its base name, {folder} its folder and {module} its dotted
+    # path. {1} is the first group of `holds`.
+    command: str
 
 
 SCRIPTS = r"\.[cm]?[jt]sx?$"
@@ -5813,6 +5977,7 @@ ONE_FILE_COMMANDS = (
 
 
 def first_text(project: Project, names: Iterable[str]) -> str:
+    """Return the text of the first of these files that can be read, or ""."""
     for name in names:
         with suppress(Unreadable):
             return project.text(project.resolve(name)).strip()
@@ -5829,7 +5994,7 @@ def languages(project: Project) -> str:
 
 
 def rules_for(project: Project, paths: Iterable[str]) -> dict[str, str]:
-    """The text of each file of rules that applies to these paths, from the root down."""
+    """Return the text of each file of rules, such as AGENTS.md, that applies to these paths, from the root down."""
     rules = {}
     for folder in sorted(set(chain.from_iterable(map(folders_of, paths)))):
         if text := first_text(project, [folder + "AGENTS.md"]):
@@ -5842,7 +6007,7 @@ def rules_for(project: Project, paths: Iterable[str]) -> dict[str, str]:
 
 
 def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str, str]:
-    """The short ones are served first, so that a huge one cannot crowd out the rest."""
+    """Cut rules to `most` characters in all. Short files are served first, so a huge one cannot crowd them out."""
     kept = dict(rules)
     room = most
     for served, path in enumerate(sorted(rules, key=lambda path: len(rules[path]))):
@@ -5854,13 +6019,13 @@ def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str,
 
 
 def test_commands(project: Project, path: str) -> list[str]:
-    """Those of the nearest folder, at or above a path, that has any."""
+    """Return the commands that run the tests of the nearest folder, at or above a path, that has any."""
     is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))
-    fallback = list[str]()
+    fallback = list[str]()  # the nearest commands of any language
     for folder in folders_of(path)[::-1]:
         commands = {command: as_typed(project, folder, command) for command in commands_in(project, folder)}
         fallback = fallback or list(commands.values())
-        if is_other_language:  # there, package.json serves the assets
+        if is_other_language:  # beside such a file, package.json is only for the web assets
             commands.pop("npm test", "")
         if commands:
             return list(commands.values())
@@ -5879,28 +6044,38 @@ def commands_in(project: Project, folder: str) -> Iterator[str]:
 
 
 def command_for_test(project: Project, test: str) -> str:
-    """One that runs only this file and names it, or ""."""
-    import shlex
-
+    """Return a command that runs only this file of tests, or "" if none is known."""
     for row in ONE_FILE_COMMANDS:
         if not re.search(row.files, test):
             continue
-        for folder in folders_of(test)[::-1] if row.marker else [""]:
-            found = None
-            if folder + row.marker in project.files or not row.marker:
-                found = re.search(row.holds, first_text(project, [folder + row.marker or test]))
-            if found:
-                path = test.removeprefix(folder)
-                module = os.path.splitext(path)[0].replace("/", ".")
-                words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
-                quoted = {key: shlex.quote(word) if word else "" for key, word in words.items()}
-                command = as_typed(project, folder, row.command.format("", *found.groups(""), **quoted))
+        for folder, telling_file in files_to_consult(project, row, test):
+            if found := re.search(row.holds, first_text(project, [telling_file])):
+                command = as_typed(project, folder, filled_command(row, found, test.removeprefix(folder)))
                 return command if "{path}" in row.command else f"{show_path(test)}, run by {command}"
     return ""
 
 
+def files_to_consult(project: Project, row: OneFile, test: str) -> Iterator[tuple[str, str]]:
+    """Yield each folder that the row's command might run in, the nearest first, with the file that will tell."""
+    if not row.marker:
+        yield "", test
+        return
+    for folder in folders_of(test)[::-1]:
+        if folder + row.marker in project.files:
+            yield folder, folder + row.marker
+
+
+def filled_command(row: OneFile, found: re.Match[str], path: str) -> str:
+    import shlex
+
+    module = os.path.splitext(path)[0].replace("/", ".")
+    words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
+    quoted = {key: shlex.quote(word) if word else "" for key, word in words.items()}
+    return row.command.format(found[0], *found.groups(""), **quoted)
+
+
 def as_typed(project: Project, folder: str, command: str) -> str:
-    """A folder's command as it is typed in the root, with the runner that the project uses."""
+    """Write a folder's command as it would be typed in the root, with the runner that the project uses."""
     import shlex
 
     program, space, arguments = command.partition(" ")
@@ -5911,6 +6086,7 @@ def as_typed(project: Project, folder: str, command: str) -> str:
 
 
 def runner_for(project: Project, folder: str, program: str) -> str:
+    """Return what the project uses in a program's place, such as pnpm for npm, or else the program."""
     for steps_up, above in enumerate(folders_of(folder)[::-1]):
         for plain, marker, runner in RUNNERS:
             if plain == program and os.path.exists(project.full(above + marker)):
@@ -5923,6 +6099,9 @@ def runner_for(project: Project, folder: str, program: str) -> str:
 # Context: the built-in steps
 # ======================================================================================================================
 
+# Each built-in step is a function from a `StepInput` and its flags to a `Section`, and a row in BUILTINS below. The
+# section is added to the step's input, under the row's heading.
+
 NO_MATCH = "(no file matches the task)"
 MAX_EXCERPTED_FILES = 50
 MOST_STATUS_LINES = 15
@@ -5932,18 +6111,23 @@ FULL_TOKENS = 8000
 class Reader(NamedTuple):
     """Who gets a pipeline's output, and so how much code it should hold."""
 
-    can_read: bool = False  # files, so the brief will do
-    chosen: Mapping[str, Any] = {}  # --brief and --tokens, if the user gave either
-    most: int = MAX_TEXT  # characters to add
+    can_read: bool = False  # it has a tool that reads files, so the brief will do
+    chosen: Mapping[str, Any] = {}  # the user's flags, of which --brief and --tokens count
+    most: int = MAX_TEXT  # the most characters that it takes beside the task
     has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
-    dismisses: Callable[[Ranking], bool] | None = None  # says when a task that matches is not about the code even so
+    # Tells whether a task that matches some files is still not about them.
+    dismisses: Callable[[Ranking], bool] | None = None
 
     def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
-        """The user's choice comes first, then a step's."""
-        for flags in self.chosen, step_flags, {"--brief": self.can_read}:
-            if flags.get("--brief") or flags.get("--tokens"):
-                break
-        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # the other sections need the rest
+        """Return --brief and --tokens for this reader.
+
+        The user's flags come first, then the step's, then the default.
+        """
+        flags: Mapping[str, Any] = {"--brief": self.can_read}
+        for given in step_flags, self.chosen:
+            if given.get("--brief") or given.get("--tokens"):
+                flags = given
+        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # four sevenths; the other sections need the rest
         return {
             "--brief": bool(flags.get("--brief")),
             "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens),
@@ -5957,7 +6141,7 @@ class StepInput(NamedTuple):
     query: Query
     listed: list[str] | None  # the lines of the Detected Files section, if there is one
     shown: list[str] | None  # the files in the Code section, likewise
-    ranking: Callable[[], Ranking]
+    ranking: Callable[[], Ranking]  # ranks the files on its first call, so a step that needs no ranking pays for none
     room: int = MAX_TEXT  # characters that the reader will still take
     reader: Reader = Reader()
 
@@ -5969,8 +6153,8 @@ class Section(NamedTuple):
     """What a built-in step adds."""
 
     body: str
-    verdict: bool | None = None  # whether the task is about this project at all, if the step can tell
-    lean: str | None = None  # the body for a main model that has the brief, if that needs less
+    verdict: bool | None = None  # whether the task is about this project at all; None if the step cannot tell
+    lean: str | None = None  # a shorter body for a main model that has the brief, or "" if it needs none
 
 
 def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
@@ -5993,7 +6177,7 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
-    """The files behind lines that detect-files, or a user's script, wrote."""
+    """Return the files behind the lines of a Detected Files section, which a user's script may have written."""
     quoted = {}
     if any(line.startswith('"') for line in listed):
         quoted = {show_path(path): path for path in project.files}
@@ -6011,7 +6195,7 @@ class Policy(NamedTuple):
 
     most_tokens: int  # for code that the task does not point at
     least_density: float  # the chance for each 1,000 tokens that makes a piece worth showing
-    hedge: float  # how far a file's place in the list counts, beside its score
+    hedge: float  # from 0 to 1: how much of a file's chance goes by its place in the list, and not its score
     is_brief: bool  # definitions are whole, docstrings are folded, and leads stand for the rest
 
 
@@ -6021,6 +6205,7 @@ NAMED_TOKENS = 3000  # the most for a definition that the task names
 
 
 def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
+    """The step that shows code: first what the task asks for, then what it points at, then our best guesses."""
     policy = BRIEF if flags["--brief"] else FULL
     project = given.project
     ranking = given.ranking()
@@ -6040,10 +6225,10 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     for path in asked:
         page.add_asked(path, passages)
 
-    names_unshown = False
+    names_unshown = False  # whether to list the files that got no room; the brief has leads instead
     if not passages and sum(map(len, cited.values())) > MANY_ERRORS:
         notes = add_error_list(page, cited)
-    elif ranking.reviewed or (calls and policy.is_brief):  # these are the answer, and need no guess beside them
+    elif ranking.reviewed or (calls and policy.is_brief):  # a diff's places, or the calls, are all that was asked
         add_pointed(page, ranking, list(chances))
         notes = add_cited(page, cited)
     else:
@@ -6058,12 +6243,12 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
 
 
 def room_for_notes(paths: Iterable[str], budget: int) -> int:
-    """Enough to name each file as left out."""
+    """Return enough characters to name each file as left out."""
     return min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
 
 
 def add_error_list(page: Page, cited: Mapping[str, list[int]]) -> str:
-    """Many errors outside tests: their places are all that is needed. Returns the notes for below the code."""
+    """Show the places of a long list of errors, and no guesses. Return the notes for below the code."""
     notes = add_cited(page, cited)
     for path in filter(page.shows, cited):
         page.add_imports(path)
@@ -6073,7 +6258,7 @@ def add_error_list(page: Page, cited: Mapping[str, list[int]]) -> str:
 def add_guesses(
     page: Page, ranking: Ranking, paths: Sequence[str], chances: Worth, cited: Mapping[str, list[int]], policy: Policy
 ) -> str:
-    """What the task points at, and then the likeliest of the rest. Returns the notes for below the code."""
+    """Show what the task points at, then the likeliest of the rest. Return the notes for below the code."""
     unshown = {path: chances.get(path, 1) for path in paths if not page.shows(path)}
     pieces = page.pieces(unshown, policy.is_brief)
     add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
@@ -6090,6 +6275,7 @@ def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
 
 
 def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy: Policy) -> Worth:
+    """Return each listed file's chance of holding the fix. The brief passes over lock files and the like."""
     chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
     if not policy.is_brief:
         return chances
@@ -6097,7 +6283,7 @@ def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy
 
 
 def cited_places(project: Project, query: Query) -> dict[str, list[int]]:
-    """If the task is a report: each file's cited lines, from 1."""
+    """If the task is a check's report, return the lines that it cites in each file, from 1."""
     places = defaultdict[str, list[int]](list)
     if query.is_failure:
         for path, line in cited_lines(project, query.text):
@@ -6106,7 +6292,7 @@ def cited_places(project: Project, query: Query) -> dict[str, list[int]]:
 
 
 def add_cited(page: Page, cited: Mapping[str, list[int]]) -> str:
-    """Returns a note on those that find no room."""
+    """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
     if not left:
         return ""
@@ -6120,7 +6306,7 @@ def calls_asked_for(project: Project, query: Query) -> str:
 
 
 def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Located]:
-    """Show whole what the task points at. Returns the named definitions that are shown."""
+    """Show whole what the task points at. Return the named definitions that are shown."""
     named = [place for place in ranking.named if place.path in paths and page.add_definition(place, NAMED_TOKENS)]
     for use in *ranking.reviewed, *ranking.emitting[:MOST_POINTED]:
         page.add_around(use)
@@ -6128,7 +6314,7 @@ def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Loca
 
 
 def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy, spare: bool) -> None:
-    """With `spare`, half of the room is kept for what comes next."""
+    """Fill the page with guesses, up to the policy's limit. With `spare`, keep half the room for what follows."""
     reserve = max(page.room // 2 if spare else 0, page.room - characters_for(policy.most_tokens))
     page.room -= reserve
     helpers = [helper for place in named for helper in helpers_of(place, page, pieces)]
@@ -6149,12 +6335,12 @@ def left_out(page: Page, paths: Sequence[str], listed: int, names_unshown: bool)
 
 
 def file_chances(paths: list[str], scores: Worth, hedge: float) -> dict[str, float]:
-    """From the files' order and, if this is the ranking's own list, from its confidence."""
-    by_order = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])
+    """Share a chance of 1 among files by their order and, if the list is the ranking's own, by their scores."""
+    by_order = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])  # in step with 1 / place^1.5
     if paths != list(islice(scores, len(paths))):
         return dict(zip(paths, by_order))
     by_score = softmax([scores[path] for path in paths])
-    return {path: (1 - hedge) * sure + hedge * unsure for path, sure, unsure in zip(paths, by_score, by_order)}
+    return {path: (1 - hedge) * by_score[at] + hedge * by_order[at] for at, path in enumerate(paths)}
 
 
 def why_no_git(project: Project, error: Unreadable) -> str:
@@ -6219,6 +6405,7 @@ def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
 
 
 def changed_since(project: Project, base: str, staged: bool) -> list[str]:
+    """Return the files that differ from a commit, in the tree or, with `staged`, in the index."""
     against = ["--cached"] if staged else []
     paths = set(project.git_entries("diff-index", *against, "-z", "--name-only", "--relative", base, "--"))
     if not staged:
@@ -6237,7 +6424,7 @@ def uncommitted_diff(project: Project) -> str:
 
 def how_to_fetch(project: Project) -> str:
     remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
-    with suppress(Unreadable):  # as git answers where no remote is a promisor
+    with suppress(Unreadable):  # this fails unless the clone is partial
         project.git("config", "--get-regexp", r"^remote\..*\.promisor$")
         remedy += ". If this partial clone lacks its files, `git diff` with the same base fetches them"
     with suppress(Unreadable):
@@ -6247,7 +6434,10 @@ def how_to_fetch(project: Project) -> str:
 
 
 def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, staged: bool = False) -> str:
-    """Small files are served first, and generated ones last."""
+    """Return these files' diffs in `room` characters, and a note on those that are left out.
+
+    Small files are served first, and generated ones last.
+    """
     kinds = kinds_of(project, paths)
     uncommitted = project.uncommitted()
     diffs = dict.fromkeys(paths, "")
@@ -6278,11 +6468,14 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
-    """A file at a commit or, for "", in the index. None only if it has none there."""
+    """Return a file's contents at a commit or, for "", in the index. Return None if it is not there.
+
+    Raises Unreadable if it is there, but git cannot give its contents.
+    """
     data = project.at_commit(commit, path)
     if data is None:
         listing = ("ls-tree", commit) if commit else ("ls-files", "--stage")
-        if project.git(*listing, "--", f":(literal){path}").startswith("100"):
+        if project.git(*listing, "--", f":(literal){path}").startswith("100"):  # the mode of a regular file
             raise Unreadable("this partial clone lacks a version of it, which `git diff` with the same base fetches")
     elif data.startswith(b"version https://git-lfs."):
         raise Unreadable("changed, and stored in Git LFS")
@@ -6290,14 +6483,14 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
 
 
 def is_outside_cone(project: Project, path: str) -> bool:
-    """Of a sparse checkout, which makes a file look deleted."""
+    """Whether a sparse checkout leaves a file out, which makes it look deleted."""
     with suppress(Unreadable):
         return project.git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")
     return False
 
 
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
-    """From some earlier contents to those of now, or to those that are staged."""
+    """Return the diff from some earlier contents of a file to its present or its staged ones."""
 
     def shown(data: bytes | None) -> str:
         return project.shown(source_of(path, project.checked(path, data))) if data else ""
@@ -6329,10 +6522,10 @@ def project_context(given: StepInput, _: object) -> Section:
 
 
 def rules_to_send(given: StepInput) -> dict[str, str]:
-    """Those for the user's folder and for the code that is shown, unless the reader has them."""
+    """Return the rules for the user's folder and for the code that is shown, unless the reader has them."""
     project = given.project
     shown = given.top_files() if given.shown is None else paths_in(project, given.shown)
-    known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text, as one may link to another
+    known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text: one may be a link to another
     rules = rules_for(project, [project.config.here, *shown])
     return {path: text for path, text in rules.items() if text not in known}
 
@@ -6341,8 +6534,8 @@ class Builtin(NamedTuple):
     heading: str
     flags: Mapping[str, Any]  # with their defaults
     run: Callable[[StepInput, Mapping[str, Any]], Section]
-    sets_size: bool = False  # its --brief and --tokens suit the reader, and the other steps follow its --brief
-    may_bring: str = ""  # a step that runs after it if the task asks for the diff, unless the pipeline has that step
+    sets_size: bool = False  # it shows code, so it is sized for the reader, and the other steps follow its --brief
+    may_bring: str = ""  # a step to run after it if the task asks for the diff, unless the pipeline has that step
 
 
 BUILTINS = {
@@ -6369,15 +6562,18 @@ class Sections:
         if not match:
             return None
         below = self.text[match.end() :]
-        return re.split(r"\n=== .* ===\r?(?:\n|\Z)", below, maxsplit=1)[0].replace("\r\n", "\n")  # a user's ends it too
+        any_heading = r"\n=== .* ===\r?(?:\n|\Z)"  # that of a user's step too
+        return re.split(any_heading, below, maxsplit=1)[0].replace("\r\n", "\n")
 
     def listed(self) -> list[str] | None:
+        """Return the lines of the Detected Files section, or None if there is none."""
         body = self.body("Detected Files")
         if body is None:
             return None
         return [line for line in body.split("\n") if line.strip() and line != NO_MATCH]
 
     def shown(self) -> list[str] | None:
+        """Return the files in the Code section, or None if there is none."""
         body = self.body("Code")
         if body is None:
             return None
@@ -6393,6 +6589,7 @@ FAILURE_VARIABLE = "OCTOMIND_TASK_IS_REPORT"  # tells a step, such as `octomind.
 
 @contextmanager
 def stage(kind: str, name: str, scope: Scope) -> Iterator[None]:
+    """Emit events at the start and end of a stage, such as a pipeline or a check, for the lines of progress."""
     scope.emit("stage", stage=kind, name=name)
     start = time.monotonic()
     try:
@@ -6408,12 +6605,15 @@ def require_task(task: str) -> str:
 
 
 def condensed(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
-    """A program's output, for a model."""
+    """Mask a program's output and shorten it, for a model."""
     return condense(scope.mask(without_colour(output)), limit)
 
 
 def check_report(output: str, scope: Scope) -> str:
-    """A failed check's, for a model. If that is not all of a long list of errors, it ends with each file's count."""
+    """Mask a failed check's output and shorten it, for a model.
+
+    If a long list of errors does not fit, each file's count of them is added at the end.
+    """
     text = without_noise(scope.mask(without_colour(output)))
     lines = text.split("\n")
     if len(text) <= REPORT_SIZE or len(located := located_lines(lines)) <= MANY_ERRORS:
@@ -6431,7 +6631,7 @@ def report_of(error: OctomindError, scope: Scope) -> str:
 
 
 class Workspace:
-    """One run's view of a project. Its steps and tools share a look at the tree, until that may have changed."""
+    """One run's view of a project. Its steps and tools share one `Project`, until the tree may have changed."""
 
     def __init__(self, config: Config, role: str, reader: Reader) -> None:
         self.config = config
@@ -6454,7 +6654,7 @@ class Workspace:
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Around whatever may change the tree. The look is dropped at the end, as a lane may take one meanwhile."""
+        """Wrap whatever may change the tree. The look is dropped afterwards, as a lane may take one meanwhile."""
         try:
             yield
         finally:
@@ -6467,7 +6667,7 @@ class Workspace:
             self.look_again()
 
     def pipeline(self, name: str, is_failure: bool = False) -> Flow:
-        """One run of it. "" names the pipeline without steps."""
+        """Prepare one run of a pipeline. The name "" gives one without steps."""
         return Flow(self, name, self.config.pipelines.get(name, ()), is_failure)
 
 
@@ -6479,30 +6679,30 @@ class Flow:
         self.name = name
         self.steps = steps
         self.is_failure = is_failure  # its task is the report of a check
-        self.built_in = {leaf.name: leaf.flags for leaf in leaves(steps) if leaf.flags is not None}
-        self.verdicts: set[bool | None] = set()  # of the sections so far
-        self.lean_forms: dict[str, str] = {}  # of those that have one, by their whole text
+        self.built_in = {leaf.name: leaf.flags for leaf in leaves(steps) if leaf.flags is not None}  # with their flags
+        self.verdicts: set[bool | None] = set()  # the `Section.verdict` of each section so far
+        self.lean_forms: dict[str, str] = {}  # each section that has a lean form, and that form
         self.gave_brief = False
-        self.kind = ""  # of its stage
+        self.kind = ""  # "pipeline" or "check"
         self.dropped_by = ""  # the step that lost the task, if one did
-        self.variables: dict[str, str] = {}  # more, for its programs
+        self.variables: dict[str, str] = {}  # to add to its programs' environment
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.kind = kind
-        # Its first line will do: a step may well tidy or mask a long task.
+        # The task counts as kept while its first line is, since a step may well tidy or mask the rest.
         interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip())
         if self.steps:
             try:
                 with stage(kind, self.name, scope):
                     text = interpreter.run(self.steps, text, scope)
             except OctomindError as error:
-                error.args = (scope.masker.for_log(str(error)),)  # for a caller of `prepare`
+                error.args = (scope.masker.for_log(str(error)),)  # a caller of `prepare` gets it directly
                 raise
         self.dropped_by = interpreter.dropped_by
         return scope.mask_and_warn(text)
 
     def gather(self, task: str, scope: Scope) -> str:
-        """As a role's first stage, which must neither get nor give blank text."""
+        """Run as a role's first stage, which must neither get nor give blank text."""
         text = self.run(require_task(task), scope)
         if not text.strip():
             remedy = "a step must print its input to pass it on, or have append = true"
@@ -6513,16 +6713,23 @@ class Flow:
         return text
 
     def additions(self, task: str, scope: Scope) -> str:
-        """For another agent, which has the task already. Nothing, if the task is not about this project."""
+        """Return only what the pipeline adds, for another agent that has the task already.
+
+        Return "" if the steps find that the task is not about this project.
+        """
         task = scope.mask(well_formed(task))
         output = self.gather(task, scope)
-        if False in self.verdicts and True not in self.verdicts:
+        is_dismissed = False in self.verdicts and True not in self.verdicts  # one yes outweighs any no
+        if is_dismissed:
             return ""
         task_lines = "\n" + task.strip("\n") + "\n"
         return f"\n{output}\n".replace(task_lines, "\n", 1).strip("\n")
 
     def for_main_model(self, text: str) -> str:
-        """Without what a model that has the brief does not need. A section that a user's step has changed stays."""
+        """Put the lean form of each section in its place, if the model gets the brief.
+
+        A section that a user's step has changed stays as it is.
+        """
         if not self.gave_brief:
             return text
         for whole, lean in self.lean_forms.items():
@@ -6557,16 +6764,18 @@ class Flow:
         }
 
     def sized(self, builtin: Builtin, flags: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A step's flags, as they suit the reader."""
+        """Return a step's flags, adjusted for the reader."""
         reader = self.workspace.reader
         if builtin.sets_size:
             return reader.size(flags)
-        leaders = [self.built_in[name] for name in self.built_in if BUILTINS[name].sets_size]
-        if reader.size(leaders[0] if leaders else {})["--brief"]:
+        # Any other step is brief if the code is.
+        flags_for_code = next((self.built_in[name] for name in self.built_in if BUILTINS[name].sets_size), {})
+        if reader.size(flags_for_code)["--brief"]:
             return {**flags, "--brief": True}
         return flags
 
     def builtin(self, name: str, flags: Mapping[str, Any], text: str, scope: Scope) -> str:
+        """Run a built-in step, and return its input with its section added."""
         builtin = BUILTINS[name]
         with self.workspace.lock:
             given = self.step_input(text, scope)
@@ -6593,10 +6802,11 @@ class Flow:
         sections = Sections(text)
         project = workspace.project(scope)
         diff = sections.body("Diff")
-        if diff is None and asks_for_diff(searchable(sections.task)):  # it steers, though its section comes later
+        if diff is None and asks_for_diff(searchable(sections.task)):  # needed to rank, before its step has run
             diff = workspace.uncommitted_diff(project)
         query = workspace.query(sections.task, self.is_failure, (diff or "").strip("\n"))
-        room = workspace.reader.most - (len(text) - len(sections.task)) - 30
+        added_so_far = len(text) - len(sections.task)
+        room = workspace.reader.most - added_so_far - 30  # less this step's heading
         ranking = partial(workspace.rank, project, query)
         return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader)
 
