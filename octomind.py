@@ -6817,45 +6817,64 @@ class Flow:
 
 PLACEHOLDER = r"\{\{([A-Z_]+(?::[\w.-]+)?)\}\}"  # {{DATE}}, {{ENV:USER}}
 KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
+SYSTEM_PARTS = ("DATE", "OS", "SHELL", "CWD", "BINARIES")
+CONTEXT_PARTS = ("README", "GIT_STATUS", "GIT_TREE")
+PLACEHOLDER_SIZE = 8000  # the most characters of a file, or of the list of files
+
+
+def status_text(project: Project) -> str:
+    try:
+        return "\n".join(git_status(project))
+    except Unreadable as error:
+        return f"(no status: {error})"
+
+
+def tree_text(project: Project) -> str:
+    return clip(project.scope.mask("\n".join(map(show_path, project.files))), PLACEHOLDER_SIZE)
+
+
+def readme_text(project: Project) -> str:
+    return clip(first_text(project, ("README.md", "README.rst", "README.txt", "README")), PLACEHOLDER_SIZE)
+
+
+# Functions, so that only those in use are worked out.
+PLACEHOLDERS: dict[str, Callable[[Project], str]] = {
+    "CWD": lambda project: project.config.root,
+    "HOME": lambda _: os.path.expanduser("~"),
+    "DATE": lambda _: time.strftime("%Y-%m-%d"),
+    "SHELL": lambda _: os.environ.get("SHELL", "/bin/sh"),
+    "OS": lambda _: f"{os.uname().sysname} {os.uname().machine}",
+    "BINARIES": lambda _: ", ".join(filter(on_path, KNOWN_PROGRAMS)),
+    "GIT_STATUS": status_text,
+    "GIT_TREE": tree_text,
+    "README": readme_text,
+}
+
+
+def placeholder_value(name: str, role: str, project: Project) -> str | None:
+    """Return the value of a plain placeholder, or None if there is none of that name."""
+    if name == "SYSTEM":
+        return "\n".join(f"{part}: {placeholder_value(part, role, project)}" for part in SYSTEM_PARTS)
+    if name == "CONTEXT":
+        return "\n\n".join(str(placeholder_value(part, role, project)) for part in CONTEXT_PARTS)
+    if name == "ROLE":
+        return role
+    if name in PLACEHOLDERS:
+        return PLACEHOLDERS[name](project)
+    return None
 
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
     """Expand {{NAME}} in a config's text, in one pass, so that no value is expanded again."""
-
-    def status() -> str:
-        try:
-            return "\n".join(git_status(project))
-        except Unreadable as error:
-            return f"(no status: {error})"
-
-    def system() -> str:
-        return "\n".join(f"{name}: {values[name]()}" for name in ("DATE", "OS", "SHELL", "CWD", "BINARIES"))
-
-    def context() -> str:
-        return "\n\n".join(values[name]() for name in ("README", "GIT_STATUS", "GIT_TREE"))
-
-    values: dict[str, Callable[[], str]] = {
-        "CWD": lambda: project.config.root,
-        "HOME": lambda: os.path.expanduser("~"),
-        "ROLE": lambda: role,
-        "DATE": lambda: time.strftime("%Y-%m-%d"),
-        "SHELL": lambda: os.environ.get("SHELL", "/bin/sh"),
-        "OS": lambda: f"{os.uname().sysname} {os.uname().machine}",
-        "BINARIES": lambda: ", ".join(filter(on_path, KNOWN_PROGRAMS)),
-        "GIT_STATUS": status,
-        "GIT_TREE": lambda: clip(project.scope.mask("\n".join(map(show_path, project.files))), 8000),
-        "README": lambda: clip(first_text(project, ("README.md", "README.rst", "README.txt", "README")), 8000),
-        "SYSTEM": system,
-        "CONTEXT": context,
-    }
     tables: dict[str, Mapping[str, Any]] = {"ENV": os.environ, "PARAM": agent.parameters}
 
     def expand(match: re.Match[str]) -> str:
-        name, _, key = match[1].partition(":")
-        if match[1] in values:
-            return values[name]()
-        if key in tables.get(name, ()):
-            return str(tables[name][key])
+        value = placeholder_value(match[1], role, project)
+        if value is not None:
+            return value
+        table, _, key = match[1].partition(":")
+        if key in tables.get(table, ()):
+            return str(tables[table][key])
         project.scope.warn(f"{agent.where}: {match[0]} has no value, so it stays as it is")
         return match[0]
 
@@ -6866,8 +6885,12 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
 # Protocols: one kind of message, to and from three wire formats
 # ======================================================================================================================
 
+# The rest of the file knows only `Message`. Each subclass of `Protocol` speaks one API: OpenAI's Chat Completions,
+# Anthropic's Messages or OpenAI's Responses. Its class methods write a request. An instance gathers one reply: `feed`
+# is called with each event of the stream, and then `finish`.
 
-ROOM_TO_THINK = 32_000  # tokens, where a protocol needs a limit and none is set
+
+ROOM_TO_THINK = 32_000  # the limit on a reply's tokens where a protocol needs one and the user set none
 
 
 class Call(NamedTuple):
@@ -6876,7 +6899,10 @@ class Call(NamedTuple):
     arguments: str  # JSON as the model wrote it, perhaps invalid
 
     def valid_arguments(self) -> dict[str, Any]:
-        """For the history, which servers parse: one bad call would fail every later request."""
+        """Return the arguments, or {} if they are invalid.
+
+        Sent back as they are, they would fail every later request.
+        """
         return json_object(self.arguments) or {}
 
 
@@ -6892,11 +6918,11 @@ class Message(NamedTuple):
     role: str  # user, assistant or tool
     text: str
     calls: tuple[Call, ...] = ()
-    call_id: str = ""  # of a tool's result
-    failed: bool = False  # of a tool's result
+    call_id: str = ""  # for a tool's result: the call that it answers
+    failed: bool = False  # for a tool's result
     replay: Any = None  # thinking, signatures and the like, which a provider wants back unchanged
     origin: str = ""  # the model and protocol that `replay` is valid for
-    ends: Sequence[int] = ()  # of a user's message: where their own words end, and where a check's report does
+    ends: Sequence[int] = ()  # for a user's message: the offsets at which their words end, and a check's report does
 
 
 class StreamError(Exception):
@@ -6904,27 +6930,27 @@ class StreamError(Exception):
 
 
 class Protocol:
-    """Writes a request and, one instance for each reply, gathers the stream's events."""
+    """One API's wire format."""
 
-    path = ""  # with which its URLs end
-    limit_key = "max_tokens"
+    path = ""  # the end of its URLs
+    limit_key = "max_tokens"  # the option that limits a reply's tokens
     usage_names = ("input_tokens", "output_tokens")
-    event_shape: Any = dict
-    replay_shape: Any = [dict]
-    efforts = {"ultra": "max"}  # for each that it lacks, the nearest
+    event_shape: Any = dict  # for `check_shape`, of each event in a stream
+    replay_shape: Any = [dict]  # for `check_shape`, of a `Message.replay` in a saved session
+    efforts = {"ultra": "max"}  # each reasoning effort that it lacks, with the nearest that it has
     marks_cache = False  # a request must ask for the cache
     ends_with_done = False  # its stream's last line is [DONE]
 
     def __init__(self) -> None:
         self.texts: list[str] = []  # the pieces of the answer
         self.parts: dict[Any, Json] = {}  # calls, blocks or items, as they build up
-        self.pieces: dict[tuple[Any, str], list[str]] = {}  # of each part's streamed fields
+        self.pieces: dict[tuple[Any, str], list[str]] = {}  # by a part's key and a field; None is the reply itself
         self.calls: list[Call] = []
         self.usage: Json = {}
         self.stop = ""  # the provider's reason; while it is empty, the reply has not ended
         self.refused = False
         self.closed = False  # the stream has said that nothing follows
-        self.size = 0  # bytes
+        self.size = 0  # the bytes received so far
 
     @staticmethod
     def headers(key: str, is_bearer: bool) -> dict[str, str]:
@@ -6936,7 +6962,7 @@ class Protocol:
 
     @staticmethod
     def ask_for_schema(body: Json, schema: Json) -> None:
-        """Not strictly: that mode takes few schemas, and the answer is validated here anyway."""
+        """Ask for structured output. Not in strict mode, which takes few schemas; we validate the answer anyway."""
         body["text"] = {"format": {"type": "json_schema", "name": "answer", "schema": schema, "strict": False}}
 
     @classmethod
@@ -6945,18 +6971,18 @@ class Protocol:
 
     @staticmethod
     def replay_after_change(replay: Any) -> Any:
-        """What is still valid of a reply's thinking once something before it has changed."""
+        """Return what is still valid of a reply's thinking once an earlier message has changed."""
         return replay
 
     def feed(self, event: Any) -> None:
         raise NotImplementedError
 
     def finish(self) -> Any:
-        """Add the reply's calls, and return what to replay."""
+        """Add the finished reply's calls to `calls`, and return its `Message.replay`."""
         raise NotImplementedError
 
     def add_call(self, call_id: str | None, name: str, arguments: str) -> str:
-        """Returns the call's id, which is a new one if the server gave none or the same twice."""
+        """Add a call and return its id. It gets a new id if the server gave none, or the same one twice."""
         if not call_id or any(call.id == call_id for call in self.calls):
             call_id = f"call_{os.urandom(8).hex()}"
         self.calls.append(Call(call_id, name, arguments))
@@ -6964,18 +6990,20 @@ class Protocol:
         return call_id
 
     def add(self, pieces: list[str], piece: str | None) -> None:
+        """Append a piece of streamed text to a list, and count its bytes."""
         if piece:
             pieces.append(piece)
             self.size += len(encode(well_formed(piece)))
 
     def extend(self, part: object, field: str, piece: str | None) -> None:
+        """Append a piece to one field of one part, such as a call's arguments. `joined` gives the whole."""
         self.add(self.pieces.setdefault((part, field), []), piece)
 
     def joined(self, part: object, field: str) -> str:
         return "".join(self.pieces.get((part, field), ()))
 
     def tokens(self) -> tuple[int, int, int]:
-        """Those sent, those written, and those of the first that came from the cache."""
+        """Return the tokens sent, the tokens written, and how many of those sent came from the cache."""
         sent, written = self.usage_names
         details = self.usage.get(f"{sent}_details") or {}
         cached = details.get("cached_tokens") or self.usage.get("prompt_cache_hit_tokens")
@@ -6986,7 +7014,7 @@ class ChatCompletions(Protocol):
     path = "/chat/completions"
     CALL = {"index": int, "id": str, "function": {"name": str, "arguments": (str, dict)}}
     DETAIL = dict.fromkeys(("type", "text", "summary"), str)
-    THOUGHTS = ("reasoning_content", "reasoning")  # DeepSeek's name, and Ollama's
+    THOUGHTS = ("reasoning_content", "reasoning")  # the field with a model's thinking: DeepSeek's name, and Ollama's
     DELTA = {
         "content": (str, list),
         "reasoning_details": [DETAIL],
@@ -7036,7 +7064,7 @@ class ChatCompletions(Protocol):
 
     @staticmethod
     def replay_after_change(replay: Any) -> Any:
-        """Through OpenRouter, Claude binds its thinking to all that came before."""
+        """Drop the signed blocks. Through OpenRouter, Claude's are valid only after the very same messages."""
         return {key: value for key, value in replay.items() if key != "reasoning_details"}
 
     def feed(self, event: Any) -> None:
@@ -7066,7 +7094,7 @@ class ChatCompletions(Protocol):
             self.feed_call(call)
 
     def feed_detail(self, detail: Json) -> None:
-        """OpenRouter streams a reasoning block in pieces, and signs the whole."""
+        """Add a piece of OpenRouter's reasoning. A block's pieces are joined, since its signature is of the whole."""
         self.size += len(str(detail))
         last = self.details[-1] if self.details else {}
         field = (detail.get("type") or "").rpartition(".")[2]
@@ -7089,7 +7117,10 @@ class ChatCompletions(Protocol):
         self.extend(key, "arguments", to_json(arguments) if isinstance(arguments, dict) else arguments)
 
     def call_continued(self, index: int | None, call_id: str | None, name: str | None) -> int:
-        """The call that a piece belongs to, or the next free number. Servers leave out, or repeat, any of the three."""
+        """Return the key in `parts` of the call that a piece belongs to, or the next free key if it starts a call.
+
+        Servers may leave out the index, the id or the name, or repeat them in every piece.
+        """
         new_call = len(self.parts)
         if name and index is None and not call_id:
             return new_call
@@ -7117,6 +7148,7 @@ class ChatCompletions(Protocol):
 
 class Messages(Protocol):
     path = "/messages"
+    # For each type of delta, the field that it carries a piece of.
     FIELDS = {
         "text_delta": "text",
         "thinking_delta": "thinking",
@@ -7164,7 +7196,7 @@ class Messages(Protocol):
             if not turns or turns[-1]["role"] != role:  # all of a reply's results go in one turn
                 turns.append({"role": role, "content": []})
             turns[-1]["content"] += message.replay or cls.write(message)
-        if tools and turns and turns[0]["content"]:  # every round of tools sends the context again
+        if tools and turns and turns[0]["content"]:  # every round of tools sends the context again, so cache it
             turns[0]["content"][0]["cache_control"] = {"type": "ephemeral"}
         schemas = [
             {"name": tool["name"], "description": tool["description"], "input_schema": tool["parameters"]}
@@ -7187,13 +7219,15 @@ class Messages(Protocol):
 
     @staticmethod
     def replay_after_change(replay: Any) -> Any:
-        """Claude binds its thinking to all that came before."""
+        """Drop it all. Claude's thinking is valid only after the very same messages."""
         return None
 
     def feed(self, event: Any) -> None:
-        kind, delta = event.get("type"), event.get("delta") or {}
+        kind = event.get("type")
+        delta = event.get("delta") or {}
         if kind == "content_block_start":
-            self.parts[event["index"]] = block = event["content_block"]
+            block = event["content_block"]
+            self.parts[event["index"]] = block
             self.size += len(str(block))
             self.add(self.texts, block.get("text"))
         elif kind == "content_block_delta" and (field := self.FIELDS.get(delta["type"])):
@@ -7201,7 +7235,7 @@ class Messages(Protocol):
             if field == "text":
                 self.texts.append(delta[field])
         elif kind in ("message_start", "message_delta"):
-            counts = event.get("message", event).get("usage") or {}  # totals so far, not steps
+            counts = event.get("message", event).get("usage") or {}  # these are totals so far, not increments
             self.usage.update({name: count for name, count in counts.items() if count is not None})
             self.stop = delta.get("stop_reason") or self.stop
         self.closed = kind == "message_stop"
@@ -7269,7 +7303,7 @@ class Responses(Protocol):
             self.size += len(event["delta"])
         elif kind == "output_item.done":
             self.parts[len(self.parts)] = event["item"]
-        elif kind == "failed" and event["response"].get("error"):  # or else, as from Azure, the error comes next
+        elif kind == "failed" and event["response"].get("error"):  # Azure sends the error in the next event instead
             raise StreamError({"error": event["response"]["error"]})
         elif kind in ("completed", "incomplete"):
             response = event["response"]
@@ -7289,7 +7323,7 @@ PROTOCOLS = (ChatCompletions, Messages, Responses)
 
 
 def after_change(message: Message) -> Message:
-    """A reply as it may be sent once something before it has changed."""
+    """Return a reply as it may be sent once an earlier message has changed."""
     for protocol in PROTOCOLS:
         if message.replay and message.origin.endswith(protocol.path):
             return message._replace(replay=protocol.replay_after_change(message.replay))
@@ -7297,17 +7331,18 @@ def after_change(message: Message) -> Message:
 
 
 def plain_id(call_id: str) -> str:
-    """As Messages wants it. It may come from another provider."""
+    """Replace the characters that Messages refuses in an id. The id may come from another provider."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
 
 def with_unique_ids(messages: Iterable[Message], origin: str) -> Iterator[Message]:
-    """Some servers number each reply's calls afresh, and others refuse an id that comes twice.
+    """Rename calls, and their results, so that no id comes twice.
 
-    The model in `origin` gets its own ids back as it wrote them.
+    Some servers number each reply's calls afresh, and others refuse such a history. Replies from `origin`, the model
+    that is about to be asked, keep their ids, since its replayed thinking refers to them.
     """
     used = set[str]()
-    renamed = dict[str, str]()  # in the latest reply
+    renamed = dict[str, str]()  # each id of the latest reply, and what it has become
     for message in messages:
         if message.role == "tool":
             yield message._replace(call_id=renamed.get(message.call_id, message.call_id))
@@ -7333,26 +7368,29 @@ class Provider(NamedTuple):
     needs_key: bool = False
     other_key: str = ""  # a variable that is read if NAME_API_KEY is not set
     sdk_path: str = ""  # what its SDK adds to NAME_BASE_URL
-    host_variable: str = ""  # which gives only its host and port
-    cuts_silently: bool = False  # a prompt that is too long
-    nests_effort: bool = False  # as Responses does
-    efforts: Mapping[str, str] | None = None  # for each that it lacks, the nearest; where that is not its protocol's
+    host_variable: str = ""  # a variable that gives only its host and port
+    cuts_silently: bool = False  # it drops part of a prompt that is too long, with no error
+    nests_effort: bool = False  # it takes the reasoning effort in the form of Responses
+    efforts: Mapping[str, str] | None = None  # replaces `Protocol.efforts`, where its levels differ
     chat_limit_key: str = ChatCompletions.limit_key
-    takes_cache_key: bool = False
-    schema_with_tools: bool = False  # through Chat Completions, where others then refuse, or can call no tool
-    marked_models: str = ""  # a pattern for those whose requests must ask for the cache
-    needs_thought: str = ""  # a field that it wants on every reply
-    refuses_thought: str = ""  # a field that it sends, and does not take back
+    takes_cache_key: bool = False  # it accepts prompt_cache_key
+    schema_with_tools: bool = False  # its Chat Completions take a schema and tools together, as most do not
+    marked_models: str = ""  # a pattern for the models that are only cached if a request asks
+    needs_thought: str = ""  # a field for thinking that it wants on every earlier reply
+    refuses_thought: str = ""  # a field for thinking that it sends, but does not take back
 
 
 LOCAL_URL = "http://localhost:11434/v1/chat/completions"
 PROVIDERS = {
     "anthropic": Provider(
-        "https://api.anthropic.com/v1/messages", True, other_key="ANTHROPIC_AUTH_TOKEN", sdk_path="/v1/messages"
+        "https://api.anthropic.com/v1/messages",
+        needs_key=True,
+        other_key="ANTHROPIC_AUTH_TOKEN",
+        sdk_path="/v1/messages",
     ),
     "openai": Provider(
         "https://api.openai.com/v1/responses",
-        True,
+        needs_key=True,
         sdk_path="/chat/completions",
         chat_limit_key="max_completion_tokens",
         takes_cache_key=True,
@@ -7360,18 +7398,20 @@ PROVIDERS = {
     ),
     "openrouter": Provider(
         "https://openrouter.ai/api/v1/chat/completions",
-        True,
+        needs_key=True,
         nests_effort=True,
         efforts={"max": "xhigh", "ultra": "xhigh"},
         marked_models="anthropic|claude",
     ),
     "google": Provider(
-        "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions", True, other_key="GEMINI_API_KEY"
+        "https://generativelanguage.googleapis.com/v1beta/openai/chat/completions",
+        needs_key=True,
+        other_key="GEMINI_API_KEY",
     ),
     "deepseek": Provider(
-        "https://api.deepseek.com/chat/completions", True, efforts={}, needs_thought="reasoning_content"
+        "https://api.deepseek.com/chat/completions", needs_key=True, efforts={}, needs_thought="reasoning_content"
     ),
-    "groq": Provider("https://api.groq.com/openai/v1/chat/completions", True, refuses_thought="reasoning"),
+    "groq": Provider("https://api.groq.com/openai/v1/chat/completions", needs_key=True, refuses_thought="reasoning"),
     "ollama": Provider(
         LOCAL_URL,
         host_variable="OLLAMA_HOST",
@@ -7392,7 +7432,7 @@ class Endpoint(NamedTuple):
     model: str
     url: str
     host: str
-    headers: Mapping[str, str]  # with the key
+    headers: Mapping[str, str]  # the key is among them
     protocol: type[Protocol]
 
     @property
@@ -7437,7 +7477,7 @@ def find_endpoint(spec: str) -> Endpoint:
 
 
 def endpoint_url(provider: str) -> tuple[str, str]:
-    """The variable that decides the URL, and the URL."""
+    """Return the variable that sets a provider's URL, for errors, and the URL."""
     full = provider_variable(provider, "API_URL")
     if url := from_environment(full):
         return full, url
@@ -7453,7 +7493,7 @@ def endpoint_url(provider: str) -> tuple[str, str]:
 
 
 def local_url(host: str) -> str:
-    """As Ollama reads its host: the name or the port may be missing."""
+    """Make a URL of OLLAMA_HOST as Ollama does, where the scheme, the name or the port may be missing."""
     if "://" not in host:
         if host.startswith(":"):
             host = "localhost" + host
@@ -7464,7 +7504,7 @@ def local_url(host: str) -> str:
 
 
 def headers_for(provider: str, protocol: type[Protocol]) -> dict[str, str]:
-    """The user's own replace ours of the same name."""
+    """Return a request's headers. The user's custom ones replace ours of the same name."""
     custom = custom_headers(provider_variable(provider, "CUSTOM_HEADERS"))
     replaced = {name.lower() for name in custom}
     brings_key = bool(replaced & {"authorization", "api-key", "x-api-key"})
@@ -7556,7 +7596,10 @@ def find_transport() -> Callable[..., Iterator[Any]]:
 
 
 def watched(source: Iterator[Any], scope: Scope) -> Iterator[Any]:
-    """Pull from a blocking source in a thread, so that no socket can outstay the scope. An error is the last item."""
+    """Yield a blocking source's items, or its error as the last item, while checking the scope.
+
+    The source runs in a thread, so that a silent socket cannot hold us past a deadline or a Ctrl-C.
+    """
     import queue
 
     items = queue.Queue[Any](16)
@@ -7583,16 +7626,19 @@ def watched(source: Iterator[Any], scope: Scope) -> Iterator[Any]:
                 yield item
     finally:
         unwanted.set()
-        while not items.empty():
+        while not items.empty():  # the thread may be waiting for room in the queue
             items.get()
 
 
 def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """The data of server-sent events, a chunk's worth at a time. Bytes, as U+2028 ends no line."""
+    """Yield the data of the server-sent events that each chunk completes.
+
+    It works on bytes, since Python would take a U+2028 in text for a line break.
+    """
     pending = bytearray()  # of a line that has not ended
     data = list[bytes]()  # of an event that has not ended
     data_size = 0
-    for chunk in chain(chunks, [b"\n\n"]):
+    for chunk in chain(chunks, [b"\n\n"]):  # the blank line ends a last event that the server left open
         pending += chunk
         if data_size + len(pending) > MAX_TEXT + MIB:
             raise OctomindError(REPLY_TOO_LARGE, INCOMPLETE)
@@ -7620,12 +7666,14 @@ OVERFLOW = (
     r"(?i)context.(?:length|limit|size|window)|(?:prompt|input) is too long|input token count|request_too_large"
     r"|input tokens exceed|too many input tokens|maximum input length"
 )
-BUSY_STATUSES = (429, 502, 503, 504, 529)  # with these, no words mean an overflow
+BUSY_STATUSES = (429, 502, 503, 504, 529)  # these are never an overflow, whatever their text says
+# An error inside an HTTP 200 that may be gone on a second try.
 PASSING_ERROR = (
     r'(?i)overloaded|rate.?limit|too_many_req|no_capacity|(?:server|api|timeout)_error|"code": "?(429|5\d\d)\b'
 )
 DELAY_IN_WORDS = r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|m|s))+)'  # 1m30s
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60}
+# The provider no longer accepts the thinking that was sent back to it.
 VOID_THINKING = "(?i)" + any_of(
     r"invalid_encrypted_content", r"^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
 )
@@ -7635,7 +7683,8 @@ NO_TOOLS = "(?i)" + any_of(
     r"tools? (?:param|choice) requires",  # tools param requires --jinja flag
     r"(?:unknown|unrecognized|unsupported)[^.]*\btools\b",
 )
-ONE_TOOL = r"(?i)tools\W{1,3}\d|schema|function_declarations|function [\"'`]|anyOf|oneOf|allOf"  # tools.3.input_schema
+# The complaint is about one tool's schema, as in "tools.3.input_schema", and not about tools as such.
+ONE_TOOL = r"(?i)tools\W{1,3}\d|schema|function_declarations|function [\"'`]|anyOf|oneOf|allOf"
 NO_SCHEMA = r"(?i)schema|format\b|structured|grammar"
 # Options that a request can do without, if a server refuses them by name.
 DISPENSABLE = (*SAMPLING, "stream_options", "cache_control", "prompt_cache_key", "output_config")
@@ -7647,16 +7696,17 @@ class CallError(OctomindError):
 
     def __init__(self, message: str, wait: float | None = None, status: int = 0, said: str = "") -> None:
         super().__init__(message, MODEL_FAILED)
-        self.wait = wait  # None unless trying again may help: then the least to wait, in seconds
+        self.wait = wait  # the seconds to wait before another try; 0 leaves that to us, and None means not to try
         self.status = status
         self.said = said  # the response's body
 
 
 class Overflow(CallError):
-    """The request is too large for the model. The session, which knows what it holds, adds the remedy."""
+    """The request is too large for the model. The session knows what is in it, and so adds the remedy."""
 
 
 def retry_after(headers: Mapping[str, str], body: str) -> float:
+    """Return the seconds that a server asks us to wait, in a header or in words, or 0."""
     from email.utils import parsedate_to_datetime
 
     for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
@@ -7670,7 +7720,7 @@ def retry_after(headers: Mapping[str, str], body: str) -> float:
 
 
 def provider_words(body: str) -> str:
-    """The message in an error body, whichever provider shaped it."""
+    """Return the message in an error's body, whichever provider shaped it."""
     found = json_object(body.strip().removeprefix("[").removesuffix("]")) or {}
     error = found.get("error") or found
     if not isinstance(error, dict):
@@ -7744,7 +7794,7 @@ def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> O
 
 
 def option_change(error: CallError, body: Json) -> Json:
-    """What a server's complaint asks to change in a request. None takes an option out."""
+    """Return the options to change after a server's complaint, or {}. A value of None takes an option out."""
     said = error.said if error.status in (400, 422) else ""
     for key in DISPENSABLE:
         if key in body and key in said:
@@ -7756,16 +7806,16 @@ def option_change(error: CallError, body: Json) -> Json:
     if "max_tokens" in body and "max_completion_tokens" in said:
         return {"max_tokens": None, "max_completion_tokens": body["max_tokens"]}
     if body.get("max_tokens") == ROOM_TO_THINK and "max_tokens" in said:
-        return {"max_tokens": 8192}
+        return {"max_tokens": 8192}  # our default is above this model's limit
     if "reasoning_effort" not in body and "reasoning_effort" in said:
-        return {"reasoning_effort": "none"}
+        return {"reasoning_effort": "none"}  # some models take tools only with their reasoning turned off
     if "tools" in body and "effort" not in said and refuses_all_tools(error):
         return {"tools": None}
     return {}
 
 
 def refuses_all_tools(error: CallError) -> bool:
-    # A failure that may pass is no verdict on the request, though llama.cpp gives this one with a 500.
+    # An error that may pass says nothing about the request, except that llama.cpp refuses tools with an HTTP 500.
     is_verdict = error.wait is None or "--jinja" in error.said
     return is_verdict and bool(re.search(NO_TOOLS, error.said)) and not re.search(ONE_TOOL, error.said)
 
@@ -7777,9 +7827,10 @@ def refuses_all_tools(error: CallError) -> bool:
 LONGEST_SILENCE = 600  # seconds
 USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
 LONGEST_RETRY_WAIT = 120
-LOWEST_LIMIT = 16  # tokens of a response, to which LiteLLM raises a lower one
+LOWEST_LIMIT = 16  # LiteLLM raises a lower limit on a reply's tokens to this
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 EMPTY_ANSWER = "the model gave an empty answer"
+# The reasons for stopping, in any protocol, after which a reply is complete.
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
 UNFINISHED = {
     **dict.fromkeys(
@@ -7798,14 +7849,15 @@ class Exchange:
         self.endpoint = endpoint
         self.body = body
         self.payload = to_json(body)
-        self.show = show  # the answer's text, as it comes
+        self.show = show  # whether to emit the answer's text as it comes
+        # The seconds that the server may stay silent. A user's own timeout takes the place of this.
         self.patience = LONGEST_SILENCE if scope.deadline == math.inf else math.inf
-        self.scope = scope.child(self.patience)  # whose deadline each event moves on
+        self.scope = scope.child(self.patience)  # each event puts its deadline off again
         self.reply = endpoint.protocol()
         self.headers: Mapping[str, str] = {}  # of the response
 
     def run(self) -> tuple[Message, str]:
-        """The reply, and why it is incomplete if it is."""
+        """Return the reply, and why it is incomplete or "". Raises CallError."""
         reply = self.reply
         self.scope.emit("request", body=self.body)
         try:
@@ -7814,7 +7866,7 @@ class Exchange:
             if not reply.stop:  # otherwise the answer is whole, and only its usage is lost
                 raise
         finally:
-            if reply.size or reply.stop or reply.closed:  # one that broke off is paid for all the same
+            if reply.size or reply.stop or reply.closed:  # a reply that broke off is paid for all the same
                 self.report_usage()
         if not reply.stop and not reply.closed:
             raise CallError(f"the stream from {self.endpoint.host} ended early, before the answer was complete", 0)
@@ -7824,7 +7876,7 @@ class Exchange:
             return self.conclude()
 
     def post(self) -> Iterator[Any]:
-        # The scope is the deadline. This later one only ends the thread that is left behind.
+        # The scope enforces the deadline. The socket's timeout, a second later, only ends the thread left behind.
         timeout = max(0, self.scope.deadline - time.monotonic()) + 1
         response = find_transport()(self.endpoint, dict(self.endpoint.headers), encode(self.payload), timeout)
         for count, item in enumerate(watched(response, self.scope)):
@@ -7833,12 +7885,14 @@ class Exchange:
             yield item
 
     def batches(self) -> Iterator[list[bytes]]:
+        """Post the request, and yield the data of its events in batches. Raises CallError for an error's body."""
         stream = self.post()
         status, self.headers = next(stream)
         data = bytearray()
         if status == 200:
+            # Servers get Content-Type wrong, so the first bytes tell a stream from JSON or an HTML page.
             data += next(filter(bytes.strip, stream), b"")
-            if not data.lstrip().startswith((b"{", b"[", b"<")):  # servers mislabel both kinds of body
+            if not data.lstrip().startswith((b"{", b"[", b"<")):
                 yield from event_batches(chain([bytes(data)], stream))
                 return
         with suppress(CallError):  # the status says more than a broken body does
@@ -7878,7 +7932,7 @@ class Exchange:
 
     @contextmanager
     def understood(self, data: bytes) -> Iterator[None]:
-        """The shapes cover each field's type. What is left to fail here is a field that is missing."""
+        """Turn an error in reading an event, such as a missing field, into a CallError that quotes `data`."""
         try:
             yield
         except StreamError as error:
@@ -7898,7 +7952,8 @@ class Exchange:
             written = math.ceil(reply.size / TOKEN_SIZE)
         counts = {"input_tokens": sent, "output_tokens": written, "cached_tokens": cached}
         self.scope.emit("usage", model=self.endpoint.name, estimated=estimated, cost=price_in(reply.usage), **counts)
-        if self.endpoint.traits.cuts_silently and posted > max(4000, 1.5 * sent):  # only its count gives that away
+        read_far_less = posted > max(4000, 1.5 * sent)
+        if self.endpoint.traits.cuts_silently and read_far_less:
             lost = f"{self.endpoint.name} read only {sent:,} tokens of about {posted:,}"
             self.scope.warn(f"{lost}; raise OLLAMA_CONTEXT_LENGTH, or {SHRINK}")
 
@@ -7907,8 +7962,10 @@ class Exchange:
             return "refusal"
         stop = self.reply.stop.lower() or "stop"
         limit = self.body.get("max_output_tokens")
-        if stop == "completed" and limit and self.reply.tokens()[1] in (limit, max(limit, LOWEST_LIMIT)):
-            return "max_output_tokens"  # llama.cpp and LiteLLM call a cut-off response completed
+        if stop == "completed" and limit:  # llama.cpp and LiteLLM say so even of a reply that was cut off
+            _, written, _ = self.reply.tokens()
+            if written in (limit, max(limit, LOWEST_LIMIT)):
+                return "max_output_tokens"
         return stop
 
     def conclude(self) -> tuple[Message, str]:
@@ -7931,7 +7988,7 @@ def price_in(usage: Json) -> float | None:
 
 
 def request_options(endpoint: Endpoint, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> Json:
-    """All of a request but the conversation and the tools. With a `cache_key`, it asks for the cache."""
+    """Return all of a request but its conversation and tools. With a `cache_key`, it asks for the cache."""
     traits = endpoint.traits
     protocol = endpoint.protocol
     options: Json = {"model": endpoint.model, "stream": True, **agent.sampling}
@@ -7976,7 +8033,7 @@ class Model:
         return self.schema is not None
 
     def replayed(self, message: Message) -> Message:
-        """With the thinking that this model wants back, and no other."""
+        """Return a message with the thinking that this model wants back, and no other model's."""
         replay = message.replay if message.origin == self.endpoint.origin else None
         if message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
             traits = self.endpoint.traits
@@ -7989,10 +8046,10 @@ class Model:
     def ask(
         self, system: str, messages: Sequence[Message], tools: Sequence[Any], scope: Scope, show: bool
     ) -> tuple[Message, str]:
-        """The reply, and why it is incomplete if it is. All attempts share one deadline."""
+        """Return the reply, and why it is incomplete or "". All attempts share one deadline."""
         seconds = self.settings["request_timeout_seconds"]
         if seconds is not None:
-            scope = scope.child(seconds or 1e7)
+            scope = scope.child(seconds or 1e7)  # 0 is no limit, not even on silence
         retries = 0
         with suppress(Expired):
             while True:
@@ -8010,7 +8067,7 @@ class Model:
         raise CallError(f"{self.name} timed out, silent for {LONGEST_SILENCE}s; set a longer request_timeout_seconds")
 
     def adapt(self, error: CallError, body: Json, scope: Scope) -> bool:
-        """Change an option that the server has refused by name. Each change can be made once."""
+        """Change an option that the server has refused by name. Return whether there is anything new to try."""
         if self.takes_schema("tools" in body) and error.status in (400, 422) and re.search(NO_SCHEMA, error.said):
             scope.warn(f"{self.name} refused the schema; going on without its structured output")
             self.schema = None
@@ -8028,7 +8085,7 @@ class Model:
         return True
 
     def without_effort(self, error: CallError, body: Json) -> Json:
-        """The change, if it is the user's effort that the model refuses."""
+        """If the model refuses the user's reasoning effort, return the change that takes it out."""
         if self.effort and error.status in (400, 422):
             for key, words in ("thinking", "thinking"), ("reasoning", "effort"), ("reasoning_effort", "effort"):
                 if key in body and words in error.said.lower():
@@ -8037,6 +8094,7 @@ class Model:
         return {}
 
     def needs_responses(self, error: CallError, body: Json) -> bool:
+        """Whether the error says that this model takes tools only through the Responses API."""
         if "tools" not in body or self.endpoint.protocol is not ChatCompletions or error.wait is not None:
             return False
         if not self.effort and "reasoning_effort" in body and "reasoning_effort" in error.said:
@@ -8044,10 +8102,12 @@ class Model:
         return bool(re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said))
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
+        """Wait before a retry, or raise if there should be none."""
         if error.wait is None or retry > self.settings["max_retries"]:
             raise error
         jitter = 1 - os.urandom(1)[0] / 1024  # so that parallel layers do not come back together
-        wait = error.wait or 0.5 * 2 ** min(retry - 1, 4) * jitter
+        backoff = 0.5 * 2 ** min(retry - 1, 4)  # 0.5s, 1s, 2s, and so on up to 8s
+        wait = error.wait or backoff * jitter
         until = time.monotonic() + wait
         if wait > LONGEST_RETRY_WAIT or until > scope.deadline:
             limit = f"{LONGEST_RETRY_WAIT}s" if wait > LONGEST_RETRY_WAIT else "request_timeout_seconds"
