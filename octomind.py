@@ -8122,18 +8122,26 @@ class Model:
 # Protection: the files that a run must leave alone
 # ======================================================================================================================
 
+# A check proves little if the model may change the tests, or the settings that choose them. `Protection` says which
+# changes are forbidden. The toolbox asks it before an edit, and the ledger around each check.
+
 
 class FileState(NamedTuple):
-    contents: bytes | None  # of a link, its target
+    """What a file holds at one moment."""
+
+    contents: bytes | None  # None if there is no file; of a link, its target
     mode: int
 
 
 ABSENT = FileState(None, 0)
-UNKNOWN = b"\0not kept"  # in place of contents
+UNKNOWN = b"\0not kept"  # stands for contents that we do not have
 
 
 def sections_named(pattern: str, text: str) -> object:
-    """Of a TOML or INI file, without comments. What stands above the first has the name ""."""
+    """Return the lines, without comments, of the TOML or INI sections whose names match a pattern.
+
+    What stands above the first heading has the name "".
+    """
     lines = []
     is_wanted = re.search(pattern, "")
     for line in text.split("\n"):
@@ -8164,7 +8172,7 @@ class RunnerFile(NamedTuple):
     """A file that decides which tests run."""
 
     paths: str  # a pattern for the end of its path, from a slash on
-    part: Callable[[str], object] | None = None  # gives the runner's, if the file has other uses
+    part: Callable[[str], object] | None = None  # picks out what the test runner reads, if the file has other uses
 
 
 RUNNER_FILES = (
@@ -8195,9 +8203,10 @@ RUNNER_FILES = (
 
 
 class Protection:
-    """The globs of a role, which are read from the root, and those that the user typed, also from their folder.
+    """The globs of a role's `protect` and of --protect, in .gitignore syntax.
 
-    With any of them, whatever decides which tests run is protected too, unless a glob that starts with ! names it.
+    A role's are read from the root. Those that the user typed are read from the user's folder as well. Any glob also
+    protects the RUNNER_FILES, except those that a glob with ! names.
     """
 
     def __init__(self, config: Config, of_role: Sequence[str] = (), typed: Sequence[str] = ()) -> None:
@@ -8209,6 +8218,7 @@ class Protection:
         self.is_on = any(rule.ignores for rule in self.rules)
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
+        """Turn a glob into rules, as read from a folder. It may start with ./, ../ or the root's absolute path."""
         sign = "!" if glob.startswith("!") else ""
         glob = glob.removeprefix(sign)
         if glob.startswith(self.root + "/"):
@@ -8218,6 +8228,7 @@ class Protection:
         return list(glob_rules([sign + glob], folder.split("/")[:-1]))
 
     def runner_file(self, path: str) -> RunnerFile | None:
+        """Return the row of RUNNER_FILES that protects a path, if any does."""
         if not self.is_on:
             return None
         found = runner_file_pattern().search("/" + path)
@@ -8227,13 +8238,15 @@ class Protection:
         return None if rule and not rule.ignores else RUNNER_FILES[found.lastindex - 1]
 
     def names(self, path: str) -> bool:
+        """Whether a glob protects this file, all of it."""
         return any_rule_covers(self.rules, path)
 
     def covers(self, path: str) -> bool:
-        """All of a file, or a part."""
+        """Whether a file is protected at all, whole or in part."""
         return self.names(path) or self.runner_file(path) is not None
 
     def forbids(self, path: str, before: FileState, after: FileState) -> bool:
+        """Whether this change to a file touches what is protected."""
         if before == after:
             return False
         if self.names(path):
@@ -8253,12 +8266,12 @@ class Protection:
 
 @cache
 def runner_file_pattern() -> re.Pattern[str]:
-    """Its groups are the rows of RUNNER_FILES."""
+    """Return one pattern for all RUNNER_FILES, with a group for each row."""
     return re.compile("/" + any_of(*(f"({row.paths})" for row in RUNNER_FILES)) + "$")
 
 
 def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
-    """The file itself, or one of its folders."""
+    """Whether the rules name a file, or one of its folders."""
     names = path.split("/")
     return any(is_ignored(rules, names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
 
@@ -8267,30 +8280,37 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 # Ledger: what has changed, and who changed it
 # ======================================================================================================================
 
-# `Ledger`, at the end of this section, owns that promise. It is told when the model or a check acts, and otherwise
-# only answers questions. `changed`, --protect, /diff, /undo and --revert-on-fail all read it.
+# `Ledger`, at the end of this section, owns the promise that we know what changed, and who changed it. `changed`,
+# --protect, /diff, /undo and --revert-on-fail all read it.
+#
+# An edit is written by the ledger itself, which so knows of it. A command may write anywhere, so the ledger takes a
+# `Snapshot` before and after. What differs between those two is the command's work. What differs between one command
+# and the next is someone else's, such as the user's in an editor.
 
-KEPT_CONTENTS = 64 * MIB
-SECOND = 10**9  # as the times of files count
-COARSEST_CLOCK = 2 * SECOND  # to which a file system may round them
-MOST_SECONDS_BEHIND = 60  # a file's time that lies further ahead comes from a wrong clock, not from us
+KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
+SECOND = 10**9  # file times are in nanoseconds
+COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
+MOST_SECONDS_BEHIND = 60  # see `move_time_past`
+# The actors, to whom a write is put down.
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
+# File names that suggest a test runner's output.
 REPORT_NAME = r"(?i)report|junit|result|cover|\.(?:log|out|prof|tap|trx)$"
 
 
 class Stamp(NamedTuple):
-    """What any write to a file changes."""
+    """A file's metadata. Any write changes it, unless it comes within one tick of the file system's clock."""
 
     size: int
     mode: int
     inode: int
-    ctime: int  # which cannot be set back
+    ctime: int  # unlike mtime, no program can set this back
     mtime: int
 
 
 def stamp_of(path: bytes) -> Stamp | None:
+    """Return the stamp of a file or a link, or None for a folder or a missing file."""
     with suppress(OSError):
         status = os.lstat(path)
         if not stat.S_ISDIR(status.st_mode):
@@ -8311,41 +8331,52 @@ def state_of(path: bytes) -> FileState:
 
 
 class Snapshot:
-    """The tree at one moment. It keeps only the contents that git cannot give back."""
+    """The tree at one moment: a stamp for each file, and the contents of those that git cannot give back."""
 
     def __init__(self, project: Project, earlier: Snapshot | None, protection: Protection) -> None:
         self.project = project
-        self.earliest_later_write = time.time_ns() - COARSEST_CLOCK  # as a file's rounded time may show it
+        # File times are rounded down, so a write after this snapshot may bear a time as early as this.
+        self.earliest_later_write = time.time_ns() - COARSEST_CLOCK
         listing = project.listing
-        self.names = names_by_folder(project, listing.paths)
-        self.commit = ""
+        self.names = names_by_folder(project, listing.paths)  # to tell a new file from one that was ignored
+        self.commit = ""  # HEAD, in a repository
         self.in_git = set[str]()  # the files that are as that commit has them
         with suppress(Unreadable):
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
-        watched = {*listing.paths, *listing.unindexed}
-        # Keep watching a file that becomes ignored, and watch the ignored ones that decide which tests run.
-        if earlier:
-            watched.update(earlier.stamps)
-        if protection.is_on:
+        self.stamps: dict[str, Stamp] = {}
+        for path in self.paths_to_watch(earlier, protection):
+            if stamp := stamp_of(project.full(path)):
+                self.stamps[path] = stamp
+        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`; None if we deleted one
+        self.keep_contents(earlier)
+
+    def paths_to_watch(self, earlier: Snapshot | None, protection: Protection) -> set[str]:
+        listing = self.project.listing
+        paths = {*listing.paths, *listing.unindexed}
+        if earlier:  # a file must not slip from view by becoming ignored
+            paths.update(earlier.stamps)
+        if protection.is_on:  # an ignored conftest.py decides which tests run all the same
             present = (folder + name for folder, names in self.names.items() for name in names)
-            watched.update(filter(protection.runner_file, present))
-        self.stamps: dict[str, Stamp] = {path: stamp for path in watched if (stamp := stamp_of(project.full(path)))}
-        self.contents: dict[str, bytes | None] = {}
+            paths.update(filter(protection.runner_file, present))
+        return paths
+
+    def keep_contents(self, earlier: Snapshot | None) -> None:
+        """Read the files that git does not have, the smallest first, up to KEPT_CONTENTS."""
         room = KEPT_CONTENTS
         for path in sorted(self.stamps.keys() - self.in_git, key=lambda path: (self.stamps[path].size, path)):
             room -= self.stamps[path].size
             if earlier and path in earlier.contents and earlier.vouches_for(path, self.stamps[path]):
                 self.contents[path] = earlier.contents[path]
             elif room > 0:
-                self.contents[path] = state_of(project.full(path)).contents
+                self.contents[path] = state_of(self.project.full(path)).contents
 
     def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
-        """Whether a file that has this stamp now is surely as it was."""
+        """Whether a file that has this stamp now is sure not to have been written since this snapshot."""
         return stamp is not None and self.stamps.get(path) == stamp and stamp.ctime < self.earliest_later_write
 
     def note(self, path: str, contents: bytes | None) -> None:
-        """We have written a file ourselves."""
+        """Bring the snapshot up to date with a write of our own, so that it is not put down to anyone else."""
         self.in_git.discard(path)
         self.contents[path] = contents
         self.stamps.pop(path, None)
@@ -8353,15 +8384,16 @@ class Snapshot:
             self.stamps[path] = stamp
 
     def lacked(self, path: str) -> bool:
-        """Whether a file surely did not exist, as against being ignored."""
+        """Whether a file is known not to have existed. One that was only ignored has no stamp either."""
         for folder, name in zip(folders_of(path), path.split("/")):
-            if folder not in self.names:
+            if folder not in self.names:  # it was not looked into, so we cannot know
                 return False
             if name not in self.names[folder]:
                 return True
         return False
 
     def state(self, path: str) -> FileState:
+        """Return what a file held at this moment, from memory or from git."""
         if path not in self.stamps:
             we_deleted_it = path in self.contents
             if we_deleted_it or self.lacked(path):
@@ -8371,42 +8403,55 @@ class Snapshot:
         if path not in self.in_git:
             return FileState(self.contents.get(path, UNKNOWN), stamp.mode)
         contents = self.project.at_commit(self.commit, path) or b""
+        # A checkout may turn LF into CRLF. The file's size tells whether it did.
         for as_checked_out in contents, contents.replace(b"\n", b"\r\n"):
             if len(as_checked_out) == stamp.size:
                 return FileState(as_checked_out, stamp.mode)
-        return FileState(UNKNOWN, stamp.mode)  # a filter, such as LFS, stands between
+        return FileState(UNKNOWN, stamp.mode)  # git stores something else than the file held, as with LFS
 
     def written_until(self, later: Snapshot) -> Iterator[str]:
-        """The files that may have been written between this moment and a later one."""
+        """Yield the files that may have been written between this snapshot and a later one."""
         for path in sorted(self.stamps.keys() | later.stamps.keys()):
             stamp = later.stamps.get(path)
             if path not in self.stamps:
+                # It is new to the listing. An old file that is merely no longer ignored was not written.
                 is_recent = later.stamps[path].ctime > self.earliest_later_write
-                if self.lacked(path) or is_recent:  # or else it was only ignored until now
+                if self.lacked(path) or is_recent:
                     yield path
             elif stamp != self.stamps[path]:
                 yield path
             elif not self.vouches_for(path, stamp) and self.contents.get(path) != later.contents.get(path):
-                yield path  # twice within one tick of the file system's clock
+                yield path  # it was written again within one tick of the clock, so its stamp is the same
 
 
 def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str]]:
-    """All that lies in the folders of these files, and directly below those; ignored or not."""
+    """List the folders that hold these files, and their direct subfolders, with ignored entries too."""
     occupied = {folder for parent in set(map(os.path.dirname, paths)) for folder in folders_of(parent + "/")}
     names = {}
     pending = [""]
-    for folder in pending:
+    for folder in pending:  # which grows as it is read
         with suppress(OSError):
             entries = {decode(entry.name): entry for entry in os.scandir(project.full(folder))}
             names[folder] = set(entries)
             inner = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
-            holds_only_folders = len(inner) == len(entries)  # git lists nothing there, yet it need not be ignored
+            # A folder without listed files is most likely ignored, and is not entered further. But git never lists
+            # empty folders, so one that holds nothing but folders may well be part of the project.
+            holds_only_folders = len(inner) == len(entries)
             if folder in occupied or holds_only_folders:
                 pending += [f"{folder}{name}/" for name in inner if name not in NEVER_WALKED]
     return names
 
 
+def remove_file(path: bytes) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
 def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
+    """Write a file so that a reader, or a crash, never meets half of it.
+
+    It keeps its owner, and its mode by default.
+    """
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
     try:
@@ -8423,14 +8468,15 @@ def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
             os.fsync(file.fileno())
         os.replace(draft, path)
     finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+        remove_file(draft)
 
 
 def move_time_past(path: bytes, old_mtime: int) -> bool:
-    """Python's bytecode, among other caches, goes by a file's size and its time in whole seconds.
+    """Make sure that a rewritten file's mtime lies in a later second than it did. Return whether it was moved.
 
-    So a new mtime in the second of the old one, or a little before, is moved to the next. Says whether it was.
+    Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
+    the same size, a test would run the old code. Earlier moves may have put the old mtime a few seconds ahead. One that
+    is further ahead comes from a wrong clock, and is not followed.
     """
     stamp = stamp_of(path)
     if not stamp or not stat.S_ISREG(stamp.mode):
@@ -8446,7 +8492,7 @@ def move_time_past(path: bytes, old_mtime: int) -> bool:
 
 @contextmanager
 def writing_alone(folder: bytes) -> Iterator[None]:
-    """Other runs wait, so that none writes over what it has not read."""
+    """Lock a folder against other runs, so that none writes over a change that it has not read."""
     import fcntl
 
     with ExitStack() as stack:
@@ -8458,9 +8504,11 @@ def writing_alone(folder: bytes) -> Iterator[None]:
 
 
 class Change(NamedTuple):
+    """All that a run has done to one file."""
+
     original: FileState  # as the run found the file
     latest: FileState  # as the run last left it
-    is_mixed: bool  # someone else has changed it too, between two changes of the run's
+    is_mixed: bool  # someone else changed it between two changes of the run's, so it cannot be reverted
 
 
 class Edit(NamedTuple):
@@ -8468,11 +8516,11 @@ class Edit(NamedTuple):
 
     before: bytes | None
     after: bytes | None
-    is_mixed: bool  # something else has changed it between two edits
+    is_mixed: bool  # something else changed it between two edits, so they cannot be undone
 
 
 class Ledger:
-    """The changes that a run has made. The user's own, and what a check writes of itself, are not among them."""
+    """The changes that a run has made. The user's own are not among them, nor are a check's own outputs."""
 
     def __init__(self, config: Config, protection: Protection, scope: Scope, watches: bool = True) -> None:
         self.config = config
@@ -8480,43 +8528,50 @@ class Ledger:
         self.scope = scope.detached()  # what a cancelled command did is written down too
         self.watches = watches  # False where nobody will ask what a command did
         self.snapshot: Snapshot | None = None  # the latest; a run without a command never pays for one
+        # The run's changes.
         self.changes: dict[str, Change] = {}
-        self.model_has_changed = False  # anything, ever; from then on its code may run inside a check
-        self.check_outputs: dict[str, bool] = {}  # the files that a check wrote of itself, and whether it made them
-        self.foreign: dict[str, FileState] = {}  # protected files that others have changed in this turn, as they were
-        self.edits: dict[str, Edit] = {}  # of the last turn that had any
-        self.edits_are_old = True
-        self.seen_times: dict[str, int] = {}  # of the files written since the last command: the mtime that it saw
-        self.new_folders: set[str] = set()
+        self.new_folders: set[str] = set()  # which a revert removes again
+        self.model_has_changed = False  # any file at any time, even if it is back as it was
+        # Writes that are not the run's changes.
+        self.check_outputs: set[str] = set()  # what a check wrote on its own, such as its report
+        self.created_by_checks: set[str] = set()  # those of them that did not exist before
+        self.changed_by_others: dict[str, FileState] = {}  # in this turn: protected files, as they were before
+        # For /undo.
+        self.edits: dict[str, Edit] = {}  # those of the last turn that had any
+        self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
+        # For `move_time_past`: each file that we wrote since the last command, with its mtime during that command.
+        self.mtimes_at_last_command: dict[str, int] = {}
 
     # What it is told
 
     def begin_turn(self) -> None:
-        """Between two turns the user may change anything."""
+        """Start afresh with the next command, since between two turns the user may change anything."""
         self.snapshot = None
-        self.foreign = {}
+        self.changed_by_others = {}
         self.edits_are_old = True
 
     @contextmanager
     def acting(self, actor: str) -> Iterator[None]:
-        """Around a command of the model's, or a check."""
+        """Wrap a command of the model's, or a check, and put what it writes down to that actor."""
         self.settle(OTHERS)
-        self.seen_times = {}
+        self.mtimes_at_last_command = {}
         try:
             yield
         finally:
             self.settle(actor)
 
     def edit(self, path: str, before: bytes | None, after: bytes) -> None:
+        """Write a file for the `edit` tool, and remember that for /undo."""
         self.write(path, after)
         if self.edits_are_old:
             self.edits = {}
             self.edits_are_old = False
         earlier = self.edits.get(path, Edit(before, before, is_mixed=False))
-        self.edits[path] = Edit(earlier.before, after, earlier.is_mixed or earlier.after != before)
+        others_came_between = earlier.after != before
+        self.edits[path] = Edit(earlier.before, after, earlier.is_mixed or others_came_between)
 
     def undo(self) -> list[str]:
-        """Take back the latest turn's edits, all of them or none."""
+        """Take back the latest turn's edits, all of them or none. Return their paths."""
         for path, edit in self.edits.items():
             if edit.is_mixed or contents_of(self.full(path)) != edit.after:
                 raise OctomindError(f"{path} has changed since the edit, so nothing was undone")
@@ -8529,16 +8584,16 @@ class Ledger:
     # What it is asked
 
     def changed(self) -> dict[str, FileState]:
-        """The files that differ from how the run found them, in order, as they are now."""
+        """Return the present state of each file that the run changed, unless it is back as the run found it."""
         states = {path: state_of(self.full(path)) for path in sorted(self.changes)}
         return {path: state for path, state in states.items() if state != self.changes[path].original}
 
     def breaches(self) -> set[str]:
-        """The protected files that are not as they were.
+        """Return the protected files that are not as they were.
 
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
-        originals = self.foreign | {path: change.original for path, change in self.changes.items()}
+        originals = self.changed_by_others | {path: change.original for path, change in self.changes.items()}
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
 
@@ -8548,44 +8603,56 @@ class Ledger:
         return os.fsencode(self.config.root) + b"/" + encode(path)
 
     def write(self, path: str, contents: bytes | None, mode: int = 0) -> None:
-        """None deletes the file. Without a mode, it keeps the one that it has."""
+        """Write a file or a link, and record that. None deletes it. Without a mode, it keeps its own."""
         target = self.full(path)
         before = state_of(target)
         if stamp := stamp_of(target):
-            self.seen_times.setdefault(path, stamp.mtime)
+            self.mtimes_at_last_command.setdefault(path, stamp.mtime)
         self.new_folders.update(folder for folder in folders_of(path) if not os.path.lexists(self.full(folder)))
-        if contents is None or stat.S_ISLNK(mode) or stat.S_ISLNK(before.mode):
-            with suppress(FileNotFoundError):
-                os.unlink(target)
-        if contents is not None and stat.S_ISLNK(mode):
+        if contents is None:
+            remove_file(target)
+        elif stat.S_ISLNK(mode):
+            remove_file(target)
             os.makedirs(os.path.dirname(target), exist_ok=True)
             os.symlink(contents, target)
-        elif contents is not None:
+        else:
+            if stat.S_ISLNK(before.mode):  # or the file would get the owner and mode of the link's target
+                remove_file(target)
             write_atomically(target, contents, mode)
-            move_time_past(target, self.seen_times.get(path, 0))
+            move_time_past(target, self.mtimes_at_last_command.get(path, 0))
         if self.snapshot:
             self.snapshot.note(path, contents)
         self.record(path, before, state_of(target))
 
     def settle(self, actor: str) -> None:
-        """Put all that was written since the last look down to an actor."""
+        """Take a snapshot, and put all that was written since the last one down to an actor."""
         if not self.watches:
             return
         earlier = self.snapshot
         self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection)
         if not earlier:
             return
-        for path in list(earlier.written_until(self.snapshot)):
+        for path in list(earlier.written_until(self.snapshot)):  # a list, since recording may update the snapshot
             if actor == OTHERS:
-                if self.protection.covers(path):
-                    self.foreign.setdefault(path, earlier.state(path))
-            elif not self.is_excused(path, actor, earlier):
+                self.note_change_by_others(path, earlier)
+            elif actor == CHECK and self.is_checks_output(path, earlier):
+                self.note_checks_output(path, earlier)
+            elif actor == MODEL and self.is_rerun_output(path, earlier):
+                continue
+            else:
                 self.record_command(path, earlier, self.snapshot)
-            elif actor == CHECK:
-                check_made_it = path not in earlier.stamps
-                self.check_outputs.setdefault(path, check_made_it)
+
+    def note_change_by_others(self, path: str, earlier: Snapshot) -> None:
+        if self.protection.covers(path):
+            self.changed_by_others.setdefault(path, earlier.state(path))
+
+    def note_checks_output(self, path: str, earlier: Snapshot) -> None:
+        if path not in self.check_outputs and path not in earlier.stamps:
+            self.created_by_checks.add(path)
+        self.check_outputs.add(path)
 
     def record_command(self, path: str, earlier: Snapshot, now: Snapshot) -> None:
+        """Record that a command of the run's has written a file."""
         before = earlier.state(path)
         after = state_of(self.full(path))
         self.record(path, before, after)
@@ -8597,42 +8664,51 @@ class Ledger:
             now.note(path, after.contents)
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
-        if before == after and after.contents != UNKNOWN:
+        """Add one write to `changes`. A file that is back as the run found it drops out."""
+        if before == after and after.contents != UNKNOWN:  # two unknown contents may well differ
             return
         self.model_has_changed = True
         change = self.changes.get(path, Change(before, before, is_mixed=False))
-        self.changes[path] = Change(change.original, after, change.is_mixed or change.latest != before)
+        others_came_between = change.latest != before
+        self.changes[path] = Change(change.original, after, change.is_mixed or others_came_between)
         if after == change.original:
             del self.changes[path]
 
-    def is_excused(self, path: str, actor: str, earlier: Snapshot) -> bool:
-        """Whether a write is no change of the model's."""
-        if path in self.changes:
-            return False
-        if actor == MODEL:
-            return self.is_rerun_output(path, earlier)
-        return self.is_checks_own(path, earlier)
+    # Which writes are no change of the run's
 
-    def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
-        """The model may well run the check's command itself, which writes its report again."""
-        if path not in self.check_outputs or not self.may_be_output(path, earlier):
-            return False
-        check_made_it = self.check_outputs[path]
-        return check_made_it or bool(re.search(REPORT_NAME, os.path.basename(path)))
+    def is_checks_output(self, path: str, earlier: Snapshot) -> bool:
+        """Whether a file that changed during a check is the check's own doing, such as its report.
 
-    def is_checks_own(self, path: str, earlier: Snapshot) -> bool:
-        """Its report, say, or its formatting of the user's files."""
-        if not self.model_has_changed or self.may_be_output(path, earlier):
+        A check runs the model's code, and that code could rewrite a test. So it is only trusted this far.
+        """
+        if path in self.changes:  # the model changed it first, and a formatter, say, has carried that on
+            return False
+        if not self.model_has_changed:  # none of the model's code can have run
+            return True
+        if self.looks_like_output(path, earlier):
             return True
         if self.protection.covers(path):
             return False
         is_new = path not in earlier.stamps
-        return is_new or path in self.check_outputs
+        was_written_by_a_check_before = path in self.check_outputs
+        return is_new or was_written_by_a_check_before
 
-    def may_be_output(self, path: str, earlier: Snapshot) -> bool:
-        """Untracked, and neither source nor a runner's settings."""
-        is_tracked = path in earlier.stamps and earlier.commit and path not in earlier.project.listing.untracked
-        return not is_tracked and not is_code(path) and not self.protection.runner_file(path)
+    def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
+        """Whether a command of the model's has only written a check's report again, by running the same tests."""
+        if path in self.changes or path not in self.check_outputs:
+            return False
+        if not self.looks_like_output(path, earlier):
+            return False
+        # A file that was there before any check may be the user's data, unless its name says otherwise.
+        return path in self.created_by_checks or bool(re.search(REPORT_NAME, os.path.basename(path)))
+
+    def looks_like_output(self, path: str, earlier: Snapshot) -> bool:
+        """Whether a file is untracked, and is neither source nor a test runner's settings."""
+        if is_code(path) or self.protection.runner_file(path):
+            return False
+        if not earlier.commit:  # outside a repository nothing is tracked
+            return True
+        return path not in earlier.stamps or path in earlier.project.listing.untracked
 
 
 # ======================================================================================================================
@@ -8641,13 +8717,16 @@ class Ledger:
 
 
 class Reverted(NamedTuple):
-    patch: str  # its path; "" if there was nothing to save
+    patch: str  # the path of the saved patch; "" if there was nothing to save
     paths: list[str]
-    left: dict[str, str]  # and why
+    left: dict[str, str]  # each file that was not reverted, with the reason
 
 
 def revert(ledger: Ledger, patch: str) -> Reverted:
-    """Raises OSError, with nothing reverted, if the patch cannot be saved."""
+    """Save the run's changes as a patch at this path, and then take them back.
+
+    Raises OSError, with nothing reverted, if the patch cannot be saved.
+    """
     states = ledger.changed()
     left = without_blanks({path: why_not_revertible(ledger.changes[path], states[path]) for path in states})
     originals = {path: ledger.changes[path].original for path in states if path not in left}
@@ -8655,11 +8734,12 @@ def revert(ledger: Ledger, patch: str) -> Reverted:
         return Reverted("", [], left)
     prefix = root_from_top(ledger.config.root)  # git reads a patch's paths from there
     write_private(patch, "".join(file_patch(prefix + path, originals[path], states[path]) for path in originals))
+    # New files and folders go first, since one of them may stand where an old file must return.
     deletions = [path for path in originals if originals[path] == ABSENT]
     for path in deletions:
         put_back(ledger, path, ABSENT, left)
     for folder in sorted(ledger.new_folders, reverse=True):
-        with suppress(OSError):
+        with suppress(OSError):  # one that is not empty stays
             os.rmdir(ledger.full(folder))
     for path in originals.keys() - deletions:
         put_back(ledger, path, originals[path], left)
@@ -8675,6 +8755,7 @@ def why_not_revertible(change: Change, now: FileState) -> str:
 
 
 def put_back(ledger: Ledger, path: str, state: FileState, left: dict[str, str]) -> None:
+    """Restore one file, or else note in `left` why that failed."""
     folder = os.path.dirname(ledger.full(path))
     if os.path.realpath(folder) != folder:
         left[path] = "a link has replaced its folder"
@@ -8686,6 +8767,7 @@ def put_back(ledger: Ledger, path: str, state: FileState, left: dict[str, str]) 
 
 
 def write_private(path: str, text: str) -> None:
+    """Create a file that only the user can read. Raises OSError if it exists."""
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
         file.write(encode(text))
@@ -8700,16 +8782,16 @@ def git_mode(mode: int) -> str:
 
 
 def git_name(name: str) -> str:
-    """In quotes, with its odd bytes in octal, unless it is plain."""
+    """Write a path as git does in a patch: in quotes, with odd bytes in octal, unless it is plain."""
     if re.fullmatch(r"(?a)[\w./@+-]+", name):
         return name
     return '"' + decode(re.sub(rb'[^ -~]|["\\]', lambda odd: b"\\%03o" % odd[0][0], encode(name))) + '"'
 
 
 def file_patch(path: str, before: FileState, after: FileState) -> str:
-    """As `git apply` reads it, byte for byte."""
+    """Return a patch with which `git apply` repeats a change to one file, byte for byte."""
     if ABSENT not in (before, after) and stat.S_ISLNK(before.mode) != stat.S_ISLNK(after.mode):
-        return file_patch(path, before, ABSENT) + file_patch(path, ABSENT, after)
+        return file_patch(path, before, ABSENT) + file_patch(path, ABSENT, after)  # a file became a link, or back
     old_name = git_name("a/" + path)
     new_name = git_name("b/" + path)
     lines = [f"diff --git {old_name} {new_name}\n"]
@@ -8734,22 +8816,28 @@ def file_patch(path: str, before: FileState, after: FileState) -> str:
 # ======================================================================================================================
 
 
+# An interpreter and its options, up to the script that it runs: `python3 -u `
 RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
+# What stands before a command's program: a separator, then variables and wrappers such as `env` or `uv run`.
 COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
 SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
 PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
+# Our shell, which `run_shell` names "octomind", cannot find a program or parse the line.
 SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
+# The whole output is one line, which says that a script is missing or cannot be run.
 ONLY_A_MISSING_FILE = (
     r"\A(?:\S*/)?(?:octomind|(?:ba|z|da)?sh|env|timeout): "  # a shell or a wrapper, and not a script of the project's
     r"(?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
 )
+# Each program that runs recipes, with the file that holds them.
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
-ANSWER_VARIABLE = "OCTOMIND_ANSWER"
-MOST_SCRIPTS = 50  # that are searched for that name
+ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
+MOST_SCRIPTS = 50  # the most that are searched for that variable's name
 
 
 def refuse_unstarted(done: Finished) -> None:
+    """Raise a usage error if a check failed because it could not start. No change to the code would mend that."""
     if not done.code:
         return
     complaint = re.search(ONLY_A_MISSING_FILE, done.report())
@@ -8760,7 +8848,7 @@ def refuse_unstarted(done: Finished) -> None:
 
 
 def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
-    """The files that shell commands may run, as against those that they are given to judge."""
+    """Return the paths of the scripts that shell commands may run. Files that are only their arguments do not count."""
 
     def words_after(start: str) -> list[str]:
         return [word.strip("\"'") for word in re.findall(COMMAND_START + start + SHELL_WORD, "\n".join(commands))]
@@ -8770,7 +8858,7 @@ def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
 
 
 def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
-    """Whether commands do, or a script that they name, or one that those name."""
+    """Whether ANSWER_VARIABLE stands in the commands, or in a file that they name, directly or through others."""
     texts = list(commands)  # it grows as it is read
     seen = set[str]()
     for text in texts:
@@ -8782,7 +8870,7 @@ def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
             path = os.path.join(folder, word)
             if path not in seen and len(seen) < MOST_SCRIPTS and os.path.isfile(path):
                 seen.add(path)
-                if os.path.basename(path) != os.path.basename(__file__):  # which names it, but does not read it
+                if os.path.basename(path) != os.path.basename(__file__):  # our own source has the name too
                     with suppress(OSError), open(path, errors="replace") as script:
                         texts.append(script.read(MIB // 16))
     return False
@@ -8790,7 +8878,10 @@ def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
 
 @contextmanager
 def answer_file(answer: str) -> Iterator[dict[str, str]]:
-    """The variable that names it. Where nothing can be written, checks that need no answer still run."""
+    """Write the answer to a temporary file, and yield the environment variable that names it.
+
+    Where nothing can be written, yield no variable, so that checks that need no answer still run.
+    """
     import tempfile
 
     with ExitStack() as stack:
@@ -8804,7 +8895,7 @@ def answer_file(answer: str) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Scope) -> Iterator[None]:
-    """Around whatever may write to any file, or print a secret one."""
+    """Wrap whatever may write to any file, or print a secret one. It keeps the ledger and the masker up to date."""
     scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
     try:
         with ledger.acting(actor), workspace.changing():
@@ -8815,7 +8906,7 @@ def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Sc
 
 class Failure(NamedTuple):
     report: str  # condensed
-    distance: tuple[int, int]  # from passing: the commands that are yet to run, and this one's errors
+    distance: tuple[int, int]  # from passing, where less is better: the commands not yet passed, then the errors
 
 
 class Checker:
@@ -8828,7 +8919,7 @@ class Checker:
         self.commands = commands
         self.pipeline = pipeline
         self.exists = bool(commands or pipeline)
-        self.verified = False if self.exists else None
+        self.verified = False if self.exists else None  # whether the latest check passed; None without any
         self.has_run = False
 
     def prepare(self, scope: Scope) -> None:
@@ -8843,7 +8934,7 @@ class Checker:
                     usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
 
     def first_programs(self) -> Iterator[tuple[str, str]]:
-        """Each with the folder in which it is looked for."""
+        """Yield the program that each part of the check starts with, and the folder in which it is looked for."""
         for command in self.commands:
             if program := re.match(PLAIN_PROGRAM, command):
                 yield program[0], self.config.user_folder
@@ -8860,12 +8951,13 @@ class Checker:
         return names_the_answer(commands, sorted(folders))
 
     def failure(self, scope: Scope, answer: str = "") -> Failure | None:
-        """Run the check."""
+        """Run the check, and return how it failed or None. Raises OctomindError if a protected file has changed."""
         self.has_run = True
         if self.exists:
             self.verified = False
         with running_commands(self.workspace, self.ledger, CHECK, scope), answer_file(answer) as variables:
-            breaches = self.ledger.breaches()  # the model's code may put a test back while the check runs
+            # Asked before as well as after, since the model's code may put a test back while the check runs.
+            breaches = self.ledger.breaches()
             failure = self.run_commands(scope, variables) or self.run_pipeline(scope, variables)
         breaches |= self.ledger.breaches()
         if breaches:
@@ -8883,7 +8975,7 @@ class Checker:
                 done = run_shell(command, folder, scope.child(seconds), output_thinner(), env=variables)
             refuse_unstarted(done)
             if done.failure():
-                scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # before the cut
+                scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # it may have made a secret file, and printed it
                 report = f"{self.describe(command, done)}:\n{check_report(done.report(), scope)}"
                 return Failure(report, (len(self.commands) - number, count_errors(without_colour(done.report()))))
         return None
@@ -8919,11 +9011,15 @@ class Checker:
 # Toolbox: run the main model's calls
 # ======================================================================================================================
 
-# A tool is a function in one of the next three sections, and a row in `TOOLS` below them. The function is given the
-# toolbox, a scope and, by name, the arguments. It returns its result or raises ToolError; the toolbox masks both.
-# Its parameters are strings, integers or booleans. It reads through `Project`, and keeps to MAX_TOOL_OUTPUT.
-# To write a file, call `box.write`, and give the row needs="edit". To run a command, call `box.approve`, run it inside
-# `box.acting`, and give the row needs="shell". Last, list the tool in docs/models.md.
+# To add a tool:
+#
+#   1. Write a function `NAME_tool(box, scope, ...)` in one of the next three sections. It gets the model's arguments
+#      by name: strings, integers or booleans. It returns text or raises ToolError, and the toolbox masks either.
+#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md.
+#
+# A tool reads through `box.workspace.project(scope)`, and cuts its result to about MAX_TOOL_OUTPUT.
+# To write a file it calls `box.write`, and its row has needs="edit".
+# To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
@@ -8937,24 +9033,24 @@ class Tool(NamedTuple):
     description: str
     parameters: Json  # a JSON Schema
     run: Callable[..., str]
-    subject: str = ""  # the arguments to show, with spaces between their names
-    needs: str = ""  # the word for --allow, if any
-    is_offered: bool = True  # or else it only runs if it is called
-    is_foreign: bool = False  # it checks its own arguments, and the user is shown them all
-    # Its result is a file's text, so colour codes in it stay. A model that has such a tool starts with less code.
+    subject: str = ""  # the names of the arguments to show to the user, with spaces between them
+    needs: str = ""  # the word that --allow must hold for it to run without asking, if any
+    is_offered: bool = True  # if False, the model is not told of it, but may still call it
+    is_foreign: bool = False  # it is an MCP server's, which checks the arguments; the user is shown them all
+    # Its result is a file's text, so colour codes in it stay. A model with such a tool gets the brief, not more code.
     shows_files: bool = False
-    is_command: bool = False  # whose last lines the user is shown
-    ends_turn: bool = False  # with its result as the answer
+    is_command: bool = False  # the user is shown the last lines of its result
+    ends_turn: bool = False  # its result is the model's answer
 
 
 def parameters(required: Mapping[str, str], **optional: str) -> Json:
-    """A schema from names and their types."""
+    """Build a tool's JSON Schema from its parameters' names and types."""
     properties = {name: {"type": kind} for name, kind in {**required, **optional}.items()}
     return {"type": "object", "properties": properties, "required": list(required)}
 
 
 def as_type(value: object, kind: str) -> object:
-    """Models put numbers and truth values in quotes. Raises ValueError."""
+    """Convert an argument to a JSON type, since models often put numbers and booleans in quotes. Raises ValueError."""
     if kind == "integer" and re.fullmatch(r"-?[0-9]{1,9}(\.0)?", str(value)):
         return int(float(str(value)))
     if kind == "boolean" and str(value).lower() in ("true", "false"):
@@ -8965,6 +9061,7 @@ def as_type(value: object, kind: str) -> object:
 
 
 def tool_arguments(call: Call, tool: Tool) -> Json:
+    """Check a call's arguments against the tool's parameters, and return them converted."""
     given = json_object(call.arguments)
     if given is None:
         raise ToolError("the arguments are not a valid JSON object")
@@ -8972,7 +9069,8 @@ def tool_arguments(call: Call, tool: Tool) -> Json:
         return given
     properties = tool.parameters["properties"]
     required = tool.parameters["required"]
-    usage = f"call {call.name}({', '.join(name if name in required else name + '?' for name in properties)})"
+    signature = ", ".join(name if name in required else f"{name}?" for name in properties)
+    usage = f"call {call.name}({signature})"
     arguments = {}
     supplied = [name for name in given if given[name] is not None]
     for name in dict.fromkeys(required + supplied):  # so a missing one is reported too
@@ -8987,6 +9085,7 @@ def tool_arguments(call: Call, tool: Tool) -> Json:
 
 
 def subject_of(call: Call, tool: Tool) -> str:
+    """Return what the user is shown of a call, such as the path that is read."""
     if tool.is_foreign:
         return call.arguments
     arguments = call.valid_arguments()
@@ -8994,19 +9093,25 @@ def subject_of(call: Call, tool: Tool) -> str:
 
 
 class EditPlan(NamedTuple):
+    """A file's contents before and after an edit that is yet to be made."""
+
     before: bytes | None  # None for a new file
     after: bytes
-    places: int = 1
+    places: int = 1  # how many matches were replaced
 
 
 def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -> bool:
-    """Whether a file is octomind.py, a config, a script that one of those runs, or says what may be read."""
+    """Whether a file decides what octomind runs or reads.
+
+    That is octomind.py, a config, a script that a config or a check runs, or a .gitignore.
+    """
     config = project.config
     files = [__file__, *config.files, *check_scripts]
     for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
         if leaf.argv:
             files.append(locate(leaf.argv[0], leaf.folder))
-        for word in *leaf.argv, *" ".join(leaf.argv).split():  # as in sh -c "cd x && ./step.sh"
+        # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
+        for word in *leaf.argv, *" ".join(leaf.argv).split():
             files += [os.path.join(leaf.folder, word), os.path.join(config.root, word)]
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
     paths = {project.relative(os.fsencode(file)).lower() for file in files}
@@ -9029,13 +9134,17 @@ class Toolbox:
         self.ledger = ledger
         self.tools = tools
         self.allowed = set(allowed)  # the words of --allow, and each answer of "always"
-        self.ask = ask  # puts a question to the user, where there is one
-        self.check_scripts = check_scripts
-        self.actions = 0  # calls that may have changed something
-        self.coming: list[Callable[[], dict[str, Tool]]] = []  # the tools of servers that are starting
+        self.ask = ask  # puts a question to the user; None where there is no terminal
+        self.check_scripts = check_scripts  # the paths of the scripts that the check runs
+        self.actions = 0  # the number of calls that may have changed something
+        self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
 
     def offers(self, name: str) -> bool:
-        """To save tokens, not one that would always be refused, and not `done` where no tool can change a file."""
+        """Whether the model is told of a tool.
+
+        To save tokens, it is not told of one that would always be refused, nor of `done` where no tool can change a
+        file.
+        """
         tool = self.tools.get(name)
         if not tool or not tool.is_offered:
             return False
@@ -9050,9 +9159,11 @@ class Toolbox:
         return name in self.tools and self.tools[name].ends_turn
 
     def schemas(self) -> list[Json]:
-        while self.coming:
-            self.tools.update(self.coming[0]())
-            del self.coming[0]
+        """Describe the offered tools for a request. This first waits for any MCP servers that are still starting."""
+        while self.starting_servers:
+            wait_for_tools = self.starting_servers[0]
+            self.tools.update(wait_for_tools())
+            del self.starting_servers[0]  # only now, so that a Ctrl-C during the wait does not lose the server
         offered = {name: tool for name, tool in self.tools.items() if self.offers(name)}
         return [
             {"name": name, "description": tool.description, "parameters": tool.parameters}
@@ -9060,7 +9171,8 @@ class Toolbox:
         ]
 
     def run(self, call: Call, scope: Scope) -> Message:
-        tool = self.tools.get(call.name) or Tool("", {}, partial(self.refuse_unknown, call.name), is_foreign=True)
+        """Run one call, and return its masked result. A tool's failure is a result too, for the model to read."""
+        tool = self.tools.get(call.name) or self.unknown_tool(call.name)
         subject = subject_of(call, tool)
         scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         failed = True
@@ -9077,15 +9189,24 @@ class Toolbox:
         scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=tool.is_command)
         return Message("tool", text, call_id=call.id, failed=failed)
 
-    def refuse_unknown(self, name: str, /, *_: object, **__: object) -> NoReturn:
-        raise ToolError(unknown_name("tool", name, list(filter(self.offers, self.tools))))
+    def unknown_tool(self, name: str) -> Tool:
+        """Return a tool that takes any arguments and fails, so that a wrong name is reported like any other error."""
+
+        def refuse(*_: object, **__: object) -> NoReturn:
+            raise ToolError(unknown_name("tool", name, list(filter(self.offers, self.tools))))
+
+        return Tool("", {}, refuse, is_foreign=True)
 
     def for_user(self, text: str, scope: Scope) -> str:
-        """Masked for a log, but whole for someone who is asked to approve it."""
+        """Mask text for the log, unless the user may be asked to approve it and so must see it whole."""
         return text if self.ask else scope.masker.for_log(text)
 
     def approve(self, needed: Sequence[str], question: str) -> bool:
-        """Returns whether the user was asked. `needed` are words for --allow; "always" grants only the first."""
+        """Raise ToolError unless --allow holds all the `needed` words, or the user agrees. Return whether they were
+        asked.
+
+        An answer of "always" grants only the first word, so agreeing to all edits never grants a shell.
+        """
         if self.allowed.issuperset(needed):
             return False
         if not self.ask:
@@ -9100,10 +9221,14 @@ class Toolbox:
         return True
 
     def write(self, name: str, make_plan: Callable[[], EditPlan], scope: Scope) -> EditPlan:
-        """The one way for a tool to write a file. If another run gets there first, the plan is made again."""
+        """Write a file, as every tool that does so must: check the protection, get approval, and tell the ledger.
+
+        `make_plan` reads the file and works out its new contents. If another run changes the file before we write, it
+        is called again.
+        """
         project = self.workspace.project(scope)
         path = project.resolve(name)
-        spellings = os.path.normpath(name), path  # the first may be a link's
+        spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
         plan = self.permitted_plan(spellings, make_plan)
         scope.emit("diff", text=self.for_user(show_diff(path, decode(plan.before or b""), decode(plan.after)), scope))
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
@@ -9111,7 +9236,7 @@ class Toolbox:
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
         with writing_alone(project.root):
             if contents_of(project.full(path)) != plan.before:
-                if was_asked:
+                if was_asked:  # the user approved that very diff, and no other
                     raise ToolError(f"{path} has changed meanwhile; read it again")
                 plan = self.permitted_plan(spellings, make_plan)
             self.ledger.edit(path, plan.before, plan.after)
@@ -9121,6 +9246,7 @@ class Toolbox:
         return plan
 
     def permitted_plan(self, spellings: Sequence[str], make_plan: Callable[[], EditPlan]) -> EditPlan:
+        """Make the plan, or raise ToolError if it would change what is protected under any of the file's paths."""
         protection = self.ledger.protection
         remedy = "make the check pass by changing the code that it tests"
         if any(map(protection.names, spellings)):
@@ -9133,6 +9259,7 @@ class Toolbox:
 
     @contextmanager
     def acting(self, scope: Scope) -> Iterator[None]:
+        """Wrap a command of the model's, so that the ledger sees what it changes."""
         self.actions += 1
         with running_commands(self.workspace, self.ledger, MODEL, scope):
             yield
@@ -9146,7 +9273,7 @@ MAX_SEARCH_HITS = 60
 MAX_SEARCHED_FILE = 256 * MIB
 MOST_NAMESAKES = 10
 REGEX_SECONDS = 10
-MASKING_OVERLAP = 20_000  # characters, which no credential outgrows
+MASKING_OVERLAP = 20_000  # characters that two chunks of a large file share; no credential is longer
 NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are not searched."
 
 
@@ -9173,7 +9300,7 @@ def list_entries(project: Project, folder: str) -> str:
 
 
 def read_lines(text: str, start: int, end: int, folds: Iterable[range] = ()) -> str:
-    """From 1, with both ends. A negative number counts from the last line."""
+    """Return lines `start` to `end`, both included, with their numbers. They count from 1, or back from -1."""
     lines = text.removesuffix("\n").split("\n")
     if start < 0:
         start = max(1, len(lines) + 1 + start)
@@ -9213,7 +9340,7 @@ def read_definition(project: Project, name: str, place: str) -> str:
 
 class Findings(NamedTuple):
     hits: list[str]
-    skipped: list[str]  # text files that could not be searched, and why
+    skipped: list[str]  # the text files that could not be searched, each with the reason
 
 
 def literal(text: str) -> re.Pattern[str]:
@@ -9275,13 +9402,14 @@ def search(project: Project, pattern: re.Pattern[str], paths: Sequence[str], may
 
 
 def search_files(project: Project, pattern: re.Pattern[str], paths: Sequence[str]) -> dict[str, tuple[list[str], str]]:
-    """Each file's hits, or why it could not be searched. It stops at more than can be shown."""
+    """Return each file's hits, and why it could not be searched or "". Stop once there are more than can be shown."""
     found = dict[str, tuple[list[str], str]]()
     room = MAX_SEARCH_HITS + 1
     for path in paths:
         is_large = project.size(path) > MAX_RANKED_FILE and not path.endswith(".ipynb")
+        find_hits = large_file_hits if is_large else file_hits
         try:
-            hits = list(islice((large_file_hits if is_large else file_hits)(project, pattern, path), room))
+            hits = list(islice(find_hits(project, pattern, path), room))
         except NotText:
             continue
         except Unreadable as error:
@@ -9301,24 +9429,27 @@ def file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator
         if "\ufffd" in text and not pattern.pattern.isascii():
             raise Unreadable("not UTF-8")
         return
-    text = project.scope.mask(text)
+    text = project.scope.mask(text)  # and it is searched again, so that a query cannot probe a secret
     found = list(definitions_in(path, text))
     for line, around in matching_lines(pattern, text, 0):
         yield hit_line(path, line + 1, around, enclosing(found, line))
 
 
 def large_file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator[str]:
-    """A chunk at a time. Each is masked with the end of the one before, in which a credential may start."""
+    """Search a file a chunk at a time. Each is masked with the end of the last, where a credential may start."""
     overlap = ""
-    first_line = 0  # of the overlap
+    first_line = 0  # the file's line on which the overlap starts
     last_hit = -1
     for chunk in project.chunks(path, MAX_SEARCHED_FILE):
         text = overlap + as_lines(chunk)
         if pattern.search(text):
+            # A huge line may be cut inside a credential, whose halves the masker cannot recognise. So the text next
+            # to such a cut is passed over. The overlap has it searched with the chunk on the other side.
             safe = project.scope.mask(text)
-            if len(chunk) == 2 * MIB:  # it ends inside a line, perhaps inside a credential; the next chunk has that
+            ends_inside_a_line = len(chunk) == 2 * MIB
+            if ends_inside_a_line:
                 safe = safe[: -MASKING_OVERLAP // 4]
-            start = 0 if "\n" in overlap else len(overlap) // 4  # likewise, it may start inside one
+            start = 0 if "\n" in overlap else len(overlap) // 4
             for line, around in matching_lines(pattern, safe, start):
                 if line >= overlap.count("\n") and first_line + line > last_hit:
                     last_hit = first_line + line
@@ -9328,7 +9459,7 @@ def large_file_hits(project: Project, pattern: re.Pattern[str], path: str) -> It
 
 
 def matching_lines(pattern: re.Pattern[str], text: str, at: int) -> Iterator[tuple[int, str]]:
-    """From an offset on: each line's number, from 0, and its part around the match."""
+    """Yield each matching line from offset `at` on: its number, from 0, and its text around the match."""
     cursor = LineCursor(text)
     while at < len(text) and (match := pattern.search(text, at)):
         start = text.rfind("\n", 0, match.start()) + 1
@@ -9341,9 +9472,13 @@ def matching_lines(pattern: re.Pattern[str], text: str, at: int) -> Iterator[tup
         at = end + 1
 
 
+def require_text(text: str, what: str) -> None:
+    if not text.strip():
+        raise ToolError(f"the {what} is empty")
+
+
 def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
-    if not task.strip():
-        raise ToolError("the task is empty")
+    require_text(task, "task")
     project = box.workspace.project(scope)
     query = Query(task)
     given = StepInput(project, query, None, None, cache(partial(rank, project, query)))
@@ -9354,12 +9489,17 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
 # Editing tool: replace text that a model has copied, as far as it could see it
 # ======================================================================================================================
 
+# A model cannot see a file's CRLF endings, trailing blanks, no-break spaces or invisible characters, so its `old` lacks
+# them. An edit first looks for `old` exactly, with either line ending, and then for text that looks the same. Either
+# way, the file keeps its own bytes wherever `new` agrees with `old`.
+
 LINE_END = r"\r?\n"
 NOT_INSIDE_CRLF = r"(?!(?<=\r)\n)"
 BLANK = "[ \t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"
 INVISIBLE = "[\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
 ACCENT = "[\u0300-\u036f\u3099\u309a\ufe0e\ufe0f]"  # or another mark that joins the character before it
-# What is seen as one character: a line's end with the blanks before it, or any other with what hides beside it.
+# A glyph is what a reader sees as one character: a line's end with the blanks before it, or any other character with
+# the invisible ones before it and its accents.
 GLYPH = rf"(?s)(?:{BLANK}|{INVISIBLE}){{0,200}}{LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
 
@@ -9418,12 +9558,12 @@ def why_not_editable(project: Project, path: str, before: bytes | None, old: str
 
 
 def exact_pattern(old: str) -> str:
-    """Models write LF, so either line ending matches."""
+    """Return a pattern for this very text, with either line ending, since models always write LF."""
     return NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
 
 
 def look_alike_pattern(old: str) -> str:
-    """Matches the text that shows the same, glyph for glyph. A tab is not a space, so no indent can differ."""
+    """Return a pattern for text that looks the same, glyph for glyph. A tab is not a space, so indents must agree."""
     from unicodedata import normalize
 
     choices = []
@@ -9456,7 +9596,7 @@ def require_one_match(pattern: str, text: str, old: str) -> None:
 
 
 def unseen_difference(found: str, old: str) -> str:
-    """Words for what a model cannot tell by looking, if anything."""
+    """Return sentences on the characters that only one of two texts has and a model cannot see, or ""."""
     from unicodedata import name
 
     def odd_ones(text: str, other: str) -> str:
@@ -9479,6 +9619,7 @@ def unseen_difference(found: str, old: str) -> str:
 
 
 def nearest_text(text: str, old: str) -> str:
+    """Return words for an error that show the part of a file that is most like `old`, or ""."""
     lines = text.split("\n")
     wanted = [" ".join(line.split()).lower() for line in old.split("\n")]
     places = defaultdict[str, list[int]](list)
@@ -9498,12 +9639,17 @@ def nearest_text(text: str, old: str) -> str:
 
 
 def nearest_ending(match: re.Match[str]) -> str:
+    """Return the line ending that follows a match's start or, on the last line, the file's first."""
     nearby = re.compile(LINE_END).search(match.string, match.start()) or re.search(LINE_END, match.string)
     return nearby[0] if nearby else "\n"
 
 
 def with_endings_of(match: re.Match[str], new: str) -> str:
-    """Lines that stay at either end keep their own endings, and added ones get the ending that is nearest."""
+    """Return `new` with the file's line endings.
+
+    Its lines take the endings of the replaced lines in order, and any more take the nearest. Lines that stay the same
+    at the end keep their own.
+    """
     old_lines = re.split(LINE_END, match[0])
     new_lines = re.split(LINE_END, new)
     old_endings = re.findall(LINE_END, match[0])
@@ -9519,7 +9665,7 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
 
 
 def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
-    """`new`, but with the file's own bytes for each glyph of `old` that stays."""
+    """Return `new`, with the file's own bytes for each glyph that it has in common with `old`."""
     in_file = re.findall(GLYPH, match[0])
     in_old = re.findall(GLYPH, old)
     in_new = re.findall(GLYPH, new)
@@ -9532,7 +9678,10 @@ def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
 
 
 def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
-    """Whole lines are matched first, so that what ends one of them cannot move to another."""
+    """Yield the runs of glyphs that two texts share.
+
+    Whole lines are matched first, so that the blanks at the end of one line cannot move to another.
+    """
     old_lines, old_starts = glyph_lines(old)
     new_lines, new_starts = glyph_lines(new)
     old_at = new_at = 0
@@ -9546,7 +9695,7 @@ def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
 
 
 def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
-    """The lines; and the glyph at which each starts, with the end of the last."""
+    """Join glyphs into lines. Return those, and the index of each one's first glyph, followed by the total."""
     ends = [at + 1 for at, glyph in enumerate(glyphs) if glyph.endswith("\n")]
     starts = sorted({0, *ends, len(glyphs)})
     return ["".join(glyphs[start:end]) for start, end in pairs(starts)], starts
@@ -9558,8 +9707,11 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 
 CUT_OFF = 128 + 13  # the exit code of a writer whose reader has gone: SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
+# Programs that may exit before their input ends, or never stop writing.
 STOPS_READING = r"\b(?:head|yes|grep +(?:-\S+ +)*-\w*[qm]\w*|sed .*\dq|awk .*exit)\b"
-# With pipefail, `git log | head && next` would never get to next. So there the shell only takes notes, and tells last.
+# With pipefail, `git log | head && next` would never get to next, as git is cut off. For such commands, bash runs this
+# instead. After each pipeline that succeeded, _note remembers any part of it that failed, other than by being cut off.
+# At the end, _tell turns an exit code of 0 into that failure.
 NOTE_PIPE_FAILURES = (
     "_note() { local code; [[ ${@: -1} == 0 ]] || return 0;"
     f" for code; do [[ $code == 0 || $code == {CUT_OFF} ]] || _failed=$code; done; }};"
@@ -9569,13 +9721,16 @@ NOTE_PIPE_FAILURES = (
 
 
 def pipe_setup(command: str, scope: Scope) -> str:
-    """What makes `pytest | tail` fail when pytest does, while `seq 900000 | head` does not."""
+    """Return shell code that makes `pytest | tail` fail when pytest does, or "" if none is needed or possible.
+
+    `seq 900000 | head` must still succeed, though seq is cut off.
+    """
     if not re.search(HAS_A_PIPE, command):
         return ""
     if on_path("bash"):
         if re.search(STOPS_READING, command):
             return NOTE_PIPE_FAILURES
-    elif run_shell("set -o pipefail", b"/", scope).code:
+    elif run_shell("set -o pipefail", b"/", scope).code:  # this sh lacks the option
         return ""
     return "set -o pipefail"
 
@@ -9593,7 +9748,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = condensed(output, scope, MAX_TOOL_OUTPUT)
-    if setup and done.code == CUT_OFF and "&&" not in command:  # or else the rest may never have run
+    if setup and done.code == CUT_OFF and "&&" not in command:  # after an &&, the rest may never have run
         done = done._replace(code=0)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
@@ -9618,8 +9773,7 @@ def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> 
 
 
 def done_tool(box: Toolbox, scope: Scope, answer: str) -> str:
-    if not answer.strip():
-        raise ToolError("the answer is empty")
+    require_text(answer, "answer")
     return answer
 
 
@@ -9674,6 +9828,7 @@ DONE = Tool(
 
 
 def pipeline_tools(config: Config) -> dict[str, Tool]:
+    """Return a tool for each pipeline with `tool = true`."""
     return {
         name: Tool(description, parameters({}, input="string"), partial(pipeline_tool, name), subject="input")
         for name, description in config.pipeline_tools.items()
@@ -9681,7 +9836,7 @@ def pipeline_tools(config: Config) -> dict[str, Tool]:
 
 
 def tools_of(config: Config, names: Sequence[str] | None = None) -> dict[str, Tool]:
-    """All there are or, offered whatever their rows say, those that a role lists."""
+    """Return all tools or, if a role lists names, only those. A tool that is listed is always offered."""
     tools = TOOLS | {"done": DONE} | pipeline_tools(config)
     if names is None:
         return tools
@@ -9692,16 +9847,20 @@ def tools_of(config: Config, names: Sequence[str] | None = None) -> dict[str, To
 # MCP client: the tools of other servers, over stdio
 # ======================================================================================================================
 
+# MCP has two eras. In these versions, newest first, a connection opens with `initialize`. From STATELESS_VERSION on
+# there is no handshake, and each request names its version in `_meta`.
 HANDSHAKE_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 STATELESS_VERSION = "2026-07-28"
 META = "io.modelcontextprotocol/"
 OUR_INFO = {"name": "octomind.py", "version": __version__}
+# The variables that a server inherits.
 SERVER_ENV = ("HOME", "LANG", "LOGNAME", "PATH", "SHELL", "TERM", "TMPDIR", "USER")
 VARIABLE_WITH_DEFAULT = r"\$\{(\w+)(?::-([^}]*))?\}"  # ${NAME}, ${NAME:-default}
 TOOL_LIST = {"tools": [RequiredFields(name=str)], "nextCursor": str}
 TOOL_RESULT = {"content": [{"type": str, "text": str, "resource": {"text": str}}]}
 MOST_TOOL_PAGES = 100
-REFUSED_AT_TOP = ("$schema", "$ref", "anyOf", "oneOf", "allOf", "not", "enum", "const")  # of a tool's schema
+# Keywords that providers refuse at the top of a tool's schema.
+REFUSED_AT_TOP = ("$schema", "$ref", "anyOf", "oneOf", "allOf", "not", "enum", "const")
 
 
 class RpcError(ToolError):
@@ -9742,7 +9901,7 @@ def result_text(result: Json) -> str:
 
 
 def holds_all_values(text: str, value: Any) -> bool:
-    """As a text does that is the same data again, and no mere summary of it."""
+    """Whether a text holds every value of some JSON, and so repeats it. A mere summary does not."""
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list):
@@ -9751,7 +9910,10 @@ def holds_all_values(text: str, value: Any) -> bool:
 
 
 def schema_to_offer(given: object) -> Json:
-    """Providers refuse a choice at the top, so its branches' properties are merged. The server checks the rest."""
+    """Make a server's schema acceptable to providers, which refuse a choice such as anyOf at its top.
+
+    The properties of all choices are merged. The server itself still checks each call.
+    """
     root = given if isinstance(given, dict) else {}
     schema = {key: value for key, value in root.items() if key not in REFUSED_AT_TOP}
     properties = {}
@@ -9762,6 +9924,7 @@ def schema_to_offer(given: object) -> Json:
 
 
 def top_branches(root: Json) -> Iterator[Json]:
+    """Yield a schema and each of its choices, with a "$ref" followed."""
     branches = [branch for key in ("anyOf", "oneOf", "allOf") for branch in as_several(root.get(key, []))]
     for branch in root, *branches:
         if isinstance(branch, dict) and "$ref" in branch:
@@ -9772,7 +9935,7 @@ def top_branches(root: Json) -> Iterator[Json]:
 
 
 class McpClient:
-    """One server's process, which ends with the stack. Requests go one at a time."""
+    """One server's process, which is ended when the stack closes. Requests go one at a time."""
 
     def __init__(self, stack: ExitStack, server: Server, config: Config, masker: Masker) -> None:
         self.server = server
@@ -9786,12 +9949,13 @@ class McpClient:
         except OSError as error:
             raise ToolError(why_not_runnable(program, server.leaf.folder) or error.strerror) from None
         self.child.keeps_input_open = True
-        with suppress(OSError):  # if we are killed outright, this one's input ends
+        # A watchdog. If we are killed outright, its input ends, and it kills the server's group.
+        with suppress(OSError):
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
         stack.callback(self.close)
 
     def close(self) -> None:
-        """The end of its input is how a server learns that it is time to save its state and go."""
+        """Close the server's input, which tells it to save its state and exit, and give it a moment to do so."""
         with suppress(OSError, subprocess.TimeoutExpired):
             self.child.process.stdin.close()
             self.child.process.wait(LINGER)
@@ -9817,7 +9981,7 @@ class McpClient:
         return line
 
     def next_reply(self, scope: Scope) -> Json:
-        """To our latest request. The server's own requests are answered on the way."""
+        """Wait for the reply to our latest request. The server's own requests are answered on the way."""
         while True:
             scope.check()
             message = json_object(self.next_line(scope)) or {}  # some servers log to stdout
@@ -9851,7 +10015,7 @@ class McpClient:
         return dict(reply["result"])
 
     def cancel(self, method: str) -> None:
-        if method != "initialize":  # which the protocol forbids
+        if method != "initialize":  # the protocol forbids cancelling that
             self.post(method="notifications/cancelled", params={"requestId": self.last_id})
             self.child.transfer()
 
@@ -9879,6 +10043,7 @@ class McpClient:
         return text
 
     def is_chosen(self, tool: str, role: Agent) -> bool:
+        """Whether a tool passes both the server's `tools` and the role's `allowed_tools`, where those are set."""
         from fnmatch import fnmatchcase
 
         spellings = tool, f"{self.name}:{tool}", f"{self.name}__{tool}"
@@ -9903,7 +10068,7 @@ class McpClient:
 
 
 def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> None:
-    """Start those that the run may use. The box waits for their tools when it first needs them."""
+    """Start the servers that this run may use. The toolbox waits for their tools when it first needs them."""
     config = box.workspace.config
     scope = outer.child()
 
@@ -9924,7 +10089,8 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
             except ToolError as error:
                 go_on_without(name, error)
             else:
-                box.coming.append(partial(tools_or_none, name, meanwhile(partial(client.tools, role, scope))))
+                wait = meanwhile(partial(client.tools, role, scope))
+                box.starting_servers.append(partial(tools_or_none, name, wait))
     stack.callback(scope.close)
 
 
@@ -9942,10 +10108,13 @@ class RunningCall(NamedTuple):
 
 
 class McpServer:
-    """Answers a host. Each call has a thread and a workspace of its own, so it can be cancelled and is never stale."""
+    """Serves a host's requests.
+
+    Each call runs in its own thread, so it can be cancelled, and takes its own look at the tree, so it is never stale.
+    """
 
     def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None], refusal: str) -> None:
-        self.refusal = refusal  # of every call, where there is no project
+        self.refusal = refusal  # if we were started outside any project: the error for every call
         self.config = config
         self.role = role
         self.scope = scope
@@ -9959,8 +10128,7 @@ class McpServer:
         self.tools = {"find": find, **pipeline_tools(config)}
 
     def find(self, box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
-        if not task.strip():
-            raise ToolError("the task is empty")
+        require_text(task, "task")
         workspace = Workspace(self.config, self.role.name, Reader(True, {"--tokens": max(0, tokens)}))
         return workspace.pipeline(self.role.pipeline).additions(task, scope) or NO_MATCH
 
@@ -9999,7 +10167,7 @@ class McpServer:
             self.write(rpc_line(id=message["id"], result=self.answer(method, params, marks)))
 
     def answer(self, method: object, params: Json, marks: Json) -> Json:
-        """`marks` are what every result carries in the stateless era."""
+        """Answer any request but a tool's call. `marks` are the fields that every result has in the stateless era."""
         about: Json = {"capabilities": {"tools": {}}, "instructions": INSTRUCTIONS}
         lifetime = {**marks, "ttlMs": 0, "cacheScope": "private"} if marks else {}
         if method == "initialize":
@@ -10019,7 +10187,7 @@ class McpServer:
     def describe(self, name: str) -> Json:
         tool = self.tools[name]
         described = {"name": name, "description": tool.description, "inputSchema": tool.parameters}
-        if tool.run == self.find:  # or some hosts would refuse it, or hide it behind a search
+        if tool.run == self.find:  # without these, some hosts refuse it, or hide it behind a search
             described |= {"annotations": {"readOnlyHint": True}, "_meta": {"anthropic/alwaysLoad": True}}
         return described
 
@@ -10045,12 +10213,12 @@ class McpServer:
         ledger = Ledger(self.config, Protection(self.config), scope, watches=False)
         try:
             return Toolbox(workspace, ledger, self.tools).run(call, scope)
-        except Exception as error:  # a host would wait for ever
+        except Exception as error:  # without a reply, the host would wait for ever
             return Message("tool", scope.mask(f"Error: {error}"), failed=True)
 
 
 def is_stateless(method: object, params: Json) -> bool:
-    """Whether a request is of the era in which each names its version."""
+    """Whether a request is of the stateless era. Raises RpcError if it names a version that we do not speak."""
     version = (params.get("_meta") or {}).get(META + "protocolVersion")
     versions = [STATELESS_VERSION, *HANDSHAKE_VERSIONS]
     if version not in (None, *versions):
@@ -11606,7 +11774,7 @@ class Session:
     def with_intended_work(self, text: str) -> str:
         """Or the model would make the check pass by undoing what the user has just begun."""
         project = self.workspace.project(self.scope)
-        not_theirs = {project.itself, *(path for path, is_made in self.ledger.check_outputs.items() if is_made)}
+        not_theirs = {project.itself, *self.ledger.created_by_checks}
         with suppress(Unreadable):
             paths = sorted(project.uncommitted().keys() - not_theirs)
             if paths and project.history:  # before the first commit, all is new
