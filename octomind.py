@@ -10314,6 +10314,7 @@ layer = "task_refiner"
 
 
 def expect(valid: object, wanted: str, value: Any) -> Any:
+    """Return the value if it is valid, and otherwise raise ValueError with what was wanted."""
     if not valid:
         raise ValueError(f"must be {wanted}, not {one_line(repr(value), 60)}")
     return value
@@ -10362,6 +10363,7 @@ def as_choice(choices: Sequence[str], value: Any) -> Any:
 
 
 def as_list(item: Callable[[Any], Any], value: Any) -> Any:
+    """Convert each item. A single value counts as a list of one."""
     return tuple(map(item, value if isinstance(value, list) else [value]))
 
 
@@ -10375,7 +10377,7 @@ def as_environment(value: Any) -> Any:
 
 
 def as_tools(value: Any) -> Any:
-    """None stands for all."""
+    """Return the tools' names. `true` gives None, which stands for all, and `false` gives none."""
     if isinstance(value, bool):
         return None if value else ()
     names = [name.lower() if name.lower() in TOOLS else name for name in as_names(value)]
@@ -10422,14 +10424,16 @@ def as_command(value: Any) -> Any:
 
 
 def as_borrowed_role(value: Any) -> Any:
+    """Return the ROLE of a layer's `command = "octomind acp ROLE"`, as the Rust Octomind writes it."""
     words = " ".join(as_list(as_text, value)).split()
     valid = len(words) == 3 and words[0].endswith("octomind") and words[1] == "acp"
     expect(valid, '"octomind acp ROLE" (other commands belong in a pipeline)', value)
     return words[2]
 
 
-# Before these keys existed, a config could hold them with any value, and got a warning. So it still must: a mistake in
-# one is a warning. Left out here, and so strict, is each key that would fake a verdict or widen access if ignored.
+# Keys that came after version 1.0. That version ran a config that held them with any value, with a warning, and such a
+# config must keep running. So a wrong value for one of these is a warning, not an error. Later keys whose being ignored
+# would fake a verdict or widen access, such as `verify`, are not listed, and so are strict.
 LATER_KEYS = {
     *("context_tokens", "shell_timeout_seconds", "max_fix_rounds", "mcp"),
     *("reasoning_effort", "server_refs", "tool", "append", "ok_exit", "rewrites_task"),
@@ -10469,6 +10473,7 @@ SERVER_KEYS = {
     "tools": as_names,
     "env": as_environment,
 }
+# The keys of a [roles.model] table, as the Rust Octomind has it.
 PROFILE_KEYS = {"name": as_text, **{key: LAYER_KEYS[key] for key in (*SAMPLING, "max_tokens", "reasoning_effort")}}
 MCP_KEYS = {"servers": as_tables, "allowed_tools": as_names}
 ROLE_MCP_KEYS = {"server_refs": as_names, "allowed_tools": as_names}
@@ -10498,6 +10503,7 @@ STEP_TYPES = {
 
 
 def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
+    """Return a step's keys. `as_branch` reads a branch: a command in a pipeline, and a layer's name in a workflow."""
     return {
         **NAMED,
         **dict.fromkeys(("on_match", "on_no_match", "parallel_layers"), partial(as_list, as_branch)),
@@ -10521,8 +10527,11 @@ def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
 # ======================================================================================================================
 
 MAX_NESTING = 16
-SHELL_SIGN = r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+="
+STEP_TIMEOUT = 30  # seconds, by default
+SERVER_TIMEOUT = 30  # seconds for each request to an MCP server, by default
+SHELL_SIGN = r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+="  # what only a shell would understand: | && > ; NAME=value
 QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+# The keys whose values go into a `Step` as they are.
 PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
 
 
@@ -10543,6 +10552,7 @@ def command_leaf(command: str | list[str], folder: str, root: str) -> Leaf:
 
 
 def split_command(command: str, folder: str) -> list[str]:
+    """Split a command into words, as a shell would. A file's name stays whole, even with spaces."""
     if re.fullmatch(r"[\w./:-]+", command) or os.path.isfile(os.path.join(folder, command)):
         return [command]
     import shlex
@@ -10554,10 +10564,15 @@ def split_command(command: str, folder: str) -> list[str]:
 
 
 def program_leaf(argv: list[str], folder: str, root: str) -> Leaf:
+    """Make a leaf for a program, whose config lies in `folder`.
+
+    Programs run in the root. So where a user's own config says `python3 step.py`, and that file lies beside it, the
+    argument becomes a full path.
+    """
     words = argv[:1]
     for word in argv[1:]:
         beside = os.path.join(folder, word)
-        is_beside = folder != root and os.path.isfile(beside)  # the user's `python3 step.py` is not a project's
+        is_beside = folder != root and os.path.isfile(beside)
         words.append(beside if is_beside else word)
     return Leaf(os.path.basename(argv[0]), tuple(words), folder=folder)
 
@@ -10604,6 +10619,7 @@ TOML_HINTS = {
 
 
 def toml_hint(message: str, data: bytes) -> str:
+    """Return words that quote the line of a TOML error and, if its cause is a common one, the remedy."""
     place = re.search(r"at line (\d+)", message)
     if not place:
         return ""
@@ -10625,7 +10641,7 @@ class Loader:
         self.unsupported: dict[str, dict[str, None]] = {}  # each file's keys that have no effect here
         self.skipped_servers: dict[str, None] = {}
         self.allowed_tools: tuple[str, ...] = ()  # for a role that lists none
-        self.refines = False  # whoever sets up the refiner wants it run
+        self.refines = False  # a file has set up the refiner, so the default role will run it
         self.path = ""  # of the file that is being read
         self.folder = ""  # from which its commands start
         self.add("defaults", DEFAULTS, root)
@@ -10664,7 +10680,10 @@ class Loader:
             self.problems.append(f"{where}: {key}: {problem}")
 
     def values(self, table: Json, keys: Json, where: str, later: Collection[str] = LATER_KEYS) -> Json:
-        """A table's valid values in their inner form. `keys` has the `as_` function of each."""
+        """Return a table's valid values, converted, and report the others.
+
+        `keys` has the `as_` function of each key. A wrong value for one of the `later` keys is only a warning.
+        """
         valid = {}
         for key, value in table.items():
             if key not in keys:
@@ -10677,11 +10696,12 @@ class Loader:
         return valid
 
     def stray_key(self, key: str, value: object, keys: Json, where: str) -> None:
+        """Report a key that does not belong in its table: it is misplaced, mistyped, or not supported."""
         if keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
             self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
         elif guess := closest_word(key, keys.keys() - LATER_KEYS, 0.85):
             self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
-        elif key in SETTINGS and key != "max_tokens":  # which older roles of the Rust Octomind have
+        elif key in SETTINGS and key != "max_tokens":  # the Rust Octomind once had that one in roles
             self.complain(where, key, "move it above the file's first [[heading]]", key in LATER_KEYS)
         else:
             self.ignore(key)
@@ -10690,7 +10710,10 @@ class Loader:
         self.unsupported.setdefault(self.path, {})[key] = None
 
     def upstream_values(self, table: Json, keys: Json, where: str) -> Json:
-        """For tables that the Rust Octomind fills in more ways than we know. Only what limits tools is strict."""
+        """Like `values`, for a table that the Rust Octomind may fill in ways that we do not know.
+
+        Unknown keys and wrong values are only warnings, except in the keys that limit tools.
+        """
         for key in table:
             if key not in keys:
                 self.ignore(key)
@@ -10700,7 +10723,7 @@ class Loader:
     # Entries
 
     def entries(self, top: Json, kind: str) -> Iterator[tuple[str, Json, str]]:
-        """Each with its name, and the words that say where it stands."""
+        """Yield each role, layer, pipeline or workflow of a file: its name, its table, and its place for errors."""
         default_name = os.path.splitext(os.path.basename(self.path))[0] if kind == "role" else ""
         seen = set()
         for number, table in enumerate(top.get(kind + "s", ()), 1):
@@ -10725,6 +10748,7 @@ class Loader:
             self.skipped_servers[name] = None
             return
         # Started without its arguments or its list of tools, it might do more than was meant.
+        # So a key that is ours, or nearly so, and gave no value keeps it from starting.
         wrong = sorted(key for key in table if key not in values and closest_word(key, SERVER_KEYS, 0.85))
         if name.lower() in TOOLS or re.search(r"[\s,]", name):
             wrong.append("name")
@@ -10733,7 +10757,7 @@ class Loader:
             return
         argv = [*as_list(str, values["command"]), *values.get("args", ())]
         leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
-        leaf = self.found_beside(leaf)._replace(name=name, timeout=values.get("timeout_seconds", 30))
+        leaf = self.found_beside(leaf)._replace(name=name, timeout=values.get("timeout_seconds", SERVER_TIMEOUT))
         self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
 
     def role(self, name: str, table: Json, where: str) -> Agent:
@@ -10769,18 +10793,18 @@ class Loader:
         return steps
 
     def flow(self, kind: str, table: Json, keys: Json, where: str) -> tuple[tuple[Step, ...], Json]:
-        """The steps of a pipeline or a workflow, and its other values."""
+        """Return the steps of a pipeline or a workflow, and its other values."""
         values = self.values(table, keys, where)
         if not table.get("steps"):
             self.problems.append(f"{where}: has no steps; add [[{kind}s.steps]] below it")
-        return self.steps(kind, values.get("steps", ()), where, 30, 1), values
+        return self.steps(kind, values.get("steps", ()), where, STEP_TIMEOUT, depth=1), values
 
     def steps(self, flow: str, tables: Sequence[Json], parent: str, timeout: float, depth: int) -> tuple[Step, ...]:
         if tables and depth > MAX_NESTING:
             self.problems.append(f"{parent}: steps are nested past the limit of {MAX_NESTING}")
             return ()
         keys = step_keys(as_command if flow == "pipeline" else as_name)
-        later = LATER_KEYS if flow == "pipeline" else {*LATER_KEYS, "timeout"}  # workflows once had no commands
+        later = LATER_KEYS if flow == "pipeline" else {*LATER_KEYS, "timeout"}  # in a workflow, that key came later too
         steps = []
         for number, table in enumerate(tables, 1):
             where = f'{parent}, step "{table["name"]}"' if "name" in table else f"{parent}, step {number}"
@@ -10793,14 +10817,17 @@ class Loader:
         return tuple(steps)
 
     def file_named(self, name: str) -> str:
-        """From where this config's commands start or, if it is not there, beside the config."""
+        """Return a file's path: from where this config's commands start or, if it is only there, beside the config."""
         usual = os.path.join(self.folder, name)
         beside = os.path.join(os.path.dirname(self.path), name)
         is_only_beside = self.config.files and not os.path.lexists(usual) and os.path.isfile(beside)
         return beside if is_only_beside else usual
 
     def found_beside(self, leaf: Leaf) -> Leaf:
-        """So that a team can keep its scripts with its config."""
+        """Give a full path to each word of a command that is a file found only beside the config.
+
+        So a team can keep its scripts with its config.
+        """
         argv = list(leaf.argv)
         for at, word in enumerate(argv):
             path = self.file_named(word)
@@ -10810,6 +10837,7 @@ class Loader:
         return leaf._replace(argv=tuple(argv))
 
     def with_schema(self, values: Json, where: str) -> Json:
+        """Replace `schema`, which is a path or a table, with the checked schema."""
         schema = values.pop("schema", None)
         try:
             if isinstance(schema, str):
@@ -10854,7 +10882,7 @@ class Loader:
     # The whole
 
     def link(self) -> None:
-        """Resolve names once all files are in: any file may name what another defines."""
+        """Check and resolve the names by which entries refer to each other, once every file is read."""
         config = self.config
         developer = config.roles["developer"]
         if self.refines and developer.where.startswith("defaults:"):
@@ -10901,7 +10929,7 @@ class Loader:
         yield from self.notices
 
     def finish(self, scope: Scope) -> Config:
-        """Tell what is wrong, and set the scope's masker up for this project."""
+        """Set up the scope's masker for this project, report what is wrong, and return the config."""
         scope.masker.redacts = self.config.settings["redact"]
         scope.masker.folders = [self.config.root]
         if self.config.here:
@@ -10922,24 +10950,34 @@ def agent_from(values: Json, name: str, where: str) -> Agent:
 
 
 def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
-    """Keys that a step of this type lacks, and keys that belong to another type."""
-    spelled = {"command" if key == "layer" else key: key for key in table}  # a layer stands where a command would
-    for key in STEP_TYPES[kind][0]:
-        if key not in spelled or table[spelled[key]] == []:
-            wanted = "layer or command" if (key, flow) == ("command", "workflow") else key
+    """Yield an error for each key that a step of this type lacks, and each that belongs to another type."""
+    # STEP_TYPES has only `command`, and a `layer` stands in its place. So each key goes by its name there.
+    as_written = {"command" if key == "layer" else key: key for key in table}
+    needed, _ = STEP_TYPES[kind]
+    for key in needed:
+        if key not in as_written or table[as_written[key]] == []:
+            wanted = "layer or command" if key == "command" and flow == "workflow" else key
             yield f'a step of type "{kind}" needs {wanted}; add it'
-    if kind == "parallel" and not (table.get("substeps") or table.get("parallel_layers")):
+    has_lanes = table.get("substeps") or table.get("parallel_layers")
+    if kind == "parallel" and not has_lanes:
         yield 'a step of type "parallel" needs substeps or parallel_layers; add one'
     if "layer" in table and (flow == "pipeline" or "command" in table):
         yield "layer: pipelines run commands, and a workflow's step runs a layer or a command; remove it"
-    for key in spelled:
-        owners = [name for name, (needed, optional) in STEP_TYPES.items() if key in needed + optional]
-        if owners and kind not in owners:
-            yield f'{spelled[key]} has no use in a step of type "{kind}"; remove it or set type = "{owners[0]}"'
+    for key, written in as_written.items():
+        types = types_with_key(key)
+        if types and kind not in types:
+            yield f'{written} has no use in a step of type "{kind}"; remove it or set type = "{types[0]}"'
+
+
+def types_with_key(key: str) -> list[str]:
+    return [kind for kind, (needed, optional) in STEP_TYPES.items() if key in needed or key in optional]
 
 
 def find_project(cwd: str, chosen: str, discover: bool) -> tuple[str, str]:
-    """The root, and the project's config file if it has one."""
+    """Return the root, and the path of the project's config or "".
+
+    `chosen` is the value of --config. With `discover`, the environment and the folders above are searched too.
+    """
     folders = folders_to_top(cwd) or [cwd]
     if discover and not chosen:
         chosen = os.environ.get("OCTOMIND_CONFIG_PATH", "")
@@ -10970,35 +11008,40 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 # Fitting: what gives way when a request is too large
 # ======================================================================================================================
 
-# This section owns the promise that a request fits. Things give way in this order:
+# This section owns the promise that a request fits `context_tokens`. Things give way in this order:
 #
-#   1. old results, then old replies. That is a `Cut`, which is saved, and made in big steps to spare the cache.
-#   2. the rows of `SQUEEZES`. Each of these goes down to a floor: the latest results, gathered code, rules, reports,
-#      and the user's earlier words. If that is not enough, the floors go too.
-#   3. the task itself, but only once, as it arrives: `admitted`.
+#   1. Old results become one line each, and then old replies go. That is a `Cut`. It is saved with the session, and
+#      made in big steps, since each change costs the provider's cache. `History.cut_for`, in Log, chooses it.
+#   2. What is left is shortened for this request only, by the rows of `SQUEEZES` in turn: see `squeezed`.
+#   3. The task itself is shortened only if it cannot fit even alone, and only once, as it arrives: see `admitted`.
 #
-# `Fitter`, in the section Session, applies that to each request. Only where the prompt, the tools and the task alone
-# pass the limit does it send more, with a warning.
+# `Fitter`, in the section Session, applies these to each request. It sends more than the limit only where the system
+# prompt, the tools and the task alone pass it, and warns of that.
+#
+# A `window` is the list of messages that a request would hold. The `fixed` part is the system prompt and the tools, and
+# the `room` is what those leave of the limit.
 
-Measure = Callable[[Sequence[Message]], int]  # the tokens of a request with these messages
+Measure = Callable[[Sequence[Message]], int]  # gives the tokens of a whole request with these messages
 RULES_START = "\n=== Project ===\n"
-FEWEST_WORDS = 400  # characters, to which the user's words are cut while anything else is left
+FEWEST_WORDS = 400  # characters of the user's words that stay while anything else can give way
 
 
 class Parts(NamedTuple):
-    """A message of the user's, or one that is sent in their name."""
+    """A message in the user's name, in the four parts that give way separately."""
 
-    words: str = ""  # their own
-    report: str = ""  # a check's
-    code: str = ""  # all that was gathered, up to the rules
-    rules: str = ""
+    words: str = ""  # the user's own
+    report: str = ""  # of a failed check, or another objection of ours
+    code: str = ""  # all that the pipeline gathered, up to the Project section
+    rules: str = ""  # the Project section, with AGENTS.md and the like
 
     def message(self) -> Message:
+        """Join the parts, noting where the first two end. Providers refuse an empty message, so that becomes "..."."""
         ends = len(self.words), len(self.words + self.report)
         return Message("user", "".join(self) or "...", ends=ends)
 
 
 def parts_of(message: Message) -> Parts:
+    """Split a message into its parts again. Without `ends`, the user's words are all above the first section."""
     text = message.text
     if len(message.ends) == 2:
         words_end, report_end = message.ends
@@ -11011,12 +11054,12 @@ def parts_of(message: Message) -> Parts:
 
 
 def shortened(text: str, limit: int) -> str:
-    """Unlike `condense`, this leaves a text that fits exactly as it is."""
+    """Condense a text that is over the limit. One that fits stays exactly as it is, repeats and all."""
     return text if len(text) <= limit else condense(text, limit)
 
 
 def shortened_calls(message: Message, limit: int) -> Message:
-    """A reply or a result, with so many characters for its text, and half as many for each argument."""
+    """Shorten a reply or a result: its text to `limit` characters, and each argument of a long call to half that."""
     calls = []
     for call in message.calls:
         if len(call.arguments) > limit:
@@ -11024,23 +11067,25 @@ def shortened_calls(message: Message, limit: int) -> Message:
             call = call._replace(arguments=to_json(arguments))
         calls.append(call)
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
-    if message.text and not short.text:
+    if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    if short != message and isinstance(message.replay, list):  # which holds them whole
+    # A replay that is a list holds the reply's whole text and calls, and would be sent in place of the short ones.
+    if short != message and isinstance(message.replay, list):
         return short._replace(replay=None)
     return short
 
 
 class Cut(NamedTuple):
-    """How much of a conversation is left out of what is sent."""
+    """How much of a conversation's start is left out of what is sent."""
 
-    stubbed: int = 0  # before this message, a tool's result is one line
-    dropped: int = 0  # before this one, only the user's messages remain
-    # Only version 1.1 set these. 0 is no limit.
+    stubbed: int = 0  # before the message with this index, each tool's result is one line
+    dropped: int = 0  # before the message with this index, only the user's messages remain
+    # We leave these two at 0, for no limit. Sessions that version 1.1 saved may have them, and must open as they were.
     cap: int = 0  # characters for each call and result of the reply at `stubbed`
-    user_cap: int = 0  # likewise, for each of the user's messages before `dropped`
+    user_cap: int = 0  # characters for each of the user's messages before `dropped`
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
+        """Return what is sent of the message at this index and of the results of its calls."""
         if message.role == "user":
             return [self.shorten_user(at, message)]
         if at < self.dropped:
@@ -11052,17 +11097,24 @@ class Cut(NamedTuple):
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
-        is_report_alone = message.ends and not parts_of(message).words
+        """The user's messages stay. But of an old report, sent in their name, only the first line does."""
+        is_report_alone = bool(message.ends) and not parts_of(message).words
         if at < self.stubbed and is_report_alone:
-            return Parts(report=message.text.partition("\n")[0] + " [the rest is left out to save room]").message()
-        if at < self.dropped and 0 < self.user_cap < len(message.text):
-            parts = parts_of(message)
-            rules = parts.rules if len(parts.rules) < self.user_cap // 2 else ""
-            return Parts(condense(parts.words, self.user_cap - len(rules)), rules=rules).message()
+            first_line = message.text.partition("\n")[0]
+            return Parts(report=f"{first_line} [the rest is left out to save room]").message()
+        if at < self.dropped and self.user_cap and len(message.text) > self.user_cap:
+            return within_user_cap(parts_of(message), self.user_cap).message()
         return message
 
 
+def within_user_cap(parts: Parts, cap: int) -> Parts:
+    """Keep the words, and the rules too if they take under half of the cap."""
+    rules = parts.rules if len(parts.rules) < cap // 2 else ""
+    return Parts(words=condense(parts.words, cap - len(rules)), rules=rules)
+
+
 def stub(call: Call, result: Message) -> Message:
+    """Replace a result with one line that names its call, unless it is shorter than that already."""
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
     text = f"[{what} left out to save room; call it again to see them]"
@@ -11070,7 +11122,7 @@ def stub(call: Call, result: Message) -> Message:
 
 
 def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
-    """The first of some ever harder cuts that is enough, or else the last."""
+    """Return the first cut that is enough, or else the last. Each cuts more than the one before, so this bisects."""
     low = 0
     high = len(cuts) - 1
     while low < high:
@@ -11083,7 +11135,7 @@ def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
 
 
 def task_place(window: Sequence[Message]) -> int:
-    """Of the latest message that has words of the user's."""
+    """Return the index of the current task: the latest message that holds words of the user's."""
     for at in range(len(window) - 1, 0, -1):
         if window[at].role == "user" and parts_of(window[at]).words:
             return at
@@ -11091,93 +11143,124 @@ def task_place(window: Sequence[Message]) -> int:
 
 
 def task_alone(window: Sequence[Message]) -> list[Message]:
+    """Return the smallest window that is worth sending: the words of the current task."""
     return [Parts(parts_of(window[task_place(window)]).words).message()]
 
 
 def cap_replies(window: Sequence[Message], characters: int) -> list[Message]:
-    """The characters are shared among the replies and results that are left."""
+    """Shorten each reply and result to an even share of so many characters."""
     share = characters // max(1, sum(message.role != "user" for message in window))
     return [message if message.role == "user" else shortened_calls(message, share) for message in window]
 
 
-def cap_part(part: str, cutter: Callable[[str, int], str], window: Sequence[Message], characters: int) -> list[Message]:
-    """One of the `Parts` of each message of the user's. The words of the latest task stay."""
-    capped = list(window)
-    spared = task_place(window) if part == "words" else -1
-    for at, message in enumerate(window):
-        if message.role == "user" and at != spared:
-            parts = parts_of(message)
-            shorter = cutter(getattr(parts, part), characters)
-            capped[at] = parts._replace(**{part: shorter}).message()
+def cap_code(window: Sequence[Message], characters: int) -> list[Message]:
+    return with_parts_changed(window, lambda parts: parts._replace(code=clip(parts.code, characters)))
+
+
+def cap_rules(window: Sequence[Message], characters: int) -> list[Message]:
+    return with_parts_changed(window, lambda parts: parts._replace(rules=clip(parts.rules, characters)))
+
+
+def cap_reports(window: Sequence[Message], characters: int) -> list[Message]:
+    return with_parts_changed(window, lambda parts: parts._replace(report=shortened(parts.report, characters)))
+
+
+def cap_earlier_words(window: Sequence[Message], characters: int) -> list[Message]:
+    """Shorten the user's words in every message but the current task."""
+    capped = with_parts_changed(window, lambda parts: parts._replace(words=shortened(parts.words, characters)))
+    task = task_place(window)
+    capped[task] = window[task]
     return capped
 
 
+def with_parts_changed(window: Sequence[Message], change: Callable[[Parts], Parts]) -> list[Message]:
+    return [change(parts_of(message)).message() if message.role == "user" else message for message in window]
+
+
 class Squeeze(NamedTuple):
-    cap: Callable[[Sequence[Message], int], list[Message]]  # given so many characters
-    share: float = 0  # of the room, below which this row does not go
-    least: int = 0  # likewise, in characters
+    """One step in shortening a window. It takes only as much as is needed."""
+
+    # Shortens one kind of text in a window to so many characters.
+    cap: Callable[[Sequence[Message], int], list[Message]]
+    share: float = 0  # it stops at this share of the room
+    least: int = 0  # or at so many characters, if that is more
 
 
 SQUEEZES = (
+    # First each kind of text gives way down to a floor, except the gathered code, which the model can read again.
     Squeeze(cap_replies, share=0.1),
-    Squeeze(partial(cap_part, "code", clip)),
-    Squeeze(partial(cap_part, "rules", clip), share=0.1),
-    Squeeze(partial(cap_part, "report", shortened), share=0.1),
-    Squeeze(partial(cap_part, "words", shortened), least=FEWEST_WORDS),
-    Squeeze(partial(cap_part, "rules", clip)),
-    Squeeze(partial(cap_part, "words", shortened)),
-    Squeeze(partial(cap_part, "report", shortened)),
+    Squeeze(cap_code),
+    Squeeze(cap_rules, share=0.1),
+    Squeeze(cap_reports, share=0.1),
+    Squeeze(cap_earlier_words, least=FEWEST_WORDS),
+    # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
+    Squeeze(cap_rules),
+    Squeeze(cap_earlier_words),
+    Squeeze(cap_reports),
     Squeeze(cap_replies),
 )
 
 
 def just_fitting(cap: Callable[[int], list[Message]], least: int, max_tokens: int, measure: Measure) -> list[Message]:
-    """What `cap` gives for about the most characters that fit, or else for `least`."""
+    """Find about the largest number of characters for which `cap` gives a window that fits, and return that window.
+
+    If none from `least` up does, return the window for `least`. Measuring is slow, so this interpolates.
+    """
     smallest = cap(least)
-    spare = max_tokens - measure(smallest)
-    characters = characters_for(max_tokens)
+    spare = max_tokens - measure(smallest)  # the tokens that the smallest window leaves unused
+    characters = characters_for(max_tokens)  # no more than this can fit
     while spare > 0 and characters > least:
         window = cap(characters)
         excess = measure(window) - max_tokens
         if excess <= 0:
             return window
-        fitting_share = spare / (spare + excess)  # as if tokens grew evenly with characters
-        characters = least + int(0.97 * fitting_share * (characters - least))  # a little less, so that this ends
+        # From `least` to `characters`, the window grew by `spare + excess` tokens, of which only `spare` fit.
+        # Try that share of the way, and a little less, so that the next try is likely to be the last.
+        fitting_share = spare / (spare + excess)
+        characters = least + int(0.97 * fitting_share * (characters - least))
     return smallest
 
 
 def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[Message]:
-    """Within the limit, unless the fixed part and the task alone are not."""
-    room_size = characters_for(max_tokens - measure([]))
+    """Return a window within the limit, unless the fixed part and the task alone pass it."""
+    room = characters_for(max_tokens - measure([]))
     for squeeze in SQUEEZES:
         if measure(window) > max_tokens:
-            least = max(squeeze.least, int(squeeze.share * room_size))
+            least = max(squeeze.least, int(squeeze.share * room))
             window = just_fitting(partial(squeeze.cap, window), least, max_tokens, measure)
-    if measure(window) > max_tokens:
+    if measure(window) > max_tokens:  # even emptied, the messages take too much
         return task_alone(window)
     return window
 
 
 def admitted(message: Message, max_tokens: int, measure: Measure, share: float) -> Message:
-    """A new message that is too large, made to take a share of the room that the user's words leave."""
+    """Shorten a new message that is too large. It gets only a share of the room, since the work needs the rest."""
     words_alone = measure(task_alone([message]))
-    if words_alone <= max_tokens:
-        return squeezed([message], words_alone + int(share * (max_tokens - words_alone)), measure)[0]
-    # The words must give way anyhow, as when a huge log is pasted. So they leave some room for the code.
+    if words_alone > max_tokens:  # as when a huge log is pasted
+        return with_words_cut(parts_of(message), max_tokens, measure, share)
+    # The user's words stay whole, and what was gathered gets its share of the room that they leave.
+    allowance = words_alone + int(share * (max_tokens - words_alone))
+    [smaller] = squeezed([message], allowance, measure)
+    return smaller
+
+
+def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float) -> Message:
+    """The words cannot stay whole anyhow. So the other parts get up to three quarters of the share first."""
     fixed = measure([])
-    room_tokens = int(share * (max_tokens - fixed))
-    parts = parts_of(message)
-    [without_words] = squeezed([parts._replace(words="...").message()], fixed + room_tokens * 3 // 4, measure)
-    rest = parts_of(without_words)
+    allowance = int(share * (max_tokens - fixed))
+    without_words = parts._replace(words="...").message()
+    [smaller] = squeezed([without_words], fixed + allowance * 3 // 4, measure)
+    other_parts = parts_of(smaller)
 
     def with_words(characters: int) -> list[Message]:
-        return [rest._replace(words=shortened(parts.words, characters)).message()]
+        return [other_parts._replace(words=shortened(parts.words, characters)).message()]
 
-    return just_fitting(with_words, FEWEST_WORDS, fixed + room_tokens, measure)[0]
+    [message] = just_fitting(with_words, FEWEST_WORDS, fixed + allowance, measure)
+    return message
 
 
 def too_large(window: Sequence[Message], measure: Measure) -> str:
-    """The largest part of a request that does not fit, and how to make it smaller."""
+    """Return words for an error that name the largest part of a request, and say how to make it smaller."""
     fixed = measure([])
     last = next(message for message in window[::-1] if message.role == "user")
     parts = parts_of(last)
@@ -11187,7 +11270,7 @@ def too_large(window: Sequence[Message], measure: Measure) -> str:
         "the gathered context": (tokens_in(parts.code + parts.rules), "pass --brief or a lower --tokens"),
         "the conversation": (measure(window) - measure([last]), "start a new session"),
     }
-    name = max(sizes, key=sizes.__getitem__)
+    name = max(sizes, key=lambda name: sizes[name])
     tokens, remedy = sizes[name]
     return f"the largest part is {name}, at about {tokens:,} tokens: {remedy}"
 
@@ -11195,6 +11278,9 @@ def too_large(window: Sequence[Message], measure: Measure) -> str:
 # ======================================================================================================================
 # Log: sessions saved as append-only files
 # ======================================================================================================================
+
+# A session's file has one JSON record a line, and only ever grows. `History` is the state that the records add up to.
+# `Log` is a `History` that also writes each new record to the file.
 
 SESSION_FORMAT = 1
 TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
@@ -11221,7 +11307,7 @@ def sessions_folder(root: str) -> str:
 
 
 def saved_sessions(root: str) -> list[str]:
-    """The paths of a project's sessions, newest first."""
+    """Return the paths of a project's sessions, newest first."""
     found = []
     with suppress(OSError):
         for entry in os.scandir(sessions_folder(root)):
@@ -11235,7 +11321,7 @@ def session_name(path: str) -> str:
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """JSON with every text in it masked."""
+    """Mask every string in a JSON value."""
     if isinstance(value, dict):
         return {key: masked(item, mask) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -11246,6 +11332,7 @@ def masked(value: Any, mask: Callable[[str], str]) -> Any:
 
 
 def checked_record(record: Any, path: str) -> Any:
+    """Return a record from a session's file. Raises ValueError if it is damaged."""
     check_shape(record, RequiredFields(v=int))
     if record["v"] > SESSION_FORMAT:
         usage_error(f"{path} has format {record['v']}; update octomind.py to open it")
@@ -11260,9 +11347,9 @@ def checked_record(record: Any, path: str) -> Any:
 
 
 class History:
-    """A conversation's state, built from records alike whether they are new or read back.
+    """A conversation's state. New records and those that are read back are applied in the same way.
 
-    A method `on_TYPE` applies each type of record. Those of a later release are passed over.
+    The method `on_TYPE` applies each type of record. Types that a later release has added are passed over.
     """
 
     def __init__(self) -> None:
@@ -11270,11 +11357,11 @@ class History:
         self.role = ""
         self.model = ""
         self.system = ""
-        self.task = ""  # its start, as a title
+        self.task = ""  # the start of the first task, as a title
         self.totals = dict.fromkeys(TOTALS, 0.0)
-        self.reported: set[str] = set()  # those of them that any call gave
-        self.calls = 0
-        self.ending: Json = {}  # of the latest run, if that has ended and says so
+        self.reported: set[str] = set()  # the totals for which any call gave a figure
+        self.calls = 0  # of models
+        self.ending: Json = {}  # the latest run's `end` record, if it has one
         self.cut = Cut()
 
     def apply(self, record: Json) -> None:
@@ -11329,7 +11416,10 @@ class History:
                 usage_error(f"{path}: line {number} is damaged; repair or delete that line")
 
     def exchanges(self) -> Iterator[tuple[int, Message, list[Message]]]:
-        """Each message with one result for each of its calls, as providers demand, whatever a crash left open."""
+        """Yield each message but the results, with its index and the results of its calls.
+
+        Providers demand a result for every call, so one that a crash has lost is made up as an error.
+        """
         for at, message in enumerate(self.messages):
             if message.role != "tool":
                 following = self.messages[at + 1 : at + 1 + len(message.calls)]
@@ -11338,12 +11428,16 @@ class History:
                 yield at, message, results
 
     def window(self, cut: Cut | None = None) -> list[Message]:
-        """What is sent, if it fits."""
+        """Return the messages as the present cut, or another one, leaves them."""
         cut = cut or self.cut
         return [message for exchange in self.exchanges() for message in cut.shorten(*exchange)]
 
     def cut_for(self, limit: int, measure: Measure) -> Cut:
-        """The mildest cut that halves the room's use, so that the next one is far off. It spares the last exchange."""
+        """Return the mildest cut that frees half of the room, so that the next one is far off.
+
+        Results become stubs first. Replies are dropped only if that frees less than a quarter. The last exchange is
+        always spared.
+        """
         fixed = measure([])
 
         def uses_at_most(share: float, cut: Cut) -> bool:
@@ -11360,7 +11454,7 @@ class History:
 
 
 def read_session(path: str, scope: Scope) -> History:
-    """A look at a saved session, which another process may be writing."""
+    """Read a saved session without locking it. Another process may be writing to it."""
     history = History()
     try:
         history.load(contents_of(os.fsencode(path)) or b"", path)
@@ -11380,9 +11474,9 @@ class Log(History):
         self.path = os.path.join(sessions_folder(config.root), self.name + ".jsonl")
         self.scope = scope
         self.lock = threading.Lock()  # layers report their usage from their lanes
-        self.file: Any = None  # of a session without a name, not before its first record
+        self.file: Any = None  # a session without a name gets its file only with its first record
         self.unsaved = False  # the file cannot be written
-        self.saves_replays = True
+        self.saves_replays = True  # until one holds a secret
         if name:
             self.open()
 
@@ -11402,6 +11496,7 @@ class Log(History):
             self.recover(contents_of(os.fsencode(self.path)) or b"")
 
     def recover(self, data: bytes) -> None:
+        """Load the file's data, and repair a last line that a crash has left unfinished."""
         last = data.rpartition(b"\n")[2]
         if json_object(decode(last)) is not None:  # only its line break is missing
             self.load(data + b"\n", self.path)
@@ -11434,6 +11529,7 @@ class Log(History):
             self.give_up(error)
 
     def record(self, kind: str, **fields: Any) -> None:
+        """Mask a record, save it and apply it."""
         record = {"v": SESSION_FORMAT, "type": kind, **fields}
         for name in fields.keys() - SETTING_FIELDS:
             record[name] = masked(fields[name], self.scope.mask)
@@ -11446,16 +11542,18 @@ class Log(History):
     def add(self, message: Message) -> None:
         fields = message._asdict()
         fields["calls"] = [call._asdict() for call in message.calls]
-        # Masking voids signed thinking, and all that follows it, so from then on it is not saved.
+        # Masked thinking no longer fits its signature, and neither does any later thinking. So none of it is saved.
         if masked(message.replay, self.scope.mask) != message.replay:
             self.saves_replays = False
         if not self.saves_replays:
             del fields["replay"]
         self.record("message", **{**without_blanks(fields), "text": message.text})
-        if message.role == "assistant":  # its own words are no secret from it, and it may need them exactly
+        # The file has the masked reply. The model gets its own words back as they were: it may need them exactly.
+        if message.role == "assistant":
             self.messages[-1] = message
 
     def take_back(self) -> None:
+        """Remove the last message."""
         self.record("rewind", keep=len(self.messages) - 1)
 
 
@@ -11464,7 +11562,7 @@ class Log(History):
 # ======================================================================================================================
 
 
-USUAL_FIX_ROUNDS = 3  # where no limit is set, beside those that make progress
+USUAL_FIX_ROUNDS = 3  # where max_fix_rounds is not set; rounds that make progress are then free
 MISMATCH = "Your answer does not meet the schema. Give it again, whole, as JSON only.\n"
 
 
@@ -11480,13 +11578,15 @@ def schema_instruction(schema: Json | None) -> str:
 
 
 class KeptReply(NamedTuple):
+    """A layer's reply that goes on to the main model, by its `output_mode`."""
+
     place: Place
     layer: str
     text: str
 
 
 def compose(context: str, kept: Iterable[KeptReply], title: str, latest: str) -> str:
-    """The context, the kept replies in the config's order, then the latest text, each once."""
+    """Join the context, the kept replies in the config's order, and the latest text under `title`. None comes twice."""
     replies = sorted(kept, key=lambda reply: reply.place.trail)
     if replies and replies[-1].text == latest:
         replies.pop()
@@ -11504,7 +11604,11 @@ def measure_for(model: Model, system: str, tools: Sequence[Json]) -> Measure:
     return lambda messages: tokens_in(to_json(model.request(system, messages, tools)))
 
 
+NEW_MESSAGE_SHARE = 0.5  # of the room, for a message that has to be shortened
+
+
 def made_to_fit(message: Message, limit: int, measure: Measure, share: float, scope: Scope) -> Message:
+    """Return a new message as it is if it fits, and otherwise as `admitted` shortens it, with a warning."""
     tokens = measure([message])
     if tokens <= limit:
         return message
@@ -11542,7 +11646,7 @@ class Workflow:
                 self.models[layer.name] = Model(layer.model or main_model, layer, self.config.settings, "")
 
     def run(self, context: str, scope: Scope) -> str:
-        """The main model's first message: the context, the kept replies and the result."""
+        """Run the steps. Return the main model's first message: the context, the kept replies and the result."""
         kept = list[KeptReply]()
         commands = Flow(self.workspace, self.name, self.steps)
 
@@ -11564,12 +11668,13 @@ class Workflow:
         return compose(context, kept, "Refined Task", result)
 
     def ask(self, layer: Agent, text: str, scope: Scope) -> str:
+        """Get a layer's answer to a text, asking again while that does not meet the layer's schema."""
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
         system = prompt_of(layer, layer.system, self.workspace, scope) + schema_instruction(layer.schema)
         limit = self.config.settings["context_tokens"]
         measure = measure_for(self.models[layer.name], system, ())
-        messages = [made_to_fit(Message("user", scope.mask_and_warn(text)), limit, measure, 0.5, scope)]
+        messages = [made_to_fit(Message("user", scope.mask_and_warn(text)), limit, measure, NEW_MESSAGE_SHARE, scope)]
         answer = self.reply(layer, system, messages, scope)
         if layer.schema is None:
             return answer
@@ -11620,7 +11725,7 @@ LONG_MESSAGE = 20_000  # characters
 
 
 class Fitter:
-    """Keeps a conversation within the limit: first by our estimate, and then by the provider's word."""
+    """Keeps each request within the limit. It goes by our estimate, and lowers the limit if a provider refuses one."""
 
     def __init__(self, log: Log, limit: int, measure: Measure, scope: Scope) -> None:
         self.log = log
@@ -11628,14 +11733,14 @@ class Fitter:
         self.measure = measure
         self.scope = scope
         self.is_lowered = False  # the model has proved to take less than the limit that was set
-        self.is_squeezed = False  # the latest window was
+        self.is_squeezed = False  # the latest window needed more than a cut
         self.compactions = 0
 
     def admit(self, message: Message) -> None:
-        self.log.add(made_to_fit(message, self.limit, self.measure, 0.5, self.scope))
+        self.log.add(made_to_fit(message, self.limit, self.measure, NEW_MESSAGE_SHARE, self.scope))
 
     def window(self) -> list[Message]:
-        """The messages for the next request."""
+        """Return the messages for the next request."""
         whole = self.log.window()
         self.is_squeezed = False
         if self.measure(whole) <= self.limit:
@@ -11647,6 +11752,7 @@ class Fitter:
         return self.compact(least + LEAST_ROOM)
 
     def compact(self, limit: int) -> list[Message]:
+        """Make and save a cut for this limit, and return its window, squeezed if it is still too large."""
         before = self.measure(self.log.window())
         cut = self.log.cut_for(limit, self.measure)
         self.is_squeezed = self.measure(self.log.window(cut)) > limit
@@ -11662,15 +11768,16 @@ class Fitter:
         return window
 
     def lower(self, refused: Sequence[Message]) -> bool:
-        """Halve the limit after an overflow. Says whether the next request will be smaller."""
-        if self.is_lowered and self.is_squeezed:
+        """After an overflow, set the limit to half of what was sent. Return whether another try could be smaller."""
+        if self.is_lowered and self.is_squeezed:  # we have tried all that we can
             return False
         sent = self.measure(refused)
         last = self.log.messages[-1]
         if last.role == "user" and len(last.text) >= LONG_MESSAGE and not self.is_lowered:
+            # The new message is the likely cause. Halving has left room for the work, so it may fill nearly all.
             self.log.take_back()
             self.log.add(made_to_fit(last, sent // 2, self.measure, 0.92, self.scope))
-        elif sent - self.measure(task_alone(refused)) <= LEAST_ROOM:
+        elif sent - self.measure(task_alone(refused)) <= LEAST_ROOM:  # hardly anything could be left out
             return False
         self.limit = sent // 2
         self.is_lowered = True
@@ -11695,10 +11802,11 @@ class Session:
         self.outer = scope
         self.scope = Scope(self.observe, scope)
         self.note = ""  # for the model, with the next message
-        self.shown: list[str] = []  # of the reply that is streaming
+        self.shown: list[str] = []  # the text so far of the reply that is streaming
         self.use_model(model)
 
     def observe(self, kind: str, **fields: Any) -> None:
+        """Pass an event on, after saving a call's usage or noting the text that the user has seen."""
         if kind == "usage":
             self.log.record(kind, **fields)
         elif kind == "text":
@@ -11706,7 +11814,7 @@ class Session:
         self.outer.emit(kind, **fields)
 
     def use_model(self, spec: str) -> None:
-        """Check every model and key now, before any work is done."""
+        """Set the main model. Every model's name and key is checked here, before any work is done."""
         may_call_tools = self.tools.tools or self.role.server_refs
         cache_key = f"octomind-{checksum(self.log.path)}" if may_call_tools else ""
         model = Model(spec, self.role, self.config.settings, cache_key)
@@ -11715,7 +11823,10 @@ class Session:
         self.fitter = Fitter(self.log, self.config.settings["context_tokens"], self.measure, self.scope)
 
     def offer(self) -> tuple[str, list[Json]]:
-        """The system prompt and the tools. A prompt of the user's own is sent as it was written."""
+        """Return the system prompt and the tools, with our advice on how to finish.
+
+        A user's own prompt is sent as it was written, so there the advice goes into the last tool's description.
+        """
         system = self.log.system
         schemas = self.tools.schemas()
         advice = ""
@@ -11772,7 +11883,7 @@ class Session:
         self.fitter.admit(self.message_for(parts, self.scope.mask_and_warn(pipeline.for_main_model(text))))
 
     def with_intended_work(self, text: str) -> str:
-        """Or the model would make the check pass by undoing what the user has just begun."""
+        """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
         project = self.workspace.project(self.scope)
         not_theirs = {project.itself, *self.ledger.created_by_checks}
         with suppress(Unreadable):
@@ -11783,7 +11894,7 @@ class Session:
         return text
 
     def with_code(self, objection: Parts) -> Parts:
-        """For a check's report: the code that it is about, as that is now. Only if the role's pipeline shows code."""
+        """Add to a check's report the code that it is about, as it is now, if the role's pipeline shows code."""
         flow = self.workspace.pipeline(self.role.pipeline, is_failure=True)
         for name, flags in flow.built_in.items():
             if BUILTINS[name].sets_size:
@@ -11792,7 +11903,7 @@ class Session:
         return objection
 
     def message_for(self, parts: Parts, text: str) -> Message:
-        """`text` is what the steps made of these parts. Most leave them at its start."""
+        """Make the message to send. `text` is what the steps made of the parts, which most leave at its start."""
         words = self.scope.mask(parts.words)
         report = self.scope.mask(parts.report)
         if text.startswith(words + report):
@@ -11800,11 +11911,12 @@ class Session:
         return Message("user", self.note + text)
 
     def take_back(self) -> None:
-        """Drop a message that got no answer. If it is too large, it would fail all later ones too."""
+        """Drop a message that got no answer. If it was too large, it would make every later request fail too."""
         self.log.take_back()
         self.scope.warn("the message got no answer, so it is not kept in the session")
 
     def next_reply(self) -> Message:
+        """Ask the main model, and save its reply. Raises OctomindError if that is incomplete."""
         check_budget(self.config, self.log)
         self.shown = []
         try:
@@ -11826,6 +11938,7 @@ class Session:
         return reply
 
     def ask_main(self) -> tuple[Message, str]:
+        """Ask the main model, and ask again if it takes less than we thought, or refuses its old thinking."""
         system, schemas = self.offer()
         while True:
             window = self.fitter.window()
@@ -11853,13 +11966,13 @@ class Turn:
         self.checker = session.checker
         self.scope = session.scope
         self.settings = session.config.settings
-        self.checks_idle_turn = checks_idle_turn  # one in which the model only talked
-        self.repeats = Counter[tuple[object, ...]]()  # of each call with its result, since the last new change
+        self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
+        self.repeats = Counter[tuple[object, ...]]()  # how often each call gave each result, since the last new change
         self.is_reminded = False  # not to write calls as text
-        self.rounds = 0  # reports that went back to the model, and count against the limit
-        self.checked_at = self.tools.actions  # its value at the last check
+        self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
+        self.actions_at_last_check = self.tools.actions
         self.failures: list[Failure] = []  # of the checks so far
-        self.failed_work: object = None  # which the last of them judged
+        self.failed_work: object = None  # `work_so_far` at the last of those
 
     def run(self) -> str:
         limit = self.settings["max_turns"]
@@ -11880,7 +11993,7 @@ class Turn:
         raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
 
     def run_calls(self, calls: Sequence[Call]) -> str | None:
-        """Returns the answer, if one of them ends the turn. That one comes last, wherever it stands."""
+        """Run a reply's calls. If one is `done`, it runs last, and its answer is returned if all others succeeded."""
         endings = [call for call in calls if self.tools.ends_turn(call.name)]
         results = [self.run_call(call) for call in calls if call not in endings]
         all_succeeded = not any(result.failed for result in results)
@@ -11906,11 +12019,18 @@ class Turn:
         return answer
 
     def run_call(self, call: Call) -> Message:
+        """Run one call and save its result.
+
+        A call that keeps giving the same result gets a nudge, then ends the run.
+        """
         actions = self.tools.actions
         result = self.tools.run(call, self.scope)
         arguments = to_json(sorted(call.valid_arguments().items()) or call.arguments)
-        key = call.name, arguments, result.text, self.session.fitter.compactions  # after one, it must look again
-        if self.tools.actions > actions and key not in self.repeats:  # after a new change, a second look is no repeat
+        # After a compaction the model may have lost the result, so asking again is no repeat.
+        key = call.name, arguments, result.text, self.session.fitter.compactions
+        # Nor is it after a change. The keys stay, so that making the same change again does not reset the counts.
+        is_new_change = self.tools.actions > actions and key not in self.repeats
+        if is_new_change:
             self.repeats = Counter(dict.fromkeys(self.repeats, 0))
         self.repeats[key] += 1
         if self.repeats[key] >= 3:
@@ -11922,7 +12042,7 @@ class Turn:
         return result
 
     def reminder(self, text: str) -> Parts | None:
-        """Small models write a call as text. They get one reminder."""
+        """Small models may write a tool call as text. Return a reminder, the first time that happens."""
         if not self.tools.schemas() or not re.search(CALL_AS_TEXT, text):
             return None
         if self.is_reminded:
@@ -11932,6 +12052,7 @@ class Turn:
         return Parts(report=CALL_FOR_REAL)
 
     def mismatch(self, answer: str) -> Parts | None:
+        """Return what to send back if the answer does not meet the role's schema."""
         schema = self.session.role.schema
         mismatch = "" if schema is None else answer_mismatch(answer, schema)
         if not mismatch:
@@ -11940,15 +12061,20 @@ class Turn:
         return Parts(report=MISMATCH + self.scope.mask(mismatch))
 
     def check(self, answer: str) -> Parts | None:
-        """The report to send back, unless the turn is done. Raises once another round would be wasted."""
+        """Run the check, and return the report to send back, or None if the turn is done.
+
+        Raises OctomindError once another round would be wasted.
+        """
         checker = self.checker
         if not checker.exists and not checker.ledger.protection.is_on:
             return None
-        is_idle = self.tools.actions == self.checked_at
-        if is_idle and not (self.failures or self.checks_idle_turn or checker.reads_answer):
+        is_idle = self.tools.actions == self.actions_at_last_check
+        if is_idle and not self.must_check_idle_turn():
             return None
         is_unchanged = bool(self.failures) and self.work_so_far(answer) == self.failed_work
-        if not (is_idle and is_unchanged):  # a command may mend a check without changing a file
+        # A command may mend a check without changing a file, as by installing a package.
+        may_pass_now = not is_idle or not is_unchanged
+        if may_pass_now:
             failure = checker.failure(self.scope, answer)
             if not failure:
                 return None
@@ -11962,17 +12088,23 @@ class Turn:
             return Parts(report=ANSWER_AGAIN + self.scope.mask_and_warn(report))
         return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_and_warn(report)))
 
+    def must_check_idle_turn(self) -> bool:
+        return bool(self.failures) or self.checks_idle_turn or self.checker.reads_answer
+
     def work_so_far(self, answer: str) -> object:
-        """All that the check can judge."""
+        """Return all that the check can judge, to compare with what it judged last time."""
         return self.checker.ledger.changed(), answer if self.checker.reads_answer else ""
 
     def note_failure(self, failure: Failure, answer: str = "") -> None:
         self.failures.append(failure)
         self.failed_work = self.work_so_far(answer)
-        self.checked_at = self.tools.actions
+        self.actions_at_last_check = self.tools.actions
 
     def is_free_round(self) -> bool:
-        """Where no limit is set, one that leaves fewer errors than any before it."""
+        """Whether the latest round came closer to passing than any before.
+
+        Unless a limit is set, those do not count.
+        """
         *earlier, latest = (failure.distance for failure in self.failures)
         return self.settings["max_fix_rounds"] is None and bool(earlier) and latest < min(earlier)
 
@@ -11987,15 +12119,21 @@ class Turn:
 # Hook: context for another agent, which keeps all that it is given
 # ======================================================================================================================
 
+# A host, such as Claude Code, runs the hook before each prompt, and keeps whatever that prints for the rest of its
+# session. So wrong or repeated context costs tokens on every later call. The hook prints nothing for chatter ("thanks")
+# or a follow-up ("make it shorter"), and `HookMemory` leaves out what the host has been given before.
+
+# A prompt of nothing but these words, and FILLER, says nothing about the code.
 CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
 correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
 later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
 pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
 ve very wait way well work worked works wrong y yeah yep yes yup"""
-# Words that point at the conversation or at those who hold it, and the openings of a retort.
+# Words that point at the conversation, or at the people in it.
 POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier else enough first former here
 i im instead it its just keep last latter less lets me more now one ones other please pls previous rather rest same
 second shorter simpler still that thats them then there these this those though too we whats wrote you your youre"""
+# How a reply to the agent opens.
 RETORT = r"\W*" + any_of(
     r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
     r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
@@ -12006,7 +12144,7 @@ delete description different down drop edit error exception explain fail file fu
 left line long loop mean mention method move name need new old out output part pass problem pull put raise remove rename
 rerun restore result return revert run said see short show simple skip small split style take tell test three throw two
 type use value variable version want without wrap write"""
-# These say nothing of what came before.
+# Phrases that hold words of POINTS_BACK, but do not point back.
 POLITENESS = any_of(
     r"^please\b",
     r"\b(?:can|could|would|will) you(?: please)?\b",
@@ -12019,16 +12157,17 @@ CHORE = any_of(
     r"(?:open|create|make|start) (?:an?|the) (?:new |draft )?(?:pr|pull request|merge request|branch|commit)",
 )
 ONLY_A_CHORE = rf"(?i)\W*(?:\w+\W+){{0,3}}{CHORE}(?:\W+\w+){{0,4}}\W*"
-MAY_POINT_WITHIN = ("it", "its", "that", "this", "them", "please")  # after a first clause, to what that has named
-OPENING_WORDS = 20  # of a prompt, in which those that point back are counted
-SURE_AT_FIRST = 2  # the confidence that is enough where nothing is known to have come before
-PATH_BONUS = 2  # terms, where a path has one: "I think this login is broken"
+# After a prompt's first clause, these likely refer to that clause: "the total is wrong, fix it".
+MAY_POINT_WITHIN = ("it", "its", "that", "this", "them", "please")
+OPENING_WORDS = 20  # only so many words of a prompt are searched for those that point back
+SURE_AT_FIRST = 2  # a `confidence` that is always enough for what may be a session's first prompt
+PATH_BONUS = 2  # added to the `confidence` where the best file's path holds a term
 SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
 MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
-MOST_MEMORIES = 200  # sessions
-MOST_HASHES = 10_000  # of one
+MOST_MEMORIES = 200  # the most sessions that are remembered
+MOST_HASHES = 10_000  # the most that are kept for one session
 DIGEST_SIZE = 16  # characters
-FEWEST_REPEATED_LINES = 3  # that are worth a lead in their place
+FEWEST_REPEATED_LINES = 3  # fewer are shown again, as a note would be no shorter
 CODE_HEADING = "=== Code ===\n"
 FORGETTING_EVENTS = ("SessionStart", "PreCompact", "PreCompress")  # after which a host may hold nothing of ours
 FORGETTING_PROMPT = r"\s*/(?:compact|compress|clear)(?:\s|$)"
@@ -12036,7 +12175,7 @@ FORGETTING_PROMPT = r"\s*/(?:compact|compress|clear)(?:\s|$)"
 
 class Host(NamedTuple):
     loads: str = ""  # the file of rules that it reads by itself, from the root down to its own folder
-    most: int = 10_000  # characters that it takes
+    most: int = 10_000  # the most characters that it takes from a hook
 
 
 HOSTS = {
@@ -12057,7 +12196,7 @@ def is_chatter(prompt: str) -> bool:
 
 
 def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
-    """Whether a prompt leans on the conversation at least as much as the ranking can lean on the prompt."""
+    """Whether a prompt points back at the conversation at least as much as it points at one place in the code."""
     prompt = ranking.query.text
     is_outright = ranking.signals["file named"] or ranking.signals["said outright"] or ranking.named or ranking.emitting
     if is_outright or ranking.reviewed:
@@ -12073,6 +12212,7 @@ def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
 
 
 def back_references(prompt: str) -> int:
+    """Count a prompt's words that point back at the conversation. An opening retort counts as one."""
     prompt, retorts = re.subn(rf"^(?:{RETORT}\b)+\W*", "", prompt.lower())
     first_clause, *others = re.split(r"[,;?!.]\s", re.sub(POLITENESS, "", prompt), maxsplit=1)
     words = re.findall(r"\w+", first_clause)
@@ -12081,7 +12221,10 @@ def back_references(prompt: str) -> int:
 
 
 def telling_terms(query: Query) -> set[str]:
-    """By its words and not by their stems, for which a handler is just "handle"."""
+    """Return the terms of the task's uncommon words.
+
+    Whole words are compared, since by its stem the telling "handler" would pass for the common "handle".
+    """
     common = {*CHATTER.split(), *POINTS_BACK.split(), *SHOP_TALK.split()}
     common |= {word + ending for word in common for ending in ("s", "es", "d", "ed", "ing")}
     words = [word for word in re.findall(r"\w+", query.text) if word.lower() not in common]
@@ -12089,7 +12232,7 @@ def telling_terms(query: Query) -> set[str]:
 
 
 def confidence(ranking: Ranking) -> int:
-    """The most of a task's telling terms that meet in one block of the best file, or in its path."""
+    """Count the task's telling terms that meet in the best file's path and one of its blocks, at the most."""
     if not ranking.readings:
         return 0
     path, reading = next(iter(ranking.readings.items()))
@@ -12098,20 +12241,25 @@ def confidence(ranking: Ranking) -> int:
     in_path = telling.intersection(query.terms(encode(path)))
     bonus = PATH_BONUS if in_path else 0
     if is_code(path) and path not in ranking.signals["test"]:
-        in_path.update(query.terms(encode(base_name(path))))
+        in_path.update(query.terms(encode(base_name(path))))  # even a common word tells, if source is named so
     most = 0
     for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
         most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
     return most
 
 
-def hook_context(event: Json, host: Host, config: Config, role: Agent, scope: Scope) -> str:
+def memory_for(event: Json, config: Config) -> HookMemory | None:
     session = event.get("session_id") or event.get("sessionId")
-    memory = HookMemory(f"{config.root}\0{session}") if session else None
-    if event.get("hook_event_name") in FORGETTING_EVENTS or re.match(FORGETTING_PROMPT, event["prompt"]):
-        if memory:
-            memory.forget()
-        return ""
+    return HookMemory(f"{config.root}\0{session}") if session else None
+
+
+def host_forgets(event: Json) -> bool:
+    """Whether the host is starting, compacting or clearing its conversation, and so loses what we gave it."""
+    return event.get("hook_event_name") in FORGETTING_EVENTS or bool(re.match(FORGETTING_PROMPT, event["prompt"]))
+
+
+def hook_context(event: Json, memory: HookMemory | None, host: Host, config: Config, role: Agent, scope: Scope) -> str:
+    """Return what to add to the event's prompt, which may be nothing."""
     prompt = require_task(event["prompt"])
     is_typed = event.get("source") != "system" and not prompt.lstrip().startswith("<task-notification>")
     if not is_typed or is_chatter(prompt):
@@ -12120,15 +12268,16 @@ def hook_context(event: Json, host: Host, config: Config, role: Agent, scope: Sc
     dismisses = partial(is_follow_up, may_be_first=memory is not None and not memory.hashes)
     reader = Reader(can_read=True, most=host.most, has_rules=loaded, dismisses=dismisses)
     added = Workspace(config, role.name, reader).pipeline(role.pipeline).additions(prompt, scope)
+    limit = host.most - 1  # a line break follows
     if memory and added:
-        news = clip(memory.news_in(added), host.most - 1)
-        if memory.keep(news):
+        news = clip(memory.news_in(added), limit)
+        if memory.keep(news):  # a memory that cannot be saved may be stale, and is not trusted
             return news
-    return clip(added, host.most - 1)
+    return clip(added, limit)
 
 
 def hook_reply(event: Json, added: str) -> Json | None:
-    """For the hosts that want JSON, which their events give away."""
+    """Wrap the context for a host that wants JSON, as its event shows. Return None for one that wants text."""
     if event.get("hook_event_name") == "BeforeAgent":  # Gemini CLI
         return {"hookSpecificOutput": {"hookEventName": "BeforeAgent", "additionalContext": added}} if added else {}
     if isinstance(event.get("transformedPrompt"), str):  # Copilot CLI
@@ -12143,13 +12292,13 @@ def digest(text: str) -> str:
 
 
 def line_hash(path: str, numbered_line: str) -> str:
-    """Of its place, then of its text."""
+    """Return a hash of a line's place, followed by a hash of its text."""
     number, _, text = numbered_line.partition(":")
     return digest(f"{path}:{number}") + digest(text)
 
 
 def sections_of(text: str) -> list[list[str]]:
-    """Each as its heading, and then its body in parts: one for each file in it, and one for the leads."""
+    """Split our output into sections. Each is a list: its heading, then a part for each file and one for the leads."""
     sections = []
     for section in filter(None, re.split(r"(?m)^(?==== .* ===$)", text + "\n")):
         heading = re.match(r"(?:=== .* ===\n)?", section)
@@ -12171,6 +12320,7 @@ class HookMemory:
                 self.hashes = dict.fromkeys(file.read().split())
 
     def news_in(self, text: str) -> str:
+        """Return our output without what this session has been given before."""
         kept = []
         for heading, *parts in sections_of(text):
             if heading == CODE_HEADING:
@@ -12187,7 +12337,7 @@ class HookMemory:
         return digest(heading + part) not in self.hashes
 
     def keep_lines(self, hashes: Sequence[str]) -> None:
-        """In place of what stood at their places before, which is news again if it comes back."""
+        """Remember these lines in place of the old text at their places, which is news again if it comes back."""
         places = {one[:DIGEST_SIZE] for one in hashes}
         self.hashes = {one: None for one in self.hashes if one[:DIGEST_SIZE] not in places} | dict.fromkeys(hashes)
 
@@ -12203,7 +12353,7 @@ class HookMemory:
         return "".join(kept)
 
     def keep(self, printed: str) -> bool:
-        """Says whether it could be saved."""
+        """Remember what is about to be printed. Return whether that could be saved."""
         for heading, *parts in sections_of(printed):
             for part in parts:
                 self.hashes[digest(heading + part)] = None
@@ -12231,7 +12381,7 @@ class HookMemory:
 
 
 def excerpt_lines(excerpt: str) -> tuple[str, list[str]]:
-    """The file's path, if it is of one, and its lines with their breaks."""
+    """Return the path in an excerpt's heading, or "" if it has none, and its lines with their line breaks."""
     title = re.match(r"--- (.+) \([\w ]+\) ---\n", excerpt)
     return title[1] if title else "", re.findall(r".*\n", excerpt)
 
@@ -12249,10 +12399,10 @@ class Trace:
         self.masker = masker
         self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
         self.exits: dict[str, tuple[str, Finished]] = {}  # of those that ran a program, with its command
-        self.count: int | None = None  # the last number, once there is something to write
+        self.count: int | None = None  # the last number used; None until the folder is opened, for the first file
 
     def open(self) -> int:
-        """Returns the last number of an earlier run."""
+        """Make the folder, and return the last number that an earlier run has used in it."""
         folder = self.folder
         try:
             os.makedirs(folder, 0o700, exist_ok=True)
@@ -12308,7 +12458,8 @@ class Trace:
 # ======================================================================================================================
 
 
-LEADER_WIDTH = 49
+LEADER_WIDTH = 49  # characters of a step's label and the dots after it
+# The events that --format jsonl prints, each with its fields.
 JSON_FIELDS = {
     "step": "name ok seconds",
     "text": "text",
@@ -12324,12 +12475,13 @@ COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36
 MARKS = {"green": "✓", "red": "✗", "yellow": "⚠"}
 ASCII_MARKS = {"green": "ok", "red": "FAILED", "yellow": "warning"}
 SHOWN_WHEN_QUIET = ("text", "warning", "error", "result", "notice")
-LINE_BREAKING = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"  # for some readers, though JSON allows them in a string
+# JSON allows these in a string, but some readers take them for a line's end.
+LINE_BREAKING = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 STAGE_NAMES = {"main": "main model"}
 
 
 def printable(text: str) -> str:
-    """Spell out whatever a terminal would obey, and the marks that reorder text."""
+    """Escape the characters that a terminal would obey, and those that reorder text."""
     unsafe = "[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
     return re.sub(unsafe, lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
@@ -12345,7 +12497,7 @@ def make_blocking(stream: Any) -> None:
 
 
 def write_stdout(text: str) -> None:
-    """Exact bytes for a pipe; for a terminal, nothing that it would obey."""
+    """Write exact bytes to a pipe, or `printable` text to a terminal."""
     text = printable(text) if is_terminal(sys.stdout) else text
     if hasattr(sys.stdout, "buffer"):
         make_blocking(sys.stdout)
@@ -12379,7 +12531,7 @@ def describe_tokens(totals: Mapping[str, float]) -> str:
 
 
 class Console:
-    """Lines on stderr and, on a terminal, one live line below them."""
+    """Writes lines to stderr and, on a terminal, keeps one live line below them for the work that is running."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -12478,9 +12630,9 @@ class Progress:
         self.stderr_of: dict[int, str] = {}  # by thread, until its step's line is drawn
         self.after_failed_step = False  # so an error is indented below it
         self.streamed = False  # the running tool's output has been shown as it came
-        self.streams = is_terminal(sys.stdout)  # the model's words; or else stdout gets only the final answer
+        self.streams = is_terminal(sys.stdout)  # a terminal gets the model's words as they come, a pipe only the answer
         self.held: list[str] = []  # the words of the latest reply, where they are not streamed
-        self.wants_json = False  # so no part of an answer will do
+        self.wants_json = False  # the answer has a schema, so stdout gets all of it or nothing
         self.trace: Trace | None = None
         self.subject = ""  # of the running tool
         self.commands: list[str] = []  # that the model has run since its last edit, and how each ended
@@ -12500,12 +12652,16 @@ class Progress:
                 self.write_event(kind, fields)
             if kind in ("tool", "reply_end", "waiting", "sent_back"):
                 self.end_reply()
-            needs_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
-            if hasattr(self, f"on_{kind}") and (not self.quiet or needs_approval or kind in SHOWN_WHEN_QUIET):
-                getattr(self, f"on_{kind}")(**fields)
+            draw = getattr(self, f"on_{kind}", None)
+            if draw and self.shows(kind):
+                draw(**fields)
+
+    def shows(self, kind: str) -> bool:
+        may_need_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
+        return not self.quiet or kind in SHOWN_WHEN_QUIET or may_need_approval
 
     def end_reply(self) -> None:
-        """What the model has said was not the answer."""
+        """The model's latest words turned out not to be its answer. Show them as progress, if they were held back."""
         self.console.end_answer()
         words = "".join(self.held).strip()
         if words and not self.quiet:
@@ -12526,7 +12682,7 @@ class Progress:
     def on_stage_end(self, seconds: float) -> None:
         self.console.stop()
         self.stages.pop()["seconds"] += seconds
-        if self.stages:
+        if self.stages:  # a check's time is not also the main model's
             self.stages[-1]["seconds"] -= seconds
 
     def on_usage(self, **usage: Any) -> None:
@@ -12798,7 +12954,10 @@ def signal_behind(stop: KeyboardInterrupt) -> signal.Signals:
 
 
 def tidy_task(text: str) -> str:
-    """Undo what a Windows editor adds. Mixed endings, as in a diff, and binary data are content."""
+    """Remove the byte order mark and the CRLF endings that a Windows editor adds.
+
+    Mixed endings, as in a diff, and binary data are left as they are.
+    """
     text = text.removeprefix("\ufeff")
     if "\r\n" in text and not re.search("[\0\udc80-\udcff]|(?<!\r)\n", text):
         return text.replace("\r\n", "\n")
@@ -12846,7 +13005,7 @@ def prompt(text: str) -> str:
 
 
 def is_no_project(folder: str) -> bool:
-    """Hosts start servers in these, where private documents would pass for the code."""
+    """Whether a folder is / or the user's home. Hosts start servers there, and private files would pass for code."""
     return os.path.realpath(folder) in ("/", os.path.realpath(os.path.expanduser("~")))
 
 
@@ -12962,7 +13121,7 @@ class Job(NamedTuple):
 
 @contextmanager
 def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
-    """However the work ends, note what it came to."""
+    """However the block ends, save its outcome in the session, and give that to the progress for its last lines."""
     code: int | None = None
     try:
         yield
@@ -12984,7 +13143,10 @@ def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
 
 
 class Invocation(NamedTuple):
-    """A command line. It holds its own mistake, since the format and the command decide how that is told."""
+    """A parsed command line.
+
+    A mistake in it is not raised, since its command and --format decide how errors are told.
+    """
 
     command: str
     arguments: list[str]
@@ -13016,6 +13178,7 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
 
 
 def misuse(flags: Json, arguments: list[str], most: int) -> str:
+    """Say what is wrong with how valid flags and arguments are combined, or return ""."""
     if arguments[-1:] == ["-"]:
         arguments = arguments[:-1]
     if len(arguments) > most:
@@ -13131,7 +13294,8 @@ class Terminal:
                 answer = self.session.answer(message, gather, is_interactive=True)
             self.progress("result", text=answer, streamed=True)
         finally:
-            if len(self.log.messages) == before + 1:
+            got_no_reply = len(self.log.messages) == before + 1
+            if got_no_reply:
                 self.session.take_back()
 
     def slash(self, name: str, argument: str) -> None:
@@ -13154,7 +13318,8 @@ class Terminal:
     def do_compact(self, _: str) -> None:
         measure = self.session.measure
         before = measure(self.log.window())
-        limit = before + (before - measure([])) // 3  # above what is used, so the user's words stay
+        # A limit of which three quarters are in use: old results give way, but nothing needs squeezing.
+        limit = before + (before - measure([])) // 3
         if measure(self.session.fitter.compact(limit)) == before:
             self.say("There is nothing to compact.")
 
@@ -13237,6 +13402,7 @@ class Commands:
         return read_config(os.getcwd(), os.fsdecode(encode(self.flags["--config"])), not self.flags["--no-config"])
 
     def role_and_task(self, config: Config) -> tuple[str, str | None]:
+        """Return the role that the arguments name or "", and their task or None."""
         if not self.arguments:
             return "", None
         if len(self.arguments) == 2:
@@ -13244,7 +13410,7 @@ class Commands:
         [word] = self.arguments
         if word in config.roles:
             return word, None
-        if re.fullmatch(r"[!-~]+", word):  # some languages are written without spaces
+        if re.fullmatch(r"[!-~]+", word):  # only ASCII, since a whole task in Chinese has no spaces either
             usage_error(f"{unknown_name('role', word, config.roles)} (a one-word task goes after the role)")
         return "", word
 
@@ -13252,7 +13418,7 @@ class Commands:
         return is_terminal(sys.stdin) and not self.waits
 
     def full_task(self, task: str | None) -> str:
-        """The argument, and below it what is piped in."""
+        """Return the task's argument, with whatever is piped in below it."""
         typed = tidy_task(task or "")
         if self.can_prompt():
             return typed
@@ -13294,6 +13460,7 @@ class Commands:
 
     @contextmanager
     def job(self, config: Config, role_name: str, commands: Sequence[str]) -> Iterator[Job]:
+        """Set up a `run` or a `fix`. When the block ends, stop its servers, revert it if asked, and report."""
         if self.flags["--max-turns"]:
             config.settings["max_turns"] = self.flags["--max-turns"]
         if rounds := self.flags["--max-fix-rounds"]:
@@ -13351,7 +13518,7 @@ class Commands:
         return session
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
-        """The role, as the flags change it."""
+        """Return the role to run, with the changes that the flags make to it."""
         if not name:
             name = log.role if log.role in config.roles else DEFAULT_ROLE
         role = config.role(name)
@@ -13398,7 +13565,7 @@ class Commands:
         return str(self.flags["--name"])
 
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
-        """With no model and no config, show what there is to show."""
+        """Greet a new user, who has no model and no config, with the context alone."""
         if config.files:
             usage_error(NO_MODEL)
         if task is None and self.can_prompt():
@@ -13455,7 +13622,10 @@ class Commands:
         self.scope.notice(f"Wrote {path}")
 
     def guest_config(self, cwd: str) -> tuple[Config, Agent]:
-        """Another agent starts us in any folder, so a config that lies there is never picked up."""
+        """Load the config for `hook` or `mcp`.
+
+        Another agent may start us in any folder, even an untrusted one, so a config that lies there is never picked up.
+        """
         self.progress.quiet = not self.progress.verbose
         chosen = self.flags["--config"] and os.path.abspath(self.flags["--config"])
         config = read_config(cwd, chosen, discover=False).finish(self.scope)
@@ -13469,7 +13639,12 @@ class Commands:
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
         host = HOSTS.get(self.flags["--host"].lower(), Host())
-        added = hook_context(event, host, config, role, self.scope)
+        memory = memory_for(event, config)
+        added = ""
+        if not host_forgets(event):
+            added = hook_context(event, memory, host, config, role, self.scope)
+        elif memory:
+            memory.forget()
         reply = hook_reply(event, added)
         if reply is not None:
             write_json_line(reply)
@@ -13578,7 +13753,7 @@ def prepare(
 
     scope = Scope(emit)
     loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
-    task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))
+    task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))  # the surrogates that `encode` refuses
     with keeping_exit_codes(scope):
         return Workspace(loaded, role, Reader()).pipeline(loaded.role(role).pipeline).gather(task, scope)
 
