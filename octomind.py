@@ -2605,6 +2605,7 @@ class Project:
         self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
         self.is_listed = False  # `listing` has been worked out, so using it costs nothing
         self.known_status: Status | None = None
+        self.known_diffs: dict[tuple[str, str, bool], str] = {}  # by the arguments of `diff_since`
         self.real_folders = {"": True}  # False where a link lies on the way
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
@@ -2690,6 +2691,7 @@ class Project:
     def survives_edit(self, path: str) -> bool:
         """Take note that one file was written. Return False if the listing may now be wrong."""
         self.known_status = None
+        self.known_diffs.clear()
         return self.is_listed and path in self.files and not path.endswith(".gitignore")
 
     # Reading
@@ -3057,24 +3059,34 @@ def same_runs(old: list[str], new: list[str]) -> list[Run]:
     if len(old) * len(new) <= MOST_COMPARISONS:
         return runs_between(old, new)
     runs = list[Run]()
-
-    def add(old_start: int, new_start: int, size: int) -> None:
-        """Add a run, or lengthen the last one if this follows it directly."""
-        last = runs[-1] if runs else Run(-1, -1, 0)
-        if (last.old_start + last.size, last.new_start + last.size) == (old_start, new_start):
-            runs[-1] = Run(last.old_start, last.new_start, last.size + size)
-        else:
-            runs.append(Run(old_start, new_start, size))
-
-    old_at = new_at = 0
-    for old_anchor, new_anchor in [*anchors(old, new), (len(old), len(new))]:
-        for run in runs_between(old[old_at:old_anchor], new[new_at:new_anchor]):
-            add(old_at + run.old_start, new_at + run.new_start, run.size)
-        if old_anchor < len(old):
-            add(old_anchor, new_anchor, 1)
+    old_start = new_start = 0  # of the open run, which grows for as long as the stretches are equal
+    old_at = new_at = 0  # the start of the next stretch
+    end_of_both = len(old), len(new)  # closes the last stretch, as an anchor would
+    for old_anchor, new_anchor in [*anchors(old, new), end_of_both]:
+        old_stretch = old[old_at:old_anchor]
+        new_stretch = new[new_at:new_anchor]
+        if old_stretch != new_stretch:
+            add_run(runs, Run(old_start, new_start, old_at - old_start))
+            for run in runs_between(old_stretch, new_stretch):
+                add_run(runs, Run(old_at + run.old_start, new_at + run.new_start, run.size))
+            old_start = old_anchor
+            new_start = new_anchor
         old_at = old_anchor + 1
         new_at = new_anchor + 1
+    add_run(runs, Run(old_start, new_start, len(old) - old_start))
     return runs
+
+
+def add_run(runs: list[Run], run: Run) -> None:
+    """Add a run, or lengthen the last one if this follows it directly in both texts."""
+    if not run.size:
+        return
+    if runs:
+        last = runs[-1]
+        if last.old_start + last.size == run.old_start and last.new_start + last.size == run.new_start:
+            runs[-1] = last._replace(size=last.size + run.size)
+            return
+    runs.append(run)
 
 
 def runs_between(old: list[str], new: list[str]) -> list[Run]:
@@ -4933,7 +4945,9 @@ def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
         return Review([], [], set())
     by_file = changed_places(project, diff)
     paths = source_first(project, (path for path in by_file if path in kinds))
-    changed = [use for path in paths for use in by_file[path]]
+    # For a lock file the diff says all. Its code is shown only if there is no other.
+    worth_showing = [path for path in paths if kinds[path] != "generated"] or paths
+    changed = [use for path in worth_showing for use in by_file[path]]
     callers = callers_of(project, changed)
     calling_files = {use.path for use in callers}
     for path in paths:
@@ -6446,8 +6460,7 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
         try:
             if room < 100:
                 raise Unreadable("no room")
-            is_new = path in project.listing.untracked and not staged
-            text = file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
+            text = diff_since(project, base, path, staged)
             if len(text) > room and room < 2000:
                 raise Unreadable("no room")
         except Unreadable as error:
@@ -6465,6 +6478,16 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
         named = sorted(f"{show_path(path)} ({note})" for path, note in notes.items())
         parts.append(clip("Left out: " + ", ".join(named), 2000))
     return "\n".join(parts)
+
+
+def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
+    """Return one file's diff from a commit. It is kept, as a review needs it twice: to rank the files, and to show."""
+    key = base, path, staged
+    if key not in project.known_diffs:
+        is_new = path in project.listing.untracked and not staged
+        before = None if is_new else stored_version(project, base, path)
+        project.known_diffs[key] = file_diff(project, path, before, staged)
+    return project.known_diffs[key]
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:

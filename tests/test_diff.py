@@ -9,6 +9,7 @@ import pytest
 
 import octomind
 from sandbox import PRODUCT, section
+from wire import call
 
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
 
@@ -88,6 +89,25 @@ def test_a_huge_lock_file_with_many_changes_gets_gits_diff(box):
     box.write("package-lock.json", lock_file(range(0, 7000, 14)))
     gits = re.sub(r"(?m)^(@@ .* @@).*", r"\1", box.git("diff").decode())
     assert section(diff(box, "--tokens", "100000").out, "Diff") == gits[gits.index("--- a/") :]
+
+
+def test_a_review_shows_a_lock_file_in_the_diff_and_not_again_as_code(box):
+    box.commit(files={"package-lock.json": lock_file(()), "cart.js": "const total = 1\n"})
+    box.write("package-lock.json", lock_file([3, 500]))
+    box.write("cart.js", "const total = 2\n")
+    output = box.run("context", "review my uncommitted changes").out
+    assert '+    "version": "1.0.1",' in section(output, "Diff")
+    assert "const total = 2" in section(output, "Code")
+    assert "1.0.1" not in section(output, "Code")
+
+
+def test_a_diff_after_an_edit_holds_that_edit(box, server):
+    box.commit(files={"cart.py": "total = 1\n"})
+    box.write("cart.py", "total = 2\n")
+    box.write("octomind.toml", '[[pipelines]]\nname = "changes"\ntool = true\nsteps = [{command = "builtin:diff"}]\n')
+    server.script = [call("edit", path="cart.py", old="2", new="3"), call("changes", input="now"), "Done."]
+    box.run("run", "--allow", "edit", "review my uncommitted changes")
+    assert "+total = 3" in server.requests[-1]["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("seed", range(20))
