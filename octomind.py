@@ -384,7 +384,10 @@ DATA_ON_NEXT_LINE = r"(?:\\[rn]|\r?\n[-+> \t]*)+[A-Za-z0-9]"  # the line break m
 BASE64_NEARBY = r"[\s\S]{0,80}?[A-Za-z0-9+/]{40}"
 KEY_DATA_FOLLOWS = f"(?={DATA_ON_NEXT_LINE}|{BASE64_NEARBY})"
 KEY_UP_TO_FOOTER = r"(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)"  # all up to -----END
-KEY_WITHOUT_FOOTER = r"(?:[^A-Za-z0-9]{1,40}(?:n\W{1,40})?[A-Za-z0-9+/]{24,}=*)+"  # lines of base64, perhaps quoted
+LINE_OF_BASE64 = r"[A-Za-z0-9+/]{24,}=*"
+# What parts two such lines: signs and spaces. In source code, the n of a written \n may stand among them.
+BETWEEN_LINES = r"[^A-Za-z0-9]{1,40}(?:n\W{1,40})?"
+KEY_WITHOUT_FOOTER = f"(?:{BETWEEN_LINES}{LINE_OF_BASE64})+"
 PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
 
 # ASSIGNED matches what follows a word such as "password" where a value is given to it. In `SECRET_KEY": "x7Gq..."`, the
@@ -607,7 +610,7 @@ class Masker:
 
     Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. It never
     changes the number of lines, nor the path of a file that exists. The values of a config, such as a model's name, are
-    not text in this sense, and are never passed to it.
+    not text in this sense, and are never passed to it. Nor is a command or an edit that the user is asked to approve.
     """
 
     def __init__(self) -> None:
@@ -651,11 +654,11 @@ class Masker:
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
         if self.redacts:
-            return self.for_log(text)
+            return self.mask_fully(text)
         return self.hide_values(text, self.api_keys)
 
-    def for_log(self, text: str) -> str:
-        """Mask text for progress and errors. These are masked in full even with `redact = false`."""
+    def mask_fully(self, text: str) -> str:
+        """Hide every secret, whatever `redact` says. Progress and errors always go through this."""
         text = self.hide_values(text, self.api_keys | self.secrets)
         text = self.hide_common_secrets(text)
         text = self.hide_tokens(text)
@@ -1121,7 +1124,7 @@ class Scope:
     def emit(self, kind: str, **fields: Any) -> None:
         """Report an event. Its `message` is masked here, so no warning or error needs masking where it is made."""
         if "message" in fields:
-            fields["message"] = self.masker.for_log(fields["message"])
+            fields["message"] = self.masker.mask_fully(fields["message"])
         self.listener(kind, **fields)
 
     def warn(self, message: str) -> None:
@@ -1949,7 +1952,7 @@ def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
 
 def end_of_output(output: bytes, scope: Scope) -> str:
     """Return the masked end of a program's output, for a message to the user."""
-    return tail(scope.masker.for_log(decode(output[-MIB:])), STDERR_TAIL).rstrip()
+    return tail(scope.masker.mask_fully(decode(output[-MIB:])), STDERR_TAIL).rstrip()
 
 
 def timeout_message(leaf: Leaf) -> str:
@@ -1980,7 +1983,7 @@ def line_printer(scope: Scope) -> Watch:
         nonlocal shown
         if end := output.rfind(b"\n", shown) + 1:
             text = without_colour(output[shown : end - 1].decode("utf-8", "replace"))
-            scope.emit("output", text=scope.masker.for_log(text))
+            scope.emit("output", text=scope.masker.mask_fully(text))
             shown = end
 
     return watch
@@ -2386,7 +2389,7 @@ class Interpreter:
 def report_exhausted(loop: Step, text: str, scope: Scope) -> None:
     problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
     if loop.on_exhausted == "fail":
-        raise OctomindError(f"{problem}\n{condense(scope.masker.for_log(text), STDERR_TAIL)}".rstrip())
+        raise OctomindError(f"{problem}\n{condense(scope.masker.mask_fully(text), STDERR_TAIL)}".rstrip())
     scope.warn(f"{problem}; going on with its last output")
 
 
@@ -2739,7 +2742,7 @@ class Project:
         return not rules_ignore(self, path) or path in self.files  # a tracked file is listed despite a rule
 
     def check_access(self, path: str, limit: int) -> None:
-        """Raise Unreadable unless a file may be read and is within `limit` bytes. Every read passes here."""
+        """Raise Unreadable unless a file may be read and is within `limit` bytes. `read` and `chunks` call it."""
         self.scope.check()
         size = self.size(path)
         if size < 0 and not os.path.lexists(self.full(path)):
@@ -6518,7 +6521,7 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     def shown(data: bytes | None) -> str:
         return project.shown(source_of(path, project.checked(path, data))) if data else ""
 
-    if is_secret_file(path):
+    if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `check_access`
         raise Unreadable("may hold secrets")
     is_there = os.path.lexists(project.full(path))
     if staged or (not is_there and is_outside_cone(project, path)):
@@ -6719,7 +6722,7 @@ class Flow:
                 with stage(kind, self.name, scope):
                     text = interpreter.run(self.steps, text, scope)
             except OctomindError as error:
-                error.args = (scope.masker.for_log(str(error)),)  # a caller of `prepare` gets it directly
+                error.args = (scope.masker.mask_fully(str(error)),)  # a caller of `prepare` gets it directly
                 raise
         self.dropped_by = interpreter.dropped_by
         return scope.mask_and_warn(text)
@@ -7923,7 +7926,7 @@ class Exchange:
                 data += chunk
         text = data.decode("utf-8", "replace")
         if status != 200 or not (json_object(text) or {}).get("choices"):
-            raise refusal(self.endpoint, status, self.headers, clip(self.scope.masker.for_log(text), 65536))
+            raise refusal(self.endpoint, status, self.headers, clip(self.scope.masker.mask_fully(text), 65536))
         yield [bytes(data), b"[DONE]"]  # a server that does not stream
 
     def receive(self) -> None:
@@ -7959,9 +7962,11 @@ class Exchange:
         try:
             yield
         except StreamError as error:
-            raise refusal(self.endpoint, 200, self.headers, self.scope.masker.for_log(to_json(error.args[0]))) from None
+            raise refusal(
+                self.endpoint, 200, self.headers, self.scope.masker.mask_fully(to_json(error.args[0]))
+            ) from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            sample = one_line(self.scope.masker.for_log(decode(data)), 120)
+            sample = one_line(self.scope.masker.mask_fully(decode(data)), 120)
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
 
     def report_usage(self) -> None:
@@ -8155,6 +8160,10 @@ class FileState(NamedTuple):
     contents: bytes | None  # None if there is no file; of a link, its target
     mode: int
 
+    def is_surely(self, other: FileState) -> bool:
+        """Whether two states are known to be the same. Two UNKNOWN contents may well differ."""
+        return self == other and self.contents != UNKNOWN
+
 
 ABSENT = FileState(None, 0)
 UNKNOWN = b"\0not kept"  # stands for contents that we do not have
@@ -8270,7 +8279,7 @@ class Protection:
 
     def forbids(self, path: str, before: FileState, after: FileState) -> bool:
         """Whether this change to a file touches what is protected."""
-        if before == after:
+        if before.is_surely(after):
             return False
         if self.names(path):
             return True
@@ -8313,7 +8322,7 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
 SECOND = 10**9  # file times are in nanoseconds
 COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
-MOST_SECONDS_BEHIND = 60  # see `move_time_past`
+MOST_SECONDS_AHEAD = 60  # see `move_time_past`
 # The actors, to whom a write is put down.
 MODEL = "the model"
 CHECK = "a check"
@@ -8407,7 +8416,7 @@ class Snapshot:
             self.stamps[path] = stamp
 
     def lacked(self, path: str) -> bool:
-        """Whether a file is known not to have existed. One that was only ignored has no stamp either."""
+        """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
         for folder, name in zip(folders_of(path), path.split("/")):
             if folder not in self.names:  # it was not looked into, so we cannot know
                 return False
@@ -8504,8 +8513,8 @@ def move_time_past(path: bytes, old_mtime: int) -> bool:
     stamp = stamp_of(path)
     if not stamp or not stat.S_ISREG(stamp.mode):
         return False
-    seconds_behind = old_mtime // SECOND - stamp.mtime // SECOND
-    if seconds_behind < 0 or seconds_behind > MOST_SECONDS_BEHIND:
+    seconds_ahead = old_mtime // SECOND - stamp.mtime // SECOND  # of the old mtime, against the new one
+    if seconds_ahead < 0 or seconds_ahead > MOST_SECONDS_AHEAD:
         return False
     next_second = (old_mtime // SECOND + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
@@ -8585,6 +8594,8 @@ class Ledger:
 
     def edit(self, path: str, before: bytes | None, after: bytes) -> None:
         """Write a file for the `edit` tool, and remember that for /undo."""
+        if self.snapshot and self.protection.covers(path):  # the edit must not hide a change made since the snapshot
+            self.settle(OTHERS)
         self.write(path, after)
         if self.edits_are_old:
             self.edits = {}
@@ -8609,14 +8620,15 @@ class Ledger:
     def changed(self) -> dict[str, FileState]:
         """Return the present state of each file that the run changed, unless it is back as the run found it."""
         states = {path: state_of(self.full(path)) for path in sorted(self.changes)}
-        return {path: state for path, state in states.items() if state != self.changes[path].original}
+        return {path: state for path, state in states.items() if not state.is_surely(self.changes[path].original)}
 
     def breaches(self) -> set[str]:
         """Return the protected files that are not as they were.
 
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
-        originals = self.changed_by_others | {path: change.original for path, change in self.changes.items()}
+        originals = {path: change.original for path, change in self.changes.items()}
+        originals.update(self.changed_by_others)  # where both changed a file, the others came first
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
 
@@ -8666,7 +8678,8 @@ class Ledger:
                 self.record_command(path, earlier, self.snapshot)
 
     def note_change_by_others(self, path: str, earlier: Snapshot) -> None:
-        if self.protection.covers(path):
+        """Remember how a protected file was, unless `changes` holds an even earlier state of it."""
+        if self.protection.covers(path) and path not in self.changes:
             self.changed_by_others.setdefault(path, earlier.state(path))
 
     def note_checks_output(self, path: str, earlier: Snapshot) -> None:
@@ -8679,7 +8692,8 @@ class Ledger:
         before = earlier.state(path)
         after = state_of(self.full(path))
         self.record(path, before, after)
-        self.new_folders.update(folder for folder in folders_of(path)[1:] if earlier.lacked(folder[:-1]))
+        below_root = folders_of(path)[1:]
+        self.new_folders.update(folder for folder in below_root if earlier.lacked(folder.removesuffix("/")))
         if before == after or path not in earlier.stamps:
             return
         was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
@@ -8688,13 +8702,13 @@ class Ledger:
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
         """Add one write to `changes`. A file that is back as the run found it drops out."""
-        if before == after and after.contents != UNKNOWN:  # two unknown contents may well differ
+        if before.is_surely(after):
             return
         self.model_has_changed = True
         change = self.changes.get(path, Change(before, before, is_mixed=False))
         others_came_between = change.latest != before
         self.changes[path] = Change(change.original, after, change.is_mixed or others_came_between)
-        if after == change.original:
+        if after.is_surely(change.original):
             del self.changes[path]
 
     # Which writes are no change of the run's
@@ -8994,7 +9008,7 @@ class Checker:
         seconds = self.config.settings["shell_timeout_seconds"]
         folder = os.fsencode(self.config.user_folder)
         for number, command in enumerate(self.commands):
-            with stage("check", one_line(scope.masker.for_log(command), 100), scope):
+            with stage("check", one_line(scope.masker.mask_fully(command), 100), scope):
                 done = run_shell(command, folder, scope.child(seconds), output_thinner(), env=variables)
             refuse_unstarted(done)
             if done.failure():
@@ -9041,6 +9055,7 @@ class Checker:
 #   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md.
 #
 # A tool reads through `box.workspace.project(scope)`, and cuts its result to about MAX_TOOL_OUTPUT.
+# It cuts only masked text, as half a secret cannot be recognised: `project.text` masks, and `condensed` does both.
 # To write a file it calls `box.write`, and its row has needs="edit".
 # To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
 
@@ -9060,7 +9075,8 @@ class Tool(NamedTuple):
     needs: str = ""  # the word that --allow must hold for it to run without asking, if any
     is_offered: bool = True  # if False, the model is not told of it, but may still call it
     is_foreign: bool = False  # it is an MCP server's, which checks the arguments; the user is shown them all
-    # Its result is a file's text, so colour codes in it stay. A model with such a tool gets the brief, not more code.
+    # Its result is a file's text, so colour codes in it stay. A model that has such a tool can fetch code by itself,
+    # so the pipeline gives it only short excerpts: see `Reader.can_read`.
     shows_files: bool = False
     is_command: bool = False  # the user is shown the last lines of its result
     ends_turn: bool = False  # its result is the model's answer
@@ -9159,7 +9175,7 @@ class Toolbox:
         self.allowed = set(allowed)  # the words of --allow, and each answer of "always"
         self.ask = ask  # puts a question to the user; None where there is no terminal
         self.check_scripts = check_scripts  # the paths of the scripts that the check runs
-        self.actions = 0  # the number of calls that may have changed something
+        self.actions = 0  # the number of edits and commands so far; the ledger knows what they changed
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
 
     def offers(self, name: str) -> bool:
@@ -9222,18 +9238,22 @@ class Toolbox:
 
     def for_user(self, text: str, scope: Scope) -> str:
         """Mask text for the log, unless the user may be asked to approve it and so must see it whole."""
-        return text if self.ask else scope.masker.for_log(text)
+        return text if self.ask else scope.masker.mask_fully(text)
+
+    def require_permission(self, needed: Sequence[str]) -> None:
+        """Raise ToolError if --allow lacks one of the `needed` words, and there is no user to ask."""
+        if not self.allowed.issuperset(needed) and not self.ask:
+            raise ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
 
     def approve(self, needed: Sequence[str], question: str) -> bool:
-        """Raise ToolError unless --allow holds all the `needed` words, or the user agrees. Return whether they were
-        asked.
+        """Raise ToolError unless --allow holds all the `needed` words, or the user agrees.
 
-        An answer of "always" grants only the first word, so agreeing to all edits never grants a shell.
+        Return whether the user was asked. An answer of "always" grants only the first word, so agreeing to all edits
+        never grants a shell.
         """
-        if self.allowed.issuperset(needed):
+        self.require_permission(needed)
+        if not self.ask or self.allowed.issuperset(needed):
             return False
-        if not self.ask:
-            raise ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
         answer = self.ask(question)
         if answer.lower() in ("a", "always"):
             self.allowed.add(needed[0])
@@ -9252,10 +9272,14 @@ class Toolbox:
         project = self.workspace.project(scope)
         path = project.resolve(name)
         spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
-        plan = self.permitted_plan(spellings, make_plan)
-        scope.emit("diff", text=self.for_user(show_diff(path, decode(plan.before or b""), decode(plan.after)), scope))
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
         needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
+        if "edit" not in self.allowed:  # refuse first, or the plan's errors would confirm guesses at a masked secret
+            self.require_permission(needed)
+        plan = self.permitted_plan(spellings, make_plan)
+        before = self.for_user(decode(plan.before or b""), scope)  # masked whole, as a hunk may hold half a secret
+        after = self.for_user(decode(plan.after), scope)
+        scope.emit("diff", text=show_diff(path, before, after))
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
         with writing_alone(project.root):
             if contents_of(project.full(path)) != plan.before:
@@ -9786,7 +9810,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
 
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
     try:
-        with running_commands(box.workspace, box.ledger, MODEL, scope):
+        with box.acting(scope):
             output = box.workspace.pipeline(name).run(input, scope)
     except OctomindError as error:
         raise ToolError(report_of(error, scope)) from None
@@ -11039,7 +11063,8 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 #   3. The task itself is shortened only if it cannot fit even alone, and only once, as it arrives: see `admitted`.
 #
 # `Fitter`, in the section Session, applies these to each request. It sends more than the limit only where the system
-# prompt, the tools and the task alone pass it, and warns of that.
+# prompt, the tools and the task alone pass it, and warns of that. A workflow's layer has no history to cut, so
+# `Workflow.ask` applies only steps 2 and 3.
 #
 # A `window` is the list of messages that a request would hold. The `fixed` part is the system prompt and the tools, and
 # the `room` is what those leave of the limit.
@@ -11262,23 +11287,23 @@ def admitted(message: Message, max_tokens: int, measure: Measure, share: float) 
     if words_alone > max_tokens:  # as when a huge log is pasted
         return with_words_cut(parts_of(message), max_tokens, measure, share)
     # The user's words stay whole, and what was gathered gets its share of the room that they leave.
-    allowance = words_alone + int(share * (max_tokens - words_alone))
-    [smaller] = squeezed([message], allowance, measure)
+    request_limit = words_alone + int(share * (max_tokens - words_alone))
+    [smaller] = squeezed([message], request_limit, measure)
     return smaller
 
 
 def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float) -> Message:
     """The words cannot stay whole anyhow. So the other parts get up to three quarters of the share first."""
     fixed = measure([])
-    allowance = int(share * (max_tokens - fixed))
+    message_tokens = int(share * (max_tokens - fixed))
     without_words = parts._replace(words="...").message()
-    [smaller] = squeezed([without_words], fixed + allowance * 3 // 4, measure)
+    [smaller] = squeezed([without_words], fixed + message_tokens * 3 // 4, measure)
     other_parts = parts_of(smaller)
 
     def with_words(characters: int) -> list[Message]:
         return [other_parts._replace(words=shortened(parts.words, characters)).message()]
 
-    [message] = just_fitting(with_words, FEWEST_WORDS, fixed + allowance, measure)
+    [message] = just_fitting(with_words, FEWEST_WORDS, fixed + message_tokens, measure)
     return message
 
 
@@ -11888,16 +11913,18 @@ class Session:
         is_first = not self.log.messages
         self.workspace.look_again()  # the user may have changed anything
         pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
-        if parts.report:  # the steps go by the report alone
+        if parts.report:
+            # The words are FAILED_CHECK and the user's note. The steps get no note: the report alone steers them.
             gathered = pipeline.gather(FAILED_CHECK + parts.report, self.scope)
-            text = self.with_intended_work(parts.words + gathered.removeprefix(FAILED_CHECK))
+            report_and_code = gathered.removeprefix(FAILED_CHECK)
+            text = self.with_intended_work(parts.words + report_and_code)
         elif gather or is_first:
             text = pipeline.gather(text, self.scope)
         if is_first:
             # The prompt is fixed here: if it changed, providers would void the saved thinking.
             system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
             title = f"fix {self.checker.commands[0]}" if parts.report else parts.words
-            title = one_line(self.scope.masker.for_log(title), 200)
+            title = one_line(self.scope.masker.mask_fully(title), 200)
             self.log.record("start", role=self.role.name, system=system, task=title)
             if self.role.workflow:
                 text = self.workflow.run(text, self.scope)
@@ -11990,7 +12017,8 @@ class Turn:
         self.scope = session.scope
         self.settings = session.config.settings
         self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
-        self.repeats = Counter[tuple[object, ...]]()  # how often each call gave each result, since the last new change
+        self.seen_calls = set[tuple[object, ...]]()  # each call with its result
+        self.repeats = Counter[tuple[object, ...]]()  # how often each came, since the last edit or command that was new
         self.is_reminded = False  # not to write calls as text
         self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
         self.actions_at_last_check = self.tools.actions
@@ -12051,10 +12079,10 @@ class Turn:
         arguments = to_json(sorted(call.valid_arguments().items()) or call.arguments)
         # After a compaction the model may have lost the result, so asking again is no repeat.
         key = call.name, arguments, result.text, self.session.fitter.compactions
-        # Nor is it after a change. The keys stay, so that making the same change again does not reset the counts.
-        is_new_change = self.tools.actions > actions and key not in self.repeats
-        if is_new_change:
-            self.repeats = Counter(dict.fromkeys(self.repeats, 0))
+        has_acted = self.tools.actions > actions
+        if has_acted and key not in self.seen_calls:  # after a new edit or command, any call is worth making again
+            self.repeats.clear()
+        self.seen_calls.add(key)
         self.repeats[key] += 1
         if self.repeats[key] >= 3:
             result = result._replace(text=result.text + NUDGE)
@@ -12091,19 +12119,17 @@ class Turn:
         checker = self.checker
         if not checker.exists and not checker.ledger.protection.is_on:
             return None
-        is_idle = self.tools.actions == self.actions_at_last_check
-        if is_idle and not self.must_check_idle_turn():
+        has_acted = self.tools.actions > self.actions_at_last_check
+        if not has_acted and not self.must_check_idle_turn():
             return None
-        is_unchanged = bool(self.failures) and self.work_so_far(answer) == self.failed_work
-        # A command may mend a check without changing a file, as by installing a package.
-        may_pass_now = not is_idle or not is_unchanged
-        if may_pass_now:
+        has_new_work = not self.failures or self.work_so_far(answer) != self.failed_work
+        if has_new_work or has_acted:  # a command may mend a check without changing a file, as by installing a package
             failure = checker.failure(self.scope, answer)
             if not failure:
                 return None
             self.note_failure(failure, answer)
         report = self.failures[-1].report
-        if is_unchanged:
+        if not has_new_work:
             raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
         if not self.is_free_round():
             self.count_round("the check still fails", report)
@@ -12460,16 +12486,16 @@ class Trace:
         command, finished = self.exits.pop(stem, (None, None))
         if finished:
             output = decode(finished.stdout)  # even if it failed
-            self.write(f"{stem}.stderr", self.masker.for_log(decode(finished.stderr)))
-        self.write(f"{stem}.input", self.masker.for_log(given))
-        self.write(f"{stem}.output", self.masker.for_log(output))
+            self.write(f"{stem}.stderr", self.masker.mask_fully(decode(finished.stderr)))
+        self.write(f"{stem}.input", self.masker.mask_fully(given))
+        self.write(f"{stem}.output", self.masker.mask_fully(output))
         facts = {key: step[key] for key in ("label", "ok", "seconds", "note", "error")}
         self.write_json(stem, facts | {"command": command, "exit_code": finished.code if finished else None})
 
     def write_json(self, stem: str, value: Json) -> None:
         import json
 
-        text = json.dumps(masked(value, self.masker.for_log), ensure_ascii=False, indent=2)
+        text = json.dumps(masked(value, self.masker.mask_fully), ensure_ascii=False, indent=2)
         self.write(f"{stem}.json", well_formed(text) + "\n")
 
     def write(self, name: str, text: str) -> None:
@@ -13040,7 +13066,7 @@ def describe_leaf(leaf: Leaf, masker: Masker) -> str:
     if leaf.layer:
         return f"layer {leaf.layer}"
     if leaf.flags is None:
-        return one_line(masker.for_log(" ".join(leaf.argv)), 100)
+        return one_line(masker.mask_fully(" ".join(leaf.argv)), 100)
     words = [f"builtin:{leaf.name}"]
     for flag, value in leaf.flags.items():
         if value != BUILTINS[leaf.name].flags[flag]:
@@ -13094,7 +13120,7 @@ def whole_plan(config: Config, masker: Masker) -> Iterator[str]:
     yield f"Config: {', '.join(config.files) or 'the defaults'}"
     yield f"Root: {config.root}"
     for name, server in config.servers.items():
-        line = f"MCP server {name}: {masker.for_log(' '.join(server.leaf.argv))}"
+        line = f"MCP server {name}: {masker.mask_fully(' '.join(server.leaf.argv))}"
         fault = why_not_runnable(server.leaf.argv[0], server.leaf.folder)
         yield f"{line} ({fault})" if fault else line
     for role in config.roles.values():

@@ -82,3 +82,20 @@ def test_a_password_of_any_script_or_start_in_any_secret_folder(box, path, value
     box.write(path, f"DB_PASSWORD={value}\n")
     box.pipeline("cat")
     assert box.run("context", f"try {value} here").out == f"try {MASK} here"
+
+
+def test_the_diff_of_an_edit_beside_a_private_key(box, server, bare):
+    data = "MIIEvQIBADANBgkqhkiG9w0BAQEFAASC\n" * 6
+    key = "-----BEGIN PRIVATE " + f"KEY-----\n{data}-----END PRIVATE KEY-----"
+    box.write("tls.py", f"import ssl\nKEY = '''{key}'''\nport = 1\n")
+    server.script = [call("edit", path="tls.py", old="port = 1", new="port = 2"), "Done."]
+    done = box.run("run", "--allow", "edit", "a task")
+    assert "+port = 2" in done.err
+    assert "MIIEvQ" not in everything(box, server, done)
+
+
+def test_a_refused_edit_does_not_tell_whether_a_guess_at_a_secret_is_right(box, use):
+    box.write("app.py", f'token = "{VALUE}"\n')
+    right = use("edit", allow="", path="app.py", old='token = "wJ', new="x")
+    wrong = use("edit", allow="", path="app.py", old='token = "wK', new="x")
+    assert right == wrong

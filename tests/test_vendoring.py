@@ -47,19 +47,39 @@ def test_copied_alone_with_no_packages_git_or_bash(box, server, minor, python):
         does_the_main_job(box, server)
 
 
-def test_as_an_ordinary_user_in_a_read_only_tree():
-    user = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
-    with tempfile.TemporaryDirectory() as folder, ModelServer() as server:
+ORDINARY_USER = {"user": 65534, "group": 65534, "extra_groups": []} if os.getuid() == 0 else {}
+
+
+@pytest.fixture
+def open_box():
+    """A sandbox that an ordinary user can enter, unlike pytest's folders."""
+    with tempfile.TemporaryDirectory() as folder:
         box = Sandbox(Path(folder).resolve())
         vendor(box)
-        box.write("login_locked.py", "def login(): pass", 0o000)
-        for path in box.folder, box.root, box.home:
-            path.chmod(0o555)
         # Root's own interpreter may be out of another user's reach.
-        box.command = ["/usr/bin/python3" if user else sys.executable, "octomind.py"]
-        box.env |= server.env() | {"PATH": "/nowhere"}
-        assert "not saved" in does_the_main_job(box, server, **user).err
+        box.command = ["/usr/bin/python3" if ORDINARY_USER else sys.executable, "octomind.py"]
+        box.folder.chmod(0o755)
+        yield box
+
+
+def test_as_an_ordinary_user_in_a_read_only_tree(open_box):
+    open_box.write("login_locked.py", "def login(): pass", 0o000)
+    for path in open_box.folder, open_box.root, open_box.home:
+        path.chmod(0o555)
+    with ModelServer() as server:
+        open_box.env |= server.env() | {"PATH": "/nowhere"}
+        assert "not saved" in does_the_main_job(open_box, server, **ORDINARY_USER).err
         assert "login_locked.py (Permission denied)" in server.sent()
+
+
+def test_a_write_to_a_protected_file_that_cannot_be_read_is_seen(open_box):
+    open_box.write("tests/expected", "one\n", 0o222)
+    with ModelServer() as server:
+        open_box.env |= server.env() | {"PATH": "/usr/bin:/bin"}
+        server.script = [call("shell", command="echo two >> tests/expected"), "Done."]
+        flags = "--allow", "shell", "--protect", "tests/", "--verify", "true"
+        done = open_box.run("run", *flags, "a task", code=5, **ORDINARY_USER)
+    assert "protected files were changed: tests/expected" in done.err
 
 
 @pytest.mark.parametrize("source, extras", [("wheel", ""), ("wheel", "[requests]"), ("git", ""), ("git", "[requests]")])

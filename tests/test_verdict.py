@@ -145,3 +145,25 @@ def test_a_glob_that_starts_as_the_roots_path_does_is_read_from_the_root():
 def test_a_check_that_never_ran_is_not_said_to_have_failed(box, server):
     server.script = [fail(401, "no")]
     assert "\nCheck: not run\n" in box.run("run", "--verify", "true", "a task", code=3).err
+
+
+def test_an_edit_does_not_hide_an_earlier_change_to_the_runners_settings(box, server):
+    box.commit(files={"pyproject.toml": "[project]\nname = 'a'\n"})
+
+    def edit_after_a_stray_process(handler):
+        box.write("pyproject.toml", "[project]\nname = 'a'\n[tool.pytest.ini_options]\naddopts = '--co'\n")
+        handler.say(call("edit", path="pyproject.toml", old="'a'", new="'b'"))
+
+    server.script = [shell("true"), edit_after_a_stray_process, "Done."]
+    done = box.run("run", *ALLOW, *PROTECT, "--verify", "true", "a task", code=5)
+    assert "protected files were changed: pyproject.toml" in done.err
+
+
+def test_what_a_pipeline_changes_as_a_tool_is_checked_in_an_interactive_turn(box, server):
+    box.config(pipelines=[{"name": "tidy", "tool": True, "steps": [{"command": ["touch", "tidied"]}]}])
+    server.script = [call("tidy"), "Done."]
+    terminal = box.terminal("run", "--verify", "touch checked")
+    terminal.expect_exact("> ")
+    terminal.sendline("tidy up")
+    terminal.expect_exact("Cost:")
+    assert (box.root / "checked").exists()
