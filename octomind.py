@@ -70,7 +70,7 @@ from collections import Counter, defaultdict, deque, namedtuple
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import accumulate, chain, groupby, islice, product, takewhile
+from itertools import chain, groupby, islice, product, takewhile
 
 # Importing typing costs a quarter of an interpreter start, and so does its NamedTuple, which compiles annotations.
 TYPE_CHECKING = False
@@ -1743,7 +1743,7 @@ class Child:
         self.stdout = bytearray()
         self.stderr = bytearray()
         self.unsent = memoryview(b"")  # of its input
-        self.keeps_input_open = False  # set for a server, whose stdin must stay open between requests
+        self.keeps_pipes_open = False  # set for a server, whose stdin must stay open between requests
         self.pipes = Selector()  # those with work left; an output is registered with the buffer that it fills
         self.pipes.register(self.process.stdout, selectors.EVENT_READ, self.stdout)
         self.pipes.register(self.process.stderr, selectors.EVENT_READ, self.stderr)
@@ -1791,7 +1791,7 @@ class Child:
                 has_more = self.receive(key.fd, key.data)
             if not has_more:
                 self.pipes.unregister(key.fileobj)
-                if not self.keeps_input_open:
+                if not self.keeps_pipes_open:
                     key.fileobj.close()  # type: ignore[union-attr]
         del self.stderr[MIB:-MIB]  # a report's first error and its summary stay
 
@@ -1919,13 +1919,14 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
     scope.emit("exited", argv=leaf.argv, finished=done)
-    if is_ok_exit(leaf, done.code):
+    exited_ok = is_ok_exit(leaf, done.code)
+    if exited_ok:
         done = done._replace(code=0)
-    elif not done.failure():
-        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
     if done.failure():
         raise failure_of(leaf, done, scope)
-    if done.stopped:
+    if not exited_ok:
+        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
+    if done.stopped == "straggler":
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
         scope.emit("stderr", text=end_of_output(done.stderr, scope))
@@ -2062,7 +2063,8 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
     waiting = iter(list(enumerate(lanes)))  # all threads draw their next lane from this
     results = [""] * len(lanes)
     failures = list[BaseException]()
-    sizes = [0] * min(width, len(lanes), MAX_THREADS)  # of each thread's results
+    thread_count = min(width, len(lanes), MAX_THREADS)
+    sizes = [0] * thread_count  # of each thread's results
 
     def work(thread: int) -> None:
         try:
@@ -2077,7 +2079,7 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
 
     running = []
     try:
-        for thread in range(len(sizes)):
+        for thread in range(thread_count):
             running.append(meanwhile(partial(work, thread)))
         for wait in running:
             wait()
@@ -2101,8 +2103,9 @@ def in_workers(
 ) -> list[Any]:
     """Call `work` on one share of the items for each core, and return its results, in no fixed order.
 
-    A small job runs in this process alone. Work that may hang, as a regex can, runs only in forked workers, which can
-    be killed. Results must be plain data, since they come back through `marshal`.
+    A small job runs in this process alone. Work that may hang, as a regex can, is left to forked workers, which can be
+    killed. A share whose worker fails, or cannot be forked, is done in this process after all. Results must be plain
+    data, since they come back through `marshal`.
     """
     if not is_large and not may_hang:
         return [work(items)]
@@ -2207,11 +2210,11 @@ class Place(NamedTuple):
         return self._replace(tags=tags, trail=(*self.trail, Fork(position, is_lane)))
 
     def follows(self, other: Place) -> bool:
-        """Whether `other` is sure to end before this place starts, however the threads are timed."""
+        """Whether the leaf at `other` is sure to end before this one starts, however the threads are timed."""
         for mine, theirs in zip(self.trail, other.trail):
             if mine != theirs:
                 return mine.position > theirs.position and not mine.is_lane
-        return True
+        return True  # the trails never part, so both are the same place: no leaf lies inside another
 
     def label(self) -> str:
         where = ", ".join(self.tags) or f"Step {self.number}/{self.total}"
@@ -2609,7 +2612,7 @@ class Project:
         self.is_listed = False  # `listing` has been worked out, so using it costs nothing
         self.known_status: Status | None = None
         self.known_diffs: dict[tuple[str, str, bool], str] = {}  # by the arguments of `diff_since`
-        self.real_folders = {"": True}  # False where a link lies on the way
+        self.real_folders = {"": True}  # the answers of `is_real_folder`
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
     def full(self, path: str) -> bytes:
@@ -2654,7 +2657,7 @@ class Project:
 
     @cached_property
     def files(self) -> dict[str, tuple[str, str]]:
-        """Every file that may be ranked and searched, which is all but the secret ones, with its folder and name."""
+        """Every file that may be ranked and searched, which is all but the secret ones, split at its last slash."""
         is_secret = Memo(is_secret_file)
         files = {}
         for path in self.listing.paths:
@@ -2673,7 +2676,7 @@ class Project:
         return names
 
     def under(self, place: str) -> list[str]:
-        """Return the files at any depth in a folder or, if `place` is a file, that file."""
+        """Return the files at or below a place, as `resolve` gives it: "shop/cart.py", "shop", or "." for the root."""
         if place == ".":
             return list(self.files)
         return [path for path in self.files if f"{path}/".startswith(place + "/")]
@@ -2724,7 +2727,10 @@ class Project:
         return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
     def is_real_folder(self, folder: str) -> bool:
-        """Whether no link lies on the way to a folder. Git lists a file even after a link has replaced its folder."""
+        """Whether no link lies on the way to a folder, which is given without its last slash.
+
+        Git lists a file even after a link has replaced its folder.
+        """
         if folder not in self.real_folders:
             parent = folder.rpartition("/")[0]
             self.real_folders[folder] = self.is_real_folder(parent) and not os.path.islink(self.full(folder))
@@ -2851,18 +2857,18 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
     status = None if folder else meanwhile(project.status)  # only the root's is read
     # Each entry is "H 100644 DIGEST 0\tPATH". H is a file that is checked out, and a mode of 100... a regular one.
     entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)
-    is_regular = {folder + entry.partition("\t")[2]: entry.startswith("H 100") for entry in entries}
-    if folder + "./" in is_regular:
+    tracked = {folder + entry.partition("\t")[2]: entry for entry in entries}  # by path
+    if folder + "./" in tracked:
         raise Unreadable("a submodule's .git is damaged")
-    changed: Collection[str] = is_regular.keys()  # without a status, any file may have changed
+    changed: Collection[str] = tracked.keys()  # without a status, any file may have changed
     if status:
         with suppress(Unreadable):
             changed = status().states
     new = without_installed([folder + path for path in others()], project.scope)
     listing.untracked.update(new)
     doubtful = []
-    for path in is_regular:
-        if is_regular[path] and path not in changed:
+    for path, entry in tracked.items():
+        if entry.startswith("H 100") and path not in changed:
             listing.paths.append(path)
         else:
             doubtful.append(path)
@@ -3041,9 +3047,12 @@ def lines_to_compare(text: str) -> list[str]:
 
 def hunk_range(start: int, end: int) -> str:
     """Write lines start to end, from 0, as a diff does: "FIRST,COUNT" from 1, or just "FIRST" for one line."""
-    if end - start == 1:
-        return str(end)
-    return f"{min(start + 1, end)},{end - start}"
+    count = end - start
+    if count == 0:
+        return f"{start},0"  # an empty range names the line before it
+    if count == 1:
+        return str(start + 1)
+    return f"{start + 1},{count}"
 
 
 class Run(NamedTuple):
@@ -3232,11 +3241,17 @@ LEADS_IN = any_of(
     r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
     r"(?!end$|from |import )\w[\w *]{0,60}$",  # a return type on a line of its own
 )
+OPENS_HERE_DOCUMENT = (
+    r"<<[<~-]?[\"']?(?P<word>[A-Z]{2}\w*)[\"']?(?=[,.)\n])"  # <<~SQL, up to a line that starts with SQL
+)
+LONE_R = r"r(?<!\wr)"  # an r that starts a word
+OPENS_RAW_STRING = LONE_R + r'(?P<hashes>#*)"' + any_of(r'(?<=#")', r"\n")  # Rust's r#", or r" at a line's end
+
 # Text of several lines that is not in the quotes of QUOTES. If it is never closed, it runs to the file's end.
 LONG_TEXT = "(?s)" + any_of(
     r"\n */\*.*?(?:\*/|\Z)",  # a comment that starts a line
-    r"<<[<~-]?[\"']?([A-Z]{2}\w*)[\"']?(?=[,.)\n]).*?(?:\n *\1\b|\Z)",  # a here-document
-    r"r(?<!\wr)(#*)\"(?:(?<=#\")|\n).*?(?:\"\2|\Z)",  # Rust's r#"..."#
+    rf"{OPENS_HERE_DOCUMENT}.*?(?:\n *(?P=word)\b|\Z)",
+    rf"{OPENS_RAW_STRING}.*?(?:\"(?P=hashes)|\Z)",
     r"\"\\\n(?:[^\"\\]+|\\.)*",  # a string that starts with an escaped line break
 )
 
@@ -3413,8 +3428,10 @@ def ending_at(indent: int) -> re.Pattern[str]:
 
     That is after its closing `}` or `end` or, if that comes first, before a line that is no part of it.
     """
-    closer = rf" {{{indent}}}(?:\}}|end\b)[^{{(\n]*(?=\n)"
-    outsider = rf"(?! {{{indent}}}(?: |{GOES_ON})) *(?!{NO_INDENT})\S"
+    margin = " " * indent
+    closer = margin + r"(?:\}|end\b)[^{(\n]*(?=\n)"  # a line that closes, and opens nothing new
+    belongs = margin + any_of(" ", GOES_ON)  # a line that is indented further, or goes on with the definition
+    outsider = rf"(?!{belongs}) *(?!{NO_INDENT})\S"  # any other line of code
     return re.compile(rf"\n(?:{closer}|(?={outsider}))")
 
 
@@ -3426,25 +3443,27 @@ def definitions(code: str, start: int, stop: int, outer: Definition, forms: Form
     form = forms.inside_functions if outer.is_function else forms.outside_functions
     pattern = re.compile(rf"\n(?P<indent> {{0,24}})(?![ \n]){form}")
     cursor = LineCursor(code, start, outer.start)
-    while head := pattern.search(code, start, stop):
-        start = head.end()
+    search_from = start
+    while head := pattern.search(code, search_from, stop):
+        search_from = head.end()
         indent = len(head["indent"])
         if indent <= outer.indent:
             continue
-        begin = head.end("indent")
-        end = end_of(head, stop)
+        head_offset = head.end("indent")
+        end_offset = end_of(head, stop)
         kind = head.lastgroup or ""
-        if kind == "call" and not re.compile(SIGNATURE).match(code, start, min(end, start + 4000)):
+        if kind == "call" and not re.compile(SIGNATURE).match(code, head.end(), min(end_offset, head.end() + 4000)):
             continue
         is_function = kind != "type"
         if kind == "value":  # as in `const total = memo(() => ...`
-            is_function = bool(re.search(r"=>|\bfunction\b", code[begin:end][:400]))
+            is_function = bool(re.search(r"=>|\bfunction\b", code[head_offset:end_offset][:400]))
         name = ".".join(filter(None, (outer.name, head["receiver"], head[kind].replace("::", "."))))
-        line = cursor.line_at(begin)
-        found = Definition(line, line + 1 + code.count("\n", begin, end), name, is_function, indent)
+        line = cursor.line_at(head_offset)
+        length = 1 + code.count("\n", head_offset, end_offset)
+        found = Definition(line, line + length, name, is_function, indent)
         yield found
-        yield from definitions(code, begin, end, found, forms)
-        start = end
+        yield from definitions(code, head_offset, end_offset, found, forms)
+        search_from = end_offset
 
 
 def end_of(head: re.Match[str], stop: int) -> int:
@@ -3529,12 +3548,12 @@ def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: Sequen
         first = lead_in(lines, start, below_last_head)
         while owners[first] != owners[start]:  # what looks like a lead-in may be the end of the definition above
             first += 1
-        _, unit = owners[start]
-        owners[first:end] = [(name, unit)] * (end - first)
-        if unit == NO_UNIT and is_short(definition, folds):
-            if start - first > SHORT_LEAD_IN:  # a long comment is no part of what must be shown
-                first = start
-            owners[first:end] = [(name, first)] * (end - first)
+        _, outer_unit = owners[start]
+        owners[first:end] = [(name, outer_unit)] * (end - first)
+        if outer_unit == NO_UNIT and is_short(definition, folds):  # then it is a unit itself
+            has_long_comment = start - first > SHORT_LEAD_IN  # which is no part of what must be shown
+            unit_start = start if has_long_comment else first
+            owners[unit_start:end] = [(name, unit_start)] * (end - unit_start)
         below_last_head = start + 1
     return owners
 
@@ -3793,8 +3812,13 @@ class Query:
         return self.word_pairs.intersection(pairs(words))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
-        """Add up the rarity of a pair's words, each taken whole."""
-        return sum(rare.get(term, 0) for word in pair for term in self.terms_of[word][-1:])
+        """Add up the rarity of the words in one of the task's pairs."""
+        worth = 0.0
+        for word in pair:
+            if terms := self.terms_of[word]:  # filler has none
+                whole_term = terms[-1]
+                worth += rare.get(whole_term, 0)
+        return worth
 
     def outline(self, file: tuple[str, str]) -> Outline:
         found = list(definitions_in(*file))
@@ -3866,7 +3890,9 @@ def softmax(scores: Sequence[float]) -> list[float]:
 
 
 class Kind(NamedTuple):
-    folders: str  # a pattern for the whole name of any folder in the path
+    # A pattern for the whole name of any folder in the path. It is matched in place, so ^ is the project's root and a
+    # lookbehind sees the folders above.
+    folders: str
     names: str  # a pattern for the file's name
 
 
@@ -3939,6 +3965,8 @@ def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
             return min(kind, found.lastindex - 1)
         return kind
 
+    by_folder = Memo(folder_kind)
+
     def file_kind(file: tuple[int, str]) -> str:
         of_folder, name = file
         for kind in range(of_folder):  # only an earlier kind can beat the folder's
@@ -3946,7 +3974,6 @@ def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
                 return kind_names[kind]
         return kind_names[of_folder]
 
-    by_folder = Memo(folder_kind)
     by_file = Memo(file_kind)
     kinds = {}
     for path in paths:
@@ -4014,9 +4041,9 @@ def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: b
     for mention in set(re.findall(r"[\w@./\\+-]+", task)):
         *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
         if name in by_name and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
-            groups.add(best_fits(folders, by_name[name], 0))
+            groups.add(best_fits(folders, by_name[name]))
         elif name in ("README", "CHANGELOG"):
-            groups.add(best_fits(folders, by_module.get(name, []), 0))
+            groups.add(best_fits(folders, by_module.get(name, [])))
         elif modules_too:
             groups.add(module_fits(mention, by_module))
     groups.discard(())
@@ -4030,20 +4057,20 @@ def module_fits(mention: str, by_module: Mapping[str, list[str]]) -> tuple[str, 
     """Return the files for the longest start of a dotted name that is a module: shop.cart in shop.cart.Cart.add"""
     names = re.split(r"[./\\]", mention)[:12]
     for at in range(len(names) - 1, 0, -1):
-        if fits := best_fits(names[:at], by_module.get(names[at], []), 1):
+        if fits := best_fits(names[:at], by_module.get(names[at], []), least_agreeing=1):
             return fits
     return ()
 
 
-def best_fits(folders: list[str], paths: list[str], least: int) -> tuple[str, ...]:
-    """Return the paths whose last folders agree best with these. At least `least` folders must agree."""
+def best_fits(folders: list[str], paths: list[str], least_agreeing: int = 0) -> tuple[str, ...]:
+    """Return the paths whose last folders agree best with these."""
     fits = dict[str, float]()
     for path in paths:
         upwards = path.split("/")[-2::-1]
         fits[path] = shared_start(upwards, folders[::-1])
         if fits[path] == len(upwards):  # all of its folders agree, which wins a tie
             fits[path] += 0.5
-    best = max([least, *fits.values()])
+    best = max([least_agreeing, *fits.values()])
     return tuple(path for path in paths if fits[path] == best)
 
 
@@ -4134,16 +4161,18 @@ def failure_task(project: Project, report: str) -> str:
 
     Most of a report's own words are the test runner's, and would match the wrong files.
     """
-    _, *lines = report.split("\n")  # the first line is our own instruction to the model
-    output = lines[1:]  # the second names the command
+    command_and_output = report.split("\n")[1:]  # the first line is our own instruction to the model
+    output = command_and_output[1:]
     errors = [output[number] for number in error_lines(output)]
     tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
     places = [f"{path}:{line}" for path, line in cited_lines(project, report)]
     body = [*chain(*tests), *errors[:20], *places[:20]]
     if body:
         title = [test[0] for test in tests if test] or errors[:2]
-        lines = [" ".join(title), *body]
-    return re.sub(RUNNER_WORD, " ", "\n".join(lines))
+        task_lines = [" ".join(title), *body]
+    else:
+        task_lines = command_and_output
+    return re.sub(RUNNER_WORD, " ", "\n".join(task_lines))
 
 
 def tests_named_after(project: Project, path: str) -> list[str]:
@@ -4229,11 +4258,12 @@ def may_define(path: str, text: str, word: str) -> bool:
     """Whether a line that holds the word looks like its definition. This is far quicker than an outline."""
     if re.search(PAGE, path):
         return word in text
-    is_head = re.compile(rf"\n *(?! ){forms_for(path).outside_functions}").match
+    match_head = re.compile(rf"\n *(?! ){forms_for(path).outside_functions}").match
     for line in re.findall(rf"(?m)^.{{0,300}}?(?<![\w$]){re.escape(word)}(?![\w$]).*", text):
-        head = is_head(f"\n{line.expandtabs(4)}\n")
-        if head and head[head.lastgroup or 0].endswith(word):
-            return True
+        if head := match_head(f"\n{line.expandtabs(4)}\n"):
+            defined_name = head[head.lastgroup or 0]  # each form captures the name in its last group
+            if defined_name.endswith(word):
+                return True
     return False
 
 
@@ -4342,21 +4372,28 @@ def callers_asked(query: Query) -> str:
 
 
 def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    """Return the definitions that a task names. `readings` are those of the source files, best first.
-
-    A name in the title may be in any of these files. Only if the title names none is the rest of the task read, where a
-    name must be marked as code, stand in prose, and be defined in the best file.
-    """
-    in_title = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
-    prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
-    places = list[Located]()
-    for name in dict.fromkeys(filter(None, in_title)):
-        places += definitions_for(dotted(name), readings)
-    top = dict(islice(readings.items(), 1))
-    for name in islice(dict.fromkeys(re.findall(MARKED_NAME, prose)), 10):
-        if not places:
-            places += definitions_for(dotted(name), top)
+    """Return the definitions that a task names. `readings` are those of the source files, best first."""
+    places = named_in_title(query, readings) or named_in_prose(query, readings)
     return list(dict.fromkeys(places))[:MOST_POINTED]
+
+
+def named_in_title(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
+    """Return the definitions of every name in the title, from any of the files."""
+    names = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
+    places = list[Located]()
+    for name in dict.fromkeys(filter(None, names)):
+        places += definitions_for(dotted(name), readings)
+    return places
+
+
+def named_in_prose(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
+    """Return the definitions of the first name that the task's prose marks as code and the best file defines."""
+    prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
+    best_file = dict(islice(readings.items(), 1))
+    for name in islice(dict.fromkeys(re.findall(MARKED_NAME, prose)), 10):
+        if places := definitions_for(dotted(name), best_file):
+            return places
+    return []
 
 
 def definitions_for(name: str, readings: Mapping[str, Reading]) -> list[Located]:
@@ -4753,26 +4790,29 @@ def count_terms(project: Project, query: Query, only_with: Sequence[str], paths:
     needles = list(map(encode, only_with or query.weights))
     found = {}
     for path, data in sources(project, paths):
-        lines = lines_holding(needles, data, ignores_accents=not only_with)
-        terms = query.terms(lines) if lines else []
         if only_with:
-            if set(only_with).isdisjoint(terms):
+            # This only probes, and thousands of files, so it does not pay to strip their accents.
+            probed = query.terms(lines_holding(needles, data, strips_accents=False))
+            if set(only_with).isdisjoint(probed):
                 continue
-            terms = query.terms(data)
+            lines = data
+        else:
+            lines = lines_holding(needles, data, strips_accents=True)
+        terms = query.terms(lines) if lines else []
         if data:
             counts = dict(Counter(terms)) if terms else {}  # most files hold none
             found[path] = counts, len(data), looks_generated(data)
     return found, project.in_utf16
 
 
-def lines_holding(needles: Sequence[bytes], data: bytes, ignores_accents: bool) -> bytes:
+def lines_holding(needles: Sequence[bytes], data: bytes, strips_accents: bool) -> bytes:
     """Return at least the lines that hold a needle, so that the others need not be split into words.
 
     Where picking them out would cost more than it saves, return all the data.
     """
     if len(needles) > 16:
         return data
-    plain = folded(in_ascii(data) if ignores_accents else data) + b"\n"
+    plain = folded(in_ascii(data) if strips_accents else data) + b"\n"
     ends = set[int]()  # the offset in `plain` of the end of each line that holds a needle
     for needle in needles:
         end = 0
@@ -4786,8 +4826,11 @@ def lines_holding(needles: Sequence[bytes], data: bytes, ignores_accents: bool) 
         return b""
     lines = data.split(b"\n")
     # Folding moves offsets but keeps lines, so the lines are taken from the data by their numbers.
-    breaks_between = (plain.count(b"\n", start, end) for start, end in pairs([0, *sorted(ends)]))
-    numbers = set(accumulate(breaks_between))
+    numbers = set[int]()
+    number = 0
+    for previous_end, end in pairs([0, *sorted(ends)]):
+        number += plain.count(b"\n", previous_end, end)
+        numbers.add(number)
     if may_hold_foreign_terms:  # a plain search would miss their other cases and spellings
         numbers.update(number for number, line in enumerate(lines) if not line.isascii())
     return b"\n".join(lines[number] for number in sorted(numbers))
@@ -4831,7 +4874,7 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
     ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
     seen = set[bytes]()
     for _, data in sources(project, paths):
-        seen.update(lines_holding(ends, data, ignores_accents=False).translate(WORD_BYTES).split())
+        seen.update(lines_holding(ends, data, strips_accents=False).translate(WORD_BYTES).split())
     vocabulary = set[str]()
     for word in map(decode, re.findall(rb"(?im)^.*(?:%s).*" % b"|".join(ends), b"\n".join(seen))):
         vocabulary.update(part.lower() for part in (word, *query.parts(word)))
@@ -5020,7 +5063,7 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
 def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
     """Return at least the paths that hold a term. One search through them all is quicker than one in each."""
     listed = encode("\n".join(paths))
-    lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, ignores_accents=True)).split("\n"))
+    lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, strips_accents=True)).split("\n"))
     return [path for path in paths if path in lines or "\n" in path]  # a path with a line break is no one line
 
 
@@ -5193,37 +5236,39 @@ def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) 
 def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
     """Score each file by the names that it defines: by their terms, and by those that the task has exactly."""
     worth = weighted(query.weights, rare)
-
-    def name_worth(name: str) -> float:
-        terms = query.terms_of[encode(name)]
-        if not terms:
-            return 0
-        whole_name_worth = worth.get(terms[-1], 0)
-        if len(terms) == 1:  # the task may mean "total" as a plain word, unlike "add_up"
-            return whole_name_worth * 0.5
-        return whole_name_worth
-
     words = set(re.findall(r"\w+", query.text))
     # The task may name a method as Cart.add, or by any two words of its title: "add of Cart is wrong".
     methods = set(re.findall(r"\b\w+\.\w+", query.text))
     title_words = re.findall(r"\w+", query.headline)[:40]
     methods.update(map(".".join, product(title_words, repeat=2)))
-    likeness = {}
-    defined_words = {}
+    task_in_names = {}
+    exact_names = {}  # for each file, the words of the task that it defines
     defines_a_method = {}
     for path, reading in readings.items():
         full_names = [block.name for block in reading.outline.blocks]
         names = dict.fromkeys(name.rpartition(".")[2] for name in full_names)
         counts = Counter(query.terms(encode(" ".join(names))))
-        likeness[path] = bm25(counts, worth, len(names) / USUAL_NAMES)
-        defined_words[path] = words.intersection(names)
+        task_in_names[path] = bm25(counts, worth, len(names) / USUAL_NAMES)
+        exact_names[path] = words.intersection(names)
         if methods.intersection(full_names):
             defines_a_method[path] = 1
+    defines_a_name = shared_out(exact_names, partial(name_worth, query, worth))
     return {
-        "task in names": scaled(likeness),
-        "defines a name": saturated(shared_out(defined_words, name_worth), half=12),
+        "task in names": scaled(task_in_names),
+        "defines a name": saturated(defines_a_name, half=12),
         "defines a method": defines_a_method,
     }
+
+
+def name_worth(query: Query, worth: Worth, name: str) -> float:
+    """Return what it is worth to define a name that the task has exactly."""
+    terms = query.terms_of[encode(name)]
+    if not terms:
+        return 0
+    whole_name_worth = worth.get(terms[-1], 0)
+    if len(terms) == 1:  # the task may mean "total" as a plain word, unlike "add_up"
+        return whole_name_worth * 0.5
+    return whole_name_worth
 
 
 def order_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
@@ -5307,6 +5352,10 @@ BLOCK_WEIGHTS = {
     "branches": 0.3,
     "changed lately": 0.9,
 }
+
+# Unlike a file's signals, a block's features may pass 1. These two are meant to outweigh all that is fitted.
+CITED_IN_TITLE = 6  # "line cited", where the user wrote the line's number; one from a tool's output gives 1
+IS_THE_TASK = 10  # "own name", where the task is nothing but the block's name
 MAX_LINE = 240  # characters that are shown of a line that we chose
 LONG_LINE = 2000  # characters that are shown of a line that was asked for
 
@@ -5489,22 +5538,25 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     }
 
 
-def own_features(sheet: Sheet, query: Query, changed: Sequence[set[int]]) -> Features:
-    """Score what each block is by itself: named, cited, lately changed, large, or full of branches."""
+def own_features(sheet: Sheet, query: Query, changed_by_period: Sequence[set[int]]) -> Features:
+    """Score what each block is by itself: named, cited, lately changed, large, or full of branches.
+
+    `changed_by_period` has a set for each recent period, with the file's lines that changed in it.
+    """
     path = sheet.path
     words = set(re.findall(r"\w+", query.text))
     cited = dict[int, int]()  # the lines that the task cites, as cart.py:9 or "cart.py", line 9, and what each is worth
     for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
-        cited[int(line)] = 6 if f":{line}" in query.headline else 1  # the user wrote the title, and a tool the rest
+        cited[int(line)] = CITED_IN_TITLE if f":{line}" in query.headline else 1
     features = defaultdict[str, dict[int, float]](dict)
     for at, (start, end, name, text, _) in enumerate(sheet.outline.blocks):
         features["own name"][at] = 0
         if name.rpartition(".")[2] in words:
             features["own name"][at] += 1
         if query.is_named(path, name):
-            features["own name"][at] += 10
+            features["own name"][at] += IS_THE_TASK
         features["line cited"][at] = max((cited[line] for line in cited if start < line <= end), default=0)
-        features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed)
+        features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed_by_period)
         features["size"][at] = math.log(1 + min(len(text), MAX_LINE * BLOCK_LINES))
         features["branches"][at] = math.sqrt(text.count("if ") + text.count("return "))
         features["lines of code"][at] = math.log(1 + len(set(range(start, end)) - sheet.idle))
@@ -5803,8 +5855,12 @@ def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
     """Make a lead of adjoining pieces. It starts at a definition's first line if one is near enough to `best`."""
     for piece in run[: run.index(best) + 1]:
         definition = definition_of(piece, sheet)
-        if definition and 0 < best.end - definition.start <= LEAD_LINES:
-            return Lead(best, definition.start, min(run[-1].end, definition.start + LEAD_LINES), definition.name)
+        if not definition or definition.start >= best.end:  # in none, or `best` is only the comment above it
+            continue
+        lead_end = definition.start + LEAD_LINES
+        if best.end <= lead_end:
+            return Lead(best, definition.start, min(run[-1].end, lead_end), definition.name)
+    # No definition starts near enough above `best`, so the lead starts with the first piece of the same name.
     start = next(piece.start for piece in run if piece.name == best.name)
     end = min(run[-1].end, start + LEAD_LINES)
     definition = definition_of(best, sheet)
@@ -6037,12 +6093,13 @@ def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str,
 
 def test_commands(project: Project, path: str) -> list[str]:
     """Return the commands that run the tests of the nearest folder, at or above a path, that has any."""
-    is_other_language = path.endswith((".py", ".go", ".rs", ".rb", ".php"))
+    # Beside such a file, a package.json is only for the web assets.
+    ignores_npm = path.endswith((".py", ".go", ".rs", ".rb", ".php"))
     fallback = list[str]()  # the nearest commands of any language
     for folder in folders_of(path)[::-1]:
         commands = {command: as_typed(project, folder, command) for command in commands_in(project, folder)}
         fallback = fallback or list(commands.values())
-        if is_other_language:  # beside such a file, package.json is only for the web assets
+        if ignores_npm:
             commands.pop("npm test", "")
         if commands:
             return list(commands.values())
@@ -6136,14 +6193,13 @@ class Reader(NamedTuple):
     dismisses: Callable[[Ranking], bool] | None = None
 
     def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Return --brief and --tokens for this reader.
-
-        The user's flags come first, then the step's, then the default.
-        """
-        flags: Mapping[str, Any] = {"--brief": self.can_read}
-        for given in step_flags, self.chosen:
-            if given.get("--brief") or given.get("--tokens"):
-                flags = given
+        """Return --brief and --tokens for this reader. Whoever sets either flag decides both."""
+        if self.chosen.get("--brief") or self.chosen.get("--tokens"):
+            flags = self.chosen
+        elif step_flags.get("--brief") or step_flags.get("--tokens"):
+            flags = step_flags
+        else:
+            flags = {"--brief": self.can_read}
         most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # four sevenths; the other sections need the rest
         return {
             "--brief": bool(flags.get("--brief")),
@@ -6278,7 +6334,8 @@ def add_guesses(
     """Show what the task points at, then the likeliest of the rest. Return the notes for below the code."""
     unshown = {path: chances.get(path, 1) for path in paths if not page.shows(path)}
     pieces = page.pieces(unshown, policy.is_brief)
-    add_likely(page, pieces, add_pointed(page, ranking, list(chances)), policy, spare=bool(cited))
+    named = add_pointed(page, ranking, list(chances))
+    add_likely(page, pieces, named, policy, spare=bool(cited))
     notes = add_cited(page, cited)
     if policy.is_brief and paths:
         notes += draw_leads(pieces, page, nearest_test(page.project, ranking, paths[0]))
@@ -6664,33 +6721,33 @@ class Workspace:
         self.role = role
         self.reader = reader
         self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
-        self.look: Project | None = None
+        self.cached_project: Project | None = None
         self.query = lru_cache(1)(Query)
         self.rank = lru_cache(1)(rank)
         self.uncommitted_diff = lru_cache(1)(uncommitted_diff)
 
     def project(self, scope: Scope) -> Project:
-        project = self.look or Project(self.config, scope)
+        project = self.cached_project or Project(self.config, scope)
         project.scope = scope
-        self.look = project
+        self.cached_project = project
         return project
 
-    def look_again(self) -> None:
-        self.look = None
+    def forget_project(self) -> None:
+        self.cached_project = None
 
     @contextmanager
     def changing(self) -> Iterator[None]:
-        """Wrap whatever may change the tree. The look is dropped afterwards, as a lane may take one meanwhile."""
+        """Wrap whatever may change the tree. Forget the project at the end, as a lane may cache one meanwhile."""
         try:
             yield
         finally:
-            self.look_again()
+            self.forget_project()
 
     def edited(self, path: str) -> None:
         self.rank.cache_clear()
         self.uncommitted_diff.cache_clear()
-        if self.look and not self.look.survives_edit(path):
-            self.look_again()
+        if self.cached_project and not self.cached_project.survives_edit(path):
+            self.forget_project()
 
     def pipeline(self, name: str, is_failure: bool = False) -> Flow:
         """Prepare one run of a pipeline. The name "" gives one without steps."""
@@ -9995,7 +10052,7 @@ class McpClient:
             self.child = Child(stack, [locate(program, server.leaf.folder), *arguments], config.root, env)
         except OSError as error:
             raise ToolError(why_not_runnable(program, server.leaf.folder) or error.strerror) from None
-        self.child.keeps_input_open = True
+        self.child.keeps_pipes_open = True
         # A watchdog. If we are killed outright, its input ends, and it kills the server's group.
         with suppress(OSError):
             Child(stack, ["/bin/sh", "-c", 'read -r _; kill -KILL "-$0"', str(self.child.process.pid)], "/", {})
@@ -11911,7 +11968,7 @@ class Session:
         """Add a message of the user's, with what the pipeline and the workflow make of it."""
         text = parts.words
         is_first = not self.log.messages
-        self.workspace.look_again()  # the user may have changed anything
+        self.workspace.forget_project()  # the user may have changed anything
         pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
         if parts.report:
             # The words are FAILED_CHECK and the user's note. The steps get no note: the report alone steers them.
