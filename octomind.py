@@ -805,8 +805,8 @@ ERROR_LINE = any_of(
 )
 HARMLESS_LINE = "(?i)" + any_of(
     r"\b(?:0|no) (?:errors?|failures?)\b",
-    r"\bPASS(?:ED)?\b|\.\.\. ok$",  # a test with "error" in its name
-    r"\bwarning\b",
+    r"\b(?-i:PASS|PASSED|Passed)\b|(?:\.\.\. ok| passed)$",  # a test with "error" in its name
+    r"^(?!FAILED |E  |error\b).*\bwarning\b(?![-/.]\w)",  # but not a failure about a warning, nor warning.py
     r"^\s*(?:[✓✔√]|ok |=== RUN|Compiling )",
     r"^\s*\d* *\|",  # quoted source: 12 | throw error
 )
@@ -880,8 +880,12 @@ def error_lines(lines: Sequence[str]) -> list[int]:
 
 def located_lines(lines: Sequence[str]) -> list[int]:
     """Return the numbers, from 0, of the lines that start with an error's file and line."""
-    is_located = re.compile(LOCATED_LINE).match
-    return [number for number, line in enumerate(lines) if is_located(line) and "warning" not in line]
+    match_place = re.compile(LOCATED_LINE).match
+    numbers = []
+    for number, line in enumerate(lines):
+        if (place := match_place(line)) and "warning" not in line[place.end() :]:
+            numbers.append(number)
+    return numbers
 
 
 def count_errors(report: str) -> int:
@@ -928,10 +932,9 @@ def clip(text: str, limit: int) -> str:
     if end <= 0:
         return text[: max(0, limit)]
     line_end = text.rfind("\n", 0, end)
-    cut = max(line_end, end - NEAR_LINE_END)
-    if cut <= 0:  # the text is cut within its first line
-        cut = end
-    return text[:cut] + REST_LEFT_OUT
+    if line_end > 0 and end - line_end <= NEAR_LINE_END:
+        end = line_end
+    return text[:end] + REST_LEFT_OUT
 
 
 def whole_lines(text: str, limit: int) -> str:
@@ -2415,6 +2418,18 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
 # ======================================================================================================================
 
 
+POSIX_CLASSES = {
+    "digit": "0-9",
+    "xdigit": "0-9A-Fa-f",
+    "lower": "a-z",
+    "upper": "A-Z",
+    "alpha": "A-Za-z",
+    "alnum": "0-9A-Za-z",
+    "blank": " \t",
+    "space": " \t\r\n",
+}
+
+
 class IgnoreRule(NamedTuple):
     """One line of a .gitignore file."""
 
@@ -2454,7 +2469,7 @@ def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule
             glob = glob.lstrip("/")
         else:  # a bare name fits at any depth
             glob = "**/" + glob
-        if glob.endswith("**"):  # all that is inside, but not the folder itself
+        if glob.rpartition("/")[2] == "**":  # all that is inside, but not the folder itself
             glob += "/*"
         with suppress(re.error):  # git also skips a pattern that it cannot read
             segments = [partial(operator.eq, name) for name in base]
@@ -2473,6 +2488,8 @@ def glob_segment(glob: str) -> Any:
     glob = re.sub(r"\\(.)", unescape, glob)
     if glob == "**":
         return glob
+    for name, characters in POSIX_CLASSES.items():  # which fnmatch lacks
+        glob = glob.replace(f"[:{name}:]", characters)
     return re.compile(fnmatch.translate(glob.replace("[^", "[!"))).match
 
 
@@ -2500,6 +2517,8 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
 # root.
 
 MAX_RANKED_FILE = 2 * MIB
+
+LONGEST_CHUNK = 2 * MIB  # see `Project.chunks`
 HISTORY_DEPTH = 1000  # commits
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
 GIT_OPTIONS = "--no-optional-locks -c core.fsmonitor=false -c protocol.allow=never -c core.quotePath=false"
@@ -2767,12 +2786,12 @@ class Project:
             raise Unreadable(error.strerror) from None
 
     def chunks(self, path: str, limit: int) -> Iterator[bytes]:
-        """Yield a large file a MiB or two at a time. Each chunk ends with a line, unless that is over a MiB long."""
+        """Yield a large file in chunks. Each ends with a line, unless it has reached LONGEST_CHUNK."""
         self.check_access(path, limit)
         try:
             with open(self.full(path), "rb") as file:
                 self.checked(path, file.peek(8000))
-                while chunk := file.read(MIB) + file.readline(MIB):
+                while chunk := file.read(LONGEST_CHUNK // 2) + file.readline(LONGEST_CHUNK // 2):
                     self.scope.check()
                     yield chunk
         except OSError as error:
@@ -3234,16 +3253,16 @@ PARAMETERS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # with brackets three 
 SIGNATURE = PARAMETERS + r"\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
 # Lines that start like this go on with a definition, even though they have its own indent: `)`, `} else {`, `end`.
 GOES_ON = r"[]{}()>,:]|(?:end|where|else|rescue|ensure|catch|after)\b|(?:private|protected)\n"
+LABEL = r"(?!(?:try|else|except|finally):)\w+:(?:\n| *//)"  # cleanup:
 # Lines whose indent says nothing: directives, comments and labels.
-NO_INDENT = r"\#|//|/?\*|\w+:(?:\n| *//)"
+NO_INDENT = rf"\#|//|/?\*|{LABEL}"
 BLANK_OR_COMMENT = rf"\s*(?:$|{NO_INDENT})"
 LEADS_IN = any_of(
     r"\s*(?:#(?!\s*(?:include|endif))|[/*@\[]|--|template\b)",  # a comment, a decorator or an attribute
     r"(?!end$|from |import )\w[\w *]{0,60}$",  # a return type on a line of its own
 )
-OPENS_HERE_DOCUMENT = (
-    r"<<[<~-]?[\"']?(?P<word>[A-Z]{2}\w*)[\"']?(?=[,.)\n])"  # <<~SQL, up to a line that starts with SQL
-)
+NO_SHIFT = r"(?<![\w)]<<)"  # after <<: 1<<BITS
+OPENS_HERE_DOCUMENT = rf"<<{NO_SHIFT}[<~-]?[\"']?(?P<word>[A-Z]{{2}}\w*)[\"']?(?=[,.)\n])"  # <<~SQL
 LONE_R = r"r(?<!\wr)"  # an r that starts a word
 OPENS_RAW_STRING = LONE_R + r'(?P<hashes>#*)"' + any_of(r'(?<=#")', r"\n")  # Rust's r#", or r" at a line's end
 
@@ -3348,9 +3367,17 @@ def is_in_comment_or_string(line_so_far: str, quotes: Quotes) -> bool:
 def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
     """Return the offset of the next quote that no backslash escapes, or -1."""
     end = text.find(quote, start)
-    while has_escapes and end > 0 and text[end - 1] == "\\" and text[end - 2] != "\\":
+    while has_escapes and end > 0 and is_escaped(text, end):
         end = text.find(quote, end + 1)
     return end
+
+
+def is_escaped(text: str, offset: int) -> bool:
+    """Whether an odd number of backslashes stands before an offset."""
+    first = offset
+    while first > 0 and text[first - 1] == "\\":
+        first -= 1
+    return (offset - first) % 2 == 1
 
 
 def skeleton(path: str, text: str) -> str:
@@ -3469,7 +3496,7 @@ def definitions(code: str, start: int, stop: int, outer: Definition, forms: Form
 def end_of(head: re.Match[str], stop: int) -> int:
     """Return the offset at which the definition with this first line ends, at `stop` at the latest."""
     code = head.string
-    if code[head.end("indent")] == "#":  # a #define ends with the first line that does not end in a backslash
+    if re.match(r"\s*# *define\b", head[0]):  # it ends with the first line that does not end in a backslash
         pattern = re.compile(r"(?<!\\)(?=\n)")
     else:
         pattern = ending_at(len(head["indent"]))
@@ -3603,13 +3630,15 @@ ENDING = "(?<=...)" + any_of(
     r"i[sz](?:ations?|ing|e[sdr]?|ers)$",  # serial-ization
     r"at(?:ions?|ing|e[sd]?|ors?)$",  # valid-ator
     r"ional$",
-    r"(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|l?y|(?<![su])s)?$",  # rend-ering, quer-ies; but class, status
+    r"(?:er|or|ion)?(?<![bip])ly$",  # quick-ly; but appl-y, like appl-ies
+    r"(?:er|or|ion)?(?:ings?|ed|ers?|es?|ie[sd]?|y|(?<![su])s)?$",  # rend-ering, quer-ies; but class, status
 )
-FILLER = """a about after all also am an and any are as at be because been before bug but by can
-could did do does doesn don e for from fix fixed fixes g had has have how i if in into is isn it its
-just like me more my no not of on only or our please s should so some t than that the their them
-then there these they this to too us was we were what when where which while who why will with would
-you your"""
+FILLER = frozenset(
+    """a about after all also am an and any are as at be because been before bug bugs but by can could did do does doesn
+    don e for from fix fixed fixes fixing g had has have how i if in into is isn it its just like me more my no not of
+    on only or our please s should so some t than that the their them then there these they this to too us was we were
+    what when where which while who why will with would you your""".split()  # noqa: SIM905
+)
 ISSUE_TEMPLATE = r"(?m)<!--[^<]*?-->|^[ \t]*[-*] \[[ xX]\].*"  # comments and tick boxes
 ODD_SPACE = "[\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"  # as pasted from a web page
 CODE_WORD = any_of(
@@ -3657,9 +3686,12 @@ def folded(data: bytes) -> bytes:
 
 def stem(word: str) -> str:
     """Return a prefix that the word's other forms share: "logged" and "logs" give "log"."""
-    root = re.sub(ENDING, "", word.lower())
+    word = word.lower()
+    root = re.sub(ENDING, "", word)
     if len(root) > 3 and root[-1] == root[-2] != "s":  # logg-ed, but class
-        return root[:-1]
+        root = root[:-1]
+    if root in FILLER and word not in FILLER:  # "notes" must give "note", and not "not"
+        return word[: len(root) + 1]
     return root
 
 
@@ -3763,11 +3795,11 @@ class Query:
 
     def task_terms(self, text: str) -> list[str]:
         """Return all terms of some of the task's text, without filler words."""
-        filler = set(FILLER.split())
+
         terms = []
         for word in words_in(text):
-            if decode(word).lower() not in filler:
-                terms += [term for term in self.split(word) if term not in filler and len(encode(term)) > 1]
+            if decode(word).lower() not in FILLER:
+                terms += [term for term in self.split(word) if term not in FILLER and len(encode(term)) > 1]
         return terms
 
     def weigh(self, terms: Sequence[str]) -> dict[str, float]:
@@ -3896,6 +3928,9 @@ class Kind(NamedTuple):
     names: str  # a pattern for the file's name
 
 
+NO_WORKFLOW = r"(?<!\.yml)(?<!\.yaml)"  # after a name: test.yml
+BUILD_LIST = r"(?:CMakeLists|requirements.*)\.txt$"
+
 # A file is of the first kind that fits. All else is source, so no language needs listing.
 KINDS = {
     "generated": Kind(
@@ -3909,17 +3944,25 @@ KINDS = {
             r"(?:[\w.]*[._-])?(?:[Tt]ests|__tests__|specs?|testdata|e2e)",  # tests/, Shop.Tests/
         ),
         any_of(
-            r"^(?:test[_-].*|tests?\.\w+|conftest\.py)$",  # test_cart.py
-            r"(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+$",  # cart.spec.js, CartTest.java
+            rf"^(?:test[_-].*|tests?\.\w+|conftest\.py)${NO_WORKFLOW}",  # test_cart.py
+            rf"(?:[._-](?:tests?|spec)|(?<=[a-z])Tests?)\.\w+${NO_WORKFLOW}",  # cart.spec.js, CartTest.java
         ),
     ),
     "docs": Kind(
         r"^(?:docs?|man)|(?:examples?|samples?|bench(?:es|marks?)?)",
-        r"\.(?:mdx?|rst|txt|adoc|rdoc|\d)$"
-        r"|^(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
+        any_of(
+            r"\.(?:mdx?|rst|adoc|rdoc|\d)$",
+            rf"^(?!{BUILD_LIST}).*\.txt$",
+            r"^(?:README|LICEN[CS]E|COPYING|CHANGE|Change[Ll]og|NEWS|AUTHORS|HISTORY|NOTICE)[A-Z_-]*$",
+        ),
     ),
     "data": Kind(
-        r"^\..*", r"^\.|\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$"
+        r"^\..*",
+        any_of(
+            r"^\.",
+            f"^{BUILD_LIST}",
+            r"\.(?:jsonl?|ya?ml|toml|xml|ini|cfg|conf|csv|tsv|dat|log|ipynb|properties|\w+proj|sln)$",
+        ),
     ),
 }
 
@@ -4429,8 +4472,10 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
             uses.append(Use(path, line, holder))
     for alias in islice(aliases, MOST_POINTED + 1):
         uses += functions_using(project, alias)
-    by_function = {(use.path, use.holder): use for use in uses[::-1]}  # backwards, so each function's first use wins
-    return list(by_function.values())[::-1] if len(by_function) <= MOST_USERS else []
+    first_uses = dict[object, Use]()  # by function
+    for use in uses:
+        first_uses.setdefault((use.path, use.holder), use)
+    return list(first_uses.values()) if len(first_uses) <= MOST_USERS else []
 
 
 def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tuple[str, int]]:
@@ -4459,7 +4504,8 @@ def offsets_of(patterns: Mapping[str, str], text: str) -> Iterator[int]:
 
 def quoted_literals(code: str, quotations: str) -> Iterator[int]:
     """Yield the offset of each string in the code that the task's quotations hold."""
-    for found in re.finditer(r"([\"'`])((?:(?!\1).){12,300})\1", code):
+    # Any quote may open a string, so each is tried: the text up to the next one is only looked ahead at.
+    for found in re.finditer(r"([\"'`])(?=((?:(?!\1).){12,300})\1)", code):
         if is_quoted(found[2], quotations):
             yield found.start()
 
@@ -4852,8 +4898,8 @@ def in_ascii(data: bytes) -> bytes:
 def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
     """Return the task with its typos mended: a long word of its title that no file holds becomes the closest one."""
     strangers = []
-    for word in re.findall(r"\b[A-Za-z_]{7,40}\b", query.headline):
-        if query.whole_term(word) not in known and word.lower() not in FILLER.split():
+    for word in re.findall(r"\b[A-Za-z][A-Za-z_]{5,38}[A-Za-z]\b", query.headline):
+        if query.whole_term(word) not in known and word.lower() not in FILLER:
             strangers.append(word)
     text = query.text
     if not strangers:
@@ -7005,7 +7051,7 @@ class Message(NamedTuple):
     failed: bool = False  # for a tool's result
     replay: Any = None  # thinking, signatures and the like, which a provider wants back unchanged
     origin: str = ""  # the model and protocol that `replay` is valid for
-    ends: Sequence[int] = ()  # for a user's message: the offsets at which their words end, and a check's report does
+    ends: Sequence[int] = ()  # for a user's message, two offsets in `text`: the end of their words, and of a report
 
 
 class StreamError(Exception):
@@ -7193,8 +7239,9 @@ class ChatCompletions(Protocol):
         function = delta.get("function") or {}
         name = function.get("name")
         arguments = function.get("arguments")
-        only_repeats_name = delta.get("id") and not arguments  # as some servers do in a last piece
-        key = self.call_continued(delta.get("index"), delta.get("id"), None if only_repeats_name else name)
+        # Some servers close a call with a piece that repeats its id and name. That name must not start a new call.
+        may_be_a_repeat = delta.get("id") and not arguments
+        key = self.call_continued(delta.get("index"), delta.get("id"), None if may_be_a_repeat else name)
         call = self.parts.setdefault(key, {"index": delta.get("index")})
         call.update(without_blanks({"id": delta.get("id"), "name": name, "extra": delta.get("extra_content")}))
         self.extend(key, "arguments", to_json(arguments) if isinstance(arguments, dict) else arguments)
@@ -7580,9 +7627,10 @@ def local_url(host: str) -> str:
     if "://" not in host:
         if host.startswith(":"):
             host = "localhost" + host
-        if not re.search(r":\d+$", host):
-            host += ":11434"
-        host = "http://" + host
+        address, slash, path = host.partition("/")
+        if not re.search(r":\d+$", address):
+            address += ":11434"
+        host = f"http://{address}{slash}{path}"
     return host + "/v1/chat/completions"
 
 
@@ -7754,11 +7802,16 @@ BUSY_STATUSES = (429, 502, 503, 504, 529)  # these are never an overflow, whatev
 PASSING_ERROR = (
     r'(?i)overloaded|rate.?limit|too_many_req|no_capacity|(?:server|api|timeout)_error|"code": "?(429|5\d\d)\b'
 )
-DELAY_IN_WORDS = r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|m|s))+)'  # 1m30s
-SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60}
+DELAY_IN_WORDS = (
+    r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|[hms]))+)'  # 1m30s
+)
+SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
+NOTHING_IS_MISSING = r"(?!.*missing)"  # a missing signature is another fault, which dropping the thinking cannot mend
+
 # The provider no longer accepts the thinking that was sent back to it.
 VOID_THINKING = "(?i)" + any_of(
-    r"invalid_encrypted_content", r"^(?!.*missing)(?=.*th(?:inking|ought)).*(?:signature|bound to|modified|prefix)"
+    r"invalid_encrypted_content",
+    rf"^{NOTHING_IS_MISSING}(?=.*(?:thinking|thought)).*(?:signature|bound to|modified|prefix)",  # in either order
 )
 NO_TOOLS = "(?i)" + any_of(
     r"support\w* (?:for )?(?:tool|function)",  # does not support tools
@@ -7798,7 +7851,7 @@ def retry_after(headers: Mapping[str, str], body: str) -> float:
     with suppress(TypeError, ValueError):
         return max(0, parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time())
     delay = re.search(DELAY_IN_WORDS, body.replace("milliseconds", "ms"))
-    parts = re.findall(r"([\d.]+) ?(ms|m|s)", delay[1].lower()) if delay else []
+    parts = re.findall(r"([\d.]+) ?(ms|[hms])", delay[1].lower()) if delay else []
     return sum(float(number) * SECONDS_IN[unit] for number, unit in parts)
 
 
@@ -8153,12 +8206,13 @@ class Model:
 
     def adapt(self, error: CallError, body: Json, scope: Scope) -> bool:
         """Change an option that the server has refused by name. Return whether there is anything new to try."""
-        if self.takes_schema("tools" in body) and error.status in (400, 422) and re.search(NO_SCHEMA, error.said):
+        if self.takes_schema("tools" in body) and self.blames_schema(error):
             scope.warn(f"{self.name} refused the schema; going on without its structured output")
             self.schema = None
             return True
         change = option_change(error, body) or self.without_effort(error, body)
-        if change.keys() <= {"tools"} and self.needs_responses(error, body):
+        has_no_better_remedy = not change or change == {"tools": None}
+        if has_no_better_remedy and self.needs_responses(error, body):
             url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
             remedy = f"set {self.endpoint.variable('API_URL')}={url}"
             raise CallError(f"{error}; it takes tools only through Responses: {remedy}")
@@ -8168,6 +8222,14 @@ class Model:
         how = [f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items()]
         scope.warn(f"{self.name} refused the request; sending it again {' and '.join(how)}")
         return True
+
+    def blames_schema(self, error: CallError) -> bool:
+        if error.status not in (400, 422):
+            return False
+        # In Messages, this option carries the schema and the effort. Without an effort, only the schema puts it in.
+        if "output_config" in error.said and not self.options.get("output_config"):
+            return True
+        return bool(re.search(NO_SCHEMA, error.said))
 
     def without_effort(self, error: CallError, body: Json) -> Json:
         """If the model refuses the user's reasoning effort, return the change that takes it out."""
@@ -8182,8 +8244,10 @@ class Model:
         """Whether the error says that this model takes tools only through the Responses API."""
         if "tools" not in body or self.endpoint.protocol is not ChatCompletions or error.wait is not None:
             return False
-        if not self.effort and "reasoning_effort" in body and "reasoning_effort" in error.said:
-            return True  # it has refused the effort that it asked for itself
+        # The user set no effort, so one in the body is the "none" that `option_change` added after a complaint.
+        tried_no_reasoning = not self.effort and "reasoning_effort" in body
+        if tried_no_reasoning and "reasoning_effort" in error.said:  # the server refuses that too
+            return True
         return bool(re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said))
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
@@ -8225,6 +8289,11 @@ class FileState(NamedTuple):
 ABSENT = FileState(None, 0)
 UNKNOWN = b"\0not kept"  # stands for contents that we do not have
 
+SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
+SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
+INSIDE_A_RECIPE = r"\n(?:(?:#|ifn?eq|ifn?def|else\b|endif\b).*)?(?=\n)"  # a blank line, a comment or make's condition
+TEST_RECIPE = rf"(?m)^[\w -]*(?:test|check).*:.*(?:(?:{INSIDE_A_RECIPE})*\n[\t ].*)*"  # a target such as `test`, whole
+
 
 def sections_named(pattern: str, text: str) -> object:
     """Return the lines, without comments, of the TOML or INI sections whose names match a pattern.
@@ -8234,7 +8303,7 @@ def sections_named(pattern: str, text: str) -> object:
     lines = []
     is_wanted = re.search(pattern, "")
     for line in text.split("\n"):
-        if heading := re.match(r"\s*\[+([\w\"'.: -]+)\]+\s*(?:[#;].*)?$", line):
+        if heading := re.match(SECTION_HEADING, line):
             is_wanted = re.search(pattern, re.sub(r"[\"' ]", "", heading[1]))
         if is_wanted and line.strip() and not line.lstrip().startswith(("#", ";")):
             lines.append(line.strip())
@@ -8284,10 +8353,8 @@ RUNNER_FILES = (
     RunnerFile(r"Cargo\.toml", cargo_test_settings),
     # Ruby
     RunnerFile(r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile"),
-    # Any: the recipes for a target such as `test`
-    RunnerFile(
-        r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, r"(?m)^[\w -]*(?:test|check).*:.*(?:\n[\t ].*)*")
-    ),
+    # Any
+    RunnerFile(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
 )
 
 
@@ -8326,19 +8393,19 @@ class Protection:
         rule = deciding_rule(self.rules, path.split("/"), is_folder=False)
         return None if rule and not rule.ignores else RUNNER_FILES[found.lastindex - 1]
 
-    def names(self, path: str) -> bool:
+    def covers_whole(self, path: str) -> bool:
         """Whether a glob protects this file, all of it."""
         return any_rule_covers(self.rules, path)
 
     def covers(self, path: str) -> bool:
         """Whether a file is protected at all, whole or in part."""
-        return self.names(path) or self.runner_file(path) is not None
+        return self.covers_whole(path) or self.runner_file(path) is not None
 
     def forbids(self, path: str, before: FileState, after: FileState) -> bool:
         """Whether this change to a file touches what is protected."""
         if before.is_surely(after):
             return False
-        if self.names(path):
+        if self.covers_whole(path):
             return True
         runner = self.runner_file(path)
         if not runner:
@@ -8943,12 +9010,14 @@ def refuse_unstarted(done: Finished) -> None:
 
 def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
     """Return the paths of the scripts that shell commands may run. Files that are only their arguments do not count."""
-
-    def words_after(start: str) -> list[str]:
-        return [word.strip("\"'") for word in re.findall(COMMAND_START + start + SHELL_WORD, "\n".join(commands))]
-
-    names = [RECIPES.get(name, name) for name in words_after(f"(?:{RUNS_A_SCRIPT})?")]
-    return [os.path.join(folder, inner, name) for name in names for inner in ("", *words_after("cd +"))]
+    lines = "\n".join(commands)
+    programs = re.findall(f"{COMMAND_START}(?:{RUNS_A_SCRIPT})?{SHELL_WORD}", lines)  # or an interpreter's script
+    cd_targets = re.findall(f"{COMMAND_START}cd +{SHELL_WORD}", lines)
+    paths = []
+    for program, target in product(programs, ["", *cd_targets]):  # we do not follow which cd applies, so all count
+        name = program.strip("\"'")
+        paths.append(os.path.join(folder, target.strip("\"'"), RECIPES.get(name, name)))
+    return paths
 
 
 def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
@@ -9353,7 +9422,7 @@ class Toolbox:
         """Make the plan, or raise ToolError if it would change what is protected under any of the file's paths."""
         protection = self.ledger.protection
         remedy = "make the check pass by changing the code that it tests"
-        if any(map(protection.names, spellings)):
+        if any(map(protection.covers_whole, spellings)):
             raise ToolError(f"{spellings[-1]} is protected; {remedy}")
         plan = make_plan()
         for path in spellings:
@@ -9378,6 +9447,8 @@ MAX_SEARCHED_FILE = 256 * MIB
 MOST_NAMESAKES = 10
 REGEX_SECONDS = 10
 MASKING_OVERLAP = 20_000  # characters that two chunks of a large file share; no credential is longer
+
+CUT_MARGIN = MASKING_OVERLAP // 4  # characters that are passed over on each side of a cut inside a line
 NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are not searched."
 
 
@@ -9550,10 +9621,11 @@ def large_file_hits(project: Project, pattern: re.Pattern[str], path: str) -> It
             # A huge line may be cut inside a credential, whose halves the masker cannot recognise. So the text next
             # to such a cut is passed over. The overlap has it searched with the chunk on the other side.
             safe = project.scope.mask(text)
-            ends_inside_a_line = len(chunk) == 2 * MIB
+            ends_inside_a_line = len(chunk) == LONGEST_CHUNK
             if ends_inside_a_line:
-                safe = safe[: -MASKING_OVERLAP // 4]
-            start = 0 if "\n" in overlap else len(overlap) // 4
+                safe = safe[:-CUT_MARGIN]
+            starts_inside_a_line = bool(overlap) and "\n" not in overlap
+            start = CUT_MARGIN if starts_inside_a_line else 0
             for line, around in matching_lines(pattern, safe, start):
                 if line >= overlap.count("\n") and first_line + line > last_hit:
                     last_hit = first_line + line
@@ -9566,13 +9638,16 @@ def matching_lines(pattern: re.Pattern[str], text: str, at: int) -> Iterator[tup
     """Yield each matching line from offset `at` on: its number, from 0, and its text around the match."""
     cursor = LineCursor(text)
     while at < len(text) and (match := pattern.search(text, at)):
-        start = text.rfind("\n", 0, match.start()) + 1
-        end = text.find("\n", match.start())
+        hit = match.start()
+        if match[0].strip():  # ^\s*def also matches the blank lines above, which are not what is sought
+            hit = match.end() - len(match[0].lstrip())
+        start = text.rfind("\n", 0, hit) + 1
+        end = text.find("\n", hit)
         if end < 0:
             end = len(text)
         if start < len(text):
-            start = max(start, match.start() - MAX_LINE // 2)
-            yield cursor.line_at(match.start()), text[start : min(end, start + MAX_LINE)]
+            start = max(start, hit - MAX_LINE // 2)
+            yield cursor.line_at(hit), text[start : min(end, start + MAX_LINE)]
         at = end + 1
 
 
@@ -9749,23 +9824,24 @@ def nearest_ending(match: re.Match[str]) -> str:
 
 
 def with_endings_of(match: re.Match[str], new: str) -> str:
-    """Return `new` with the file's line endings.
-
-    Its lines take the endings of the replaced lines in order, and any more take the nearest. Lines that stay the same
-    at the end keep their own.
-    """
+    """Return `new` with the file's line endings, which may be mixed."""
     old_lines = re.split(LINE_END, match[0])
     new_lines = re.split(LINE_END, new)
     old_endings = re.findall(LINE_END, match[0])
-    endings = old_endings[: len(new_lines) - 1]
-    endings += [nearest_ending(match)] * (len(new_lines) - 1 - len(endings))
-    old_backwards = old_lines[1:][::-1]  # the first may be only part of a line
-    new_backwards = new_lines[1:][::-1]
-    same_last_lines = shared_start(old_backwards, new_backwards)
-    kept_endings = same_last_lines - 1  # the last line has no ending
-    if kept_endings > 0:
-        endings[-kept_endings:] = old_endings[-kept_endings:]
+    needed = len(new_lines) - 1  # the last line has no ending
+    # From the top, the new lines take the old endings in order. Any more take the nearest.
+    endings = old_endings[:needed]
+    endings += [nearest_ending(match)] * (needed - len(endings))
+    # From the bottom, the lines that stay the same get their own endings back.
+    kept = same_last_lines(old_lines, new_lines) - 1
+    if kept > 0:
+        endings[-kept:] = old_endings[-kept:]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
+
+
+def same_last_lines(old: list[str], new: list[str]) -> int:
+    """Count the lines that two texts share at their ends. The first does not count, as it may be only part of one."""
+    return shared_start(old[1:][::-1], new[1:][::-1])
 
 
 def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
@@ -9788,14 +9864,18 @@ def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
     """
     old_lines, old_starts = glyph_lines(old)
     new_lines, new_starts = glyph_lines(new)
-    old_at = new_at = 0
+    old_gap = new_gap = 0  # the first glyph after the last shared line
     end = Run(len(old_lines), len(new_lines), 0)  # so that the last gap is matched too
-    for old_line, new_line, count in [*same_runs(old_lines, new_lines), end]:
-        for run in runs_between(old[old_at : old_starts[old_line]], new[new_at : new_starts[new_line]]):
-            yield Run(old_at + run.old_start, new_at + run.new_start, run.size)
-        old_at = old_starts[old_line + count]
-        new_at = new_starts[new_line + count]
-        yield Run(old_starts[old_line], new_starts[new_line], old_at - old_starts[old_line])
+    for lines in [*same_runs(old_lines, new_lines), end]:
+        # The shared lines, measured in glyphs.
+        old_start = old_starts[lines.old_start]
+        new_start = new_starts[lines.new_start]
+        size = old_starts[lines.old_start + lines.size] - old_start
+        for run in runs_between(old[old_gap:old_start], new[new_gap:new_start]):
+            yield Run(old_gap + run.old_start, new_gap + run.new_start, run.size)
+        yield Run(old_start, new_start, size)
+        old_gap = old_start + size
+        new_gap = new_start + size
 
 
 def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
@@ -9809,19 +9889,36 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 # Running tools: the shell, pipelines, and the end of a turn
 # ======================================================================================================================
 
-CUT_OFF = 128 + 13  # the exit code of a writer whose reader has gone: SIGPIPE
+CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
+
+PIPEFAIL = "set -o pipefail"
 # Programs that may exit before their input ends, or never stop writing.
 STOPS_READING = r"\b(?:head|yes|grep +(?:-\S+ +)*-\w*[qm]\w*|sed .*\dq|awk .*exit)\b"
 # With pipefail, `git log | head && next` would never get to next, as git is cut off. For such commands, bash runs this
-# instead. After each pipeline that succeeded, _note remembers any part of it that failed, other than by being cut off.
-# At the end, _tell turns an exit code of 0 into that failure.
-NOTE_PIPE_FAILURES = (
-    "_note() { local code; [[ ${@: -1} == 0 ]] || return 0;"
-    f" for code; do [[ $code == 0 || $code == {CUT_OFF} ]] || _failed=$code; done; }};"
-    ' _tell() { [[ $1 != 0 || -z ${_failed-} ]] || { echo "[a command before a | failed]"; exit "$_failed"; }; };'
-    """ trap '_note "${PIPESTATUS[@]}"' DEBUG; trap '_tell $?' EXIT"""
-)
+# instead. _note gets the exit codes of each pipeline. If the last is 0, it remembers any other that tells of a failure
+# and not of being cut off. At the end, _tell turns an exit code of 0 into that failure.
+NOTE_PIPE_FAILURES = """
+    _note() {
+        local code last_code=${@: -1};
+        [[ $last_code == 0 ]] || return 0;
+        for code; do
+            [[ $code == 0 || $code == 141 ]] || _failed=$code;
+        done;
+    };
+    _tell() {
+        if [[ $1 == 0 && -n ${_failed-} ]]; then
+            echo "[a command before a | failed]";
+            exit "$_failed";
+        fi;
+    };
+    trap '_note "${PIPESTATUS[@]}"' DEBUG;
+    trap '_tell $?' EXIT
+""".replace("\n", " ")  # in one line, so that the command's own lines keep their numbers
+
+
+# A subshell does not inherit those traps, and a command's own would replace them. Such commands get pipefail after all.
+DEFEATS_OUR_TRAPS = r"(?:^|[;&|\n])\s*\(|\btrap\b"
 
 
 def pipe_setup(command: str, scope: Scope) -> str:
@@ -9831,12 +9928,12 @@ def pipe_setup(command: str, scope: Scope) -> str:
     """
     if not re.search(HAS_A_PIPE, command):
         return ""
-    if on_path("bash"):
-        if re.search(STOPS_READING, command):
-            return NOTE_PIPE_FAILURES
-    elif run_shell("set -o pipefail", b"/", scope).code:  # this sh lacks the option
-        return ""
-    return "set -o pipefail"
+    has_bash = on_path("bash")
+    if has_bash and re.search(STOPS_READING, command) and not re.search(DEFEATS_OUR_TRAPS, command):
+        return NOTE_PIPE_FAILURES
+    if has_bash or run_shell(PIPEFAIL, b"/", scope).code == 0:  # an old sh lacks the option
+        return PIPEFAIL
+    return ""
 
 
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
@@ -9852,7 +9949,8 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = condensed(output, scope, MAX_TOOL_OUTPUT)
-    if setup and done.code == CUT_OFF and "&&" not in command:  # after an &&, the rest may never have run
+    may_have_stopped_early = "&&" in command.partition("|")[2]  # what follows the && may never have run
+    if setup and done.code == CUT_OFF and not may_have_stopped_early:
         done = done._replace(code=0)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
@@ -10457,7 +10555,7 @@ def as_number(most: float, value: Any) -> Any:
 
 def as_timeout(value: Any) -> Any:
     valid = type(value) in (int, float) and 0 < value < 1e9
-    return expect(valid, "a number of seconds above 0", value)
+    return expect(valid, "a number of seconds above 0 and under 1,000,000,000", value)
 
 
 def as_choice(choices: Sequence[str], value: Any) -> Any:
@@ -10535,13 +10633,16 @@ def as_borrowed_role(value: Any) -> Any:
     return words[2]
 
 
-# Keys that came after version 1.0. That version ran a config that held them with any value, with a warning, and such a
-# config must keep running. So a wrong value for one of these is a warning, not an error. Later keys whose being ignored
-# would fake a verdict or widen access, such as `verify`, are not listed, and so are strict.
-LATER_KEYS = {
+# A wrong value for one of these keys is a warning, not an error. Version 1.0 did not know them, and the configs that it
+# ran must keep running. `verify` and the other keys that guard something are newer too, but they stay strict.
+LENIENT_KEYS = {
     *("context_tokens", "shell_timeout_seconds", "max_fix_rounds", "mcp"),
     *("reasoning_effort", "server_refs", "tool", "append", "ok_exit", "rewrites_task"),
 }
+
+# A role's keys that guard a verdict or limit access. TOML gives a key to the last heading above it, so they easily end
+# up in another table, where ignoring them would not be safe.
+GUARDING_KEYS = ("verify", "protect", "tools", "allowed_tools")
 NAMED: dict[str, Any] = {"name": as_name, "description": as_text}
 AGENT_KEYS = {
     **NAMED,
@@ -10638,6 +10739,8 @@ QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 # The keys whose values go into a `Step` as they are.
 PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
 
+MOVE_TO_ROLE = "move it directly below a [[roles]] heading"
+
 
 def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     if name not in BUILTINS:
@@ -10718,7 +10821,7 @@ TOML_HINTS = {
     "\r(?!$)": "save the file with LF or CRLF line endings",
     r'".*\\[^"\\]': "put text that has backslashes in 'single quotes'",
     r"=\s*(True|False)": "write true and false in lower case",
-    r"=\s*[^\s\"'\[{\d]": "put text in quotes",
+    r"=\s*(?!(?:true|false)\s*$)[^\s\"'\[{\d+-]": "put text in quotes",
 }
 
 
@@ -10733,6 +10836,21 @@ def toml_hint(message: str, data: bytes) -> str:
         if re.search(pattern, line):
             return f"{quote}; {hint}"
     return quote
+
+
+def belongs_to_a_role(key: str, value: object, keys: Json) -> bool:
+    """Whether a key that is unknown in the table of `keys` is a role's, and must not be passed over."""
+    if keys is TOP_KEYS and key in ("pipeline", "workflow"):
+        return isinstance(value, str)
+    if key not in GUARDING_KEYS:
+        return False
+    if keys is LAYER_KEYS and key in ("tools", "allowed_tools"):  # it may be meant for the layer, which has no tools
+        return False
+    try:
+        ROLE_KEYS[key](value)
+    except ValueError:  # with such a value it is some other program's key
+        return False
+    return True
 
 
 class Loader:
@@ -10783,10 +10901,10 @@ class Loader:
         else:
             self.problems.append(f"{where}: {key}: {problem}")
 
-    def values(self, table: Json, keys: Json, where: str, later: Collection[str] = LATER_KEYS) -> Json:
+    def values(self, table: Json, keys: Json, where: str, lenient: Collection[str] = LENIENT_KEYS) -> Json:
         """Return a table's valid values, converted, and report the others.
 
-        `keys` has the `as_` function of each key. A wrong value for one of the `later` keys is only a warning.
+        `keys` has the `as_` function of each key. A wrong value for one of the `lenient` keys is only a warning.
         """
         valid = {}
         for key, value in table.items():
@@ -10796,17 +10914,17 @@ class Loader:
             try:
                 valid[key] = keys[key](value)
             except ValueError as error:
-                self.complain(where, key, str(error), key in later)
+                self.complain(where, key, str(error), key in lenient)
         return valid
 
     def stray_key(self, key: str, value: object, keys: Json, where: str) -> None:
         """Report a key that does not belong in its table: it is misplaced, mistyped, or not supported."""
-        if keys is TOP_KEYS and key in ("pipeline", "workflow", "verify") and isinstance(value, str):
-            self.problems.append(f"{where}: {key}: move it below a [[roles]] heading")
-        elif guess := closest_word(key, keys.keys() - LATER_KEYS, 0.85):
+        if belongs_to_a_role(key, value, keys):
+            self.problems.append(f"{where}: {key}: {MOVE_TO_ROLE}")
+        elif guess := closest_word(key, keys.keys() - LENIENT_KEYS, 0.85):
             self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
         elif key in SETTINGS and key != "max_tokens":  # the Rust Octomind once had that one in roles
-            self.complain(where, key, "move it above the file's first [[heading]]", key in LATER_KEYS)
+            self.complain(where, key, "move it above the file's first [[heading]]", key in LENIENT_KEYS)
         else:
             self.ignore(key)
 
@@ -10816,13 +10934,19 @@ class Loader:
     def upstream_values(self, table: Json, keys: Json, where: str) -> Json:
         """Like `values`, for a table that the Rust Octomind may fill in ways that we do not know.
 
-        Unknown keys and wrong values are only warnings, except in the keys that limit tools.
+        Unknown keys and wrong values are only warnings, except in the keys that guard something.
         """
-        for key in table:
-            if key not in keys:
+        known = {}
+        for key, value in table.items():
+            if key in keys:
+                known[key] = value
+            elif belongs_to_a_role(key, value, keys):
+                self.problems.append(f"{where}: {key}: {MOVE_TO_ROLE}")
+            elif "allowed_tools" in keys and closest_word(key, ["allowed_tools"], 0.95):
+                self.problems.append(f'{where}: unknown key "{key}"; did you mean "allowed_tools"?')
+            else:
                 self.ignore(key)
-        known = {key: value for key, value in table.items() if key in keys}
-        return self.values(known, keys, where, later=keys.keys() - {"tools", "allowed_tools"})
+        return self.values(known, keys, where, lenient=keys.keys() - GUARDING_KEYS)
 
     # Entries
 
@@ -10851,13 +10975,13 @@ class Loader:
         if "command" not in values or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
             self.skipped_servers[name] = None
             return
-        # Started without its arguments or its list of tools, it might do more than was meant.
-        # So a key that is ours, or nearly so, and gave no value keeps it from starting.
-        wrong = sorted(key for key in table if key not in values and closest_word(key, SERVER_KEYS, 0.85))
+        # A mistyped key, or one with a wrong value, keeps the server from starting. Without its `args` or `tools` it
+        # might do more than was meant.
+        wrong = {key for key in table if key not in values and closest_word(key, SERVER_KEYS, 0.85)}
         if name.lower() in TOOLS or re.search(r"[\s,]", name):
-            wrong.append("name")
+            wrong.add("name")
         if wrong:
-            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(wrong)}')
+            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(sorted(wrong))}')
             return
         argv = [*as_list(str, values["command"]), *values.get("args", ())]
         leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
@@ -10908,11 +11032,13 @@ class Loader:
             self.problems.append(f"{parent}: steps are nested past the limit of {MAX_NESTING}")
             return ()
         keys = step_keys(as_command if flow == "pipeline" else as_name)
-        later = LATER_KEYS if flow == "pipeline" else {*LATER_KEYS, "timeout"}  # in a workflow, that key came later too
+        lenient = set(LENIENT_KEYS)
+        if flow == "workflow":
+            lenient.add("timeout")  # version 1.0 knew it only in a pipeline
         steps = []
         for number, table in enumerate(tables, 1):
             where = f'{parent}, step "{table["name"]}"' if "name" in table else f"{parent}, step {number}"
-            values: Json = {"type": "once", "timeout": timeout} | self.values(table, keys, where, later)
+            values: Json = {"type": "once", "timeout": timeout} | self.values(table, keys, where, lenient)
             has_valid_type = values["type"] == str(table.get("type", "once")).lower()
             if has_valid_type:
                 self.problems += [f"{where}: {problem}" for problem in shape_problems(table, values["type"], flow)]
@@ -10920,12 +11046,12 @@ class Loader:
             steps.append(self.step(flow, values, substeps, where))
         return tuple(steps)
 
-    def file_named(self, name: str) -> str:
-        """Return a file's path: from where this config's commands start or, if it is only there, beside the config."""
-        usual = os.path.join(self.folder, name)
+    def only_beside(self, name: str) -> str:
+        """Return a file's path if it lies beside the config, and not where the config's commands start. Or else ""."""
+        if not self.config.files or os.path.lexists(os.path.join(self.folder, name)):
+            return ""
         beside = os.path.join(os.path.dirname(self.path), name)
-        is_only_beside = self.config.files and not os.path.lexists(usual) and os.path.isfile(beside)
-        return beside if is_only_beside else usual
+        return beside if os.path.isfile(beside) else ""
 
     def found_beside(self, leaf: Leaf) -> Leaf:
         """Give a full path to each word of a command that is a file found only beside the config.
@@ -10934,9 +11060,9 @@ class Loader:
         """
         argv = list(leaf.argv)
         for at, word in enumerate(argv):
-            path = self.file_named(word)
+            path = self.only_beside(word)
             is_on_path = at == 0 and "/" not in word and on_path(word)
-            if path != os.path.join(self.folder, word) and not is_on_path:
+            if path and not is_on_path:
                 argv[at] = path
         return leaf._replace(argv=tuple(argv))
 
@@ -10945,7 +11071,7 @@ class Loader:
         schema = values.pop("schema", None)
         try:
             if isinstance(schema, str):
-                values["schema"] = read_schema(self.file_named(schema))
+                values["schema"] = read_schema(self.only_beside(schema) or os.path.join(self.folder, schema))
             elif schema is not None:
                 values["schema"] = checked_schema(schema)
         except ValueError as error:
@@ -11055,7 +11181,7 @@ def agent_from(values: Json, name: str, where: str) -> Agent:
 
 def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
     """Yield an error for each key that a step of this type lacks, and each that belongs to another type."""
-    # STEP_TYPES has only `command`, and a `layer` stands in its place. So each key goes by its name there.
+    # From each key's name in STEP_TYPES to the key that the user wrote. They differ for `layer`, a kind of `command`.
     as_written = {"command" if key == "layer" else key: key for key in table}
     needed, _ = STEP_TYPES[kind]
     for key in needed:
@@ -11538,9 +11664,9 @@ class History:
         return [message for exchange in self.exchanges() for message in cut.shorten(*exchange)]
 
     def cut_for(self, limit: int, measure: Measure) -> Cut:
-        """Return the mildest cut that frees half of the room, so that the next one is far off.
+        """Return the mildest cut after which at most half of the room is used, so that the next one is far off.
 
-        Results become stubs first. Replies are dropped only if that frees less than a quarter. The last exchange is
+        Results become stubs first. Replies are dropped only if over three quarters are still used. The last exchange is
         always spared.
         """
         fixed = measure([])
@@ -11697,8 +11823,8 @@ def compose(context: str, kept: Iterable[KeptReply], title: str, latest: str) ->
         replies.pop()
     sections = [f"=== Reply of {reply.layer} ===\n{reply.text.strip()}" for reply in replies if reply.text.strip()]
     added = added_to(context, latest)
-    has_own_heading = added.startswith("=== ") and added != latest.strip("\n")  # a command passed the context on
-    if has_own_heading:
+    passed_context_on = added != latest.strip("\n")  # or else all of `latest` counts as added
+    if passed_context_on and added.startswith("=== "):  # a command has added a section, with its own heading
         sections.append(added.strip())
     elif added.strip():
         sections.append(f"=== {title} ===\n{added.strip()}")
@@ -12298,7 +12424,7 @@ def is_chatter(prompt: str) -> bool:
         return True
     if re.search(ASKS_FOR_DIFF, prompt):
         return False
-    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER.split(), *CHATTER.split()}
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER, *CHATTER.split()}
 
 
 def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
@@ -12312,9 +12438,10 @@ def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
     pointing_back = back_references(prompt)
     if not pointing_back and re.match(ASKS_ABOUT_CODE, prompt):
         return False
-    if may_be_first:
-        pointing_back = min(pointing_back, SURE_AT_FIRST - 1)
-    return pointing_back >= confidence(ranking)
+    pointing_at_code = confidence(ranking)
+    if may_be_first and pointing_at_code >= SURE_AT_FIRST:
+        return False
+    return pointing_back >= pointing_at_code
 
 
 def back_references(prompt: str) -> int:
@@ -12338,7 +12465,7 @@ def telling_terms(query: Query) -> set[str]:
 
 
 def confidence(ranking: Ranking) -> int:
-    """Count the task's telling terms that meet in the best file's path and one of its blocks, at the most."""
+    """Score the best file's best block: the task's telling terms in it or in the path, and a bonus for the path."""
     if not ranking.readings:
         return 0
     path, reading = next(iter(ranking.readings.items()))
@@ -12403,6 +12530,11 @@ def line_hash(path: str, numbered_line: str) -> str:
     return digest(f"{path}:{number}") + digest(text)
 
 
+def place_of(hashed_line: str) -> str:
+    """Return the part of a `line_hash` that stands for the path and the line's number."""
+    return hashed_line[:DIGEST_SIZE]
+
+
 def sections_of(text: str) -> list[list[str]]:
     """Split our output into sections. Each is a list: its heading, then a part for each file and one for the leads."""
     sections = []
@@ -12443,9 +12575,10 @@ class HookMemory:
         return digest(heading + part) not in self.hashes
 
     def keep_lines(self, hashes: Sequence[str]) -> None:
-        """Remember these lines in place of the old text at their places, which is news again if it comes back."""
-        places = {one[:DIGEST_SIZE] for one in hashes}
-        self.hashes = {one: None for one in self.hashes if one[:DIGEST_SIZE] not in places} | dict.fromkeys(hashes)
+        """Remember these lines, and forget what stood at their places. So a line that is changed back is news again."""
+        places = set(map(place_of, hashes))
+        elsewhere = [known for known in self.hashes if place_of(known) not in places]
+        self.hashes = dict.fromkeys([*elsewhere, *hashes])
 
     def without_old_lines(self, excerpt: str) -> str:
         path, lines = excerpt_lines(excerpt)
@@ -12896,13 +13029,15 @@ class Progress:
         self.console.say(f"{indent}Error: " + message.replace("\n", f"\n{indent}{follow}"), "red")
         self.after_failed_step = False
 
-    def on_result(self, text: str, streamed: bool = False) -> None:
-        if self.held:
-            self.held = []
+    def on_result(self, text: str, from_model: bool = False) -> None:
+        """Print the result, unless the user has it already: as an event, or as a model's words that were streamed."""
+        if from_model:
+            if self.held:  # they were held back instead
+                self.held = []
+                self.console.answer(text)
+        elif not self.jsonl:
             self.console.answer(text)
-        elif not self.jsonl and not streamed:
-            self.console.answer(text)
-            if not is_terminal(sys.stdout):  # a pipe gets the exact bytes
+            if not is_terminal(sys.stdout):  # a pipe gets a step's exact bytes, with no line break added
                 self.console.mid_line = False
         self.console.end_answer()
 
@@ -13398,7 +13533,7 @@ class Terminal:
         try:
             with reporting(self.session.checker, self.log, self.progress):
                 answer = self.session.answer(message, gather, is_interactive=True)
-            self.progress("result", text=answer, streamed=True)
+            self.progress("result", text=answer, from_model=True)
         finally:
             got_no_reply = len(self.log.messages) == before + 1
             if got_no_reply:
@@ -13425,7 +13560,8 @@ class Terminal:
         measure = self.session.measure
         before = measure(self.log.window())
         # A limit of which three quarters are in use: old results give way, but nothing needs squeezing.
-        limit = before + (before - measure([])) // 3
+        fixed = measure([])
+        limit = fixed + (before - fixed) * 4 // 3
         if measure(self.session.fitter.compact(limit)) == before:
             self.say("There is nothing to compact.")
 
@@ -13547,22 +13683,23 @@ class Commands:
                 Terminal(session, self.progress).run()
                 return
             answer = session.answer(self.full_task(task))
-        self.progress("result", text=answer, streamed=True)
+        self.progress("result", text=answer, from_model=True)
 
     def do_fix(self) -> None:
         if not self.arguments or not self.arguments[-1].strip():
             usage_error('give the command that should pass, as in: fix "pytest -x"')
         config = self.loader().finish(self.scope)
-        *name, command = self.arguments
+        command = self.arguments[-1]
+        role_name = self.arguments[0] if len(self.arguments) == 2 else ""
         answer = ""
-        with self.job(config, "".join(name), [command, *self.flags["--verify"]]) as job:
+        with self.job(config, role_name, [command, *self.flags["--verify"]]) as job:
             if not job.tools.can_change_files():
                 remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
                 usage_error(f"fix could change nothing: {remedy}")
             note = read_stdin() if self.flags["--note"] == "-" else self.flags["--note"]
             if failure := job.checker.failure(self.scope):
                 answer = self.session_for(job).mend(failure, note)
-        self.progress("result", text=answer, streamed=True)
+        self.progress("result", text=answer, from_model=True)
 
     @contextmanager
     def job(self, config: Config, role_name: str, commands: Sequence[str]) -> Iterator[Job]:
@@ -13599,6 +13736,8 @@ class Commands:
             raise
 
     def revert(self, ledger: Ledger, log: Log) -> None:
+        import shlex
+
         path = f"{log.path.removesuffix('.jsonl')}-{os.urandom(3).hex()}.patch"
         try:
             patch, paths, left = revert(ledger, path)
@@ -13609,7 +13748,8 @@ class Commands:
             self.scope.warn(f"{show_path(path)} is not reverted: {why}")
         if patch:
             self.progress.outcome |= {"patch": patch, "reverted": paths}
-            self.scope.notice(f"Reverted {counted(len(paths), 'file')}. To get the attempt back: git apply {patch}")
+            command = f"git apply {shlex.quote(patch)}"
+            self.scope.notice(f"Reverted {counted(len(paths), 'file')}. To get the attempt back: {command}")
             log.add(Parts(report=f"Your changes to these files were reverted: {', '.join(paths)}").message())
 
     def model_for(self, job: Job) -> str:
@@ -13664,8 +13804,9 @@ class Commands:
         if self.flags["--resume-recent"]:
             for path in saved_sessions(config.root):
                 history = read_session(path, self.scope)
-                was_cleared = history.calls and history.model
-                if history.messages or was_cleared:  # and not a run that failed before its first message
+                # A session that was cleared counts. A run that failed before its first message does not.
+                has_asked_the_model = history.calls and history.model
+                if history.messages or has_asked_the_model:
                     return session_name(path)
             usage_error(f"there is no saved session for {config.root}; start one without resuming")
         return str(self.flags["--name"])

@@ -93,3 +93,9 @@ def test_a_cleared_session_is_still_the_most_recent(box, server):
         terminal.sendline(line)
     terminal.wait()
     assert box.events("run", "--resume-recent", "go on")[-1]["session"] == "s"
+
+
+def test_a_schema_is_dropped_if_the_option_that_carries_it_is_refused(box, server, flags):
+    server.script = [fail(400, "output_config: Extra inputs are not permitted"), GOOD]
+    box.run("run", *flags, "a task", env=server.env("messages"))
+    assert ["output_config" in request for request in server.requests] == [True, False]

@@ -106,6 +106,9 @@ def test_the_fixed_part_is_no_larger_than_that_of_version_1_1(box, server, bare)
         ("seq 900000 | head -1 && echo next", "1\nnext\n"),
         ("seq 900000 | python3 -c 'input()' && false", "Error: the command exited with code 141"),
         ("yes | grep -q y && echo next", "next\n"),
+        ("(cd . && false | head -1)", "Error: the command exited with code 1"),
+        ("(cd . && seq 900000 | head -1)", "1\n"),
+        ("trap : EXIT; false | head -1", "Error: the command exited with code 1"),
         ("false | head -1 && echo next", "Error: the command exited with code 1\nnext\n[a command before a | failed]"),
     ],
 )

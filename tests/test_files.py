@@ -67,6 +67,8 @@ def test_the_walk_ignores_what_git_ignores(box):
         "[^x]y",
         "[z-a]",
         "q?",
+        "tmp**",
+        "v[[:digit:]]",
     ]
     box.write(".gitignore", "\ufeff" + "\r\n".join(rules))
     box.write("sub/.gitignore", "!*.log\n/only\nn/m\n")
@@ -74,7 +76,7 @@ def test_the_walk_ignores_what_git_ignores(box):
     names = (
         "x.log keep.log sub/x.log top sub/top build/f sub/build a/z a/b/c/z a/zz k/deep/f all/no all/yes #hash sp ay xy"
     )
-    for name in f"{names} q1 q12 only sub/only sub/k/only sub/n/m n/m personal".split():
+    for name in f"{names} q1 q12 only sub/only sub/k/only sub/n/m n/m personal tmp.txt v1".split():
         box.write(name, CODE)
     walked = seen(box)
     box.git("init", "-q")

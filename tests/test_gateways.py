@@ -38,6 +38,7 @@ def test_a_rate_limit_inside_a_stream_is_retried_after_the_delay_that_it_names(b
         ("Try again in 1m30s.", 90),
         ("retry after 6 seconds", 6),
         ("retry in 20ms", 0.02),
+        ("Please try again in 1h2m3s", 3723),
     ],
 )
 def test_a_delay_in_words(words, seconds):

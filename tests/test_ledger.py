@@ -2,8 +2,10 @@
 
 import os
 import random
+import re
 import shutil
 import stat
+import subprocess
 
 import pytest
 
@@ -141,3 +143,11 @@ def test_undo_spares_what_the_user_wrote_between_two_edits(box):
     ledger.edit("a", b"one\nmine\n", b"two\nmine\n")
     with pytest.raises(octomind.OctomindError, match="nothing was undone"):
         ledger.undo()
+
+
+def test_the_command_that_brings_an_attempt_back_can_be_pasted(box, server, project):
+    server.script = [WORK, "Done."]
+    done = box.run(*REVERT, "-n", "my try", "false", code=5)
+    command = re.search("git apply .*", done.err)[0]
+    subprocess.run(command, shell=True, cwd=box.root, env=box.env, check=True)
+    assert (box.root / "calc.py").read_text().startswith("a = 2")

@@ -12,6 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 import trustme
 
+import octomind
 from sandbox import PRODUCT, memory_cap
 from server import KEY, ModelServer, fail, frame, stall
 
@@ -230,6 +231,11 @@ def test_by_default_only_silence_times_out(box, server):
     box.env["PYTHONPATH"] = str(PRODUCT.parent)
     assert box.run("run", "a task").out.endswith("its time.\n")
     assert "silent for 3s" in box.run("run", "a task", code=3).err
+
+
+@pytest.mark.parametrize("host, url", [("a:80/b", "http://a:80/b"), ("a/b", "http://a:11434/b")])
+def test_ollamas_host_may_have_a_path(host, url):
+    assert octomind.local_url(host) == url + "/v1/chat/completions"
 
 
 def test_ollamas_host_and_anthropics_token(box, server):

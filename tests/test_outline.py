@@ -36,6 +36,11 @@ CASES = [
     ("a.rst", "Title\n=====\n\ntype of thing\n\nNext one\n--------\n\n    def code():\n", "Title 1-5, Next one 6-9"),
     ("a.md", "# Title\n```\n# a comment\n```\n## Use\nclass of things\n", "Title 1-4, Use 5-6"),
     ("a.txt", "class Notes\n", ""),
+    ("a.c", "int a(void) {\n  return (1<<BITS);\n}\nint b(void) {\n}\n", "a 1-3, b 4-5"),
+    ("a.rb", "def a\n  run(<<SQL)\ndef not_one\nSQL\nend\n", "a 1-5"),
+    ("a.py", "def a():\n    pass\n\ntry:\n    def b():\n        pass\nexcept E:\n    pass\n", "a 1-2, b 5-6"),
+    ("a.py", 'def a():\n    """x \\\\\\""" y\n    """\ndef b():\n    """z"""\n', "a 1-3, b 4-5"),
+    ("a.js", "class A {\n  #b(x) {\n    c(x)\n  }\n}\n", "A 1-5, A.#b 2-4"),
 ]
 
 

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import octomind
 from sandbox import section
 from test_brief import code_for, function, shown_lines
 
@@ -135,3 +136,8 @@ def test_a_list_that_stands_alone_or_that_a_step_has_changed_stays(box, server):
     box.pipeline("builtin:detect-files", ["sh", "-c", "cat; echo mine.py"], "builtin:excerpts")
     box.run("run", "the cart total")
     assert "part5.py\nmine.py\n" in server.sent()
+
+
+def test_a_quoted_message_is_found_after_a_short_string_on_its_line():
+    code = 'if cart["n"] == 0: raise ValueError("cart has no items left")'
+    assert list(octomind.quoted_literals(code, "cart has no items left")) == [code.index('"cart has')]

@@ -148,3 +148,30 @@ def test_a_plain_word_finds_its_accented_form_among_many_other_lines(box, path, 
     others = {f"pkg/module_with_a_long_name_{n}.py": "y = 2" for n in range(30)}
     box.commit(files={path: "filler = 0\n" * 100 + text, **others})
     assert box.detect("the reservation") == [json.dumps(path) if "\n" in path else path]
+
+
+@pytest.mark.parametrize("task", ["_______ test_total _______", "total shows price____ wrongly"])
+def test_underscores_in_a_title_are_no_typo(box, task):
+    box.commit(files={"cart.py": "def total():\n" + "    pass\n" * 100})
+    assert box.detect(task) == ["cart.py"]
+
+
+@pytest.mark.parametrize(
+    "task, name",
+    [
+        ("fix the theme", "themes"),
+        ("notes are lost", "note"),
+        ("replies are lost", "reply"),
+        ("it is applied twice", "apply"),
+        ("fixing bugs in the cart", "cart"),
+    ],
+)
+def test_a_word_finds_its_other_forms_and_no_lookalike(box, task, name):
+    box.commit(files={"a.py": f"def {name}(): pass\n", "b.py": "# not them: the app, a rep, fixing bugs\n"})
+    assert box.detect(task) == ["a.py"]
+
+
+@pytest.mark.parametrize("path", ["CMakeLists.txt", "requirements-dev.txt", ".github/workflows/test.yml"])
+def test_build_and_ci_files_are_data(box, path):
+    box.commit(files={path: "wombat\n"})
+    assert "data" in box.run("step", "detect-files", "--explain", stdin="wombat").err

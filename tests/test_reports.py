@@ -71,3 +71,26 @@ def test_no_cutter_returns_more_than_its_limit(cutter, runs, limit):
 def test_runs_of_passing_tests_progress_and_runner_frames_are_left_out(line, is_noise):
     report = "\n".join(line % n for n in range(5))
     assert octomind.without_noise(report) == ("[5 lines left out]" if is_noise else report)
+
+
+@pytest.mark.parametrize(
+    "line, is_error",
+    [
+        ("error: cannot pass object of non-trivial type", True),
+        ("FAILED t.py::test_a - AssertionError: no warning was raised", True),
+        ("src/warning.py:3:1: F401 unused", True),
+        ("a.c:3:1: warning: unused", False),
+        ("1/2 Test #1: error ......   Passed    0.01 sec", False),
+    ],
+)
+def test_which_lines_tell_of_an_error(line, is_error):
+    assert bool(octomind.error_lines([line])) == is_error
+
+
+def test_a_files_name_does_not_make_its_errors_warnings():
+    assert octomind.located_lines(["src/warnings.py:3:1: F401 unused", "a.c:3:1: warning: unused"]) == [0]
+
+
+@pytest.mark.parametrize("text", ["x" * 1000, "a\n" + "x" * 1000], ids=["one line", "a far line end"])
+def test_clip_gives_up_room_only_to_end_with_a_whole_line(text):
+    assert len(octomind.clip(text, 400)) == 400

@@ -269,3 +269,8 @@ def test_two_runs_that_edit_one_file_lose_no_edit(box, bare):
         runs = [box.spawn("run", "-q", "--allow", "edit", "a task", env=server.env()) for server in (first, second)]
         assert [run.communicate()[0] for run in runs] == [b"Done.\n"] * 2
     assert (box.root / "list").read_text().count("shut") == 300
+
+
+def test_a_regex_that_starts_with_spaces_does_not_find_the_blank_lines_above(box, use):
+    box.write("a.py", "x = 1\n\n\ndef wombat(): pass\n")
+    assert use("search", query=r"^\s*def wombat", regex=True).count("a.py:") == 1

@@ -42,6 +42,8 @@ def test_an_uncommitted_test_that_the_check_formats_stays_protected(box, server,
         ("Cargo.toml", "[lib]\n", "[lib]\ntest = false\n"),
         (".rspec", None, "--dry-run"),
         ("Makefile", "test:\n\tpytest\n", "test:\n\ttrue\n"),
+        ("Makefile", "test:\n\techo\n\n# all\n\tpytest\n", "test:\n\techo\n\n# all\n\ttrue\n"),
+        ("tox.ini", "[a]\n[testenv:py{39,310}]\ncommands = pytest\n", "[a]\n[testenv:py{39,310}]\ncommands = true\n"),
     ],
 )
 def test_what_decides_which_tests_run_is_protected(box, server, path, before, after):
@@ -139,7 +141,7 @@ def test_without_a_note_fix_leaves_stdin_alone(box, server):
 
 def test_a_glob_that_starts_as_the_roots_path_does_is_read_from_the_root():
     protection = octomind.Protection(octomind.Loader("/app").config, ["/apps/tests/"])
-    assert protection.names("apps/tests/test_a.py")
+    assert protection.covers_whole("apps/tests/test_a.py")
 
 
 def test_a_check_that_never_ran_is_not_said_to_have_failed(box, server):
