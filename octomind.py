@@ -310,7 +310,7 @@ def check_fields(value: Any, shapes: dict[str, Any]) -> None:
 #   1. Which files hold secrets? Those are never read for a model.
 #   2. What does a credential look like? It has an issuer's prefix (TOKENS), or follows a marker (MARKED_SECRETS).
 #   3. What only looks like one? Placeholders and names in code must stay, or the code could not be edited.
-#   4. Which values in the environment and in secret files are secrets? Those are hidden whatever they look like.
+#   4. Which values in the environment and in secret files are secrets? Those need not look random to be hidden.
 
 MASK = "[REDACTED by octomind]"
 # How many folders are searched for secret files: at the start of a run, and around a command that could print one.
@@ -323,7 +323,7 @@ LOCALES = "ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|it|ja|ko|nb|nl|pl|pt|ro|ru|sv|th|
 NO_TRANSLATION = rf"(?!(?:{LOCALES})(?:[_-]\w\w)?\.key)"  # pt-BR.key
 NO_EXAMPLE = r"(?<!example)(?<!sample)"  # example.pem
 NO_ENVIRONMENT_MODULE = r"(?!ironments?\.(?:[cm]?[jt]s|d\.))"  # after ".env": .environment.ts
-NO_ENV_TEMPLATE = r"(?![^/]*(?:example|sample|template|dist)[^/]*$)"  # after ".env": .env.example
+NO_ENV_TEMPLATE = r"(?![^/]*(?:example|sample|template|dist(?![a-z]))[^/]*$)"  # after ".env": .env.example
 BACKUP_ENDING = r"(?:\.(?:bak|backup|old|orig|save)|~)?"
 SECRET_NAME_STARTS = any_of(
     rf"\.env{NO_ENVIRONMENT_MODULE}{NO_ENV_TEMPLATE}",  # .env, .env.local, .envs/
@@ -385,7 +385,7 @@ BASE64_NEARBY = r"[\s\S]{0,80}?[A-Za-z0-9+/]{40}"
 KEY_DATA_FOLLOWS = f"(?={DATA_ON_NEXT_LINE}|{BASE64_NEARBY})"
 KEY_UP_TO_FOOTER = r"(?:(?!-----)[\s\S]){1,16000}(?=-{5,6}END)"  # all up to -----END
 LINE_OF_BASE64 = r"[A-Za-z0-9+/]{24,}=*"
-# What parts two such lines: signs and spaces. In source code, the n of a written \n may stand among them.
+# Between two such lines stand punctuation and spaces and, in source code, the n of a literal \n.
 BETWEEN_LINES = r"[^A-Za-z0-9]{1,40}(?:n\W{1,40})?"
 KEY_WITHOUT_FOOTER = f"(?:{BETWEEN_LINES}{LINE_OF_BASE64})+"
 PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
@@ -515,7 +515,9 @@ def looks_random(value: str) -> bool:
 SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
 UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})=([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # and a comment
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
-# The value of a name that ends like this is a secret, whatever it looks like.
+
+PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:[^:\n]+:(.+)"  # host:port:database:user:password
+# The value of a name that ends like this is a secret, even if it does not look random.
 NAMES_A_SECRET = "(?i)" + any_of(
     r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
     r"(?<![a-z])(?:pass|pwd|auth|salt)$",  # DB_PASS, but not BYPASS
@@ -650,6 +652,8 @@ class Masker:
                 text = file.read(MIB // 4)
                 for name, value in re.findall(SETTING, text) + re.findall(UNQUOTED_WORDS, text):
                     self.learn(name, value.strip("\"'"))
+                for password in re.findall(PGPASS_LINE, text):
+                    self.learn("password", password)
 
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
@@ -8695,8 +8699,9 @@ class Ledger:
         # For /undo.
         self.edits: dict[str, Edit] = {}  # those of the last turn that had any
         self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # For `move_time_past`: each file that we wrote since the last command, with its mtime during that command.
-        self.mtimes_at_last_command: dict[str, int] = {}
+        # For `move_time_past`: each file's mtime before our first write to it since the last command. A cache can only
+        # have seen that one, so ten edits in a row need not move the time ten seconds.
+        self.mtimes_before_edits: dict[str, int] = {}
 
     # What it is told
 
@@ -8710,7 +8715,7 @@ class Ledger:
     def acting(self, actor: str) -> Iterator[None]:
         """Wrap a command of the model's, or a check, and put what it writes down to that actor."""
         self.settle(OTHERS)
-        self.mtimes_at_last_command = {}
+        self.mtimes_before_edits = {}
         try:
             yield
         finally:
@@ -8752,7 +8757,8 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        originals.update(self.changed_by_others)  # where both changed a file, the others came first
+        # A file enters `changed_by_others` only while it is not in `changes`. So if it is in both, this state is older.
+        originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
 
@@ -8766,7 +8772,7 @@ class Ledger:
         target = self.full(path)
         before = state_of(target)
         if stamp := stamp_of(target):
-            self.mtimes_at_last_command.setdefault(path, stamp.mtime)
+            self.mtimes_before_edits.setdefault(path, stamp.mtime)
         self.new_folders.update(folder for folder in folders_of(path) if not os.path.lexists(self.full(folder)))
         if contents is None:
             remove_file(target)
@@ -8778,7 +8784,7 @@ class Ledger:
             if stat.S_ISLNK(before.mode):  # or the file would get the owner and mode of the link's target
                 remove_file(target)
             write_atomically(target, contents, mode)
-            move_time_past(target, self.mtimes_at_last_command.get(path, 0))
+            move_time_past(target, self.mtimes_before_edits.get(path, 0))
         if self.snapshot:
             self.snapshot.note(path, contents)
         self.record(path, before, state_of(target))
@@ -8821,7 +8827,7 @@ class Ledger:
         if before == after or path not in earlier.stamps:
             return
         was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
-        if was_moved:
+        if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
             now.note(path, after.contents)
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
@@ -9178,7 +9184,8 @@ class Checker:
 #
 #   1. Write a function `NAME_tool(box, scope, ...)` in one of the next three sections. It gets the model's arguments
 #      by name: strings, integers or booleans. It returns text or raises ToolError, and the toolbox masks either.
-#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md.
+#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. A user's pipeline or MCP server can
+#      then no longer be a tool of that name, so choose one that they are unlikely to have.
 #
 # A tool reads through `box.workspace.project(scope)`, and cuts its result to about MAX_TOOL_OUTPUT.
 # It cuts only masked text, as half a secret cannot be recognised: `project.text` masks, and `condensed` does both.
@@ -11329,7 +11336,8 @@ class Cut(NamedTuple):
 
     def shorten_user(self, at: int, message: Message) -> Message:
         """The user's messages stay. But of an old report, sent in their name, only the first line does."""
-        is_report_alone = bool(message.ends) and not parts_of(message).words
+        has_known_parts = bool(message.ends)  # guessed parts may lack words though the user wrote the message
+        is_report_alone = has_known_parts and not parts_of(message).words
         if at < self.stubbed and is_report_alone:
             first_line = message.text.partition("\n")[0]
             return Parts(report=f"{first_line} [the rest is left out to save room]").message()
@@ -11476,7 +11484,10 @@ def admitted(message: Message, max_tokens: int, measure: Measure, share: float) 
 
 
 def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float) -> Message:
-    """The words cannot stay whole anyhow. So the other parts get up to three quarters of the share first."""
+    """Fit a message whose words alone are too large into a share of the room.
+
+    The report, the code and the rules get up to three quarters of that share, and the words get the rest.
+    """
     fixed = measure([])
     message_tokens = int(share * (max_tokens - fixed))
     without_words = parts._replace(words="...").message()
@@ -12097,10 +12108,7 @@ class Session:
         self.workspace.forget_project()  # the user may have changed anything
         pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
         if parts.report:
-            # The words are FAILED_CHECK and the user's note. The steps get no note: the report alone steers them.
-            gathered = pipeline.gather(FAILED_CHECK + parts.report, self.scope)
-            report_and_code = gathered.removeprefix(FAILED_CHECK)
-            text = self.with_intended_work(parts.words + report_and_code)
+            text = self.with_intended_work(parts.words + self.gather_for_report(pipeline, parts.report))
         elif gather or is_first:
             text = pipeline.gather(text, self.scope)
         if is_first:
@@ -12114,6 +12122,11 @@ class Session:
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
         self.fitter.admit(self.message_for(parts, self.scope.mask_and_warn(pipeline.for_main_model(text))))
+
+    def gather_for_report(self, pipeline: Flow, report: str) -> str:
+        """Return a report with what the steps add to it. They get none of the user's words, so it alone steers them."""
+        task = FAILED_CHECK + report  # every task starts with a title
+        return pipeline.gather(task, self.scope).removeprefix(FAILED_CHECK)
 
     def with_intended_work(self, text: str) -> str:
         """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
@@ -12189,6 +12202,32 @@ class Session:
                 self.log.record("forget_thinking")
 
 
+class Repeats:
+    """Counts how often a call has given the same result, since the last reason to make it again."""
+
+    def __init__(self) -> None:
+        self.counts = Counter[object]()
+        self.seen = set[object]()  # every call of the turn
+        self.latest: object = None
+        self.compactions = 0  # their number at the latest call
+
+    def count(self, call: Call, result: Message, has_acted: bool, compactions: int) -> int:
+        """Add a call, and return its count. `has_acted` says that it edited a file or ran a command."""
+        parsed = sorted(call.valid_arguments().items())
+        arguments = to_json(parsed or call.arguments)  # invalid JSON is compared as text
+        key = call.name, arguments, result.text
+        is_new_action = has_acted and key not in self.seen
+        # A compaction may have cost the model an earlier result, but it spares the latest.
+        may_have_lost_it = compactions > self.compactions and key != self.latest
+        if is_new_action or may_have_lost_it:
+            self.counts.clear()
+        self.seen.add(key)
+        self.latest = key
+        self.compactions = compactions
+        self.counts[key] += 1
+        return self.counts[key]
+
+
 class Turn:
     """From one message of the user's to its answer: the model replies, its calls run, and the check judges."""
 
@@ -12200,8 +12239,7 @@ class Turn:
         self.scope = session.scope
         self.settings = session.config.settings
         self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
-        self.seen_calls = set[tuple[object, ...]]()  # each call with its result
-        self.repeats = Counter[tuple[object, ...]]()  # how often each came, since the last edit or command that was new
+        self.repeats = Repeats()
         self.is_reminded = False  # not to write calls as text
         self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
         self.actions_at_last_check = self.tools.actions
@@ -12253,24 +12291,15 @@ class Turn:
         return answer
 
     def run_call(self, call: Call) -> Message:
-        """Run one call and save its result.
-
-        A call that keeps giving the same result gets a nudge, then ends the run.
-        """
-        actions = self.tools.actions
+        """Run one call and save its result. A call that keeps giving the same one gets a nudge, then ends the run."""
+        actions_before = self.tools.actions
         result = self.tools.run(call, self.scope)
-        arguments = to_json(sorted(call.valid_arguments().items()) or call.arguments)
-        # After a compaction the model may have lost the result, so asking again is no repeat.
-        key = call.name, arguments, result.text, self.session.fitter.compactions
-        has_acted = self.tools.actions > actions
-        if has_acted and key not in self.seen_calls:  # after a new edit or command, any call is worth making again
-            self.repeats.clear()
-        self.seen_calls.add(key)
-        self.repeats[key] += 1
-        if self.repeats[key] >= 3:
+        has_acted = self.tools.actions > actions_before
+        times = self.repeats.count(call, result, has_acted, self.session.fitter.compactions)
+        if times >= 3:
             result = result._replace(text=result.text + NUDGE)
         self.log.add(result)
-        if self.repeats[key] == 5:
+        if times == 5:
             problem = f"stopped: the model made the same {call.name} call five times, with the same result"
             raise OctomindError(problem, INCOMPLETE)
         return result
@@ -12302,23 +12331,29 @@ class Turn:
         checker = self.checker
         if not checker.exists and not checker.ledger.protection.is_on:
             return None
-        has_acted = self.tools.actions > self.actions_at_last_check
-        if not has_acted and not self.must_check_idle_turn():
+        only_talked = self.tools.actions == self.actions_at_last_check
+        if only_talked and not self.must_check_idle_turn():
             return None
-        has_new_work = not self.failures or self.work_so_far(answer) != self.failed_work
-        if has_new_work or has_acted:  # a command may mend a check without changing a file, as by installing a package
-            failure = checker.failure(self.scope, answer)
-            if not failure:
-                return None
-            self.note_failure(failure, answer)
-        report = self.failures[-1].report
-        if not has_new_work:
-            raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
+        work_has_failed_before = bool(self.failures) and self.work_so_far(answer) == self.failed_work
+        if work_has_failed_before and only_talked:
+            self.give_up()
+        # After a command even the same work is checked again, since that may have installed a package, say.
+        failure = checker.failure(self.scope, answer)
+        if not failure:
+            return None
+        self.note_failure(failure, answer)
+        if work_has_failed_before:
+            self.give_up()
         if not self.is_free_round():
-            self.count_round("the check still fails", report)
+            self.count_round("the check still fails", failure.report)
+        report = self.scope.mask_and_warn(failure.report)
         if checker.reads_answer:
-            return Parts(report=ANSWER_AGAIN + self.scope.mask_and_warn(report))
-        return self.session.with_code(Parts(report=FIX_IT + self.scope.mask_and_warn(report)))
+            return Parts(report=ANSWER_AGAIN + report)
+        return self.session.with_code(Parts(report=FIX_IT + report))
+
+    def give_up(self) -> NoReturn:
+        report = self.failures[-1].report
+        raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
 
     def must_check_idle_turn(self) -> bool:
         return bool(self.failures) or self.checks_idle_turn or self.checker.reads_answer
@@ -12333,10 +12368,7 @@ class Turn:
         self.actions_at_last_check = self.tools.actions
 
     def is_free_round(self) -> bool:
-        """Whether the latest round came closer to passing than any before.
-
-        Unless a limit is set, those do not count.
-        """
+        """Whether this round goes uncounted: the user set no limit, and it came closer to passing than any before."""
         *earlier, latest = (failure.distance for failure in self.failures)
         return self.settings["max_fix_rounds"] is None and bool(earlier) and latest < min(earlier)
 

@@ -88,3 +88,10 @@ def test_a_limit_that_leaves_no_room_is_named_and_the_work_goes_on(box, server, 
     server.script = [Say(calls=[("read", {"path": "a"})]), "Done."]
     assert "alone pass the limit" in box.run("run", "a task").err
     assert "1: hello" in server.sent()
+
+
+def test_reading_again_what_can_never_fit_is_a_repeat(box, server, bare):
+    bare(context_tokens=3000)
+    box.write("a.txt", "".join(f"this is line {number} of a long text\n" for number in range(600)))
+    server.script = [Say(calls=[("read", {"path": "a.txt"})])]
+    assert "the same read call five times" in box.run("run", "a task", code=4).err

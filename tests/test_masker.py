@@ -99,3 +99,12 @@ def test_a_refused_edit_does_not_tell_whether_a_guess_at_a_secret_is_right(box, 
     right = use("edit", allow="", path="app.py", old='token = "wJ', new="x")
     wrong = use("edit", allow="", path="app.py", old='token = "wK', new="x")
     assert right == wrong
+
+
+@pytest.mark.parametrize(
+    "path, line", [(".pgpass", "localhost:5432:app:bob:Tr0ub4dor"), (".env.distributed", "DB_PASSWORD=Tr0ub4dor")]
+)
+def test_a_password_in_a_less_usual_file(box, path, line):
+    box.write(path, line + "\n")
+    box.pipeline("cat")
+    assert box.run("context", "try Tr0ub4dor here").out == f"try {MASK} here"
