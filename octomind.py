@@ -409,7 +409,10 @@ CODE_AS_VALUE = any_of(
     r"[A-Za-z_$]{2}\w*[(\[<]\S*[)\]>,(]:?(?!\S)",  # load(1), keys[0]
 )
 BARE_VALUE_END = r"(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=)"  # a space, a tag, or the next setting
-BARE_VALUE_TEXT = r"[^\s\"'\\]{9,200}?[^\s\"'\\,;(=]=*"  # ten characters or more, and the last is no , ; or (
+BARE_CHARACTER = r"[^\s\"'\\]"
+LAST_BARE_CHARACTER = r"[^\s\"'\\,;(=]"  # code goes on after a , ; or (
+BASE64_PADDING = "=*"
+BARE_VALUE_TEXT = BARE_CHARACTER + "{9,200}?" + LAST_BARE_CHARACTER + BASE64_PADDING
 BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"  # a value without quotes
 ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
 
@@ -451,8 +454,9 @@ STAND_IN_WORDS = (
     "your here placeholder change me anything token abc abcd password passwd pass pwd pw word secret user name foo "
     "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b"
 )
-# Up to four of those words run together, as in "mypassword", or a number as people make it up.
-STAND_IN_PART = any_of(*STAND_IN_WORDS.split()) + "{1,4}|1|123|1234|12345|123456"
+JOINED_STAND_IN_WORDS = any_of(*STAND_IN_WORDS.split()) + "{1,4}"  # up to four, as in "mypassword"
+MADE_UP_NUMBER = "1|123|1234|12345|123456"
+STAND_IN_PART = any_of(JOINED_STAND_IN_WORDS, MADE_UP_NUMBER)
 MOST_STAND_IN_PARTS = 6
 TEMPLATE = any_of(
     r"^\*+$",  # ********
@@ -513,16 +517,22 @@ def looks_random(value: str) -> bool:
 
 # In double quotes; in single quotes; bare, unless it opens a JSON object or list; or anything right after an =.
 SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
-UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})=([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # and a comment
+UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80}) *= *([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # a comment
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
 
 PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:[^:\n]+:(.+)"  # host:port:database:user:password
-# The value of a name that ends like this is a secret, even if it does not look random.
-NAMES_A_SECRET = "(?i)" + any_of(
-    r"(?:secret|token|passw(?:or)?d|passphrase)$",  # PGPASSWORD
-    r"(?<![a-z])(?:pass|pwd|auth|salt)$",  # DB_PASS, but not BYPASS
-    r"(?:api|secret|access)_?key(?:_base)?$",
+WORD_FOR_A_SECRET = any_of(
+    r"secret|token|passw(?:or)?d|passphrase",  # PGPASSWORD
+    r"(?<![a-z])(?:pass|pwd|auth|salt)",  # DB_PASS, but not BYPASS
+    r"(?:api|secret|access)_?key(?:_base)?",
 )
+WHICH_OF_SEVERAL = any_of(
+    r"_?v?\d{1,3}",  # PASSWORD2
+    r"_(?:prod(?:uction)?|live|stag(?:e|ing)|dev(?:elopment)?|test|qa|local)",  # DB_PASSWORD_PROD
+    r"_(?:old|new|previous|admin|root|read_?only|ro|rw)",
+)
+# The value of a name that ends like this is a secret, even if it does not look random.
+NAMES_A_SECRET = "(?i)" + WORD_FOR_A_SECRET + WHICH_OF_SEVERAL + "{0,2}$"
 # The value of a name that holds one of these is a secret if it looks random.
 HINTS_AT_A_SECRET = r"(?i)secret|token|pass|pwd|key|auth|salt|credential|dsn|webhook"
 # The value of a name that ends like this may look random and is no secret, as with LLM_MODEL and IMAGE_TAG.
@@ -712,12 +722,18 @@ class Masker:
         for path in paths_around(match):
             if any(self.exists[os.path.join(folder, path)] for folder in self.folders):
                 return match[0]
-        return MASK
+        return mask_for(match[0])
+
+
+def mask_for(secret: str) -> str:
+    """Return the mask with as many line breaks as the secret has, so that the lines below keep their numbers."""
+    return MASK + "\n" * secret.count("\n")
 
 
 def paths_around(match: re.Match[str]) -> list[str]:
-    """Return the paths that a match may be part of, each up to the end of the name that holds the match.
+    """Return the paths that a match may be part of.
 
+    For "acme" in "a/pkg/acme-shop/cart.py", they are "a/pkg/acme-shop", "pkg/acme-shop" and "acme-shop".
     A match that stands alone, with no more of a path on either side, gives none.
     """
     before = match.string[max(0, match.start() - 300) : match.start()].rpartition("\n")[2]
@@ -758,7 +774,9 @@ def hide_ends(text: str, value: str) -> str:
 
     first_characters = re.escape(value[:SHORTEST_SECRET])
     last_characters = re.escape(value[-SHORTEST_SECRET:])
-    more_characters = rf"(?:(?!{SHORTENED}).){{0,{len(value)}}}?"  # any, short of the next "..."
+    any_but_dots = f"(?:(?!{SHORTENED}).)"
+    up_to_the_values_length = "{0," + str(len(value)) + "}?"
+    more_characters = any_but_dots + up_to_the_values_length
     text = re.sub(rf"{first_characters}{more_characters}(?={SHORTENED})", hide_start, text)
     return re.sub(rf"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})", hide_end, text)
 
@@ -786,8 +804,7 @@ def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
         return match[0]
     before = match.string[match.start() : match.start(last_group)]
     after = match.string[match.end(last_group) : match.end()]
-    line_breaks = "\n" * value.count("\n")  # so that the lines below keep their numbers
-    return before + MASK + line_breaks + after
+    return before + mask_for(value) + after
 
 
 # ======================================================================================================================
@@ -7057,6 +7074,10 @@ class Message(NamedTuple):
     origin: str = ""  # the model and protocol that `replay` is valid for
     ends: Sequence[int] = ()  # for a user's message, two offsets in `text`: the end of their words, and of a report
 
+    def is_sent_as_its_replay(self) -> bool:
+        """In Messages and Responses, a replay lists the whole reply. In Chat Completions it is only extra fields."""
+        return isinstance(self.replay, list)
+
 
 class StreamError(Exception):
     """An error that the provider sent inside a stream. Its argument is the event."""
@@ -8443,9 +8464,9 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 # `Ledger`, at the end of this section, owns the promise that we know what changed, and who changed it. `changed`,
 # --protect, /diff, /undo and --revert-on-fail all read it.
 #
-# An edit is written by the ledger itself, which so knows of it. A command may write anywhere, so the ledger takes a
-# `Snapshot` before and after. What differs between those two is the command's work. What differs between one command
-# and the next is someone else's, such as the user's in an editor.
+# The ledger writes edits itself, so it knows about them. A command may write anywhere, so the ledger takes a `Snapshot`
+# before and after. What differs between those two is the command's work. What differs between one command and the next
+# is someone else's, such as the user's in an editor.
 
 KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
 SECOND = 10**9  # file times are in nanoseconds
@@ -8495,8 +8516,8 @@ class Snapshot:
 
     def __init__(self, project: Project, earlier: Snapshot | None, protection: Protection) -> None:
         self.project = project
-        # File times are rounded down, so a write after this snapshot may bear a time as early as this.
-        self.earliest_later_write = time.time_ns() - COARSEST_CLOCK
+        # File times are coarse. A file that is newer than this could be written again and keep its stamp.
+        self.recent_since = time.time_ns() - COARSEST_CLOCK
         listing = project.listing
         self.names = names_by_folder(project, listing.paths)  # to tell a new file from one that was ignored
         self.commit = ""  # HEAD, in a repository
@@ -8533,7 +8554,10 @@ class Snapshot:
 
     def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
         """Whether a file that has this stamp now is sure not to have been written since this snapshot."""
-        return stamp is not None and self.stamps.get(path) == stamp and stamp.ctime < self.earliest_later_write
+        if stamp is None or stamp != self.stamps.get(path):
+            return False
+        is_recent = stamp.ctime >= self.recent_since
+        return not is_recent
 
     def note(self, path: str, contents: bytes | None) -> None:
         """Bring the snapshot up to date with a write of our own, so that it is not put down to anyone else."""
@@ -8575,7 +8599,7 @@ class Snapshot:
             stamp = later.stamps.get(path)
             if path not in self.stamps:
                 # It is new to the listing. An old file that is merely no longer ignored was not written.
-                is_recent = later.stamps[path].ctime > self.earliest_later_write
+                is_recent = later.stamps[path].ctime > self.recent_since
                 if self.lacked(path) or is_recent:
                     yield path
             elif stamp != self.stamps[path]:
@@ -8691,7 +8715,7 @@ class Ledger:
         # The run's changes.
         self.changes: dict[str, Change] = {}
         self.new_folders: set[str] = set()  # which a revert removes again
-        self.model_has_changed = False  # any file at any time, even if it is back as it was
+        self.run_has_written = False  # any file at any time, even if it is back as it was
         # Writes that are not the run's changes.
         self.check_outputs: set[str] = set()  # what a check wrote on its own, such as its report
         self.created_by_checks: set[str] = set()  # those of them that did not exist before
@@ -8757,7 +8781,7 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        # A file enters `changed_by_others` only while it is not in `changes`. So if it is in both, this state is older.
+        # For a file that is in both, `changed_by_others` wins, since it was recorded first.
         originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8824,24 +8848,26 @@ class Ledger:
         self.record(path, before, after)
         below_root = folders_of(path)[1:]
         self.new_folders.update(folder for folder in below_root if earlier.lacked(folder.removesuffix("/")))
-        if before == after or path not in earlier.stamps:
-            return
-        was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
-        if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
-            now.note(path, after.contents)
+        # A file whose contents are UNKNOWN both times may only have been touched, so its time is left alone.
+        is_known_to_differ = before != after
+        if is_known_to_differ and path in earlier.stamps:
+            was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
+            if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
+                now.note(path, after.contents)
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
         """Add one write to `changes`. A file that is back as the run found it drops out."""
         if before.is_surely(after):
             return
-        self.model_has_changed = True
+        self.run_has_written = True
         change = self.changes.get(path, Change(before, before, is_mixed=False))
         others_came_between = change.latest != before
         self.changes[path] = Change(change.original, after, change.is_mixed or others_came_between)
         if after.is_surely(change.original):
             del self.changes[path]
 
-    # Which writes are no change of the run's
+    # Which writes are no change of the run's. The rule: a check's own report is none, whether the check writes it or
+    # the model runs the same tests. Where a write could just as well come from the model's code, it counts.
 
     def is_checks_output(self, path: str, earlier: Snapshot) -> bool:
         """Whether a file that changed during a check is the check's own doing, such as its report.
@@ -8850,7 +8876,7 @@ class Ledger:
         """
         if path in self.changes:  # the model changed it first, and a formatter, say, has carried that on
             return False
-        if not self.model_has_changed:  # none of the model's code can have run
+        if not self.run_has_written:  # none of the model's code can have run
             return True
         if self.looks_like_output(path, earlier):
             return True
@@ -9208,9 +9234,7 @@ class Tool(NamedTuple):
     needs: str = ""  # the word that --allow must hold for it to run without asking, if any
     is_offered: bool = True  # if False, the model is not told of it, but may still call it
     is_foreign: bool = False  # it is an MCP server's, which checks the arguments; the user is shown them all
-    # Its result is a file's text, so colour codes in it stay. A model that has such a tool can fetch code by itself,
-    # so the pipeline gives it only short excerpts: see `Reader.can_read`.
-    shows_files: bool = False
+    shows_files: bool = False  # its result is a file's own text, colour codes and all
     is_command: bool = False  # the user is shown the last lines of its result
     ends_turn: bool = False  # its result is the model's answer
 
@@ -9349,6 +9373,8 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         failed = True
         try:
+            if tool.needs:  # before the tool does anything, since even an edit's error could confirm a guessed secret
+                self.require_permission([tool.needs])
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
         except Unreadable as error:
@@ -9407,8 +9433,7 @@ class Toolbox:
         spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
         needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
-        if "edit" not in self.allowed:  # refuse first, or the plan's errors would confirm guesses at a masked secret
-            self.require_permission(needed)
+
         plan = self.permitted_plan(spellings, make_plan)
         before = self.for_user(decode(plan.before or b""), scope)  # masked whole, as a hunk may hold half a secret
         after = self.for_user(decode(plan.after), scope)
@@ -9676,17 +9701,18 @@ def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
 # ======================================================================================================================
 
 # A model cannot see a file's CRLF endings, trailing blanks, no-break spaces or invisible characters, so its `old` lacks
-# them. An edit first looks for `old` exactly, with either line ending, and then for text that looks the same. Either
-# way, the file keeps its own bytes wherever `new` agrees with `old`.
+# them. An edit first looks for `old` exactly, with either line ending. Only if it is nowhere does the edit look for
+# text that looks the same. Either way, the file keeps its own bytes wherever `new` agrees with `old`.
 
 LINE_END = r"\r?\n"
 NOT_INSIDE_CRLF = r"(?!(?<=\r)\n)"
 BLANK = "[ \t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"
 INVISIBLE = "[\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
 ACCENT = "[\u0300-\u036f\u3099\u309a\ufe0e\ufe0f]"  # or another mark that joins the character before it
+UNSEEN_LINE_END = any_of(BLANK, INVISIBLE) + "{0,200}" + LINE_END
 # A glyph is what a reader sees as one character: a line's end with the blanks before it, or any other character with
 # the invisible ones before it and its accents.
-GLYPH = rf"(?s)(?:{BLANK}|{INVISIBLE}){{0,200}}{LINE_END}|{INVISIBLE}*.{ACCENT}*"
+GLYPH = rf"(?s){UNSEEN_LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
 
 
@@ -9750,25 +9776,28 @@ def exact_pattern(old: str) -> str:
 
 def look_alike_pattern(old: str) -> str:
     """Return a pattern for text that looks the same, glyph for glyph. A tab is not a space, so indents must agree."""
+    is_all_invisible = not re.sub(INVISIBLE, "", old)
+    if is_all_invisible:
+        return re.escape(old)  # nothing looks like it
+    pattern = "".join(map(look_alikes_of, re.findall(GLYPH, old)))
+    starts_with_a_line_end = old.lstrip(" \t").startswith(("\n", "\r\n"))
+    if starts_with_a_line_end:
+        # The match must take all the blanks before that line end, or each of them would start another match.
+        return rf"(?<!{BLANK}|{INVISIBLE}|\r)" + pattern
+    return pattern.removeprefix(f"{INVISIBLE}*")  # invisible characters before a match are no part of it
+
+
+def look_alikes_of(glyph: str) -> str:
+    """Return a pattern for every way to write what looks like this glyph."""
     from unicodedata import normalize
 
-    choices = []
-    for glyph in re.findall(GLYPH, old):
-        seen = re.sub(INVISIBLE, "", glyph)
-        if glyph.endswith("\n"):
-            choices.append(rf"(?:{BLANK}|{INVISIBLE}){{0,200}}{LINE_END}")
-        elif seen == " " or re.fullmatch(ODD_SPACE, seen):
-            choices.append(f"{INVISIBLE}*{any_of(' ', ODD_SPACE)}")
-        else:
-            spellings = {re.escape(normalize("NFC", seen)), re.escape(normalize("NFD", seen))}
-            choices.append(f"{INVISIBLE}*{any_of(*sorted(spellings))}(?!{ACCENT})")
-    pattern = "".join(choices)
-    if not re.sub(INVISIBLE, "", old):
-        return re.escape(old)  # nothing looks like it
-    if old.lstrip(" \t").startswith(("\n", "\r\n")):
-        # It starts at the first blank of the line's end, or each blank would count as another match.
-        return rf"(?<!{BLANK}|{INVISIBLE}|\r)" + pattern
-    return pattern.removeprefix(f"{INVISIBLE}*")  # what hides before a match is no part of it
+    if glyph.endswith("\n"):
+        return UNSEEN_LINE_END
+    seen = re.sub(INVISIBLE, "", glyph)
+    if seen == " " or re.fullmatch(ODD_SPACE, seen):
+        return f"{INVISIBLE}*{any_of(' ', ODD_SPACE)}"
+    spellings = {re.escape(normalize("NFC", seen)), re.escape(normalize("NFD", seen))}
+    return f"{INVISIBLE}*{any_of(*sorted(spellings))}(?!{ACCENT})"
 
 
 def require_one_match(pattern: str, text: str, old: str) -> None:
@@ -9840,13 +9869,13 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     endings = old_endings[:needed]
     endings += [nearest_ending(match)] * (needed - len(endings))
     # From the bottom, the lines that stay the same get their own endings back.
-    kept = same_last_lines(old_lines, new_lines) - 1
-    if kept > 0:
-        endings[-kept:] = old_endings[-kept:]
+    endings_between_them = count_same_last_lines(old_lines, new_lines) - 1
+    if endings_between_them > 0:
+        endings[-endings_between_them:] = old_endings[-endings_between_them:]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
 
 
-def same_last_lines(old: list[str], new: list[str]) -> int:
+def count_same_last_lines(old: list[str], new: list[str]) -> int:
     """Count the lines that two texts share at their ends. The first does not count, as it may be only part of one."""
     return shared_start(old[1:][::-1], new[1:][::-1])
 
@@ -9867,22 +9896,29 @@ def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
 def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
     """Yield the runs of glyphs that two texts share.
 
-    Whole lines are matched first, so that the blanks at the end of one line cannot move to another.
+    Whole lines are matched first, so that the blanks at the end of one line cannot move to another. Single glyphs are
+    matched only in the gaps between those lines.
     """
-    old_lines, old_starts = glyph_lines(old)
-    new_lines, new_starts = glyph_lines(new)
-    old_gap = new_gap = 0  # the first glyph after the last shared line
-    end = Run(len(old_lines), len(new_lines), 0)  # so that the last gap is matched too
-    for lines in [*same_runs(old_lines, new_lines), end]:
-        # The shared lines, measured in glyphs.
-        old_start = old_starts[lines.old_start]
-        new_start = new_starts[lines.new_start]
-        size = old_starts[lines.old_start + lines.size] - old_start
-        for run in runs_between(old[old_gap:old_start], new[new_gap:new_start]):
-            yield Run(old_gap + run.old_start, new_gap + run.new_start, run.size)
-        yield Run(old_start, new_start, size)
-        old_gap = old_start + size
-        new_gap = new_start + size
+    old_done = new_done = 0  # how many glyphs of each text have been dealt with
+    end = Run(len(old), len(new), 0)  # so that the last gap is matched too
+    for shared in [*same_lines_in_glyphs(old, new), end]:
+        old_gap = old[old_done : shared.old_start]
+        new_gap = new[new_done : shared.new_start]
+        for run in runs_between(old_gap, new_gap):
+            yield Run(old_done + run.old_start, new_done + run.new_start, run.size)
+        yield shared
+        old_done = shared.old_start + shared.size
+        new_done = shared.new_start + shared.size
+
+
+def same_lines_in_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
+    """Yield the runs of whole lines that two texts share, with their places and sizes counted in glyphs."""
+    old_lines, first_glyph_in_old = glyph_lines(old)
+    new_lines, first_glyph_in_new = glyph_lines(new)
+    for old_line, new_line, line_count in same_runs(old_lines, new_lines):
+        start = first_glyph_in_old[old_line]
+        end = first_glyph_in_old[old_line + line_count]
+        yield Run(start, first_glyph_in_new[new_line], end - start)
 
 
 def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
@@ -11279,11 +11315,11 @@ class Parts(NamedTuple):
 
 
 def parts_of(message: Message) -> Parts:
-    """Split a message into its parts again. Without `ends`, the user's words are all above the first section."""
+    """Split a message into its parts again."""
     text = message.text
     if len(message.ends) == 2:
         words_end, report_end = message.ends
-    else:
+    else:  # as in an old session: guess that all before the first "=== Title ===" line is the user's
         words_end = report_end = Sections(text).start
     rules_start = text.rfind(RULES_START, report_end)
     if rules_start < 0:
@@ -11301,16 +11337,23 @@ def shortened_calls(message: Message, limit: int) -> Message:
     calls = []
     for call in message.calls:
         if len(call.arguments) > limit:
-            arguments = {key: clip(str(value), limit // 2) for key, value in call.valid_arguments().items()}
+            arguments = {key: shortened_argument(value, limit // 2) for key, value in call.valid_arguments().items()}
             call = call._replace(arguments=to_json(arguments))
         calls.append(call)
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
     if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    # A replay that is a list holds the reply's whole text and calls, and would be sent in place of the short ones.
-    if short != message and isinstance(message.replay, list):
+    if short != message and message.is_sent_as_its_replay():  # which would bring the long text and calls back
         return short._replace(replay=None)
     return short
+
+
+def shortened_argument(value: object, limit: int) -> object:
+    """Clip a long argument. Any other keeps its type, since a model copies the form of its own earlier calls."""
+    is_number_or_boolean = isinstance(value, (int, float))
+    if is_number_or_boolean or len(str(value)) <= limit:
+        return value
+    return clip(str(value), limit)
 
 
 class Cut(NamedTuple):
@@ -11336,7 +11379,7 @@ class Cut(NamedTuple):
 
     def shorten_user(self, at: int, message: Message) -> Message:
         """The user's messages stay. But of an old report, sent in their name, only the first line does."""
-        has_known_parts = bool(message.ends)  # guessed parts may lack words though the user wrote the message
+        has_known_parts = bool(message.ends)  # if the split is only a guess, the message is never taken for a report
         is_report_alone = has_known_parts and not parts_of(message).words
         if at < self.stubbed and is_report_alone:
             first_line = message.text.partition("\n")[0]
@@ -11387,9 +11430,25 @@ def task_alone(window: Sequence[Message]) -> list[Message]:
 
 
 def cap_replies(window: Sequence[Message], characters: int) -> list[Message]:
-    """Shorten each reply and result to an even share of so many characters."""
-    share = characters // max(1, sum(message.role != "user" for message in window))
+    """Shorten the replies and results, which share so many characters."""
+    sizes = [length_with_calls(message) for message in window if message.role != "user"]
+    share = fair_share(sizes, characters)
     return [message if message.role == "user" else shortened_calls(message, share) for message in window]
+
+
+def length_with_calls(message: Message) -> int:
+    return len(message.text) + sum(len(call.arguments) for call in message.calls)
+
+
+def fair_share(sizes: Sequence[int], total: int) -> int:
+    """Return the most that each text may take of a total, when the long ones split what the short ones leave."""
+    waiting = len(sizes)
+    for size in sorted(sizes):
+        if size > total // waiting:
+            return total // waiting
+        total -= size
+        waiting -= 1
+    return max(sizes, default=0)
 
 
 def cap_code(window: Sequence[Message], characters: int) -> list[Message]:
@@ -13748,7 +13807,7 @@ class Commands:
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
                 self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
             tools = tools_of(config, role.tools)
-            can_read = any(tool.shows_files for tool in tools.values())
+            can_read = any(tool.shows_files for tool in tools.values())  # then the model needs only short excerpts
             workspace = Workspace(config, role.name, Reader(can_read, self.flags))
             ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
             checker = Checker(workspace, ledger, commands, role.verify)

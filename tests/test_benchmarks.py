@@ -20,3 +20,13 @@ def test_tasks_are_drawn_from_history_and_scored_before_the_fix(box):
     # "wombat" arrives with its own fix, so no method can find it.
     assert table[1].split()[:9] == ["octomind.py", "2", "2", *["50.0"] * 6]
     assert table[2].split()[:10] == ["the", "brief", "2", "2", *["50.0"] * 6]
+
+
+def test_a_package_named_like_its_clone_is_not_taken_for_the_clone(box):
+    name = box.root.name
+    box.commit(files={f"{name}/zoo.py": "def feed_quokka():\n    return 'old leaves'\n"})
+    commit = box.git("rev-parse", "HEAD").decode().strip()
+    task = {"id": "1", "task": "feed the quokka", "file": f"{name}/zoo.py", "repo": f"{name}/{name}", "commit": commit}
+    box.command = [sys.executable]
+    done = box.run(ROOT / "tests/bench/localize.py", box.write("../tasks.jsonl", json.dumps(task)), box.folder)
+    assert done.out.splitlines()[1].split()[:4] == ["octomind.py", "1", "0", "100.0"]

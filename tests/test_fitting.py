@@ -1,6 +1,7 @@
 """No request passes the limit, and the user's words give way last."""
 
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -95,3 +96,19 @@ def test_reading_again_what_can_never_fit_is_a_repeat(box, server, bare):
     box.write("a.txt", "".join(f"this is line {number} of a long text\n" for number in range(600)))
     server.script = [Say(calls=[("read", {"path": "a.txt"})])]
     assert "the same read call five times" in box.run("run", "a task", code=4).err
+
+
+def test_a_long_result_gets_the_room_that_short_ones_leave(box, server, bare):
+    bare(context_tokens=5000)
+    box.write("long", "".join(f"{random.Random(n).randbytes(30).hex()}\n" for n in range(380)))
+    server.script = [Say(calls=[("shell", {"command": "cat long"})] + [("shell", {"command": "echo ok"})] * 2), "Done."]
+    box.run("run", "--allow", "shell", "my own words")
+    assert size(server.requests[-1]) > 3500
+
+
+def test_a_shortened_call_keeps_the_types_of_its_short_arguments():
+    call = Call("c", "edit", json.dumps({"new": "x" * 5000, "all": True, "start": 3, "tags": ["a"]}))
+    [short] = octomind.shortened_calls(Message("assistant", "", (call,)), 200).calls
+    arguments = short.valid_arguments()
+    assert len(arguments.pop("new")) <= 100
+    assert arguments == {"all": True, "start": 3, "tags": ["a"]}

@@ -108,3 +108,19 @@ def test_a_password_in_a_less_usual_file(box, path, line):
     box.write(path, line + "\n")
     box.pipeline("cat")
     assert box.run("context", "try Tr0ub4dor here").out == f"try {MASK} here"
+
+
+@pytest.mark.parametrize(
+    "line", ["DB_PASSWORD_PROD=Walrus-Teapot-77", "PASSWORD2=Otter-Teapot-42", "B_PASSWORD = purple Teapot dish washer"]
+)
+def test_a_password_with_a_longer_name_or_spaces_around_its_sign(box, server, line):
+    box.write(".env", line + "\n")
+    server.script = [call("shell", command="cat .env"), "Done."]
+    done = box.run("run", "--allow", "shell", "a task")
+    assert "Teapot" not in everything(box, server, done)
+
+
+def test_a_key_of_two_lines_leaves_two_lines(box):
+    box.pipeline(["sh", "-c", 'echo "one $X_API_KEY two"'])
+    done = box.run("context", "a task", env={"X_API_KEY": f"{VALUE}\n{VALUE[::-1]}"})
+    assert f"one {MASK}\n two" in done.out

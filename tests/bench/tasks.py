@@ -57,9 +57,11 @@ def check_out(task, clones, trees):
 
 
 def find(folder, *names):
+    """The first of these that is an archive or a repository. `sympy/sympy` may be only a package in a clone."""
     for name in names:
-        if Path(folder, name).exists():
-            return Path(folder, name).resolve()
+        path = Path(folder, name)
+        if path.is_file() or (path / ".git").exists() or (path / "HEAD").is_file():
+            return path.resolve()
     sys.exit(f"{folder} holds neither {' nor '.join(names)}; clone or download it there")
 
 
