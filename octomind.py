@@ -351,7 +351,7 @@ SECRET_FILE = "(?i)" + any_of(
     rf"{NO_EXAMPLE}\.{SECRET_ENDINGS}{BACKUP_ENDING}$",
 )
 # Every path that SECRET_FILE matches holds one of these. Most paths hold none, and are spared that slow pattern.
-MAYBE_SECRET_FILE = re.compile(r"/\.|env|id_|kube|\.(?:k|p[^oy]|jk|tf)")
+MAYBE_SECRET_FILE = re.compile(r"/\.|env|id_|kube|\.(?:key|pem|p12|pfx|p8|ppk|jks|tfstate)")
 
 
 def is_secret_file(path: str) -> bool:
@@ -401,6 +401,7 @@ ASSIGNS = SPACES + any_of(":=", "=>", "[:=]", OPENS_AN_ELEMENT) + SPACES
 NO_URN_OR_PATH = r"(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])"  # "data/2024/v1.csv"
 QUOTED_VALUE = r"(?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])"  # all between two quotes
 LONG_BASE64 = r"[A-Za-z0-9+/]{200,}=*"
+# A BARE_VALUE has no quotes. It is 10 to 200 characters that do not look like code, and do not end in , ; or (
 CODE_AS_VALUE = any_of(
     r"</?[a-z]+>",  # Password:</th>
     r"function\(",
@@ -410,10 +411,10 @@ CODE_AS_VALUE = any_of(
 )
 BARE_VALUE_END = r"(?=[\"']?(?:\s|\Z)|\\n|</|;\w{3,}=)"  # a space, a tag, or the next setting
 BARE_CHARACTER = r"[^\s\"'\\]"
-LAST_BARE_CHARACTER = r"[^\s\"'\\,;(=]"  # code goes on after a , ; or (
+LAST_BARE_CHARACTER = r"[^\s\"'\\,;(=]"
 BASE64_PADDING = "=*"
 BARE_VALUE_TEXT = BARE_CHARACTER + "{9,200}?" + LAST_BARE_CHARACTER + BASE64_PADDING
-BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"  # a value without quotes
+BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"
 ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
 
 # URL_PASSWORD matches what follows the :// of postgres://app:secret@db
@@ -472,6 +473,7 @@ NAME_WITH_DIGITS = any_of(
     r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}",  # pg-auth-v2-eu1
     r"[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+",  # Ed25519KeyPair
 )
+LONGEST_PASSWORD = 128  # characters
 JUDGED_LENGTH = 200  # characters at the start of a value, by which all of it is judged
 UNPRONOUNCEABLE = "(?i)[^aeiouy]{5}|q[^ul]"  # five consonants in a row, or a q that no u follows (SQL apart)
 
@@ -500,6 +502,15 @@ def is_wordy(value: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
+    return is_jumbled(value) and not is_stand_in(value)
+
+
+def is_surely_stand_in(value: str) -> bool:
+    """The test for a value that is known as a secret. A random password may hold a template's signs: Zq8v#{K2m"""
+    return is_stand_in(value) and not is_jumbled(value)
+
+
+def is_jumbled(value: str) -> bool:
     """Whether a value often switches between lower case, upper case, digits and signs, and is no name."""
     value = value[:JUDGED_LENGTH]
     runs = re.findall(r"[a-z]+|[A-Z]+|[0-9]+|[^\w./-]", value)
@@ -508,15 +519,18 @@ def looks_random(value: str) -> bool:
     if len(runs) < fewest_runs or has_long_runs:
         return False
     without_first_number = re.sub(r"\d+", "", value, count=1)  # a name may hold one: base64Encoder
-    if re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(without_first_number):
-        return False
-    return not is_stand_in(value)
+    is_name = re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(without_first_number)
+    return not is_name
 
 
 # 4. Names and values, as a secret file or the environment has them.
 
-# In double quotes; in single quotes; bare, unless it opens a JSON object or list; or anything right after an =.
-SETTING_VALUE = any_of(r'"(?:[^"\\]|\\.){0,4000}"', r"'[^']{0,4000}'", r"[^\s{\[]\S*", r"(?<==)\S+")
+SETTING_VALUE = any_of(
+    r'"(?:[^"\\]|\\.){0,4000}"',
+    r"'[^']{0,4000}'",
+    r"(?<==)\S+",  # right after an =, anything is a value
+    r"[^\s{\[]\S*",  # elsewhere, a { or a [ opens nested JSON, whose own settings must still be found
+)
 UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80}) *= *([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # a comment
 SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
 
@@ -545,7 +559,11 @@ SHORTEST_RANDOM_SECRET = 16  # characters, where only its looks make a value a s
 
 
 def secrets_in(name: str, value: str) -> Iterator[str]:
-    """Yield the secrets in a variable's value: all of it, the password of a URL, or the parts that look random."""
+    """Yield the secrets in a variable's value.
+
+    Under a secret's name that is the whole value, unless it is a URL or a path. Of those, and under any other name, it
+    is a URL's password and the parts that look random.
+    """
     is_url_or_path = re.match(r"\w+://|[.~]?/\w+/", value)
     if re.search(NAMES_A_SECRET, name) and not is_url_or_path:
         yield from value.split("\n")
@@ -581,6 +599,14 @@ def secrets_in_headers(lines: str) -> Iterator[str]:
         is_secret_by_looks = looks_random(value) and not is_made_of_names(value)
         if is_secret_by_name or is_secret_by_looks:
             yield value
+
+
+def readings_of(written: str) -> set[str]:
+    """Return a secret file's value as it is written, and as a shell or a loader of such files would pass it on."""
+    value = written.strip("\"'")
+    without_escapes = re.sub(r"\\(.)", r"\1", value)
+    without_semicolon = written.removesuffix(";").strip("\"'")
+    return {value, without_escapes, without_semicolon}
 
 
 def is_common_text(secret: str) -> bool:
@@ -633,7 +659,7 @@ class Masker:
         self.api_keys: set[str] = set()  # hidden even with `redact = false`
         self.secrets: set[str] = set()  # hidden wherever they stand
         self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
-        self.is_stand_in = Memo(is_stand_in)
+        self.is_stand_in = Memo(is_surely_stand_in)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
             if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
@@ -661,7 +687,8 @@ class Masker:
             with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
                 text = file.read(MIB // 4)
                 for name, value in re.findall(SETTING, text) + re.findall(UNQUOTED_WORDS, text):
-                    self.learn(name, value.strip("\"'"))
+                    for reading in readings_of(value):
+                        self.learn(name, reading)
                 for password in re.findall(PGPASS_LINE, text):
                     self.learn("password", password)
 
@@ -691,8 +718,7 @@ class Masker:
             # A test runner may have cut out the middle, so either end is enough.
             if value[:SHORTEST_SECRET] not in text and value[-SHORTEST_SECRET:] not in text:
                 continue
-            # A real password may start with * or [, which would make it pass for a template such as [key].
-            if self.is_stand_in[value.lstrip("*[")]:
+            if self.is_stand_in[value]:
                 continue
             text = re.sub(re.escape(value), self.hide_unless_path, text)
             text = hide_ends(text, value)
@@ -797,8 +823,8 @@ def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
     if row.must_look_random:
         is_secret = looks_random(value)
     else:
-        is_key_data = len(value) > 128  # among so many characters, some may look like a template by chance
-        is_secret = is_key_data or not is_stand_in(value)
+        # Only a private key is so long. Among its many characters, some may look like a template by chance.
+        is_secret = len(value) > LONGEST_PASSWORD or not is_stand_in(value)
     repeats_the_user = value == match.groupdict().get("user")  # postgres:postgres@
     if not is_secret or repeats_the_user:
         return match[0]
@@ -1028,16 +1054,17 @@ def lines_to_keep(lines: Sequence[str], limit: int) -> set[int]:
     kept = set[int]()
     room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
     for group in telling_lines(lines, limit):
-        room_for_later_groups = room * (1 - group.share)
+        groups_room = room * group.share
         for number in group.numbers:
             if number in kept or not 0 <= number < len(lines):
                 continue
             cost = len(lines[number]) + 1
             if number - 1 not in kept and number + 1 not in kept:  # it splits a gap, so one more note is needed
                 cost += GAP_NOTE_SIZE
-            if room - cost < room_for_later_groups:
+            if cost > groups_room:
                 break
             kept.add(number)
+            groups_room -= cost
             room -= cost
     return kept
 
@@ -1066,8 +1093,9 @@ def telling_lines(lines: Sequence[str], limit: int) -> Iterator[LineGroup]:
     yield LineGroup(from_the_end[:25], share=0.3)
     # Every error that differs, with the lines around it, the nearest first.
     yield LineGroup(lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), share=0.8)
-    # A check's report stops there, to save tokens. Output without errors, or with a larger limit, fills its room.
-    if not errors or limit > REPORT_SIZE:
+    # A short report of errors stops there, to save tokens. Any other output fills its room from both ends.
+    is_short_report_of_errors = bool(errors) and limit <= REPORT_SIZE
+    if not is_short_report_of_errors:
         yield LineGroup(range(len(lines)), share=0.4)
         yield LineGroup(from_the_end, share=1)
 
@@ -6754,7 +6782,7 @@ def require_task(task: str) -> str:
     return within_limit(task, "the task", BAD_USAGE)
 
 
-def condensed(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
+def mask_and_condense(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
     """Mask a program's output and shorten it, for a model."""
     return condense(scope.mask(without_colour(output)), limit)
 
@@ -8471,7 +8499,7 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
 SECOND = 10**9  # file times are in nanoseconds
 COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
-MOST_SECONDS_AHEAD = 60  # see `move_time_past`
+MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pushed a file's time
 # The actors, to whom a write is put down.
 MODEL = "the model"
 CHECK = "a check"
@@ -8529,7 +8557,8 @@ class Snapshot:
         for path in self.paths_to_watch(earlier, protection):
             if stamp := stamp_of(project.full(path)):
                 self.stamps[path] = stamp
-        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`; None if we deleted one
+        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
+        self.deleted = set[str]()  # by us, since the snapshot was taken
         self.keep_contents(earlier)
 
     def paths_to_watch(self, earlier: Snapshot | None, protection: Protection) -> set[str]:
@@ -8566,10 +8595,13 @@ class Snapshot:
         self.stamps.pop(path, None)
         if stamp := stamp_of(self.project.full(path)):
             self.stamps[path] = stamp
+        else:
+            self.deleted.add(path)
 
-    def lacked(self, path: str) -> bool:
+    def surely_lacked(self, path: str) -> bool:
         """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
-        for folder, name in zip(folders_of(path), path.split("/")):
+        steps_down = zip(folders_of(path), path.split("/"))  # a/b.py gives ("", "a") and ("a/", "b.py")
+        for folder, name in steps_down:
             if folder not in self.names:  # it was not looked into, so we cannot know
                 return False
             if name not in self.names[folder]:
@@ -8579,8 +8611,7 @@ class Snapshot:
     def state(self, path: str) -> FileState:
         """Return what a file held at this moment, from memory or from git."""
         if path not in self.stamps:
-            we_deleted_it = path in self.contents
-            if we_deleted_it or self.lacked(path):
+            if path in self.deleted or self.surely_lacked(path):
                 return ABSENT
             return FileState(UNKNOWN, 0)
         stamp = self.stamps[path]
@@ -8600,7 +8631,7 @@ class Snapshot:
             if path not in self.stamps:
                 # It is new to the listing. An old file that is merely no longer ignored was not written.
                 is_recent = later.stamps[path].ctime > self.recent_since
-                if self.lacked(path) or is_recent:
+                if self.surely_lacked(path) or is_recent:
                     yield path
             elif stamp != self.stamps[path]:
                 yield path
@@ -8659,16 +8690,18 @@ def move_time_past(path: bytes, old_mtime: int) -> bool:
     """Make sure that a rewritten file's mtime lies in a later second than it did. Return whether it was moved.
 
     Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
-    the same size, a test would run the old code. Earlier moves may have put the old mtime a few seconds ahead. One that
-    is further ahead comes from a wrong clock, and is not followed.
+    the same size, a test would run the old code.
     """
     stamp = stamp_of(path)
     if not stamp or not stat.S_ISREG(stamp.mode):
         return False
-    seconds_ahead = old_mtime // SECOND - stamp.mtime // SECOND  # of the old mtime, against the new one
-    if seconds_ahead < 0 or seconds_ahead > MOST_SECONDS_AHEAD:
+    old_second = old_mtime // SECOND
+    new_second = stamp.mtime // SECOND
+    if new_second > old_second:  # the usual case
         return False
-    next_second = (old_mtime // SECOND + 1) * SECOND
+    if old_second > new_second + MOST_SECONDS_AHEAD:  # the old time came from a wrong clock
+        return False
+    next_second = (old_second + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
         os.utime(path, ns=(next_second, next_second))
     return True
@@ -8714,7 +8747,7 @@ class Ledger:
         self.snapshot: Snapshot | None = None  # the latest; a run without a command never pays for one
         # The run's changes.
         self.changes: dict[str, Change] = {}
-        self.new_folders: set[str] = set()  # which a revert removes again
+        self.new_folders: set[str] = set()  # which /undo and a revert remove again
         self.run_has_written = False  # any file at any time, even if it is back as it was
         # Writes that are not the run's changes.
         self.check_outputs: set[str] = set()  # what a check wrote on its own, such as its report
@@ -8765,8 +8798,15 @@ class Ledger:
         for path, edit in self.edits.items():
             self.write(path, edit.before)
         paths = list(self.edits)
+        self.remove_new_folders(folder for path in paths for folder in folders_of(path))
         self.edits = {}
         return paths
+
+    def remove_new_folders(self, among: Iterable[str]) -> None:
+        """Remove those of these folders that the run has made, if they are empty."""
+        for folder in sorted(self.new_folders.intersection(among), reverse=True):  # the innermost first
+            with suppress(OSError):
+                os.rmdir(self.full(folder))
 
     # What it is asked
 
@@ -8847,10 +8887,9 @@ class Ledger:
         after = state_of(self.full(path))
         self.record(path, before, after)
         below_root = folders_of(path)[1:]
-        self.new_folders.update(folder for folder in below_root if earlier.lacked(folder.removesuffix("/")))
-        # A file whose contents are UNKNOWN both times may only have been touched, so its time is left alone.
-        is_known_to_differ = before != after
-        if is_known_to_differ and path in earlier.stamps:
+        self.new_folders.update(folder for folder in below_root if earlier.surely_lacked(folder.removesuffix("/")))
+        # Two UNKNOWN states compare equal here, on purpose: such a file may only have been touched.
+        if before != after and path in earlier.stamps:
             was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
             if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
                 now.note(path, after.contents)
@@ -8866,22 +8905,19 @@ class Ledger:
         if after.is_surely(change.original):
             del self.changes[path]
 
-    # Which writes are no change of the run's. The rule: a check's own report is none, whether the check writes it or
-    # the model runs the same tests. Where a write could just as well come from the model's code, it counts.
+    # Which writes do not count as the run's changes
 
     def is_checks_output(self, path: str, earlier: Snapshot) -> bool:
-        """Whether a file that changed during a check is the check's own doing, such as its report.
-
-        A check runs the model's code, and that code could rewrite a test. So it is only trusted this far.
-        """
+        """Whether a file that changed during a check is the check's own doing, such as its report."""
         if path in self.changes:  # the model changed it first, and a formatter, say, has carried that on
             return False
         if not self.run_has_written:  # none of the model's code can have run
             return True
         if self.looks_like_output(path, earlier):
             return True
-        if self.protection.covers(path):
+        if self.protection.covers(path):  # the check runs the model's code, which could rewrite a test
             return False
+        # What is left is source or a tracked file. A build may generate those, but does not rewrite the user's own.
         is_new = path not in earlier.stamps
         was_written_by_a_check_before = path in self.check_outputs
         return is_new or was_written_by_a_check_before
@@ -8931,9 +8967,7 @@ def revert(ledger: Ledger, patch: str) -> Reverted:
     deletions = [path for path in originals if originals[path] == ABSENT]
     for path in deletions:
         put_back(ledger, path, ABSENT, left)
-    for folder in sorted(ledger.new_folders, reverse=True):
-        with suppress(OSError):  # one that is not empty stays
-            os.rmdir(ledger.full(folder))
+    ledger.remove_new_folders(ledger.new_folders)
     for path in originals.keys() - deletions:
         put_back(ledger, path, originals[path], left)
     return Reverted(patch, [path for path in originals if path not in left], left)
@@ -9213,8 +9247,9 @@ class Checker:
 #   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. A user's pipeline or MCP server can
 #      then no longer be a tool of that name, so choose one that they are unlikely to have.
 #
-# A tool reads through `box.workspace.project(scope)`, and cuts its result to about MAX_TOOL_OUTPUT.
-# It cuts only masked text, as half a secret cannot be recognised: `project.text` masks, and `condensed` does both.
+# To read a file it gets `project = box.workspace.project(scope)`, and calls `project.text(project.resolve(name))`.
+# It cuts its result to about MAX_TOOL_OUTPUT, but only masked text, as half a secret cannot be recognised.
+# What `project.text` returns is masked already. For a program's output, there is `mask_and_condense`.
 # To write a file it calls `box.write`, and its row has needs="edit".
 # To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
 
@@ -9378,7 +9413,8 @@ class Toolbox:
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
         except Unreadable as error:
-            text = f"Error: {subject} is not available: {error}"
+            refused = call.valid_arguments().get("path") or subject
+            text = f"Error: {refused} is not available: {error}"
         except (ToolError, OSError) as error:
             text = f"Error: {error}"
         if not tool.shows_files:
@@ -9396,8 +9432,9 @@ class Toolbox:
         return Tool("", {}, refuse, is_foreign=True)
 
     def for_user(self, text: str, scope: Scope) -> str:
-        """Mask text for the log, unless the user may be asked to approve it and so must see it whole."""
-        return text if self.ask else scope.masker.mask_fully(text)
+        """Mask text for display. At a terminal it is shown whole, since the user may have to approve it."""
+        is_at_a_terminal = self.ask is not None
+        return text if is_at_a_terminal else scope.masker.mask_fully(text)
 
     def require_permission(self, needed: Sequence[str]) -> None:
         """Raise ToolError if --allow lacks one of the `needed` words, and there is no user to ask."""
@@ -9991,7 +10028,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
         done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch, setup)
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
-        output = condensed(output, scope, MAX_TOOL_OUTPUT)
+        output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
     may_have_stopped_early = "&&" in command.partition("|")[2]  # what follows the && may never have run
     if setup and done.code == CUT_OFF and not may_have_stopped_early:
         done = done._replace(code=0)
@@ -10013,7 +10050,7 @@ def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> 
     except OctomindError as error:
         raise ToolError(report_of(error, scope)) from None
     if len(output) >= MAX_TOOL_OUTPUT:
-        output = condensed(output, scope, MAX_TOOL_OUTPUT)
+        output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
     return output.strip() or "(passed, with no output)"
 
 
@@ -11343,7 +11380,8 @@ def shortened_calls(message: Message, limit: int) -> Message:
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
     if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    if short != message and message.is_sent_as_its_replay():  # which would bring the long text and calls back
+    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
+    if short != message and message.is_sent_as_its_replay():
         return short._replace(replay=None)
     return short
 
@@ -11378,7 +11416,7 @@ class Cut(NamedTuple):
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
-        """The user's messages stay. But of an old report, sent in their name, only the first line does."""
+        """Keep the user's messages. A check's old report also has the role "user", and is cut to its first line."""
         has_known_parts = bool(message.ends)  # if the split is only a guess, the message is never taken for a report
         is_report_alone = has_known_parts and not parts_of(message).words
         if at < self.stubbed and is_report_alone:
@@ -11480,17 +11518,18 @@ class Squeeze(NamedTuple):
 
     # Shortens one kind of text in a window to so many characters.
     cap: Callable[[Sequence[Message], int], list[Message]]
-    share: float = 0  # it stops at this share of the room
-    least: int = 0  # or at so many characters, if that is more
+    # It stops at the higher of these two floors.
+    floor_share: float = 0  # of the room
+    floor_characters: int = 0
 
 
 SQUEEZES = (
     # First each kind of text gives way down to a floor, except the gathered code, which the model can read again.
-    Squeeze(cap_replies, share=0.1),
+    Squeeze(cap_replies, floor_share=0.1),
     Squeeze(cap_code),
-    Squeeze(cap_rules, share=0.1),
-    Squeeze(cap_reports, share=0.1),
-    Squeeze(cap_earlier_words, least=FEWEST_WORDS),
+    Squeeze(cap_rules, floor_share=0.1),
+    Squeeze(cap_reports, floor_share=0.1),
+    Squeeze(cap_earlier_words, floor_characters=FEWEST_WORDS),
     # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
     Squeeze(cap_rules),
     Squeeze(cap_earlier_words),
@@ -11524,7 +11563,7 @@ def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[M
     room = characters_for(max_tokens - measure([]))
     for squeeze in SQUEEZES:
         if measure(window) > max_tokens:
-            least = max(squeeze.least, int(squeeze.share * room))
+            least = max(squeeze.floor_characters, int(squeeze.floor_share * room))
             window = just_fitting(partial(squeeze.cap, window), least, max_tokens, measure)
     if measure(window) > max_tokens:  # even emptied, the messages take too much
         return task_alone(window)

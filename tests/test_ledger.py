@@ -145,6 +145,15 @@ def test_undo_spares_what_the_user_wrote_between_two_edits(box):
         ledger.undo()
 
 
+def test_undo_removes_the_folders_that_an_edit_made(box):
+    (box.root / "mine").mkdir()
+    config = octomind.Loader(str(box.root)).config
+    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger.edit("mine/new/deep/a.py", None, b"one\n")
+    ledger.undo()
+    assert list((box.root / "mine").iterdir()) == []
+
+
 def test_the_command_that_brings_an_attempt_back_can_be_pasted(box, server, project):
     server.script = [WORK, "Done."]
     done = box.run(*REVERT, "-n", "my try", "false", code=5)

@@ -124,3 +124,28 @@ def test_a_key_of_two_lines_leaves_two_lines(box):
     box.pipeline(["sh", "-c", 'echo "one $X_API_KEY two"'])
     done = box.run("context", "a task", env={"X_API_KEY": f"{VALUE}\n{VALUE[::-1]}"})
     assert f"one {MASK}\n two" in done.out
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "'Zq8v#{K2mXp9Lw'",
+        "Example2024Zq8vK2mXp9Lw",
+        "{Zq8vK2mXp9Lw}",
+        "Zq8v...K2mXp9Lw",
+        r'"Zq8v\"K2mXp9Lw"',
+        "Zq8vK2mXp9Lw;",
+    ],
+)
+def test_an_odd_password_as_a_shell_reads_it(box, server, written):
+    box.write(".env", f"DB_PASSWORD={written}\n")
+    server.script = [call("shell", command='. ./.env; echo "got $DB_PASSWORD"'), "Done."]
+    box.run("run", "--allow", "shell", "a task")
+    assert f"got {MASK}" in server.sent()
+
+
+def test_a_refusal_names_the_secret_file_and_not_the_query(box, server):
+    box.write(".env", "A=hello\n")
+    server.script = [call("search", query="hello", path=".env"), "Done."]
+    box.run("run", "a task")
+    assert "Error: .env is not available: may hold secrets" in server.sent()
