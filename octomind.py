@@ -391,7 +391,8 @@ KEY_WITHOUT_FOOTER = f"(?:{BETWEEN_LINES}{LINE_OF_BASE64})+"
 PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
 
 # ASSIGNED matches what follows a word such as "password" where a value is given to it. In `SECRET_KEY": "x7Gq..."`, the
-# marker is followed by NAME_SUFFIX `_KEY`, NAME_END `"`, ASSIGNS `: `, QUOTE `"`, and then the value.
+# marker is followed by NAME_SUFFIX `_KEY`, NAME_END `"`, ASSIGNS `: `, QUOTE `"`, and then a QUOTED_VALUE. In
+# `TOKEN=x7Gq...` there is only ASSIGNS `=` and a BARE_VALUE. Both kinds of value look back to see if there was a quote.
 NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"
 QUOTE = r"\\?[\"']?"  # an optional quote, which may be escaped
 NAME_END = QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
@@ -431,6 +432,13 @@ class Marked(NamedTuple):
     markers: str  # plain texts, with | between them
     rest: str  # a pattern for what follows a marker; its last group is the secret
     must_look_random: bool  # if False, any value is hidden that is not a placeholder
+
+    def may_be_in(self, text: str) -> bool:
+        """A test that is far quicker than compiling the pattern, or running it."""
+        return any(marker in text for marker in self.markers.split("|"))
+
+    def pattern(self) -> str:
+        return any_of(*map(re.escape, self.markers.split("|"))) + self.rest
 
 
 MARKED_SECRETS = (
@@ -531,8 +539,9 @@ SETTING_VALUE = any_of(
     r"(?<==)\S+",  # right after an =, anything is a value
     r"[^\s{\[]\S*",  # elsewhere, a { or a [ opens nested JSON, whose own settings must still be found
 )
-UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80}) *= *([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # a comment
-SETTING = rf'(\w{{1,80}})"?(?: *[=:] *|(?<=password) )({SETTING_VALUE})'  # A=1, "a": "1", or .netrc's `password 1`
+UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})[ \t]*=[ \t]*([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # note
+SETTING_SIGN = any_of(r"[ \t]*[=:][ \t]*", r"(?<=password)[ \t]+")  # A=1, "a": "1", or .netrc's `password 1`
+SETTING = rf'(\w{{1,80}})"?{SETTING_SIGN}({SETTING_VALUE})'
 
 PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:[^:\n]+:(.+)"  # host:port:database:user:password
 WORD_FOR_A_SECRET = any_of(
@@ -561,8 +570,8 @@ SHORTEST_RANDOM_SECRET = 16  # characters, where only its looks make a value a s
 def secrets_in(name: str, value: str) -> Iterator[str]:
     """Yield the secrets in a variable's value.
 
-    Under a secret's name that is the whole value, unless it is a URL or a path. Of those, and under any other name, it
-    is a URL's password and the parts that look random.
+    If the name says "secret" and the value is no URL or path, yield all of it. Otherwise yield a URL's password, and
+    any parts that look random.
     """
     is_url_or_path = re.match(r"\w+://|[.~]?/\w+/", value)
     if re.search(NAMES_A_SECRET, name) and not is_url_or_path:
@@ -659,7 +668,7 @@ class Masker:
         self.api_keys: set[str] = set()  # hidden even with `redact = false`
         self.secrets: set[str] = set()  # hidden wherever they stand
         self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
-        self.is_stand_in = Memo(is_surely_stand_in)
+        self.is_surely_stand_in = Memo(is_surely_stand_in)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
             if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
@@ -692,6 +701,14 @@ class Masker:
                 for password in re.findall(PGPASS_LINE, text):
                     self.learn("password", password)
 
+    def learn_marked(self, text: str) -> None:
+        """Remember the secrets in a text that only their name gives away, so that they stay hidden without it."""
+        for row in MARKED_SECRETS:
+            if row.must_look_random and row.may_be_in(text):
+                for match in re.finditer(row.pattern(), text):
+                    if looks_random(value := match[match.re.groups]):
+                        self.secrets.add(value)
+
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
         if self.redacts:
@@ -707,7 +724,7 @@ class Masker:
 
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
-            if value in text and not self.is_stand_in[value]:
+            if value in text and not self.is_surely_stand_in[value]:
                 name_and_signs = rf"({re.escape(name)}[^\w\n]{{1,8}})"  # DB_PASS=, DB_PASS": "
                 text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
         return text
@@ -718,7 +735,7 @@ class Masker:
             # A test runner may have cut out the middle, so either end is enough.
             if value[:SHORTEST_SECRET] not in text and value[-SHORTEST_SECRET:] not in text:
                 continue
-            if self.is_stand_in[value]:
+            if self.is_surely_stand_in[value]:
                 continue
             text = re.sub(re.escape(value), self.hide_unless_path, text)
             text = hide_ends(text, value)
@@ -810,9 +827,8 @@ def hide_ends(text: str, value: str) -> str:
 def hide_marked(text: str) -> str:
     """Hide every secret that MARKED_SECRETS describes."""
     for row in MARKED_SECRETS:
-        markers = row.markers.split("|")
-        if any(marker in text for marker in markers):
-            text = re.sub(any_of(*map(re.escape, markers)) + row.rest, partial(hide_marked_value, row), text)
+        if row.may_be_in(text):
+            text = re.sub(row.pattern(), partial(hide_marked_value, row), text)
     return text
 
 
@@ -8494,7 +8510,7 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 #
 # The ledger writes edits itself, so it knows about them. A command may write anywhere, so the ledger takes a `Snapshot`
 # before and after. What differs between those two is the command's work. What differs between one command and the next
-# is someone else's, such as the user's in an editor.
+# is someone else's, such as the user's in an editor. Files that git ignores, such as a build's, are not watched.
 
 KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
 SECOND = 10**9  # file times are in nanoseconds
@@ -8602,16 +8618,25 @@ class Snapshot:
         """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
         steps_down = zip(folders_of(path), path.split("/"))  # a/b.py gives ("", "a") and ("a/", "b.py")
         for folder, name in steps_down:
+            if self.had_a_file_in_place_of(folder):
+                return True
             if folder not in self.names:  # it was not looked into, so we cannot know
                 return False
             if name not in self.names[folder]:
                 return True
         return False
 
+    def surely_lacked_folder(self, folder: str) -> bool:
+        return self.had_a_file_in_place_of(folder) or self.surely_lacked(folder.removesuffix("/"))
+
+    def had_a_file_in_place_of(self, folder: str) -> bool:
+        return folder.removesuffix("/") in self.stamps
+
     def state(self, path: str) -> FileState:
         """Return what a file held at this moment, from memory or from git."""
         if path not in self.stamps:
-            if path in self.deleted or self.surely_lacked(path):
+            was_a_folder = path + "/" in self.names
+            if was_a_folder or path in self.deleted or self.surely_lacked(path):
                 return ABSENT
             return FileState(UNKNOWN, 0)
         stamp = self.stamps[path]
@@ -8641,7 +8666,10 @@ class Snapshot:
 
 def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str]]:
     """List the folders that hold these files, and their direct subfolders, with ignored entries too."""
-    occupied = {folder for parent in set(map(os.path.dirname, paths)) for folder in folders_of(parent + "/")}
+    one_file_per_folder = {os.path.dirname(path): path for path in paths}
+    occupied = set[str]()  # every folder with one of the files somewhere below it
+    for path in one_file_per_folder.values():
+        occupied.update(folders_of(path))
     names = {}
     pending = [""]
     for folder in pending:  # which grows as it is read
@@ -8821,7 +8849,7 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        # For a file that is in both, `changed_by_others` wins, since it was recorded first.
+        # `changed_by_others` only takes a file that is not yet in `changes`, so its state is the older one.
         originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8887,9 +8915,9 @@ class Ledger:
         after = state_of(self.full(path))
         self.record(path, before, after)
         below_root = folders_of(path)[1:]
-        self.new_folders.update(folder for folder in below_root if earlier.surely_lacked(folder.removesuffix("/")))
-        # Two UNKNOWN states compare equal here, on purpose: such a file may only have been touched.
-        if before != after and path in earlier.stamps:
+        self.new_folders.update(filter(earlier.surely_lacked_folder, below_root))
+        was_rewritten = path in earlier.stamps and before.contents != after.contents
+        if was_rewritten:
             was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
             if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
                 now.note(path, after.contents)
@@ -8917,7 +8945,7 @@ class Ledger:
             return True
         if self.protection.covers(path):  # the check runs the model's code, which could rewrite a test
             return False
-        # What is left is source or a tracked file. A build may generate those, but does not rewrite the user's own.
+        # The file is source, or tracked. It is output only if this check created it, or an earlier check wrote it.
         is_new = path not in earlier.stamps
         was_written_by_a_check_before = path in self.check_outputs
         return is_new or was_written_by_a_check_before
@@ -9261,6 +9289,10 @@ class ToolError(Exception):
     """Goes back to the model, worded so that it can do better."""
 
 
+def not_allowed(needed: Sequence[str]) -> ToolError:
+    return ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
+
+
 class Tool(NamedTuple):
     description: str
     parameters: Json  # a JSON Schema
@@ -9381,6 +9413,10 @@ class Toolbox:
             return False
         if tool.ends_turn:
             return self.can_change_files()
+        return self.may_be_approved(tool)
+
+    def may_be_approved(self, tool: Tool) -> bool:
+        """Whether a tool needs no permission, or has it, or there is a user who could give it."""
         return not tool.needs or tool.needs in self.allowed or bool(self.ask)
 
     def can_change_files(self) -> bool:
@@ -9408,8 +9444,8 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         failed = True
         try:
-            if tool.needs:  # before the tool does anything, since even an edit's error could confirm a guessed secret
-                self.require_permission([tool.needs])
+            if not self.may_be_approved(tool):  # first, since even an edit's error could confirm a guessed secret
+                raise not_allowed([tool.needs])
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
         except Unreadable as error:
@@ -9432,14 +9468,9 @@ class Toolbox:
         return Tool("", {}, refuse, is_foreign=True)
 
     def for_user(self, text: str, scope: Scope) -> str:
-        """Mask text for display. At a terminal it is shown whole, since the user may have to approve it."""
+        """Mask text for display. At a terminal it is not masked, since the user may have to approve it."""
         is_at_a_terminal = self.ask is not None
         return text if is_at_a_terminal else scope.masker.mask_fully(text)
-
-    def require_permission(self, needed: Sequence[str]) -> None:
-        """Raise ToolError if --allow lacks one of the `needed` words, and there is no user to ask."""
-        if not self.allowed.issuperset(needed) and not self.ask:
-            raise ToolError(f"not allowed without --allow {','.join(needed)}; describe it in your answer instead")
 
     def approve(self, needed: Sequence[str], question: str) -> bool:
         """Raise ToolError unless --allow holds all the `needed` words, or the user agrees.
@@ -9447,9 +9478,10 @@ class Toolbox:
         Return whether the user was asked. An answer of "always" grants only the first word, so agreeing to all edits
         never grants a shell.
         """
-        self.require_permission(needed)
-        if not self.ask or self.allowed.issuperset(needed):
+        if self.allowed.issuperset(needed):
             return False
+        if not self.ask:
+            raise not_allowed(needed)
         answer = self.ask(question)
         if answer.lower() in ("a", "always"):
             self.allowed.add(needed[0])
@@ -9472,9 +9504,11 @@ class Toolbox:
         needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
 
         plan = self.permitted_plan(spellings, make_plan)
-        before = self.for_user(decode(plan.before or b""), scope)  # masked whole, as a hunk may hold half a secret
-        after = self.for_user(decode(plan.after), scope)
-        scope.emit("diff", text=show_diff(path, before, after))
+        before = decode(plan.before or b"")
+        after = decode(plan.after)
+        scope.masker.learn_marked(before)  # the edit may rename the `password` by which a secret was known
+        # Mask before comparing, as a hunk may hold half a secret.
+        scope.emit("diff", text=show_diff(path, self.for_user(before, scope), self.for_user(after, scope)))
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
         with writing_alone(project.root):
             if contents_of(project.full(path)) != plan.before:
@@ -9751,18 +9785,18 @@ UNSEEN_LINE_END = any_of(BLANK, INVISIBLE) + "{0,200}" + LINE_END
 # the invisible ones before it and its accents.
 GLYPH = rf"(?s){UNSEEN_LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
+EDIT_AROUND_THE_MASK = f"{MASK} stands for a hidden credential; edit around it"
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bool = False) -> str:
     project = box.workspace.project(scope)
-    name = path
-    path = project.resolve(name)
-    plan = box.write(name, partial(planned_edit, project, path, old, new, all), scope)
+    resolved = project.resolve(path)
+    plan = box.write(path, partial(planned_edit, project, resolved, old, new, all), scope)
     if plan.before is None:
-        return f"Created {path}"
+        return f"Created {resolved}"
     if all:
-        return f"Edited {path} in {counted(plan.places, 'place')}"
-    return f"Edited {path}"
+        return f"Edited {resolved} in {counted(plan.places, 'place')}"
+    return f"Edited {resolved}"
 
 
 def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bool) -> EditPlan:
@@ -9780,17 +9814,21 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
         pattern = look_alike_pattern(old)
         replace = partial(with_unseen_bytes_of, old=old, new=new)
     if not re.search(pattern, text):
+        if MASK in old:
+            raise ToolError(EDIT_AROUND_THE_MASK)
         raise ToolError(f"old was not found; copy the text exactly{nearest_text(project.shown(before or b''), old)}")
     if not everywhere:
         require_one_match(pattern, text, old)
     after, places = re.subn(pattern, replace, text)
+    if after == text:
+        raise ToolError("this changes nothing, since an edit keeps the file's line endings and unseen characters")
     return EditPlan(before, encode(after), places)
 
 
 def why_not_editable(project: Project, path: str, before: bytes | None, old: str, new: str) -> str:
     text = decode(before or b"")
     if MASK in old + new and MASK not in text:
-        return f"{MASK} stands for a hidden credential; edit around it"
+        return EDIT_AROUND_THE_MASK
     if before is None:
         if rules_ignore(project, path):
             return f"git would ignore {path}, so it could never be read again; choose another path"
@@ -9808,7 +9846,9 @@ def why_not_editable(project: Project, path: str, before: bytes | None, old: str
 
 def exact_pattern(old: str) -> str:
     """Return a pattern for this very text, with either line ending, since models always write LF."""
-    return NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
+    lines = map(re.escape, re.split(LINE_END, old))
+    no_accent_follows = f"(?!{ACCENT})"  # or it would move to the new text
+    return NOT_INSIDE_CRLF + LINE_END.join(lines) + no_accent_follows
 
 
 def look_alike_pattern(old: str) -> str:
@@ -9874,14 +9914,15 @@ def nearest_text(text: str, old: str) -> str:
     """Return words for an error that show the part of a file that is most like `old`, or ""."""
     lines = text.split("\n")
     wanted = [" ".join(line.split()).lower() for line in old.split("\n")]
-    places = defaultdict[str, list[int]](list)
-    for number, line in enumerate(lines[:20_000]):
-        places[" ".join(line[:100].split()).lower()].append(number)
-    # The longest lines of `old` each vote for where it starts.
+    numbers_by_text = defaultdict[str, list[int]](list)
+    for number_in_file, line in enumerate(lines[:20_000]):
+        numbers_by_text[" ".join(line[:100].split()).lower()].append(number_in_file)
+    # The four longest lines of `old` each vote for the line of the file at which `old` starts.
+    longest_first = sorted(range(len(wanted)), key=lambda number: -len(wanted[number]))
     votes = Counter[int]()
-    for at in sorted(range(len(wanted)), key=lambda at: -len(wanted[at]))[:4]:
-        if alike := closest_word(wanted[at], places, 0.5):
-            votes.update(max(0, number - at) for number in places[alike])
+    for number_in_old in longest_first[:4]:
+        if alike := closest_word(wanted[number_in_old], numbers_by_text, 0.5):
+            votes.update(max(0, number_in_file - number_in_old) for number_in_file in numbers_by_text[alike])
     if not votes:
         return ""
     [(start, _)] = votes.most_common(1)
@@ -9905,10 +9946,9 @@ def with_endings_of(match: re.Match[str], new: str) -> str:
     # From the top, the new lines take the old endings in order. Any more take the nearest.
     endings = old_endings[:needed]
     endings += [nearest_ending(match)] * (needed - len(endings))
-    # From the bottom, the lines that stay the same get their own endings back.
-    endings_between_them = count_same_last_lines(old_lines, new_lines) - 1
-    if endings_between_them > 0:
-        endings[-endings_between_them:] = old_endings[-endings_between_them:]
+    # If the last three lines stay the same, say, then the two endings between them stay the same too.
+    for from_the_end in range(1, count_same_last_lines(old_lines, new_lines)):
+        endings[-from_the_end] = old_endings[-from_the_end]
     return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
 
 
@@ -11388,20 +11428,22 @@ def shortened_calls(message: Message, limit: int) -> Message:
 
 def shortened_argument(value: object, limit: int) -> object:
     """Clip a long argument. Any other keeps its type, since a model copies the form of its own earlier calls."""
+    text = value if isinstance(value, str) else to_json(value)
     is_number_or_boolean = isinstance(value, (int, float))
-    if is_number_or_boolean or len(str(value)) <= limit:
+    if is_number_or_boolean or len(text) <= limit:
         return value
-    return clip(str(value), limit)
+    return clip(text, limit)
 
 
 class Cut(NamedTuple):
     """How much of a conversation's start is left out of what is sent."""
 
-    stubbed: int = 0  # before the message with this index, each tool's result is one line
-    dropped: int = 0  # before the message with this index, only the user's messages remain
-    # We leave these two at 0, for no limit. Sessions that version 1.1 saved may have them, and must open as they were.
-    cap: int = 0  # characters for each call and result of the reply at `stubbed`
-    user_cap: int = 0  # characters for each of the user's messages before `dropped`
+    # Two indexes into the messages.
+    stubbed: int = 0  # before this one, each tool's result is one line
+    dropped: int = 0  # before this one, only the user's messages remain
+    # Two limits in characters, which only a session saved by version 1.1 has. 0 is no limit.
+    cap: int = 0  # for each call and result of the first reply that keeps its results
+    user_cap: int = 0  # for each of the user's messages before `dropped`
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
         """Return what is sent of the message at this index and of the results of its calls."""
@@ -11416,15 +11458,19 @@ class Cut(NamedTuple):
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
-        """Keep the user's messages. A check's old report also has the role "user", and is cut to its first line."""
-        has_known_parts = bool(message.ends)  # if the split is only a guess, the message is never taken for a report
-        is_report_alone = has_known_parts and not parts_of(message).words
-        if at < self.stubbed and is_report_alone:
+        if at < self.stubbed and is_only_a_report(message):
             first_line = message.text.partition("\n")[0]
             return Parts(report=f"{first_line} [the rest is left out to save room]").message()
         if at < self.dropped and self.user_cap and len(message.text) > self.user_cap:
             return within_user_cap(parts_of(message), self.user_cap).message()
         return message
+
+
+def is_only_a_report(message: Message) -> bool:
+    """Whether a message with the role "user" is really a check's report."""
+    if not message.ends:  # an old session does not say who wrote what
+        return False
+    return not parts_of(message).words
 
 
 def within_user_cap(parts: Parts, cap: int) -> Parts:
@@ -11517,7 +11563,7 @@ class Squeeze(NamedTuple):
     """One step in shortening a window. It takes only as much as is needed."""
 
     # Shortens one kind of text in a window to so many characters.
-    cap: Callable[[Sequence[Message], int], list[Message]]
+    shorten: Callable[[Sequence[Message], int], list[Message]]
     # It stops at the higher of these two floors.
     floor_share: float = 0  # of the room
     floor_characters: int = 0
@@ -11538,16 +11584,18 @@ SQUEEZES = (
 )
 
 
-def just_fitting(cap: Callable[[int], list[Message]], least: int, max_tokens: int, measure: Measure) -> list[Message]:
-    """Find about the largest number of characters for which `cap` gives a window that fits, and return that window.
+def just_fitting(
+    window_for: Callable[[int], list[Message]], least: int, max_tokens: int, measure: Measure
+) -> list[Message]:
+    """Find about the largest number of characters whose window fits, and return that window.
 
     If none from `least` up does, return the window for `least`. Measuring is slow, so this interpolates.
     """
-    smallest = cap(least)
+    smallest = window_for(least)
     spare = max_tokens - measure(smallest)  # the tokens that the smallest window leaves unused
     characters = characters_for(max_tokens)  # no more than this can fit
     while spare > 0 and characters > least:
-        window = cap(characters)
+        window = window_for(characters)
         excess = measure(window) - max_tokens
         if excess <= 0:
             return window
@@ -11564,7 +11612,7 @@ def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[M
     for squeeze in SQUEEZES:
         if measure(window) > max_tokens:
             least = max(squeeze.floor_characters, int(squeeze.floor_share * room))
-            window = just_fitting(partial(squeeze.cap, window), least, max_tokens, measure)
+            window = just_fitting(partial(squeeze.shorten, window), least, max_tokens, measure)
     if measure(window) > max_tokens:  # even emptied, the messages take too much
         return task_alone(window)
     return window

@@ -41,10 +41,11 @@ def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, o
         ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE) at a line's end"),
         ("say('it\u2019s late')\n", "say('it's late')", "U+2019 (RIGHT SINGLE QUOTATION MARK)"),
         ("a = 1\nb = 2\n", "\u200b", "old was not found"),
+        ("cafe\u0301\n", "cafe", "U+0301 (COMBINING ACUTE ACCENT)"),
         ("if a:\n\tcall_it()\n", "if a:\n    call_it()", "U+0009 (TAB)"),
         ("if a:\n    call_it()\n", "if a:\n  call_it()", "The nearest is:\n1: if a:\n2:     call_it()"),
     ],
-    ids=["two places", "two with line ends", "curly", "invisible", "tab", "indent"],
+    ids=["two places", "two with line ends", "curly", "invisible", "half a glyph", "tab", "indent"],
 )
 def test_otherwise_the_code_point_is_named_and_nothing_is_written(box, use, before, old, words):
     box.write("a", before)
@@ -64,3 +65,13 @@ def test_a_look_alike_edit_shows_exactly_as_new(old_lines, new_lines, data):
     match = octomind.re.fullmatch(octomind.look_alike_pattern(old), text)
     result = octomind.with_unseen_bytes_of(match, old, new).replace("\xa0", " ").replace("\u200b", "")
     assert [line.rstrip() for line in result.split("\n")] == new.split("\n")
+
+
+def test_an_edit_that_would_change_nothing_is_not_reported_as_done(box, use):
+    box.write("a", "a\r\nb\r\n")
+    assert "changes nothing" in use("edit", path="a", old="a\r\nb\r\n", new="a\nb\n")
+
+
+def test_an_edit_over_a_mask_is_explained_though_the_file_spells_the_mask_out(box, use):
+    box.write("a", f'# {octomind.MASK}\npassword = "Zq8vK2mT9xLp4Rw7"\n')
+    assert "edit around it" in use("edit", path="a", old=f'password = "{octomind.MASK}"', new="password = None")

@@ -121,6 +121,23 @@ def test_if_the_patch_cannot_be_saved_nothing_is_reverted(box, server, project):
     assert (box.root / "x/y/gone.py").exists()
 
 
+@pytest.mark.parametrize("swap", ["rm a; mkdir -p a/b; echo new > a/b/c.py", "rm -r d; echo new > d"])
+def test_a_file_and_a_folder_that_swapped_places_are_reverted(box, server, swap):
+    box.commit(files={"a": "file\n", "d/e.py": "inside\n"})
+    before = tree(box.root)
+    server.script = [call("shell", command=swap), "Done."]
+    box.run(*REVERT, "false", code=5)
+    assert tree(box.root) == before
+
+
+def test_a_new_mode_leaves_a_files_time_alone(box, server):
+    box.commit(files={"run.sh": "true\n"})
+    os.utime(box.root / "run.sh", (1_600_000_000, 1_600_000_000))
+    server.script = [call("shell", command="chmod +x run.sh"), "Done."]
+    box.run("fix", "--allow", "edit,shell", "test -x run.sh")
+    assert (box.root / "run.sh").stat().st_mtime == 1_600_000_000
+
+
 def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(box, server, project):
     def meddle(handler):
         box.write("calc.py", "the user's newest\n")

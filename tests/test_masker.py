@@ -111,7 +111,13 @@ def test_a_password_in_a_less_usual_file(box, path, line):
 
 
 @pytest.mark.parametrize(
-    "line", ["DB_PASSWORD_PROD=Walrus-Teapot-77", "PASSWORD2=Otter-Teapot-42", "B_PASSWORD = purple Teapot dish washer"]
+    "line",
+    [
+        "DB_PASSWORD_PROD=Walrus-Teapot-77",
+        "PASSWORD2=Otter-Teapot-42",
+        "B_PASSWORD = purple Teapot dish washer",
+        "C_PASSWORD\t=\tcorrect-Teapot-battery",
+    ],
 )
 def test_a_password_with_a_longer_name_or_spaces_around_its_sign(box, server, line):
     box.write(".env", line + "\n")
@@ -149,3 +155,11 @@ def test_a_refusal_names_the_secret_file_and_not_the_query(box, server):
     server.script = [call("search", query="hello", path=".env"), "Done."]
     box.run("run", "a task")
     assert "Error: .env is not available: may hold secrets" in server.sent()
+
+
+def test_a_secret_stays_hidden_when_an_edit_renames_it(box, server):
+    box.write("db.py", 'password = "Zq8vK2mT9xLp4Rw7"\n')
+    server.script = [call("edit", path="db.py", old="password", new="login"), call("read", path="db.py"), "Done."]
+    done = box.run("run", "--allow", "edit", "a task")
+    assert f'login = \\"{MASK}' in server.sent()
+    assert "Zq8vK2" not in everything(box, server, done)
