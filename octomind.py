@@ -509,13 +509,17 @@ def is_wordy(value: str) -> bool:
     return is_mostly_words and has_enough_vowels
 
 
+# A value can be jumbled and still hold a template's signs: Zq8v#{K2m. If we only guess that it is a secret, it is left
+# alone: see `looks_random`. If its variable says that it is one, it is hidden: see `is_surely_stand_in`.
+
+
 def looks_random(value: str) -> bool:
     return is_jumbled(value) and not is_stand_in(value)
 
 
 def is_surely_stand_in(value: str) -> bool:
-    """The test for a value that is known as a secret. A random password may hold a template's signs: Zq8v#{K2m"""
-    return is_stand_in(value) and not is_jumbled(value)
+    is_mix_of_signs = re.fullmatch(r"\W+", value) and len(set(value)) > 3  # unlike ****** or <...>
+    return is_stand_in(value) and not is_jumbled(value) and not is_mix_of_signs
 
 
 def is_jumbled(value: str) -> bool:
@@ -655,9 +659,10 @@ ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's publi
 class Masker:
     """Hides credentials by their shape, and the values that the environment and the project's secret files hold.
 
-    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. It never
-    changes the number of lines, nor the path of a file that exists. The values of a config, such as a model's name, are
-    not text in this sense, and are never passed to it. Nor is a command or an edit that the user is asked to approve.
+    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. The number of
+    lines stays the same. The path of a file that exists stays too, even if a password is part of it.
+
+    Two things are never masked: a config's values, such as a model's name, and what the user is asked to approve.
     """
 
     def __init__(self) -> None:
@@ -702,7 +707,7 @@ class Masker:
                     self.learn("password", password)
 
     def learn_marked(self, text: str) -> None:
-        """Remember the secrets in a text that only their name gives away, so that they stay hidden without it."""
+        """Remember the values after a marker such as `password=`, so that they stay hidden if an edit removes it."""
         for row in MARKED_SECRETS:
             if row.must_look_random and row.may_be_in(text):
                 for match in re.finditer(row.pattern(), text):
@@ -1051,7 +1056,7 @@ def condense(text: str, limit: int = REPORT_SIZE) -> str:
 
 
 def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
-    """Cut each line to LINE_WIDTH or, where the lines are so few that this is more, to an even share of the limit."""
+    """Cut each line to the usual width. If there are only a few lines, each may keep an even share of the limit."""
     usual_width = min(LINE_WIDTH, limit // 4)
     even_share = (limit - 100) // len(lines) - 10  # with some room to spare, for line breaks and notes
     width = max(usual_width, even_share)
@@ -1109,9 +1114,9 @@ def telling_lines(lines: Sequence[str], limit: int) -> Iterator[LineGroup]:
     yield LineGroup(from_the_end[:25], share=0.3)
     # Every error that differs, with the lines around it, the nearest first.
     yield LineGroup(lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), share=0.8)
-    # A short report of errors stops there, to save tokens. Any other output fills its room from both ends.
-    is_short_report_of_errors = bool(errors) and limit <= REPORT_SIZE
-    if not is_short_report_of_errors:
+    # Spare room is filled from both ends. But at the default limit or below, the errors are enough, which saves tokens.
+    stops_at_errors = bool(errors) and limit <= REPORT_SIZE
+    if not stops_at_errors:
         yield LineGroup(range(len(lines)), share=0.4)
         yield LineGroup(from_the_end, share=1)
 
@@ -2892,6 +2897,7 @@ class Project:
             return self.git("merge-base", "--end-of-options", ref, "HEAD").strip()
         with suppress(Unreadable):
             return self.git("rev-parse", "--verify", "HEAD").strip()
+        self.git("rev-parse", "--git-dir")  # raises outside a repository, where the next command would still succeed
         return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
 
     def at_commit(self, commit: str, path: str) -> bytes | None:
@@ -8520,8 +8526,6 @@ MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pus
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
-# File names that suggest a test runner's output.
-REPORT_NAME = r"(?i)report|junit|result|cover|\.(?:log|out|prof|tap|trx)$"
 
 
 class Stamp(NamedTuple):
@@ -8618,7 +8622,7 @@ class Snapshot:
         """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
         steps_down = zip(folders_of(path), path.split("/"))  # a/b.py gives ("", "a") and ("a/", "b.py")
         for folder, name in steps_down:
-            if self.had_a_file_in_place_of(folder):
+            if self.had_a_file_in_place_of(folder):  # if a was a file, a/b.py cannot have existed
                 return True
             if folder not in self.names:  # it was not looked into, so we cannot know
                 return False
@@ -8748,6 +8752,13 @@ def writing_alone(folder: bytes) -> Iterator[None]:
         yield
 
 
+def is_named_like_a_report(path: str) -> bool:
+    name = os.path.basename(path).lower()
+    if re.search("expect|golden", name):  # expected_result.txt is what a test compares with
+        return False
+    return bool(re.search(r"report|junit|result|cover|\.(?:log|out|prof|tap|trx)$", name))
+
+
 class Change(NamedTuple):
     """All that a run has done to one file."""
 
@@ -8784,8 +8795,8 @@ class Ledger:
         # For /undo.
         self.edits: dict[str, Edit] = {}  # those of the last turn that had any
         self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # For `move_time_past`: each file's mtime before our first write to it since the last command. A cache can only
-        # have seen that one, so ten edits in a row need not move the time ten seconds.
+        # Each file's mtime as the last command saw it. Caches are filled only while a command runs, so an edit need
+        # only move the time past this, and not past that of the edit before.
         self.mtimes_before_edits: dict[str, int] = {}
 
     # What it is told
@@ -8941,31 +8952,29 @@ class Ledger:
             return False
         if not self.run_has_written:  # none of the model's code can have run
             return True
-        if self.looks_like_output(path, earlier):
-            return True
-        if self.protection.covers(path):  # the check runs the model's code, which could rewrite a test
-            return False
-        # The file is source, or tracked. It is output only if this check created it, or an earlier check wrote it.
-        is_new = path not in earlier.stamps
-        was_written_by_a_check_before = path in self.check_outputs
-        return is_new or was_written_by_a_check_before
+        comes_from_a_check = path not in earlier.stamps or path in self.check_outputs  # this one, or an earlier one
+        is_untracked_data = self.is_untracked_data(path, earlier)
+        if self.protection.covers(path):
+            # The check runs the model's code, which could rewrite a test or its expected output. So more must hold.
+            return is_untracked_data and (comes_from_a_check or is_named_like_a_report(path))
+        return is_untracked_data or comes_from_a_check
 
     def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
         """Whether a command of the model's has only written a check's report again, by running the same tests."""
         if path in self.changes or path not in self.check_outputs:
             return False
-        if not self.looks_like_output(path, earlier):
+        if not self.is_untracked_data(path, earlier):
             return False
         # A file that was there before any check may be the user's data, unless its name says otherwise.
-        return path in self.created_by_checks or bool(re.search(REPORT_NAME, os.path.basename(path)))
+        return path in self.created_by_checks or is_named_like_a_report(path)
 
-    def looks_like_output(self, path: str, earlier: Snapshot) -> bool:
+    def is_untracked_data(self, path: str, earlier: Snapshot) -> bool:
         """Whether a file is untracked, and is neither source nor a test runner's settings."""
         if is_code(path) or self.protection.runner_file(path):
             return False
-        if not earlier.commit:  # outside a repository nothing is tracked
-            return True
-        return path not in earlier.stamps or path in earlier.project.listing.untracked
+        is_new = path not in earlier.stamps
+        is_outside_a_repository = not earlier.commit
+        return is_new or is_outside_a_repository or path in earlier.project.listing.untracked
 
 
 # ======================================================================================================================
@@ -9272,8 +9281,8 @@ class Checker:
 #
 #   1. Write a function `NAME_tool(box, scope, ...)` in one of the next three sections. It gets the model's arguments
 #      by name: strings, integers or booleans. It returns text or raises ToolError, and the toolbox masks either.
-#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. A user's pipeline or MCP server can
-#      then no longer be a tool of that name, so choose one that they are unlikely to have.
+#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. The names in `TOOLS` are reserved,
+#      so pick one that is unlikely to clash with a user's pipeline or MCP server.
 #
 # To read a file it gets `project = box.workspace.project(scope)`, and calls `project.text(project.resolve(name))`.
 # It cuts its result to about MAX_TOOL_OUTPUT, but only masked text, as half a secret cannot be recognised.
@@ -9444,7 +9453,8 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         failed = True
         try:
-            if not self.may_be_approved(tool):  # first, since even an edit's error could confirm a guessed secret
+            # This comes first. Whether an edit's `old` matches would tell the model if it has guessed a masked value.
+            if not self.may_be_approved(tool):
                 raise not_allowed([tool.needs])
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
@@ -11442,7 +11452,7 @@ class Cut(NamedTuple):
     stubbed: int = 0  # before this one, each tool's result is one line
     dropped: int = 0  # before this one, only the user's messages remain
     # Two limits in characters, which only a session saved by version 1.1 has. 0 is no limit.
-    cap: int = 0  # for each call and result of the first reply that keeps its results
+    cap: int = 0  # for the reply at index `stubbed`, and for each of its results
     user_cap: int = 0  # for each of the user's messages before `dropped`
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
@@ -11453,7 +11463,7 @@ class Cut(NamedTuple):
             return []
         if at < self.stubbed:
             return [message, *map(stub, message.calls, results)]
-        if at == self.stubbed and self.cap:
+        if self.cap and at == self.stubbed:  # only in a session of version 1.1
             return [shortened_calls(part, self.cap) for part in (message, *results)]
         return [message, *results]
 
@@ -11461,7 +11471,7 @@ class Cut(NamedTuple):
         if at < self.stubbed and is_only_a_report(message):
             first_line = message.text.partition("\n")[0]
             return Parts(report=f"{first_line} [the rest is left out to save room]").message()
-        if at < self.dropped and self.user_cap and len(message.text) > self.user_cap:
+        if self.user_cap and at < self.dropped and len(message.text) > self.user_cap:  # only in a session of 1.1
             return within_user_cap(parts_of(message), self.user_cap).message()
         return message
 
@@ -11570,7 +11580,7 @@ class Squeeze(NamedTuple):
 
 
 SQUEEZES = (
-    # First each kind of text gives way down to a floor, except the gathered code, which the model can read again.
+    # First each kind of text shrinks to its floor. The gathered code has no floor, since the model can read it again.
     Squeeze(cap_replies, floor_share=0.1),
     Squeeze(cap_code),
     Squeeze(cap_rules, floor_share=0.1),

@@ -141,6 +141,7 @@ def test_a_key_of_two_lines_leaves_two_lines(box):
         "Zq8v...K2mXp9Lw",
         r'"Zq8v\"K2mXp9Lw"',
         "Zq8vK2mXp9Lw;",
+        "'!#%&*+^~?=<>'",
     ],
 )
 def test_an_odd_password_as_a_shell_reads_it(box, server, written):

@@ -1,6 +1,7 @@
 """Exit 0 of a checked run can be trusted."""
 
 import json
+import shutil
 import sys
 
 import pexpect
@@ -100,6 +101,24 @@ def test_a_checks_own_reports_are_nobodys_change_on_a_second_run_either(box, ser
         box.write("calc.py", f"def total(items):\n    return {wrong}(items)\n")
         server.script = ["x"] * len(server.requests) + [together(edit(wrong, right), shell(check)), "Done."]
         assert outcome(box, "fix", *ALLOW, *PROTECT, check) == (["calc.py"], True)
+
+
+@pytest.mark.parametrize("name", ["data.txt", "expected_result.txt"])
+def test_an_untracked_fixture_that_the_models_code_rewrites_is_a_breach(box, server, name):
+    box.commit(files={"app.sh": "true\n"})
+    box.write(f"tests/{name}", "old\n")
+    server.script = [call("edit", path="app.sh", old="true", new=f"echo new > tests/{name}"), "Done."]
+    check = f"sh app.sh && grep -q new tests/{name}"
+    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == (["app.sh", f"tests/{name}"], False)
+
+
+def test_outside_a_repository_a_checks_old_report_is_no_change(box, server):
+    shutil.rmtree(box.root / ".git")
+    box.write("tests/report.xml", "old\n")
+    box.write("a.py", "wrong\n")
+    server.script = [call("edit", path="a.py", old="wrong", new="right"), "Done."]
+    check = "date +%N > tests/report.xml"
+    assert outcome(box, "run", *ALLOW, *PROTECT, "--verify", check, "a task") == (["a.py"], True)
 
 
 def test_a_check_may_print_any_amount(box, server):
