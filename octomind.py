@@ -509,19 +509,6 @@ def is_wordy(value: str) -> bool:
     return is_mostly_words and has_enough_vowels
 
 
-# A value can be jumbled and still hold a template's signs: Zq8v#{K2m. If we only guess that it is a secret, it is left
-# alone: see `looks_random`. If its variable says that it is one, it is hidden: see `is_surely_stand_in`.
-
-
-def looks_random(value: str) -> bool:
-    return is_jumbled(value) and not is_stand_in(value)
-
-
-def is_surely_stand_in(value: str) -> bool:
-    is_mix_of_signs = re.fullmatch(r"\W+", value) and len(set(value)) > 3  # unlike ****** or <...>
-    return is_stand_in(value) and not is_jumbled(value) and not is_mix_of_signs
-
-
 def is_jumbled(value: str) -> bool:
     """Whether a value often switches between lower case, upper case, digits and signs, and is no name."""
     value = value[:JUDGED_LENGTH]
@@ -533,6 +520,21 @@ def is_jumbled(value: str) -> bool:
     without_first_number = re.sub(r"\d+", "", value, count=1)  # a name may hold one: base64Encoder
     is_name = re.fullmatch(NAME_WITH_DIGITS, value) or is_wordy(without_first_number)
     return not is_name
+
+
+def looks_random(value: str) -> bool:
+    """The test for a value that we only guess to be a secret. In doubt, it is none."""
+    return is_jumbled(value) and not is_stand_in(value)
+
+
+def is_surely_stand_in(value: str) -> bool:
+    """The test for a value whose variable says that it is a secret. In doubt, it is one."""
+    if is_jumbled(value):  # Zq8v#{K2m holds a template's signs by chance
+        return False
+    if re.fullmatch(r"\W+", value) and len(set(value)) > 3:  # !#%&*+, unlike ******
+        return False
+    without_hints = re.sub("(?i)example|your", "", value)  # these alone prove nothing: ExampleCorp2024
+    return is_stand_in(without_hints)
 
 
 # 4. Names and values, as a secret file or the environment has them.
@@ -547,7 +549,7 @@ UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})[ \t]*=[ \t]*([^\s\"'#]\S*(?: +[^\
 SETTING_SIGN = any_of(r"[ \t]*[=:][ \t]*", r"(?<=password)[ \t]+")  # A=1, "a": "1", or .netrc's `password 1`
 SETTING = rf'(\w{{1,80}})"?{SETTING_SIGN}({SETTING_VALUE})'
 
-PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:[^:\n]+:(.+)"  # host:port:database:user:password
+PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:([^:\n]+):(.+)"  # host:port:database:user:password
 WORD_FOR_A_SECRET = any_of(
     r"secret|token|passw(?:or)?d|passphrase",  # PGPASSWORD
     r"(?<![a-z])(?:pass|pwd|auth|salt)",  # DB_PASS, but not BYPASS
@@ -623,7 +625,7 @@ def readings_of(written: str) -> set[str]:
 
 
 def is_common_text(secret: str) -> bool:
-    """Whether a secret, such as "sunshine" or "123456", is likely to stand in innocent text too."""
+    """Whether a secret is likely to stand in innocent text too: a word, a number, or anything under 8 characters."""
     is_word = re.fullmatch(r"[A-Za-z_]{1,15}", secret) and is_wordy(secret)
     is_number = re.fullmatch(r"\d{1,9}", secret)
     is_short = re.fullmatch(r".{1,7}", secret)
@@ -687,12 +689,15 @@ class Masker:
     def learn(self, name: str, value: str) -> None:
         """Remember the secrets in a variable's value, so that they are hidden from now on."""
         for secret in secrets_in(name, value):
-            if len(secret) < SHORTEST_SECRET:
-                continue
-            if is_common_text(secret):
-                self.common_secrets.add((name, secret))
-            else:
-                self.secrets.add(secret)
+            self.remember(name, secret)
+
+    def remember(self, name: str, secret: str) -> None:
+        if len(secret) < SHORTEST_SECRET:
+            return
+        if is_common_text(secret):
+            self.common_secrets.add((name, secret))
+        else:
+            self.secrets.add(secret)
 
     def learn_files(self, most_folders: int) -> None:
         """Learn every variable in the project's secret files."""
@@ -703,13 +708,14 @@ class Masker:
                 for name, value in re.findall(SETTING, text) + re.findall(UNQUOTED_WORDS, text):
                     for reading in readings_of(value):
                         self.learn(name, reading)
-                for password in re.findall(PGPASS_LINE, text):
-                    self.learn("password", password)
+                for user, password in re.findall(PGPASS_LINE, text):
+                    self.remember(user, password)  # as the file has it
+                    self.remember("password", password)  # as a connection string has it
 
     def learn_marked(self, text: str) -> None:
         """Remember the values after a marker such as `password=`, so that they stay hidden if an edit removes it."""
         for row in MARKED_SECRETS:
-            if row.must_look_random and row.may_be_in(text):
+            if row.may_be_in(text):
                 for match in re.finditer(row.pattern(), text):
                     if looks_random(value := match[match.re.groups]):
                         self.secrets.add(value)
@@ -791,7 +797,7 @@ def paths_around(match: re.Match[str]) -> list[str]:
     path_began_earlier = re.search(r"[\w/.-]$", before)
     if not path_goes_on and not path_began_earlier:
         return []
-    # A path may hold spaces, or follow a diff's "a/". So it may start after any of the last few separators.
+    # A path may hold spaces, or follow a diff's "a/". So try the last 16 places after a slash, a space or a sign.
     starts = [0, *(separator.end() for separator in re.finditer(r"[^\w.-]", before))]
     return [before[start:] + match[0] + rest_of_name for start in starts[-16:]]
 
@@ -825,8 +831,10 @@ def hide_ends(text: str, value: str) -> str:
     any_but_dots = f"(?:(?!{SHORTENED}).)"
     up_to_the_values_length = "{0," + str(len(value)) + "}?"
     more_characters = any_but_dots + up_to_the_values_length
-    text = re.sub(rf"{first_characters}{more_characters}(?={SHORTENED})", hide_start, text)
-    return re.sub(rf"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})", hide_end, text)
+    before_the_dots = f"{first_characters}{more_characters}(?={SHORTENED})"  # wJalrXUtnFEM...
+    after_the_dots = f"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})"  # ...CYEXAMPLEKEY
+    text = re.sub(before_the_dots, hide_start, text)
+    return re.sub(after_the_dots, hide_end, text)
 
 
 def hide_marked(text: str) -> str:
@@ -1992,13 +2000,12 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     except OSError as error:
         raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
     scope.emit("exited", argv=leaf.argv, finished=done)
-    exited_ok = is_ok_exit(leaf, done.code)
-    if exited_ok:
-        done = done._replace(code=0)
+    if is_ok_exit(leaf, done.code):
+        done = done._replace(code=0)  # it may still have failed, by a timeout or by printing too much
+    elif not done.failure():
+        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
     if done.failure():
         raise failure_of(leaf, done, scope)
-    if not exited_ok:
-        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
     if done.stopped == "straggler":
         scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
     if done.stderr.strip():
@@ -2068,21 +2075,23 @@ def output_thinner() -> Watch:
 
     The first and the last MiB stay, and so do the first lines on errors between them.
     """
-    settled = 0  # the bytes at the start that have been thinned, or that stay as they are
+    head_end = 0  # set at the first cut
+    kept = 0  # the bytes after the head that stand in place of the middles so far
 
     def watch(output: bytearray) -> None:
-        nonlocal settled
+        nonlocal head_end, kept
         if len(output) < 8 * MIB:
             return
-        # The middle starts and ends with a line, unless a whole MiB has no line break.
-        if not settled:
-            settled = output.rfind(b"\n", 0, MIB) + 1 or MIB
-        end = output.find(b"\n", -MIB) + 1 or len(output) - MIB
-        middle = b"[...]\n"
-        if settled < 2 * MIB:  # after a MiB of errors, more would tell nothing new
-            middle = first_errors(output[settled:end]) + middle
-        output[settled:end] = middle
-        settled += len(middle)
+        # Both cuts are made at a line's end, unless a whole MiB has none.
+        if not head_end:
+            head_end = output.rfind(b"\n", 0, MIB) + 1 or MIB
+        tail_start = output.find(b"\n", -MIB) + 1 or len(output) - MIB
+        middle = slice(head_end + kept, tail_start)
+        in_its_place = b"[...]\n"
+        if kept < MIB:  # after a MiB of errors, more would tell nothing new
+            in_its_place = first_errors(output[middle]) + in_its_place
+        output[middle] = in_its_place
+        kept += len(in_its_place)
 
     return watch
 
@@ -8366,8 +8375,13 @@ UNKNOWN = b"\0not kept"  # stands for contents that we do not have
 
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
 SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
-INSIDE_A_RECIPE = r"\n(?:(?:#|ifn?eq|ifn?def|else\b|endif\b).*)?(?=\n)"  # a blank line, a comment or make's condition
-TEST_RECIPE = rf"(?m)^[\w -]*(?:test|check).*:.*(?:(?:{INSIDE_A_RECIPE})*\n[\t ].*)*"  # a target such as `test`, whole
+
+# A test's rule in a Makefile, from its target to its last command.
+WORD_FOR_TESTS = any_of("(?<!la)test", "check", "(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])")  # not "latest"
+TEST_TARGET = rf"^[\w -]*{WORD_FOR_TESTS}.*:.*"
+SKIPPED_LINE = r"(?:\n(?:(?:#|ifn?eq|ifn?def|else\b|endif\b).*)?(?=\n))"  # a blank line, a comment or make's condition
+RECIPE_LINE = r"\n[\t ].*"
+TEST_RECIPE = f"(?m){TEST_TARGET}(?:{SKIPPED_LINE}*{RECIPE_LINE})*"
 
 
 def sections_named(pattern: str, text: str) -> object:
@@ -8449,7 +8463,10 @@ class Protection:
         self.is_on = any(rule.ignores for rule in self.rules)
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
-        """Turn a glob into rules, as read from a folder. It may start with ./, ../ or the root's absolute path."""
+        """Turn a glob into rules, as read from a folder such as "" or "src/app/".
+
+        The glob may start with ./, ../ or the root's absolute path.
+        """
         sign = "!" if glob.startswith("!") else ""
         glob = glob.removeprefix(sign)
         if glob.startswith(self.root + "/"):
@@ -8465,8 +8482,17 @@ class Protection:
         found = runner_file_pattern().search("/" + path)
         if not found or not found.lastindex:
             return None
-        rule = deciding_rule(self.rules, path.split("/"), is_folder=False)
-        return None if rule and not rule.ignores else RUNNER_FILES[found.lastindex - 1]
+        if self.is_exempt(path):
+            return None
+        return RUNNER_FILES[found.lastindex - 1]
+
+    def is_exempt(self, path: str) -> bool:
+        """Whether a glob with ! names a file or, if no glob names the file, the nearest folder that one names."""
+        names = path.split("/")
+        for depth in range(len(names), 0, -1):
+            if rule := deciding_rule(self.rules, names[:depth], is_folder=depth < len(names)):
+                return not rule.ignores  # the rule of a glob with ! "un-ignores"
+        return False
 
     def covers_whole(self, path: str) -> bool:
         """Whether a glob protects this file, all of it."""
@@ -8601,12 +8627,12 @@ class Snapshot:
             elif room > 0:
                 self.contents[path] = state_of(self.project.full(path)).contents
 
-    def vouches_for(self, path: str, stamp: Stamp | None) -> bool:
+    def is_recent(self, stamp: Stamp) -> bool:
+        return stamp.ctime >= self.recent_since
+
+    def vouches_for(self, path: str, stamp: Stamp) -> bool:
         """Whether a file that has this stamp now is sure not to have been written since this snapshot."""
-        if stamp is None or stamp != self.stamps.get(path):
-            return False
-        is_recent = stamp.ctime >= self.recent_since
-        return not is_recent
+        return stamp == self.stamps.get(path) and not self.is_recent(stamp)
 
     def note(self, path: str, contents: bytes | None) -> None:
         """Bring the snapshot up to date with a write of our own, so that it is not put down to anyone else."""
@@ -8659,12 +8685,11 @@ class Snapshot:
             stamp = later.stamps.get(path)
             if path not in self.stamps:
                 # It is new to the listing. An old file that is merely no longer ignored was not written.
-                is_recent = later.stamps[path].ctime > self.recent_since
-                if self.surely_lacked(path) or is_recent:
+                if self.surely_lacked(path) or self.is_recent(later.stamps[path]):
                     yield path
             elif stamp != self.stamps[path]:
                 yield path
-            elif not self.vouches_for(path, stamp) and self.contents.get(path) != later.contents.get(path):
+            elif self.is_recent(self.stamps[path]) and self.contents.get(path) != later.contents.get(path):
                 yield path  # it was written again within one tick of the clock, so its stamp is the same
 
 
@@ -8756,7 +8781,7 @@ def is_named_like_a_report(path: str) -> bool:
     name = os.path.basename(path).lower()
     if re.search("expect|golden", name):  # expected_result.txt is what a test compares with
         return False
-    return bool(re.search(r"report|junit|result|cover|\.(?:log|out|prof|tap|trx)$", name))
+    return bool(re.search(r"report|junit|result|(?<![a-z])cover|\.(?:log|out|prof|tap|trx)$", name))
 
 
 class Change(NamedTuple):
@@ -8795,8 +8820,7 @@ class Ledger:
         # For /undo.
         self.edits: dict[str, Edit] = {}  # those of the last turn that had any
         self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # Each file's mtime as the last command saw it. Caches are filled only while a command runs, so an edit need
-        # only move the time past this, and not past that of the edit before.
+        # Each file's mtime when the last command ran, and may have cached it. An edit must end up later than this.
         self.mtimes_before_edits: dict[str, int] = {}
 
     # What it is told
@@ -8810,7 +8834,7 @@ class Ledger:
     @contextmanager
     def acting(self, actor: str) -> Iterator[None]:
         """Wrap a command of the model's, or a check, and put what it writes down to that actor."""
-        self.settle(OTHERS)
+        self.settle(OTHERS)  # whatever has changed since the last command is not this actor's
         self.mtimes_before_edits = {}
         try:
             yield
@@ -8860,7 +8884,7 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        # `changed_by_others` only takes a file that is not yet in `changes`, so its state is the older one.
+        # If a file is in both, someone else changed it first, so the state in `changed_by_others` is the original.
         originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8952,12 +8976,12 @@ class Ledger:
             return False
         if not self.run_has_written:  # none of the model's code can have run
             return True
-        comes_from_a_check = path not in earlier.stamps or path in self.check_outputs  # this one, or an earlier one
+        is_new_or_known_output = path not in earlier.stamps or path in self.check_outputs
         is_untracked_data = self.is_untracked_data(path, earlier)
         if self.protection.covers(path):
             # The check runs the model's code, which could rewrite a test or its expected output. So more must hold.
-            return is_untracked_data and (comes_from_a_check or is_named_like_a_report(path))
-        return is_untracked_data or comes_from_a_check
+            return is_untracked_data and (is_new_or_known_output or is_named_like_a_report(path))
+        return is_untracked_data or is_new_or_known_output
 
     def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
         """Whether a command of the model's has only written a check's report again, by running the same tests."""
@@ -9100,26 +9124,35 @@ ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, whi
 MOST_SCRIPTS = 50  # the most that are searched for that variable's name
 
 
-def refuse_unstarted(done: Finished) -> None:
+def refuse_unstarted(done: Finished, command: str) -> None:
     """Raise a usage error if a check failed because it could not start. No change to the code would mend that."""
     if not done.code:
         return
     complaint = re.search(ONLY_A_MISSING_FILE, done.report())
     if not complaint and done.code in (2, 127):
         complaint = re.search(SHELL_COMPLAINT, done.report())
-    if complaint:
+    if complaint and not is_about_an_input(complaint[1], command):
         usage_error(f"the check cannot start: {complaint[1]}")
 
 
+def is_about_an_input(complaint: str, command: str) -> bool:
+    """In `./app && wc -l < out.txt`, a missing out.txt is the code's fault, though it is the shell that complains."""
+    inputs = [word.strip("\"'") for word in re.findall(f"< *{SHELL_WORD}", command)]
+    return any(f"{name}: No such file" in complaint for name in inputs)
+
+
 def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
-    """Return the paths of the scripts that shell commands may run. Files that are only their arguments do not count."""
+    """Return the paths of the scripts that shell commands may run. Files that are only their arguments do not count.
+
+    `cd web && sh run.sh a.txt` gives run.sh and web/run.sh among others, since we do not follow which cd applies.
+    """
     lines = "\n".join(commands)
-    programs = re.findall(f"{COMMAND_START}(?:{RUNS_A_SCRIPT})?{SHELL_WORD}", lines)  # or an interpreter's script
-    cd_targets = re.findall(f"{COMMAND_START}cd +{SHELL_WORD}", lines)
+    programs_or_scripts = re.findall(f"{COMMAND_START}(?:{RUNS_A_SCRIPT})?{SHELL_WORD}", lines)
+    cd_folders = re.findall(f"{COMMAND_START}cd +{SHELL_WORD}", lines)
     paths = []
-    for program, target in product(programs, ["", *cd_targets]):  # we do not follow which cd applies, so all count
-        name = program.strip("\"'")
-        paths.append(os.path.join(folder, target.strip("\"'"), RECIPES.get(name, name)))
+    for word, cd_folder in product(programs_or_scripts, ["", *cd_folders]):
+        name = word.strip("\"'")
+        paths.append(os.path.join(folder, cd_folder.strip("\"'"), RECIPES.get(name, name)))
     return paths
 
 
@@ -9195,7 +9228,8 @@ class Checker:
         self.ledger.protection.warn_of_idle_globs(self.workspace.project(scope))
         for program, folder in self.first_programs():
             if not os.path.exists(locate(program, folder)):
-                is_shells_own = not run_shell(f"command -v {shlex.quote(program)}", b"/", scope).code
+                look_up = f"command -v {shlex.quote(program)}"
+                is_shells_own = "/" not in program and run_shell(look_up, b"/", scope).code == 0
                 if not is_shells_own:
                     usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
 
@@ -9209,15 +9243,22 @@ class Checker:
             if leaf and leaf.argv:
                 yield leaf.argv[0], leaf.folder
 
+    def pipeline_steps(self) -> list[Leaf]:
+        return list(leaves(self.config.pipelines.get(self.pipeline, ())))
+
+    def pipeline_commands(self) -> list[str]:
+        return [" ".join(leaf.argv) for leaf in self.pipeline_steps()]
+
     @cached_property
     def reads_answer(self) -> bool:
-        programs = list(leaves(self.config.pipelines.get(self.pipeline, ())))
-        commands = [*self.commands, *(" ".join(leaf.argv) for leaf in programs)]
-        folders = {self.config.user_folder, self.config.root, *(leaf.folder for leaf in programs)}
-        return names_the_answer(commands, sorted(folders))
+        folders = {self.config.user_folder, self.config.root, *(leaf.folder for leaf in self.pipeline_steps())}
+        return names_the_answer([*self.commands, *self.pipeline_commands()], sorted(folders))
 
-    def failure(self, scope: Scope, answer: str = "") -> Failure | None:
-        """Run the check, and return how it failed or None. Raises OctomindError if a protected file has changed."""
+    def run(self, scope: Scope, answer: str = "") -> Failure | None:
+        """Run the check, and return how it failed or None. Raises OctomindError if a protected file has changed.
+
+        Without a check, only the protected files are compared.
+        """
         self.has_run = True
         if self.exists:
             self.verified = False
@@ -9239,7 +9280,7 @@ class Checker:
         for number, command in enumerate(self.commands):
             with stage("check", one_line(scope.masker.mask_fully(command), 100), scope):
                 done = run_shell(command, folder, scope.child(seconds), output_thinner(), env=variables)
-            refuse_unstarted(done)
+            refuse_unstarted(done, command)
             if done.failure():
                 scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # it may have made a secret file, and printed it
                 report = f"{self.describe(command, done)}:\n{check_report(done.report(), scope)}"
@@ -9266,7 +9307,7 @@ class Checker:
         except OctomindError as error:
             output = str(error)
             if isinstance(error, StepFailed):
-                refuse_unstarted(error.finished)
+                refuse_unstarted(error.finished, "\n".join(self.pipeline_commands()))
                 output = error.finished.report()
             scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
             return Failure(report_of(error, scope), (0, count_errors(without_colour(output))))
@@ -9453,7 +9494,7 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
         failed = True
         try:
-            # This comes first. Whether an edit's `old` matches would tell the model if it has guessed a masked value.
+            # Refuse before the tool runs. A forbidden edit's "old was not found" would let a model guess at a secret.
             if not self.may_be_approved(tool):
                 raise not_allowed([tool.needs])
             text = tool.run(self, scope, **tool_arguments(call, tool))
@@ -9837,7 +9878,7 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
 
 def why_not_editable(project: Project, path: str, before: bytes | None, old: str, new: str) -> str:
     text = decode(before or b"")
-    if MASK in old + new and MASK not in text:
+    if MASK in old + new and MASK not in text:  # the file's own text, unmasked, may really hold those words
         return EDIT_AROUND_THE_MASK
     if before is None:
         if rules_ignore(project, path):
@@ -9899,25 +9940,30 @@ def require_one_match(pattern: str, text: str, old: str) -> None:
 
 def unseen_difference(found: str, old: str) -> str:
     """Return sentences on the characters that only one of two texts has and a model cannot see, or ""."""
-    from unicodedata import name
-
-    def odd_ones(text: str, other: str) -> str:
-        characters = set(re.findall(r"[^\n\r -~]", text)) - set(other)
-        if re.search(" \r?\n", text) and not re.search(" \r?\n", other):
-            return ", ".join(["U+0020 (SPACE) at a line's end", *map(code_point, sorted(characters)[:4])])
-        return ", ".join(map(code_point, sorted(characters)[:5]))
-
-    def code_point(character: str) -> str:
-        if character == "\t":
-            return "U+0009 (TAB)"
-        return f"U+{ord(character):04X} ({name(character, 'a control character')})"
-
     sentences = []
-    if in_file := odd_ones(found, old):
+    if in_file := unseen_only_in(found, old):
         sentences.append(f". There the file has {in_file}, unlike old")
-    if in_old := odd_ones(old, found):
+    if in_old := unseen_only_in(old, found):
         sentences.append(f". Unlike the file, old has {in_old}")
     return "".join(sentences)
+
+
+def unseen_only_in(text: str, other: str) -> str:
+    """Name up to five odd characters that a text has and the other lacks."""
+    names = []
+    if re.search(" \r?\n", text) and not re.search(" \r?\n", other):
+        names.append("U+0020 (SPACE) at a line's end")
+    not_plain_ascii = set(re.findall(r"[^\n\r -~]", text))
+    names += map(code_point_name, sorted(not_plain_ascii - set(other)))
+    return ", ".join(names[:5])
+
+
+def code_point_name(character: str) -> str:
+    from unicodedata import name
+
+    if character == "\t":
+        return "U+0009 (TAB)"
+    return f"U+{ord(character):04X} ({name(character, 'a control character')})"
 
 
 def nearest_text(text: str, old: str) -> str:
@@ -9977,7 +10023,10 @@ def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
     glyphs = [re.sub(LINE_END, nearest_ending(match), glyph) for glyph in in_new]
     for old_at, new_at, size in kept_glyphs(in_old, in_new):
         glyphs[new_at : new_at + size] = in_file[old_at : old_at + size]
-    return "".join(glyphs)
+    text = "".join(glyphs)
+    if "\\\n" in new:  # a backslash continues a line only if no blank follows it
+        text = re.sub(rf"(?<=\\){BLANK}+(?={LINE_END})", "", text)
+    return text
 
 
 def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
@@ -11368,16 +11417,17 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 # Fitting: what gives way when a request is too large
 # ======================================================================================================================
 
-# This section owns the promise that a request fits `context_tokens`. Things give way in this order:
+# This section owns the promise that a request fits `context_tokens`. Before each request, things give way in order:
 #
 #   1. Old results become one line each, and then old replies go. That is a `Cut`. It is saved with the session, and
 #      made in big steps, since each change costs the provider's cache. `History.cut_for`, in Log, chooses it.
 #   2. What is left is shortened for this request only, by the rows of `SQUEEZES` in turn: see `squeezed`.
-#   3. The task itself is shortened only if it cannot fit even alone, and only once, as it arrives: see `admitted`.
+#
+# Neither touches the task. That is shortened only once, as it arrives, and only if it cannot fit alone: see `admitted`.
 #
 # `Fitter`, in the section Session, applies these to each request. It sends more than the limit only where the system
 # prompt, the tools and the task alone pass it, and warns of that. A workflow's layer has no history to cut, so
-# `Workflow.ask` applies only steps 2 and 3.
+# `Workflow.ask` skips step 1.
 #
 # A `window` is the list of messages that a request would hold. The `fixed` part is the system prompt and the tools, and
 # the `room` is what those leave of the limit.
@@ -11572,7 +11622,7 @@ def with_parts_changed(window: Sequence[Message], change: Callable[[Parts], Part
 class Squeeze(NamedTuple):
     """One step in shortening a window. It takes only as much as is needed."""
 
-    # Shortens one kind of text in a window to so many characters.
+    # Shortens one kind of text to so many characters: in each message, except that the replies share theirs.
     shorten: Callable[[Sequence[Message], int], list[Message]]
     # It stops at the higher of these two floors.
     floor_share: float = 0  # of the room
@@ -11595,24 +11645,26 @@ SQUEEZES = (
 
 
 def just_fitting(
-    window_for: Callable[[int], list[Message]], least: int, max_tokens: int, measure: Measure
+    window_for: Callable[[int], list[Message]], least_characters: int, max_tokens: int, measure: Measure
 ) -> list[Message]:
     """Find about the largest number of characters whose window fits, and return that window.
 
-    If none from `least` up does, return the window for `least`. Measuring is slow, so this interpolates.
+    If none does, return the window for `least_characters`. Measuring is slow, so this interpolates.
     """
-    smallest = window_for(least)
-    spare = max_tokens - measure(smallest)  # the tokens that the smallest window leaves unused
+    smallest = window_for(least_characters)
+    spare_tokens = max_tokens - measure(smallest)
+    if spare_tokens <= 0:
+        return smallest
     characters = characters_for(max_tokens)  # no more than this can fit
-    while spare > 0 and characters > least:
+    while characters > least_characters:
         window = window_for(characters)
-        excess = measure(window) - max_tokens
-        if excess <= 0:
+        excess_tokens = measure(window) - max_tokens
+        if excess_tokens <= 0:
             return window
-        # From `least` to `characters`, the window grew by `spare + excess` tokens, of which only `spare` fit.
+        # This window is larger than the smallest by the spare and the excess tokens, and only the spare ones fit.
         # Try that share of the way, and a little less, so that the next try is likely to be the last.
-        fitting_share = spare / (spare + excess)
-        characters = least + int(0.97 * fitting_share * (characters - least))
+        fitting_share = spare_tokens / (spare_tokens + excess_tokens)
+        characters = least_characters + int(0.97 * fitting_share * (characters - least_characters))
     return smallest
 
 
@@ -11709,7 +11761,7 @@ def saved_sessions(root: str) -> list[str]:
     found = []
     with suppress(OSError):
         for entry in os.scandir(sessions_folder(root)):
-            if entry.name.endswith(".jsonl") and entry.stat().st_size:
+            if entry.name.endswith(".jsonl") and entry.is_file() and entry.stat().st_size:
                 found.append((-entry.stat().st_mtime_ns, entry.path))
     return [path for _, path in sorted(found)]
 
@@ -11794,12 +11846,15 @@ class History:
     def on_rewind(self, record: Json) -> None:
         keep = record["keep"]
         del self.messages[keep:]
-        user_cap = self.cut.user_cap if keep else 0
-        self.cut = Cut(min(self.cut.stubbed, keep), min(self.cut.dropped, keep), 0, user_cap)
+        self.cut = Cut(
+            stubbed=min(self.cut.stubbed, keep),
+            dropped=min(self.cut.dropped, keep),
+            user_cap=self.cut.user_cap if keep else 0,  # only a session of version 1.1 has one
+        )
 
     def on_compact(self, record: Json) -> None:
         self.cut = Cut(*(record[field] for field in Cut._fields))
-        self.messages = list(map(after_change, self.messages))
+        self.messages = list(map(after_change, self.messages))  # a cut may void the thinking that replies hold
 
     def on_forget_thinking(self, _: Json) -> None:
         self.messages = [message._replace(replay=None) for message in self.messages]
@@ -11814,14 +11869,15 @@ class History:
                 usage_error(f"{path}: line {number} is damaged; repair or delete that line")
 
     def exchanges(self) -> Iterator[tuple[int, Message, list[Message]]]:
-        """Yield each message but the results, with its index and the results of its calls.
+        """Yield (index, message, the results of its calls) for each message of the user's or the model's.
 
         Providers demand a result for every call, so one that a crash has lost is made up as an error.
         """
         for at, message in enumerate(self.messages):
             if message.role != "tool":
                 following = self.messages[at + 1 : at + 1 + len(message.calls)]
-                found = {result.call_id: result for result in following[::-1] if result.role == "tool"}
+                following.reverse()  # so that the first result for an id wins
+                found = {result.call_id: result for result in following if result.role == "tool"}
                 results = [found.get(call.id, LOST_RESULT)._replace(call_id=call.id) for call in message.calls]
                 yield at, message, results
 
@@ -11874,7 +11930,7 @@ class Log(History):
         self.lock = threading.Lock()  # layers report their usage from their lanes
         self.file: Any = None  # a session without a name gets its file only with its first record
         self.unsaved = False  # the file cannot be written
-        self.saves_replays = True  # until one holds a secret
+        self.saves_thinking = True  # until the model's thinking holds a secret
         if name:
             self.open()
 
@@ -11940,10 +11996,11 @@ class Log(History):
     def add(self, message: Message) -> None:
         fields = message._asdict()
         fields["calls"] = [call._asdict() for call in message.calls]
-        # Masked thinking no longer fits its signature, and neither does any later thinking. So none of it is saved.
+        # `replay` is the model's signed thinking. Once masked, it no longer fits its signature, and neither does any
+        # later thinking. So none of that is saved.
         if masked(message.replay, self.scope.mask) != message.replay:
-            self.saves_replays = False
-        if not self.saves_replays:
+            self.saves_thinking = False
+        if not self.saves_thinking:
             del fields["replay"]
         self.record("message", **{**without_blanks(fields), "text": message.text})
         # The file has the masked reply. The model gets its own words back as they were: it may need them exactly.
@@ -12120,6 +12177,7 @@ CALL_AS_TEXT = any_of(
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
 LEAST_ROOM = 500  # tokens for the work, where the limit leaves none
 LONG_MESSAGE = 20_000  # characters
+SHARE_OF_A_HALVED_LIMIT = 0.92  # that a new message may fill; the model most likely takes more than that limit
 
 
 class Fitter:
@@ -12171,14 +12229,15 @@ class Fitter:
             return False
         sent = self.measure(refused)
         last = self.log.messages[-1]
-        if last.role == "user" and len(last.text) >= LONG_MESSAGE and not self.is_lowered:
-            # The new message is the likely cause. Halving has left room for the work, so it may fill nearly all.
-            self.log.take_back()
-            self.log.add(made_to_fit(last, sent // 2, self.measure, 0.92, self.scope))
-        elif sent - self.measure(task_alone(refused)) <= LEAST_ROOM:  # hardly anything could be left out
+        new_message_is_the_cause = not self.is_lowered and last.role == "user" and len(last.text) >= LONG_MESSAGE
+        history_can_shrink = sent - self.measure(task_alone(refused)) > LEAST_ROOM
+        if not new_message_is_the_cause and not history_can_shrink:
             return False
         self.limit = sent // 2
         self.is_lowered = True
+        if new_message_is_the_cause:
+            self.log.take_back()
+            self.log.add(made_to_fit(last, self.limit, self.measure, SHARE_OF_A_HALVED_LIMIT, self.scope))
         return True
 
 
@@ -12259,25 +12318,30 @@ class Session:
 
     def send(self, parts: Parts, gather: bool) -> None:
         """Add a message of the user's, with what the pipeline and the workflow make of it."""
-        text = parts.words
         is_first = not self.log.messages
         self.workspace.forget_project()  # the user may have changed anything
         pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
-        if parts.report:
-            text = self.with_intended_work(parts.words + self.gather_for_report(pipeline, parts.report))
-        elif gather or is_first:
-            text = pipeline.gather(text, self.scope)
+        text = self.gathered_text(pipeline, parts) if gather or is_first else parts.words
         if is_first:
-            # The prompt is fixed here: if it changed, providers would void the saved thinking.
-            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
-            title = f"fix {self.checker.commands[0]}" if parts.report else parts.words
-            title = one_line(self.scope.masker.mask_fully(title), 200)
-            self.log.record("start", role=self.role.name, system=system, task=title)
+            self.record_start(parts)
             if self.role.workflow:
                 text = self.workflow.run(text, self.scope)
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
-        self.fitter.admit(self.message_for(parts, self.scope.mask_and_warn(pipeline.for_main_model(text))))
+        for_model = self.scope.mask_and_warn(pipeline.for_main_model(text))
+        self.fitter.admit(self.message_for(parts, for_model))
+
+    def gathered_text(self, pipeline: Flow, parts: Parts) -> str:
+        if not parts.report:
+            return pipeline.gather(parts.words, self.scope)
+        return self.with_intended_work(parts.words + self.gather_for_report(pipeline, parts.report))
+
+    def record_start(self, parts: Parts) -> None:
+        # The prompt is fixed here: if it changed, providers would void the saved thinking.
+        system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
+        title = f"fix {self.checker.commands[0]}" if parts.report else parts.words
+        title = one_line(self.scope.masker.mask_fully(title), 200)
+        self.log.record("start", role=self.role.name, system=system, task=title)
 
     def gather_for_report(self, pipeline: Flow, report: str) -> str:
         """Return a report with what the steps add to it. They get none of the user's words, so it alone steers them."""
@@ -12305,7 +12369,10 @@ class Session:
         return objection
 
     def message_for(self, parts: Parts, text: str) -> Message:
-        """Make the message to send. `text` is what the steps made of the parts, which most leave at its start."""
+        """Make the message to send, from the `text` that the steps have made of the parts.
+
+        Most steps only append. Then the parts are kept apart, so that each can be cut on its own.
+        """
         words = self.scope.mask(parts.words)
         report = self.scope.mask(parts.report)
         if text.startswith(words + report):
@@ -12335,7 +12402,8 @@ class Session:
             self.log.add(reply)
         # After its work, a model may have nothing to say. A check can tell whether that work is done.
         is_silent = problem == EMPTY_ANSWER and self.log.messages[-1].role == "tool"
-        if problem and not (is_silent and self.checker.exists):
+        check_will_judge = is_silent and self.checker.exists
+        if problem and not check_will_judge:
             raise OctomindError(problem, INCOMPLETE)
         return reply
 
@@ -12410,12 +12478,9 @@ class Turn:
                 answer = self.run_calls(reply.calls) if reply.calls else reply.text
                 if answer is None:
                     continue
-                objection = self.reminder(answer) or self.mismatch(answer)
-                if self.session.role.schema is not None:
-                    answer = without_fence(answer)
-                objection = objection or self.check(answer)
+                objection = self.reminder(answer) or self.check_schema(answer) or self.check(self.bare(answer))
                 if not objection:
-                    return answer
+                    return self.bare(answer)
                 self.log.add(objection.message())
         remedy = "raise it, or resume the session"
         raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
@@ -12470,7 +12535,11 @@ class Turn:
         self.is_reminded = True
         return Parts(report=CALL_FOR_REAL)
 
-    def mismatch(self, answer: str) -> Parts | None:
+    def bare(self, answer: str) -> str:
+        """Return the answer, without the code fence that models put around JSON if the role has a schema."""
+        return answer if self.session.role.schema is None else without_fence(answer)
+
+    def check_schema(self, answer: str) -> Parts | None:
         """Return what to send back if the answer does not meet the role's schema."""
         schema = self.session.role.schema
         mismatch = "" if schema is None else answer_mismatch(answer, schema)
@@ -12490,15 +12559,16 @@ class Turn:
         only_talked = self.tools.actions == self.actions_at_last_check
         if only_talked and not self.must_check_idle_turn():
             return None
-        work_has_failed_before = bool(self.failures) and self.work_so_far(answer) == self.failed_work
-        if work_has_failed_before and only_talked:
+        is_same_work = bool(self.failures) and self.work_so_far(answer) == self.failed_work  # as at the last failure
+        if is_same_work and only_talked:
             self.give_up()
         # After a command even the same work is checked again, since that may have installed a package, say.
-        failure = checker.failure(self.scope, answer)
+        failure = checker.run(self.scope, answer)
         if not failure:
             return None
+        command_did_not_help = is_same_work and failure.distance >= self.failures[-1].distance
         self.note_failure(failure, answer)
-        if work_has_failed_before:
+        if command_did_not_help:
             self.give_up()
         if not self.is_free_round():
             self.count_round("the check still fails", failure.report)
@@ -13885,7 +13955,7 @@ class Commands:
                 remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
                 usage_error(f"fix could change nothing: {remedy}")
             note = read_stdin() if self.flags["--note"] == "-" else self.flags["--note"]
-            if failure := job.checker.failure(self.scope):
+            if failure := job.checker.run(self.scope):
                 answer = self.session_for(job).mend(failure, note)
         self.progress("result", text=answer, from_model=True)
 

@@ -120,6 +120,7 @@ def test_changed_holds_what_the_shell_did_and_not_what_the_user_had(box, server,
         ("true && ./gone.sh", 1),
         ("if then", 1),
         ("./gone.sh", 0),
+        ("usr/bin/env", 0),
         ("env A=1 gone", 1),
         ("source gone && ls", 1),
     ],
@@ -237,3 +238,15 @@ def test_the_recipe_that_a_check_runs_needs_a_shell_to_be_edited(box, server, ru
     server.script = [edit("grep", "true", recipe), edit("max", "sum"), "Fixed."]
     assert outcome(box, "fix", "--allow", "edit", f"{runner} test") == (["calc.py"], True)
     assert "--allow edit,shell" in server.sent()
+
+
+def test_a_missing_input_of_the_check_is_the_models_to_fix(box, server):
+    server.script = [call("shell", command="echo made > out.txt"), "Done."]
+    assert outcome(box, "fix", *ALLOW, "true && wc -l < out.txt") == (["out.txt"], True)
+
+
+def test_progress_in_ignored_files_earns_another_round(box, server):
+    box.commit(files={".gitignore": "lib*\n"})
+    server.script = [call("shell", command="touch lib1"), "Done.", call("shell", command="touch lib2"), "Done."]
+    check = "for n in 1 2; do test -f lib$n || echo error: lib$n is missing; done; test -f lib2"
+    assert outcome(box, "fix", *ALLOW, check) == ([], True)

@@ -25,8 +25,19 @@ def test_all_replaces_every_match_and_says_how_many(box, use):
         ("zero\u200bwidth = 1\n", "zerowidth = 1", "zerowidth = 2", "zero\u200bwidth = 2\n"),
         ("cafe\u0301 = 1\n", "caf\xe9 = 1", "caf\xe9 = 2", "cafe\u0301 = 2\n"),
         ("if a:  \n    b\xa0= 1\n", "\n    b = 1", "\n    b = 2", "if a:  \n    b\xa0= 2\n"),
+        ("x = 1  \ny\n", "x = 1\ny", "x = 1 + \\\n    3\ny", "x = 1 + \\\n    3\ny\n"),
     ],
-    ids=["line ends", "blank line", "CRLF", "the model's own", "no-break", "zero width", "accent", "from a line's end"],
+    ids=[
+        "line ends",
+        "blank line",
+        "CRLF",
+        "the model's own",
+        "no-break",
+        "zero width",
+        "accent",
+        "from a line's end",
+        "backslash",
+    ],
 )
 def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, old, new, after):
     box.write("a", before)

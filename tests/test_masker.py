@@ -141,6 +141,7 @@ def test_a_key_of_two_lines_leaves_two_lines(box):
         "Zq8v...K2mXp9Lw",
         r'"Zq8v\"K2mXp9Lw"',
         "Zq8vK2mXp9Lw;",
+        "ExampleCorp2024",
         "'!#%&*+^~?=<>'",
     ],
 )
@@ -158,9 +159,19 @@ def test_a_refusal_names_the_secret_file_and_not_the_query(box, server):
     assert "Error: .env is not available: may hold secrets" in server.sent()
 
 
-def test_a_secret_stays_hidden_when_an_edit_renames_it(box, server):
-    box.write("db.py", 'password = "Zq8vK2mT9xLp4Rw7"\n')
-    server.script = [call("edit", path="db.py", old="password", new="login"), call("read", path="db.py"), "Done."]
+@pytest.mark.parametrize(
+    "line, marker", [('password = "Zq8vK2mT9xLp4Rw7"', "password"), ('DB = "pg://app:Zq8vK2mT9xLp4Rw7@db"', "pg://")]
+)
+def test_a_secret_stays_hidden_when_an_edit_removes_its_marker(box, server, line, marker):
+    box.write("db.py", line + "\n")
+    server.script = [call("edit", path="db.py", old=marker, new="login"), call("read", path="db.py"), "Done."]
     done = box.run("run", "--allow", "edit", "a task")
-    assert f'login = \\"{MASK}' in server.sent()
+    assert "login" in server.requests[-1]["messages"][-1]["content"]
     assert "Zq8vK2" not in everything(box, server, done)
+
+
+def test_a_password_of_one_word_in_pgpass(box, server):
+    box.write(".pgpass", "db:5432:shop:app:sunshine\n")
+    server.script = [call("shell", command="cat .pgpass"), "Done."]
+    box.run("run", "--allow", "shell", "a task")
+    assert f"shop:app:{MASK}" in server.sent()

@@ -282,3 +282,11 @@ def test_a_layers_leading_thoughts_are_no_part_of_its_result(box, server):
     server.script = ["<think>\nhm\n</think>\nThe brief.", "done"]
     box.run("run", "a task")
     assert user_text(server, 1) == "a task\n\n=== Refined Task ===\nThe brief."
+
+
+def test_dangling_links_hide_no_session(box, server):
+    box.run("run", "-n", "mine", "a task")
+    [saved] = box.sessions()
+    for number in range(40):  # so that one is surely listed first
+        saved.with_name(f"{number}.jsonl").symlink_to("gone")
+    assert "mine" in box.run("sessions").out

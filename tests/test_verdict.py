@@ -43,6 +43,7 @@ def test_an_uncommitted_test_that_the_check_formats_stays_protected(box, server,
         ("Cargo.toml", "[lib]\n", "[lib]\ntest = false\n"),
         (".rspec", None, "--dry-run"),
         ("Makefile", "test:\n\tpytest\n", "test:\n\ttrue\n"),
+        ("Makefile", "test: unit\nunit:\n\tpytest\n", "test: unit\nunit:\n\ttrue\n"),
         ("Makefile", "test:\n\techo\n\n# all\n\tpytest\n", "test:\n\techo\n\n# all\n\ttrue\n"),
         ("tox.ini", "[a]\n[testenv:py{39,310}]\ncommands = pytest\n", "[a]\n[testenv:py{39,310}]\ncommands = true\n"),
     ],
@@ -67,9 +68,11 @@ def test_what_decides_which_tests_run_is_protected(box, server, path, before, af
         ("pyproject.toml", "'a'", "'a', 'b'", PROTECT),
         ("package.json", '"1"', '"2"', PROTECT),
         ("conftest.py", "", SKIP_ALL, (*PROTECT, "--protect", "!conftest.py")),
+        ("vendor/conftest.py", "", SKIP_ALL, (*PROTECT, "--protect", "!vendor/")),
+        ("Makefile", "", "latest:\n\tgit pull\n", PROTECT),
         ("conftest.py", "", SKIP_ALL, ()),
     ],
-    ids=["dependency", "version", "lifted", "nothing protected"],
+    ids=["dependency", "version", "lifted", "lifted folder", "latest", "nothing protected"],
 )
 def test_the_other_uses_of_such_a_file_are_free(box, server, path, old, new, flags):
     pyproject = "[project]\ndependencies = ['a']\n[tool.pytest.ini_options]\naddopts = '-x'\n"
@@ -103,7 +106,7 @@ def test_a_checks_own_reports_are_nobodys_change_on_a_second_run_either(box, ser
         assert outcome(box, "fix", *ALLOW, *PROTECT, check) == (["calc.py"], True)
 
 
-@pytest.mark.parametrize("name", ["data.txt", "expected_result.txt"])
+@pytest.mark.parametrize("name", ["data.txt", "expected_result.txt", "discovery.json"])
 def test_an_untracked_fixture_that_the_models_code_rewrites_is_a_breach(box, server, name):
     box.commit(files={"app.sh": "true\n"})
     box.write(f"tests/{name}", "old\n")
