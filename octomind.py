@@ -391,16 +391,18 @@ KEY_WITHOUT_FOOTER = f"(?:{BETWEEN_LINES}{LINE_OF_BASE64})+"
 PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHOUT_FOOTER)})"
 
 # ASSIGNED matches what follows a word such as "password" where a value is given to it. In `SECRET_KEY": "x7Gq..."`, the
-# marker is followed by NAME_SUFFIX `_KEY`, NAME_END `"`, ASSIGNS `: `, QUOTE `"`, and then a QUOTED_VALUE. In
-# `TOKEN=x7Gq...` there is only ASSIGNS `=` and a BARE_VALUE. Both kinds of value look back to see if there was a quote.
+# marker is followed by NAME_SUFFIX `_KEY`, NAME_END `"`, ASSIGNS `: `, OPTIONAL_QUOTE `"`, and then a QUOTED_VALUE.
+# In `TOKEN=x7Gq...` there is only ASSIGNS `=` and a BARE_VALUE.
 NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"
-QUOTE = r"\\?[\"']?"  # an optional quote, which may be escaped
-NAME_END = QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
+OPTIONAL_QUOTE = r"\\?[\"']?"  # it may be escaped
+NAME_END = OPTIONAL_QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
 SPACES = r"[ \t]{0,40}"
 OPENS_AN_ELEMENT = r">(?=[^\s<]{10,200}</)"  # the > of <token>...</token>
 ASSIGNS = SPACES + any_of(":=", "=>", "[:=]", OPENS_AN_ELEMENT) + SPACES
 NO_URN_OR_PATH = r"(?!urn:|[\w-]+/[\w/-]+\.\w+[\"'])"  # "data/2024/v1.csv"
-QUOTED_VALUE = r"(?<=[\"'])[^\s\"'\\]{10,200}(?=\\?[\"'])"  # all between two quotes
+AFTER_A_QUOTE = r"(?<=[\"'])"
+AFTER_NO_QUOTE = r"(?<![\"'])"
+QUOTED_VALUE = AFTER_A_QUOTE + r"[^\s\"'\\]{10,200}(?=\\?[\"'])"  # all up to the closing quote
 LONG_BASE64 = r"[A-Za-z0-9+/]{200,}=*"
 # A BARE_VALUE has no quotes. It is 10 to 200 characters that do not look like code, and do not end in , ; or (
 CODE_AS_VALUE = any_of(
@@ -415,8 +417,9 @@ BARE_CHARACTER = r"[^\s\"'\\]"
 LAST_BARE_CHARACTER = r"[^\s\"'\\,;(=]"
 BASE64_PADDING = "=*"
 BARE_VALUE_TEXT = BARE_CHARACTER + "{9,200}?" + LAST_BARE_CHARACTER + BASE64_PADDING
-BARE_VALUE = rf"(?<![\"'])(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"
-ASSIGNED = f"{NAME_SUFFIX}{NAME_END}{ASSIGNS}{QUOTE}{NO_URN_OR_PATH}({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
+BARE_VALUE = f"{AFTER_NO_QUOTE}(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"
+ANY_VALUE = f"({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
+ASSIGNED = NAME_SUFFIX + NAME_END + ASSIGNS + OPTIONAL_QUOTE + NO_URN_OR_PATH + ANY_VALUE
 
 # URL_PASSWORD matches what follows the :// of postgres://app:secret@db
 URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
@@ -523,17 +526,17 @@ def is_jumbled(value: str) -> bool:
 
 
 def looks_random(value: str) -> bool:
-    """The test for a value that we only guess to be a secret. In doubt, it is none."""
+    """Whether a value in any text may be a secret. In doubt, return False, so that the code can still be edited."""
     return is_jumbled(value) and not is_stand_in(value)
 
 
 def is_surely_stand_in(value: str) -> bool:
-    """The test for a value whose variable says that it is a secret. In doubt, it is one."""
+    """Whether a secret's variable holds only a placeholder. In doubt, return False, so that the value is hidden."""
     if is_jumbled(value):  # Zq8v#{K2m holds a template's signs by chance
         return False
     if re.fullmatch(r"\W+", value) and len(set(value)) > 3:  # !#%&*+, unlike ******
         return False
-    without_hints = re.sub("(?i)example|your", "", value)  # these alone prove nothing: ExampleCorp2024
+    without_hints = re.sub(r"(?i)example|your|\.\.\.", "", value)  # these alone prove nothing: ExampleCorp2024
     return is_stand_in(without_hints)
 
 
@@ -546,7 +549,11 @@ SETTING_VALUE = any_of(
     r"[^\s{\[]\S*",  # elsewhere, a { or a [ opens nested JSON, whose own settings must still be found
 )
 UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})[ \t]*=[ \t]*([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # note
-SETTING_SIGN = any_of(r"[ \t]*[=:][ \t]*", r"(?<=password)[ \t]+")  # A=1, "a": "1", or .netrc's `password 1`
+SETTING_SIGN = any_of(
+    r"[ \t]*=[ \t]*",  # A=1
+    r"[ \t]*:(?![ \t]*[A-Z_]{3,}=[^\s=])[ \t]*",  # "a": "1", but not the colon in `# old: PASSWORD=1`
+    r"(?<=password)[ \t]+",  # .netrc's `password 1`
+)
 SETTING = rf'(\w{{1,80}})"?{SETTING_SIGN}({SETTING_VALUE})'
 
 PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:([^:\n]+):(.+)"  # host:port:database:user:password
@@ -579,8 +586,9 @@ def secrets_in(name: str, value: str) -> Iterator[str]:
     If the name says "secret" and the value is no URL or path, yield all of it. Otherwise yield a URL's password, and
     any parts that look random.
     """
-    is_url_or_path = re.match(r"\w+://|[.~]?/\w+/", value)
-    if re.search(NAMES_A_SECRET, name) and not is_url_or_path:
+    is_url = re.match(r"\w+://", value)
+    is_path = re.fullmatch(r"[.~]?/\w+/[a-z0-9_./-]*", value)  # /run/secrets/db, but not /blue/Heron-77
+    if re.search(NAMES_A_SECRET, name) and not is_url and not is_path:
         yield from value.split("\n")
         return
     if "@" in value and (login := re.search("://" + URL_PASSWORD, value)):
@@ -664,7 +672,8 @@ class Masker:
     Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. The number of
     lines stays the same. The path of a file that exists stays too, even if a password is part of it.
 
-    Two things are never masked: a config's values, such as a model's name, and what the user is asked to approve.
+    Three things are never masked: a config's values, such as a model's name; what the user is asked to approve; and
+    the patch of a reverted attempt, which only the user can read.
     """
 
     def __init__(self) -> None:
@@ -709,15 +718,17 @@ class Masker:
                     for reading in readings_of(value):
                         self.learn(name, reading)
                 for user, password in re.findall(PGPASS_LINE, text):
-                    self.remember(user, password)  # as the file has it
-                    self.remember("password", password)  # as a connection string has it
+                    # A common word is hidden only after its name. Here it follows `user:`, and elsewhere `password=`.
+                    self.remember(user, password)
+                    self.remember("password", password)
 
     def learn_marked(self, text: str) -> None:
         """Remember the values after a marker such as `password=`, so that they stay hidden if an edit removes it."""
         for row in MARKED_SECRETS:
             if row.may_be_in(text):
                 for match in re.finditer(row.pattern(), text):
-                    if looks_random(value := match[match.re.groups]):
+                    value = match.groups()[-1]
+                    if looks_random(value):
                         self.secrets.add(value)
 
     def mask(self, text: str) -> str:
@@ -1043,8 +1054,11 @@ def both_ends(text: str, limit: int) -> str:
     return text[: room - end_size] + gap + tail(text, end_size)
 
 
-def condense(text: str, limit: int = REPORT_SIZE) -> str:
-    """Shorten a program's output. Colours, redraws and repeats always go, and then the least telling lines."""
+def condense(text: str, limit: int = REPORT_SIZE, fills_room: bool = False) -> str:
+    """Shorten a program's output. Colours, redraws and repeats always go, and then the least telling lines.
+
+    Of output with errors only the lines about those are kept, to save tokens, unless `fills_room` is set.
+    """
     lines = folded_lines(text)
     whole = "\n".join(lines).strip("\n")
     if len(whole) <= limit:
@@ -1052,7 +1066,7 @@ def condense(text: str, limit: int = REPORT_SIZE) -> str:
     if limit < LEAST_FOR_LINES:
         return both_ends(whole, limit)
     lines = with_long_lines_cut(lines, limit)
-    kept = lines_to_keep(lines, limit)
+    kept = lines_to_keep(lines, limit, fills_room)
     parts = []
     for is_kept, numbers in groupby(range(len(lines)), lambda number: number in kept):
         run = [lines[number] for number in numbers]
@@ -1078,11 +1092,11 @@ class LineGroup(NamedTuple):
     share: float  # the most that they may take of the room that the groups before them have left
 
 
-def lines_to_keep(lines: Sequence[str], limit: int) -> set[int]:
+def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int]:
     """Choose the numbers of the lines that fit within the limit, a group at a time."""
     kept = set[int]()
     room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
-    for group in telling_lines(lines, limit):
+    for group in telling_lines(lines, fills_room):
         groups_room = room * group.share
         for number in group.numbers:
             if number in kept or not 0 <= number < len(lines):
@@ -1098,7 +1112,7 @@ def lines_to_keep(lines: Sequence[str], limit: int) -> set[int]:
     return kept
 
 
-def telling_lines(lines: Sequence[str], limit: int) -> Iterator[LineGroup]:
+def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[LineGroup]:
     """Yield a report's lines in groups, the most telling first."""
     errors = error_lines(lines)
     first_error = min(errors, default=0)
@@ -1122,9 +1136,8 @@ def telling_lines(lines: Sequence[str], limit: int) -> Iterator[LineGroup]:
     yield LineGroup(from_the_end[:25], share=0.3)
     # Every error that differs, with the lines around it, the nearest first.
     yield LineGroup(lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), share=0.8)
-    # Spare room is filled from both ends. But at the default limit or below, the errors are enough, which saves tokens.
-    stops_at_errors = bool(errors) and limit <= REPORT_SIZE
-    if not stops_at_errors:
+    # Any other lines, from both ends.
+    if fills_room or not errors:
         yield LineGroup(range(len(lines)), share=0.4)
         yield LineGroup(from_the_end, share=1)
 
@@ -6813,9 +6826,9 @@ def require_task(task: str) -> str:
     return within_limit(task, "the task", BAD_USAGE)
 
 
-def mask_and_condense(output: str, scope: Scope, limit: int = REPORT_SIZE) -> str:
+def mask_and_condense(output: str, scope: Scope, limit: int) -> str:
     """Mask a program's output and shorten it, for a model."""
-    return condense(scope.mask(without_colour(output)), limit)
+    return condense(scope.mask(without_colour(output)), limit, fills_room=True)
 
 
 def check_report(output: str, scope: Scope) -> str:
@@ -8695,7 +8708,7 @@ class Snapshot:
 
 def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str]]:
     """List the folders that hold these files, and their direct subfolders, with ignored entries too."""
-    one_file_per_folder = {os.path.dirname(path): path for path in paths}
+    one_file_per_folder = {os.path.dirname(path): path for path in paths}  # the others have the same parents
     occupied = set[str]()  # every folder with one of the files somewhere below it
     for path in one_file_per_folder.values():
         occupied.update(folders_of(path))
@@ -8722,7 +8735,7 @@ def remove_file(path: bytes) -> None:
 def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
     """Write a file so that a reader, or a crash, never meets half of it.
 
-    It keeps its owner, and its mode by default.
+    It keeps its owner, and its mode by default. Other hard links to it keep the old contents.
     """
     os.makedirs(os.path.dirname(path), exist_ok=True)
     draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
@@ -8820,7 +8833,8 @@ class Ledger:
         # For /undo.
         self.edits: dict[str, Edit] = {}  # those of the last turn that had any
         self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # Each file's mtime when the last command ran, and may have cached it. An edit must end up later than this.
+        # Each edited file's mtime before its first edit since the last command. That command may have cached the file,
+        # so the new mtime must be later than this one.
         self.mtimes_before_edits: dict[str, int] = {}
 
     # What it is told
@@ -8884,7 +8898,7 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        # If a file is in both, someone else changed it first, so the state in `changed_by_others` is the original.
+        # `changed_by_others` only takes files that are not yet in `changes`, so its state is the older one.
         originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8976,12 +8990,20 @@ class Ledger:
             return False
         if not self.run_has_written:  # none of the model's code can have run
             return True
-        is_new_or_known_output = path not in earlier.stamps or path in self.check_outputs
-        is_untracked_data = self.is_untracked_data(path, earlier)
         if self.protection.covers(path):
-            # The check runs the model's code, which could rewrite a test or its expected output. So more must hold.
-            return is_untracked_data and (is_new_or_known_output or is_named_like_a_report(path))
-        return is_untracked_data or is_new_or_known_output
+            return self.is_protected_report(path, earlier)
+        if self.is_new_or_known_output(path, earlier):  # even source, since a build may generate that
+            return True
+        return self.is_untracked_data(path, earlier)  # such as a report left by the user's own run
+
+    def is_protected_report(self, path: str, earlier: Snapshot) -> bool:
+        """A check runs the model's code, which could rewrite a test or its expected output. So this is stricter."""
+        if not self.is_untracked_data(path, earlier):
+            return False
+        return self.is_new_or_known_output(path, earlier) or is_named_like_a_report(path)
+
+    def is_new_or_known_output(self, path: str, earlier: Snapshot) -> bool:
+        return path not in earlier.stamps or path in self.check_outputs
 
     def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
         """Whether a command of the model's has only written a check's report again, by running the same tests."""
@@ -9326,7 +9348,7 @@ class Checker:
 #      so pick one that is unlikely to clash with a user's pipeline or MCP server.
 #
 # To read a file it gets `project = box.workspace.project(scope)`, and calls `project.text(project.resolve(name))`.
-# It cuts its result to about MAX_TOOL_OUTPUT, but only masked text, as half a secret cannot be recognised.
+# Mask a long result first, and then cut it to about MAX_TOOL_OUTPUT, since half a secret cannot be recognised.
 # What `project.text` returns is masked already. For a program's output, there is `mask_and_condense`.
 # To write a file it calls `box.write`, and its row has needs="edit".
 # To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
@@ -9424,7 +9446,8 @@ def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -
         if leaf.argv:
             files.append(locate(leaf.argv[0], leaf.folder))
         # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
-        for word in *leaf.argv, *" ".join(leaf.argv).split():
+        words_inside = [word for argument in leaf.argv for word in argument.split()]
+        for word in [*leaf.argv, *words_inside]:
             files += [os.path.join(leaf.folder, word), os.path.join(config.root, word)]
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
     paths = {project.relative(os.fsencode(file)).lower() for file in files}
@@ -9491,12 +9514,13 @@ class Toolbox:
         """Run one call, and return its masked result. A tool's failure is a result too, for the model to read."""
         tool = self.tools.get(call.name) or self.unknown_tool(call.name)
         subject = subject_of(call, tool)
-        scope.emit("tool", name=call.name, subject=self.for_user(subject, scope))
+        needed = [tool.needs] if tool.needs else []
+        scope.emit("tool", name=call.name, subject=self.for_user(subject, needed, scope))
         failed = True
         try:
-            # Refuse before the tool runs. A forbidden edit's "old was not found" would let a model guess at a secret.
+            # Check permission first, or a model could test guesses at a secret by seeing if `edit` finds that text.
             if not self.may_be_approved(tool):
-                raise not_allowed([tool.needs])
+                raise not_allowed(needed)
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
         except Unreadable as error:
@@ -9518,10 +9542,10 @@ class Toolbox:
 
         return Tool("", {}, refuse, is_foreign=True)
 
-    def for_user(self, text: str, scope: Scope) -> str:
-        """Mask text for display. At a terminal it is not masked, since the user may have to approve it."""
-        is_at_a_terminal = self.ask is not None
-        return text if is_at_a_terminal else scope.masker.mask_fully(text)
+    def for_user(self, text: str, needed: Sequence[str], scope: Scope) -> str:
+        """Mask text for display, unless the user is about to be asked for approval, and so must see all of it."""
+        will_be_asked = self.ask is not None and not self.allowed.issuperset(needed)
+        return text if will_be_asked else scope.masker.mask_fully(text)
 
     def approve(self, needed: Sequence[str], question: str) -> bool:
         """Raise ToolError unless --allow holds all the `needed` words, or the user agrees.
@@ -9559,7 +9583,9 @@ class Toolbox:
         after = decode(plan.after)
         scope.masker.learn_marked(before)  # the edit may rename the `password` by which a secret was known
         # Mask before comparing, as a hunk may hold half a secret.
-        scope.emit("diff", text=show_diff(path, self.for_user(before, scope), self.for_user(after, scope)))
+        before = self.for_user(before, needed, scope)
+        after = self.for_user(after, needed, scope)
+        scope.emit("diff", text=show_diff(path, before, after))
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
         with writing_alone(project.root):
             if contents_of(project.full(path)) != plan.before:
@@ -11466,7 +11492,7 @@ def parts_of(message: Message) -> Parts:
 
 def shortened(text: str, limit: int) -> str:
     """Condense a text that is over the limit. One that fits stays exactly as it is, repeats and all."""
-    return text if len(text) <= limit else condense(text, limit)
+    return text if len(text) <= limit else condense(text, limit, fills_room=True)
 
 
 def shortened_calls(message: Message, limit: int) -> Message:
@@ -11500,7 +11526,7 @@ class Cut(NamedTuple):
 
     # Two indexes into the messages.
     stubbed: int = 0  # before this one, each tool's result is one line
-    dropped: int = 0  # before this one, only the user's messages remain
+    dropped: int = 0  # before this one, which is never the later of the two, only the user's messages remain
     # Two limits in characters, which only a session saved by version 1.1 has. 0 is no limit.
     cap: int = 0  # for the reply at index `stubbed`, and for each of its results
     user_cap: int = 0  # for each of the user's messages before `dropped`
@@ -11536,14 +11562,15 @@ def is_only_a_report(message: Message) -> bool:
 def within_user_cap(parts: Parts, cap: int) -> Parts:
     """Keep the words, and the rules too if they take under half of the cap."""
     rules = parts.rules if len(parts.rules) < cap // 2 else ""
-    return Parts(words=condense(parts.words, cap - len(rules)), rules=rules)
+    return Parts(words=condense(parts.words, cap - len(rules), fills_room=True), rules=rules)
 
 
 def stub(call: Call, result: Message) -> Message:
     """Replace a result with one line that names its call, unless it is shorter than that already."""
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
-    text = f"[{what} left out to save room; call it again to see them]"
+    advice = "" if call.name == "shell" else "; call it again to see them"  # a command may not be safe to repeat
+    text = f"[{what} left out to save room{advice}]"
     return result._replace(text=text) if len(text) < len(result.text) else result
 
 
@@ -11622,7 +11649,7 @@ def with_parts_changed(window: Sequence[Message], change: Callable[[Parts], Part
 class Squeeze(NamedTuple):
     """One step in shortening a window. It takes only as much as is needed."""
 
-    # Shortens one kind of text to so many characters: in each message, except that the replies share theirs.
+    # Shortens one kind of text to so many characters in each message. For `cap_replies` the number is a total.
     shorten: Callable[[Sequence[Message], int], list[Message]]
     # It stops at the higher of these two floors.
     floor_share: float = 0  # of the room
@@ -11698,8 +11725,8 @@ def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float
     """
     fixed = measure([])
     message_tokens = int(share * (max_tokens - fixed))
-    without_words = parts._replace(words="...").message()
-    [smaller] = squeezed([without_words], fixed + message_tokens * 3 // 4, measure)
+    with_placeholder = parts._replace(words="...").message()  # it stands in for the words while the rest is fitted
+    [smaller] = squeezed([with_placeholder], fixed + message_tokens * 3 // 4, measure)
     other_parts = parts_of(smaller)
 
     def with_words(characters: int) -> list[Message]:

@@ -112,3 +112,13 @@ def test_a_shortened_call_keeps_the_types_of_its_short_arguments():
     arguments = short.valid_arguments()
     assert len(arguments.pop("new")) <= 100
     assert arguments == {"all": True, "start": 3, "tags": ["a"]}
+
+
+def test_the_word_error_costs_a_long_text_nothing():
+    text = "".join(f"requirement {n} says that the total of {n} items is shown\n" for n in range(900))
+    assert len(octomind.shortened("fix the error: it is late\n" + text, 8000)) > 7000
+
+
+def test_the_model_is_not_told_to_repeat_a_command():
+    stub = octomind.stub(Call("c", "shell", '{"command": "git push"}'), Message("tool", "a line\n" * 100))
+    assert stub.text == '[shell {"command": "git push"}: 101 lines left out to save room]'

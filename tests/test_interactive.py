@@ -111,6 +111,15 @@ def test_approvals_and_undo(box, server, start):
     assert "undid" in user_texts(server)[-1]
 
 
+def test_a_diff_that_needs_no_approval_is_masked(box, server, start):
+    box.write("f", "old\ntoken = 'ghp_" + "a1B2c3D4e5F6" * 3 + "'\n")
+    server.script = [call("edit", path="f", old="old", new="new"), "Done."]
+    terminal = start("--allow", "edit")
+    terminal.sendline("change it")
+    terminal.expect_exact("Done.")
+    assert "token = '[REDACTED" in terminal.before
+
+
 def test_welcome_ctrl_d_and_resume(box, server, bare, start):
     bare({"welcome": "Hello from {{ROLE}}"})
     terminal = start("-n", "s")

@@ -115,6 +115,7 @@ def test_a_password_in_a_less_usual_file(box, path, line):
     [
         "DB_PASSWORD_PROD=Walrus-Teapot-77",
         "PASSWORD2=Otter-Teapot-42",
+        "# old: DB_PASSWORD=Tangerine-Teapot-7",
         "B_PASSWORD = purple Teapot dish washer",
         "C_PASSWORD\t=\tcorrect-Teapot-battery",
     ],
@@ -142,6 +143,8 @@ def test_a_key_of_two_lines_leaves_two_lines(box):
         r'"Zq8v\"K2mXp9Lw"',
         "Zq8vK2mXp9Lw;",
         "ExampleCorp2024",
+        "/blue/Heron-77",
+        "Summer...Rain-5",
         "'!#%&*+^~?=<>'",
     ],
 )
