@@ -8231,15 +8231,24 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Mapping[str, Any
     if limit:
         options[traits.chat_limit_key if protocol is ChatCompletions else protocol.limit_key] = limit
     if agent.reasoning_effort:
-        wording = Responses if traits.nests_effort and protocol is ChatCompletions else protocol
-        efforts = protocol.efforts if traits.efforts is None else traits.efforts
-        options |= wording.effort_options(efforts.get(agent.reasoning_effort, agent.reasoning_effort))
+        options |= effort_options_for(endpoint, agent.reasoning_effort)
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
     if cache_key and (protocol.marks_cache or is_marked_model):
         options["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
     return options
+
+
+def effort_options_for(endpoint: Endpoint, effort: str) -> Json:
+    """Return the options that ask for a reasoning effort, in this provider's words."""
+    traits = endpoint.traits
+    protocol = endpoint.protocol
+    names = protocol.efforts if traits.efforts is None else traits.efforts
+    name = names.get(effort, effort)
+    if traits.nests_effort and protocol is ChatCompletions:  # it takes the form of Responses there too
+        return Responses.effort_options(name)
+    return protocol.effort_options(name)
 
 
 class Model:
@@ -8616,8 +8625,7 @@ class Snapshot:
         for path in self.paths_to_watch(earlier, protection):
             if stamp := stamp_of(project.full(path)):
                 self.stamps[path] = stamp
-        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
-        self.deleted = set[str]()  # by us, since the snapshot was taken
+        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`; None if we deleted one
         self.keep_contents(earlier)
 
     def paths_to_watch(self, earlier: Snapshot | None, protection: Protection) -> set[str]:
@@ -8654,8 +8662,6 @@ class Snapshot:
         self.stamps.pop(path, None)
         if stamp := stamp_of(self.project.full(path)):
             self.stamps[path] = stamp
-        else:
-            self.deleted.add(path)
 
     def surely_lacked(self, path: str) -> bool:
         """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
@@ -8679,7 +8685,8 @@ class Snapshot:
         """Return what a file held at this moment, from memory or from git."""
         if path not in self.stamps:
             was_a_folder = path + "/" in self.names
-            if was_a_folder or path in self.deleted or self.surely_lacked(path):
+            we_deleted_it = path in self.contents  # only `note` leaves an entry there for a file without a stamp
+            if was_a_folder or we_deleted_it or self.surely_lacked(path):
                 return ABSENT
             return FileState(UNKNOWN, 0)
         stamp = self.stamps[path]
@@ -11388,20 +11395,28 @@ def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
     """Yield an error for each key that a step of this type lacks, and each that belongs to another type."""
     # From each key's name in STEP_TYPES to the key that the user wrote. They differ for `layer`, a kind of `command`.
     as_written = {"command" if key == "layer" else key: key for key in table}
-    needed, _ = STEP_TYPES[kind]
-    for key in needed:
-        if key not in as_written or table[as_written[key]] == []:
-            wanted = "layer or command" if key == "command" and flow == "workflow" else key
-            yield f'a step of type "{kind}" needs {wanted}; add it'
-    has_lanes = table.get("substeps") or table.get("parallel_layers")
-    if kind == "parallel" and not has_lanes:
-        yield 'a step of type "parallel" needs substeps or parallel_layers; add one'
+    yield from lacking_key_problems(table, as_written, kind, flow)
     if "layer" in table and (flow == "pipeline" or "command" in table):
         yield "layer: pipelines run commands, and a workflow's step runs a layer or a command; remove it"
     for key, written in as_written.items():
         types = types_with_key(key)
         if types and kind not in types:
             yield f'{written} has no use in a step of type "{kind}"; remove it or set type = "{types[0]}"'
+
+
+def lacking_key_problems(table: Json, as_written: Mapping[str, str], kind: str, flow: str) -> Iterator[str]:
+    needed, _ = STEP_TYPES[kind]
+    for key in needed:
+        is_given = key in as_written and table[as_written[key]] != []
+        if is_given:
+            continue
+        wanted = key
+        if key == "command" and flow == "workflow":
+            wanted = "layer or command"
+        yield f'a step of type "{kind}" needs {wanted}; add it'
+    has_lanes = table.get("substeps") or table.get("parallel_layers")
+    if kind == "parallel" and not has_lanes:
+        yield 'a step of type "parallel" needs substeps or parallel_layers; add one'
 
 
 def types_with_key(key: str) -> list[str]:
@@ -11569,7 +11584,8 @@ def stub(call: Call, result: Message) -> Message:
     """Replace a result with one line that names its call, unless it is shorter than that already."""
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
-    advice = "" if call.name == "shell" else "; call it again to see them"  # a command may not be safe to repeat
+    is_command = call.name in TOOLS and TOOLS[call.name].is_command
+    advice = "" if is_command else "; call it again to see them"  # a command may not be safe to repeat
     text = f"[{what} left out to save room{advice}]"
     return result._replace(text=text) if len(text) < len(result.text) else result
 
@@ -12505,9 +12521,10 @@ class Turn:
                 answer = self.run_calls(reply.calls) if reply.calls else reply.text
                 if answer is None:
                     continue
-                objection = self.reminder(answer) or self.check_schema(answer) or self.check(self.bare(answer))
+                bare_answer = self.bare(answer)
+                objection = self.reminder(answer) or self.check_schema(answer) or self.check(bare_answer)
                 if not objection:
-                    return self.bare(answer)
+                    return bare_answer
                 self.log.add(objection.message())
         remedy = "raise it, or resume the session"
         raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
