@@ -1275,12 +1275,14 @@ def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
     flags = dict(known)
     plain = list[str]()
     errors = list[str]()
-    rest = iter(words)
-    for word in rest:
+    rest = deque(words)
+    while rest:
+        word = rest.popleft()
         name, equals_sign, value = word.partition("=")
         name = SHORT_FLAGS.get(name, name)
         if word == "--":
             plain += rest
+            rest.clear()
         elif not is_flag(word, known.get(name)):
             plain.append(word)
         elif name not in known:
@@ -1305,12 +1307,11 @@ def is_flag(word: str, default: object) -> bool:
     return takes_text or len(word.split()) == 1
 
 
-def next_value(words: Iterator[str], known: Collection[str]) -> str:
-    """Take the next word as a flag's value. Return "" if there is none, or if it is another flag."""
-    value = next(words, "")
-    if value.startswith("--") and value in known:
+def next_value(words: deque[str], known: Collection[str]) -> str:
+    """Take the next word as a flag's value. If there is none, or it is another flag, take nothing and return ""."""
+    if not words or words[0] in known:
         return ""
-    return value
+    return words.popleft()
 
 
 def flag_value(value: str, so_far: object) -> object:
@@ -5940,6 +5941,8 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
 # read that range in one call, where it would otherwise have to search.
 
 LEADS = 12  # the most in one brief
+SURE_LEADS = 8  # are given whatever their chance
+LEAST_LEAD_CHANCE = 0.002  # that a later one needs to earn its line
 LEAD_LINES = 120  # the most that one spans
 LEAD_SAMPLE = 40  # characters of its best line
 WORTH_READING = 0.03  # a neighbour joins a lead if its density is at least this share of the best piece's
@@ -6011,7 +6014,7 @@ def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
 def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
     """Write about a dozen leads to pieces that are not shown, with one to the nearest test among them."""
     found = list(islice(leads([piece for piece in pieces if not page.has(piece)], page), LEADS))
-    found[8:] = [lead for lead in found[8:] if lead.best.chance > 0.002]  # after eight, one must earn its line
+    found[SURE_LEADS:] = [lead for lead in found[SURE_LEADS:] if lead.best.chance > LEAST_LEAD_CHANCE]
     found = without_repeats(found)
     if test and not page.shows(test) and all(lead.best.path != test for lead in found):
         found += islice(leads(page.pieces({test: 1}, whole=True), page), 1)
@@ -13706,12 +13709,15 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
         all_flags.update(builtin.flags)
     flags, plain, error = parse_flags(words, all_flags)
     if not plain:
-        return Invocation(
-            "", [], flags, error or 'give a command, as in: context "fix the login bug"; --help lists them'
-        )
+        no_command = 'give a command, as in: context "fix the login bug"; --help lists them'
+        return Invocation("", [], flags, error or no_command)
     name = plain[0]
     if name not in COMMANDS:
-        return Invocation(name, [], flags, error or unknown_name("command", name, COMMANDS))
+        if not error:
+            return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
+        # The word may be a mistyped flag's value, as in `--hots codex hook`.
+        meant = next((word for word in plain if word in COMMANDS), name)
+        return Invocation(meant, [], flags, error)
     known = COMMON_FLAGS | COMMANDS[name].flags
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)

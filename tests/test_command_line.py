@@ -135,3 +135,13 @@ def test_hook_answers_gemini_cli_in_json(box):
     ):
         output = box.run("hook", stdin=json.dumps({"prompt": prompt, "hook_event_name": "BeforeAgent"})).out
         assert json.loads(output).get("hookSpecificOutput") == expected
+
+
+def test_a_flag_that_follows_one_without_its_value_still_counts(box):
+    error = box.events("context", "a task", "--config", code=2)[-1]
+    assert error["message"] == "--config needs a value"
+
+
+@pytest.mark.parametrize("flags", [["--hots", "codex"], ["--config", "--host", "codex"]])
+def test_a_mistake_before_the_word_hook_does_not_erase_the_prompt(box, flags):
+    assert flags[0] in box.run(*flags, "hook", stdin="{}", code=0).err
