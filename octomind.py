@@ -536,7 +536,8 @@ def is_surely_stand_in(value: str) -> bool:
         return False
     if re.fullmatch(r"\W+", value) and len(set(value)) > 3:  # !#%&*+, unlike ******
         return False
-    without_hints = re.sub(r"(?i)example|your|\.\.\.", "", value)  # these alone prove nothing: ExampleCorp2024
+    # TEMPLATE takes any value with one of these for a placeholder, but a real password may hold them: ExampleCorp2024
+    without_hints = re.sub(r"(?i)example|your|\.\.\.", "", value)
     return is_stand_in(without_hints)
 
 
@@ -8843,8 +8844,7 @@ class Ledger:
         # For /undo.
         self.edits: dict[str, Edit] = {}  # those of the last turn that had any
         self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # Each edited file's mtime before its first edit since the last command. That command may have cached the file,
-        # so the new mtime must be later than this one.
+        # Each edited file's mtime as the last command saw it. An edit must move past it; `move_time_past` says why.
         self.mtimes_before_edits: dict[str, int] = {}
 
     # What it is told
@@ -8867,7 +8867,8 @@ class Ledger:
 
     def edit(self, path: str, before: bytes | None, after: bytes) -> None:
         """Write a file for the `edit` tool, and remember that for /undo."""
-        if self.snapshot and self.protection.covers(path):  # the edit must not hide a change made since the snapshot
+        # Writing updates the snapshot, after which someone else's change to this file could no longer be seen.
+        if self.snapshot and self.protection.covers(path):
             self.settle(OTHERS)
         self.write(path, after)
         if self.edits_are_old:
@@ -9007,7 +9008,10 @@ class Ledger:
         return self.is_untracked_data(path, earlier)  # such as a report left by the user's own run
 
     def is_protected_report(self, path: str, earlier: Snapshot) -> bool:
-        """A check runs the model's code, which could rewrite a test or its expected output. So this is stricter."""
+        """Whether a protected file that changed during a check is only the check's report.
+
+        In doubt it is not, since a check runs the model's code, which could rewrite a test or its expected output.
+        """
         if not self.is_untracked_data(path, earlier):
             return False
         return self.is_new_or_known_output(path, earlier) or is_named_like_a_report(path)
@@ -11542,9 +11546,9 @@ def shortened_argument(value: object, limit: int) -> object:
 class Cut(NamedTuple):
     """How much of a conversation's start is left out of what is sent."""
 
-    # Two indexes into the messages.
+    # Two indexes into the messages, with dropped <= stubbed.
     stubbed: int = 0  # before this one, each tool's result is one line
-    dropped: int = 0  # before this one, which is never the later of the two, only the user's messages remain
+    dropped: int = 0  # before this one, only the user's messages remain
     # Two limits in characters, which only a session saved by version 1.1 has. 0 is no limit.
     cap: int = 0  # for the reply at index `stubbed`, and for each of its results
     user_cap: int = 0  # for each of the user's messages before `dropped`
