@@ -443,6 +443,17 @@ class Marked(NamedTuple):
     def pattern(self) -> str:
         return any_of(*map(re.escape, self.markers.split("|"))) + self.rest
 
+    def holds_a_secret(self, match: re.Match[str]) -> bool:
+        """Whether the value in a match of the pattern is a secret, and not a placeholder or a name."""
+        value = match.groups()[-1]
+        if value == match.groupdict().get("user"):  # postgres:postgres@
+            return False
+        if self.must_look_random:
+            return looks_random(value)
+        if len(value) > LONGEST_PASSWORD:  # a private key, of which some part may look like a template by chance
+            return True
+        return not is_stand_in(value)
+
 
 MARKED_SECRETS = (
     Marked("-----BEGIN", PRIVATE_KEY, False),
@@ -543,13 +554,16 @@ def is_surely_stand_in(value: str) -> bool:
 
 # 4. Names and values, as a secret file or the environment has them.
 
+SINGLE_QUOTED = r"'[^']{0,4000}'"
+SHELL_APOSTROPHE = any_of(r"\\'", '"\'"')  # between two quoted parts: 'it'\''s' or 'it'"'"'s'
 SETTING_VALUE = any_of(
     r'"(?:[^"\\]|\\.){0,4000}"',
-    r"'[^']{0,4000}'",
+    f"{SINGLE_QUOTED}(?:{SHELL_APOSTROPHE}{SINGLE_QUOTED})*",
     r"(?<==)\S+",  # right after an =, anything is a value
     r"[^\s{\[]\S*",  # elsewhere, a { or a [ opens nested JSON, whose own settings must still be found
 )
-UNQUOTED_WORDS = r"(?m)^(?:export )?(\w{1,80})[ \t]*=[ \t]*([^\s\"'#]\S*(?: +[^\s#]\S*)+)"  # A=two words # note
+SEVERAL_WORDS = r"[^\s\"'#]\S*(?: +[^\s#]\S*)+"  # without quotes, and up to a comment
+UNQUOTED_WORDS = rf"(?m)^[ \t]*(?:export )?([\w.-]{{1,80}})[ \t]*[=:][ \t]*({SEVERAL_WORDS})"  # A=two words # note
 SETTING_SIGN = any_of(
     r"[ \t]*=[ \t]*",  # A=1
     r"[ \t]*:(?![ \t]*[A-Z_]{3,}=[^\s=])[ \t]*",  # "a": "1", but not the colon in `# old: PASSWORD=1`
@@ -629,8 +643,9 @@ def readings_of(written: str) -> set[str]:
     """Return a secret file's value as it is written, and as a shell or a loader of such files would pass it on."""
     value = written.strip("\"'")
     without_escapes = re.sub(r"\\(.)", r"\1", value)
+    with_apostrophes = re.sub(f"'{SHELL_APOSTROPHE}'", "'", value)
     without_semicolon = written.removesuffix(";").strip("\"'")
-    return {value, without_escapes, without_semicolon}
+    return {value, without_escapes, with_apostrophes, without_semicolon}
 
 
 def is_common_text(secret: str) -> bool:
@@ -725,12 +740,11 @@ class Masker:
 
     def learn_marked(self, text: str) -> None:
         """Remember the values after a marker such as `password=`, so that they stay hidden if an edit removes it."""
-        for row in MARKED_SECRETS:
-            if row.may_be_in(text):
-                for match in re.finditer(row.pattern(), text):
-                    value = match.groups()[-1]
-                    if looks_random(value):
-                        self.secrets.add(value)
+        for secret in marked_secrets_in(text):
+            if looks_random(secret):
+                self.secrets.add(secret)
+            else:  # it may be a name in the code, which must not be hidden everywhere
+                self.common_secrets.add(("password", secret))
 
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
@@ -748,7 +762,7 @@ class Masker:
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
             if value in text and not self.is_surely_stand_in[value]:
-                name_and_signs = rf"({re.escape(name)}[^\w\n]{{1,8}})"  # DB_PASS=, DB_PASS": "
+                name_and_signs = rf"((?i:{re.escape(name)})[^\w\n]{{1,8}})"  # DB_PASS=, db_pass": "
                 text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
         return text
 
@@ -849,6 +863,13 @@ def hide_ends(text: str, value: str) -> str:
     return re.sub(after_the_dots, hide_end, text)
 
 
+def marked_secrets_in(text: str) -> Iterator[str]:
+    for row in MARKED_SECRETS:
+        if row.may_be_in(text):
+            matches = filter(row.holds_a_secret, re.finditer(row.pattern(), text))
+            yield from (match.groups()[-1] for match in matches)
+
+
 def hide_marked(text: str) -> str:
     """Hide every secret that MARKED_SECRETS describes."""
     for row in MARKED_SECRETS:
@@ -859,19 +880,12 @@ def hide_marked(text: str) -> str:
 
 def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
     """Return the match with the value in its last group masked, if that value is a secret."""
-    last_group = match.re.groups
-    value = match[last_group]
-    if row.must_look_random:
-        is_secret = looks_random(value)
-    else:
-        # Only a private key is so long. Among its many characters, some may look like a template by chance.
-        is_secret = len(value) > LONGEST_PASSWORD or not is_stand_in(value)
-    repeats_the_user = value == match.groupdict().get("user")  # postgres:postgres@
-    if not is_secret or repeats_the_user:
+    if not row.holds_a_secret(match):
         return match[0]
+    last_group = match.re.groups
     before = match.string[match.start() : match.start(last_group)]
     after = match.string[match.end(last_group) : match.end()]
-    return before + mask_for(value) + after
+    return before + mask_for(match[last_group]) + after
 
 
 # ======================================================================================================================
@@ -1037,8 +1051,8 @@ def tail(text: str, limit: int) -> str:
 def one_line(text: str, limit: int) -> str:
     """Keep the start of a text, with one space for each run of blanks and line breaks."""
     limit = max(0, limit)
-    start = text[: limit * 8]  # enough even where most of it is blank; splitting a huge text would be slow
-    line = " ".join(start.split())
+    words = text.split(maxsplit=limit)  # no more words than that can fit, and splitting all of a huge text is slow
+    line = " ".join(words)
     if len(line) <= limit:
         return line
     with_dots = line[: max(0, limit - 3)] + "..."
@@ -9532,7 +9546,7 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, needed, scope))
         failed = True
         try:
-            # Check permission first, or a model could test guesses at a secret by seeing if `edit` finds that text.
+            # Refuse first. Whether `edit` finds a text would tell a model that may not edit what a mask hides.
             if not self.may_be_approved(tool):
                 raise not_allowed(needed)
             text = tool.run(self, scope, **tool_arguments(call, tool))
@@ -9798,7 +9812,7 @@ def file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator
         if "\ufffd" in text and not pattern.pattern.isascii():
             raise Unreadable("not UTF-8")
         return
-    text = project.scope.mask(text)  # and it is searched again, so that a query cannot probe a secret
+    text = project.scope.mask(text)  # and it is searched again, so that text inside a secret is never a hit
     found = list(definitions_in(path, text))
     for line, around in matching_lines(pattern, text, 0):
         yield hit_line(path, line + 1, around, enclosing(found, line))
@@ -10110,6 +10124,7 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 
 CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
+EXITS_ON_FAILURE = r"\bset [^;\n]*(?:-\w*e|errexit)|\|\| *exit"  # set -eu, set -o errexit, || exit
 
 PIPEFAIL = "set -o pipefail"
 # Programs that may exit before their input ends, or never stop writing.
@@ -10155,6 +10170,15 @@ def pipe_setup(command: str, scope: Scope) -> str:
     return ""
 
 
+def may_stop_at_a_pipe(command: str) -> bool:
+    """Whether a pipe's exit code can keep a later part of the command from running."""
+    after_the_pipe = command.strip().partition("|")[2]
+    if "&&" in after_the_pipe:
+        return True
+    more_follows = re.search(r"[;\n]", after_the_pipe)
+    return bool(more_follows and re.search(EXITS_ON_FAILURE, command))
+
+
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     if "\0" in command or not command.strip():
         raise ToolError("the command is empty or holds a NUL")
@@ -10168,8 +10192,7 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
-    may_have_stopped_early = "&&" in command.partition("|")[2]  # what follows the && may never have run
-    if setup and done.code == CUT_OFF and not may_have_stopped_early:
+    if setup and done.code == CUT_OFF and not may_stop_at_a_pipe(command):
         done = done._replace(code=0)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())

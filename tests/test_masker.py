@@ -118,6 +118,10 @@ def test_a_password_in_a_less_usual_file(box, path, line):
         "# old: DB_PASSWORD=Tangerine-Teapot-7",
         "B_PASSWORD = purple Teapot dish washer",
         "C_PASSWORD\t=\tcorrect-Teapot-battery",
+        "  D_PASSWORD=purple Teapot dish",
+        "db.password=purple Teapot dish",
+        "E_PASSWORD: purple Teapot dish",
+        r"F_PASSWORD='it'\''sTeapot4x'",
     ],
 )
 def test_a_password_with_a_longer_name_or_spaces_around_its_sign(box, server, line):
@@ -142,6 +146,8 @@ def test_a_key_of_two_lines_leaves_two_lines(box):
         "Zq8v...K2mXp9Lw",
         r'"Zq8v\"K2mXp9Lw"',
         "Zq8vK2mXp9Lw;",
+        r"'it'\''sTr0ub4dor'",
+        "'it'\"'\"'sTr0ub4dor'",
         "ExampleCorp2024",
         "/blue/Heron-77",
         "Summer...Rain-5",
@@ -171,6 +177,15 @@ def test_a_secret_stays_hidden_when_an_edit_removes_its_marker(box, server, line
     done = box.run("run", "--allow", "edit", "a task")
     assert "login" in server.requests[-1]["messages"][-1]["content"]
     assert "Zq8vK2" not in everything(box, server, done)
+
+
+def test_a_urls_password_of_plain_words_stays_hidden_in_a_variable_of_its_own(box, server):
+    box.write("db.py", 'URL = "pg://app:sunflowerfield@db"\n')
+    edit = call("edit", path="db.py", old='URL = "pg://app:', new='PASSWORD = "')
+    server.script = [edit, call("read", path="db.py"), "Done."]
+    done = box.run("run", "--allow", "edit", "a task")
+    assert f'PASSWORD = "{MASK}' in server.requests[-1]["messages"][-1]["content"]
+    assert "sunflowerfield" not in everything(box, server, done)
 
 
 def test_a_password_of_one_word_in_pgpass(box, server):

@@ -94,3 +94,8 @@ def test_a_files_name_does_not_make_its_errors_warnings():
 @pytest.mark.parametrize("text", ["x" * 1000, "a\n" + "x" * 1000], ids=["one line", "a far line end"])
 def test_clip_gives_up_room_only_to_end_with_a_whole_line(text):
     assert len(octomind.clip(text, 400)) == 400
+
+
+@pytest.mark.parametrize("limit, expected", [(10, "a hello"), (6, "a h...")])
+def test_one_line_reads_past_a_long_run_of_blanks(limit, expected):
+    assert octomind.one_line("a" + " " * 100 + "hello", limit) == expected
