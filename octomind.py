@@ -679,6 +679,8 @@ def secret_files_under(roots: Sequence[str], most_folders: int) -> Iterator[str]
 # The masker, and the functions with which it replaces what it finds.
 
 SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
+BETWEEN_DOTS = r"(?<=\.\.\.)[^\s.]{4,200}(?=\.\.\.)"
+DIFF_SIGN = r"^[E ] +[-+] "  # starts a line of pytest's diff, below a failure or in the summary
 ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's public start, such as sk-ant-api03-
 
 
@@ -776,6 +778,8 @@ class Masker:
                 continue
             text = re.sub(re.escape(value), self.hide_unless_path, text)
             text = hide_ends(text, value)
+            text = hide_middles(text, value)
+            text = hide_ends_in_a_diff(text, value)
         return text
 
     def hide_tokens(self, text: str) -> str:
@@ -861,6 +865,33 @@ def hide_ends(text: str, value: str) -> str:
     after_the_dots = f"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})"  # ...CYEXAMPLEKEY
     text = re.sub(before_the_dots, hide_start, text)
     return re.sub(after_the_dots, hide_end, text)
+
+
+def hide_middles(text: str, value: str) -> str:
+    """Hide what is left of a value that was shortened twice, as in pytest's summary: 'wJalrXUtnFEM...CYEXAM..."""
+
+    def hide(match: re.Match[str]) -> str:
+        return MASK if match[0] in value else match[0]
+
+    return re.sub(BETWEEN_DOTS, hide, text)
+
+
+def hide_ends_in_a_diff(text: str, value: str) -> str:
+    """Hide a value's start or end where pytest's diff of two texts has skipped the characters that they share."""
+
+    def hide(match: re.Match[str]) -> str:
+        before, piece = match.groups()
+        is_an_end = value.startswith(piece) or value.endswith(piece)
+        if is_an_end and is_jumbled(piece):  # a plain word may be an item in a list
+            return before + MASK
+        return match[0]
+
+    first_characters = re.escape(value[:SHORTEST_SECRET])
+    last_characters = re.escape(value[-SHORTEST_SECRET:])
+    line_ends_with_its_start = f"(?m)({DIFF_SIGN}.*?)({first_characters}.*)"  # E  - Bearer wJalrXUt
+    line_starts_with_its_end = f"(?m)({DIFF_SIGN})(.*?{last_characters})"  # E  - CYEXAMPLEKEY and more
+    text = re.sub(line_ends_with_its_start, hide, text)
+    return re.sub(line_starts_with_its_end, hide, text)
 
 
 def marked_secrets_in(text: str) -> Iterator[str]:
@@ -2136,7 +2167,7 @@ def first_errors(output: bytearray) -> bytes:
 # ======================================================================================================================
 
 MAX_THREADS = 64
-WORKER_LIFETIME = 600  # seconds after which a forked worker ends itself, in case we were killed outright
+WORKER_LIFETIME = 600  # the most seconds that a forked worker runs
 
 
 def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
@@ -2229,7 +2260,7 @@ def in_workers(
     with ExitStack() as stack, Selector() as pipes:
         for share, output in zip(shares, outputs):
             with suppress(OSError):  # a sandbox, or a limit on processes, may refuse
-                pipes.register(start_worker(stack, partial(work, share)), selectors.EVENT_READ, output)
+                pipes.register(start_worker(stack, partial(work, share), scope), selectors.EVENT_READ, output)
         results = list(map(work, own_shares))
         read_to_end(pipes, scope)
     scope.check()
@@ -2252,7 +2283,7 @@ def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
                 pipes.unregister(key.fd)
 
 
-def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
+def start_worker(stack: ExitStack, work: Callable[[], Any], scope: Scope) -> int:
     """Fork a worker, which is ended when the stack closes. Return the pipe on which its result comes."""
     import warnings
 
@@ -2262,18 +2293,20 @@ def start_worker(stack: ExitStack, work: Callable[[], Any]) -> int:
         warnings.simplefilter("ignore")  # fork warns of other threads' locks, which a worker never takes
         pid = os.fork()
         if pid == 0:
-            be_worker(work, writer)
+            be_worker(work, writer, scope.deadline)
     stack.callback(end_worker, pid)
     return reader
 
 
-def be_worker(work: Callable[[], Any], pipe: int) -> NoReturn:
+def be_worker(work: Callable[[], Any], pipe: int, deadline: float) -> NoReturn:
     """Do the work in a forked process, write its result to the pipe, and end that process."""
     import marshal
 
     try:
+        # It ends itself soon after the deadline, in case we are killed outright.
+        seconds = min(WORKER_LIFETIME, max(0, deadline - time.monotonic()))
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(WORKER_LIFETIME)
+        signal.alarm(math.ceil(seconds) + 1)
         # If it outlives us, it must not hold the session's lock or a caller's pipe. So only its own stays open, as 0.
         os.dup2(pipe, 0)
         os.closerange(1, 1024)
@@ -8803,15 +8836,19 @@ def move_time_past(path: bytes, old_mtime: int) -> bool:
 
 
 @contextmanager
-def writing_alone(folder: bytes) -> Iterator[None]:
-    """Lock a folder against other runs, so that none writes over a change that it has not read."""
+def writing_alone(project: Project, path: str) -> Iterator[None]:
+    """Lock a file against other runs, so that none writes over a change that it has not read.
+
+    The lock is on each folder from the root down to the file, since another run may have any of them as its root.
+    """
     import fcntl
 
     with ExitStack() as stack:
-        with suppress(OSError):  # some network file systems have no locks
-            descriptor = os.open(folder, os.O_RDONLY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        for folder in folders_of(path):
+            with suppress(OSError):  # the folder is yet to be made, or a network file system has no locks
+                descriptor = os.open(project.full(folder), os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
 
 
@@ -9615,7 +9652,7 @@ class Toolbox:
         after = self.for_user(after, needed, scope)
         scope.emit("diff", text=show_diff(path, before, after))
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
-        with writing_alone(project.root):
+        with writing_alone(project, path):
             if contents_of(project.full(path)) != plan.before:
                 if was_asked:  # the user approved that very diff, and no other
                     raise ToolError(f"{path} has changed meanwhile; read it again")
@@ -9678,7 +9715,10 @@ def list_entries(project: Project, folder: str) -> str:
     entries = dict[str, None]()
     for path in project.under(folder):
         name, slash, _ = path.removeprefix(folder + "/").partition("/")
-        entries[show_path(name + slash)] = None
+        entry = name + slash
+        if project.scope.mask(entry) != entry:  # it is also a password; the masker spares only a path from the root
+            entry = os.path.normpath(f"{folder}/{name}") + slash
+        entries[show_path(entry)] = None
     return clip("\n".join(entries), MAX_TOOL_OUTPUT) or "(no files)"
 
 
@@ -11505,6 +11545,7 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 
 Measure = Callable[[Sequence[Message]], int]  # gives the tokens of a whole request with these messages
 RULES_START = "\n=== Project ===\n"
+ROOM_FOR_A_CALL = 200  # characters; with less for each, it is better to show fewer calls and results
 FEWEST_WORDS = 400  # characters of the user's words that stay while anything else can give way
 
 
@@ -11551,10 +11592,14 @@ def shortened_calls(message: Message, limit: int) -> Message:
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
     if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
-    if short != message and message.is_sent_as_its_replay():
-        return short._replace(replay=None)
-    return short
+    return message if short == message else without_whole_replay(short)
+
+
+def without_whole_replay(shortened_reply: Message) -> Message:
+    """Drop the provider's own copy of a reply, which would be sent in place of the shortened one."""
+    if shortened_reply.is_sent_as_its_replay():
+        return shortened_reply._replace(replay=None)
+    return shortened_reply
 
 
 def shortened_argument(value: object, limit: int) -> object:
@@ -11648,9 +11693,34 @@ def task_alone(window: Sequence[Message]) -> list[Message]:
 
 def cap_replies(window: Sequence[Message], characters: int) -> list[Message]:
     """Shorten the replies and results, which share so many characters."""
+    window = with_fewer_calls(window, max(1, characters // ROOM_FOR_A_CALL))
     sizes = [length_with_calls(message) for message in window if message.role != "user"]
     share = fair_share(sizes, characters)
     return [message if message.role == "user" else shortened_calls(message, share) for message in window]
+
+
+def with_fewer_calls(window: Sequence[Message], most: int) -> list[Message]:
+    """Keep at most so many calls of each reply, with their results."""
+    kept = []
+    for at, message in enumerate(window):
+        if message.role != "tool":
+            results = window[at + 1 : at + 1 + len(message.calls)]
+            kept += reply_with_fewer_calls(message, results, most)
+    return kept
+
+
+def reply_with_fewer_calls(reply: Message, results: Sequence[Message], most: int) -> list[Message]:
+    """Keep the calls that failed, and then the latest. A note in the first result counts the others."""
+    if len(reply.calls) <= most:
+        return [reply, *results]
+    by_rising_worth = sorted(range(len(results)), key=lambda at: (results[at].failed, at))
+    left_out = by_rising_worth[:-most]
+    kept = sorted(by_rising_worth[-most:])
+    failures = sum(results[at].failed for at in left_out)
+    note = f"[left out: {counted(len(left_out), 'more call')} that ran, of which {failures} failed]\n"
+    first, *others = (results[at] for at in kept)
+    shorter = reply._replace(calls=tuple(reply.calls[at] for at in kept))
+    return [without_whole_replay(shorter), first._replace(text=note + first.text), *others]
 
 
 def length_with_calls(message: Message) -> int:
@@ -11767,12 +11837,12 @@ def admitted(message: Message, max_tokens: int, measure: Measure, share: float) 
 def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float) -> Message:
     """Fit a message whose words alone are too large into a share of the room.
 
-    The report, the code and the rules get up to three quarters of that share, and the words get the rest.
+    The report, the code and the rules get up to a quarter of that share, and the words get the rest.
     """
     fixed = measure([])
     message_tokens = int(share * (max_tokens - fixed))
     with_placeholder = parts._replace(words="...").message()  # it stands in for the words while the rest is fitted
-    [smaller] = squeezed([with_placeholder], fixed + message_tokens * 3 // 4, measure)
+    [smaller] = squeezed([with_placeholder], fixed + message_tokens // 4, measure)
     other_parts = parts_of(smaller)
 
     def with_words(characters: int) -> list[Message]:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -122,3 +123,23 @@ def test_the_word_error_costs_a_long_text_nothing():
 def test_the_model_is_not_told_to_repeat_a_command():
     stub = octomind.stub(Call("c", "shell", '{"command": "git push"}'), Message("tool", "a line\n" * 100))
     assert stub.text == '[shell {"command": "git push"}: 101 lines left out to save room]'
+
+
+def test_of_too_many_calls_some_stay_whole_and_the_others_are_counted(box, server, protocol, bare):
+    bare(context_tokens=2500)
+    edits = [("edit", {"path": f"n{n}.py", "old": "", "new": "v = 1\n"}) for n in range(60)]
+    server.script = [Say(calls=[("read", {"path": "gone.py"}), *edits]), "Done."]
+    box.run("run", "--allow", "edit", "my own words")
+    created = re.findall(r"Created n\d+\.py", server.sent())
+    assert size(server.requests[-1]) <= 2500
+    assert created[-1] == "Created n59.py"
+    assert "Error: gone.py" in server.sent()
+    assert f"left out: {60 - len(created)} more calls that ran, of which 0 failed" in server.sent()
+
+
+def test_a_task_that_must_be_cut_keeps_most_of_its_message(box, server):
+    box.config(context_tokens=2500)
+    box.commit(files={"app.py": "".join(f"def login{n}(x):\n    return x + {n}\n\n" for n in range(900))})
+    box.run("run", "".join(f"Requirement {n}: the login must keep behaviour {n} as it is.\n" for n in range(200)))
+    words, _, gathered = server.requests[0]["messages"][-1]["content"].partition("\n=== ")
+    assert len(words) > 2 * len(gathered)

@@ -36,6 +36,25 @@ def test_a_secret_that_pytest_has_shortened(box, server):
     assert VALUE[:8] not in everything(box, server, done)
 
 
+@pytest.mark.parametrize(
+    "claim",
+    ["key == 'nope'", "'Bearer of ' + key + ' ' == 'Bearer of ' + key", "'a' + key * 2 == 'b' + key * 2"],
+    ids=["twice", "to its end", "to its start"],
+)
+def test_no_piece_is_left_of_a_secret_that_pytest_has_shortened(box, server, claim):
+    secret = VALUE + "Zk81mQw0"
+    box.write("test_a.py", f"import os\ndef test_a():\n    key = os.environ['DB_PASSWORD']\n    assert {claim}\n")
+    done = box.run("fix", "--allow", "edit", "pytest -q", env={"DB_PASSWORD": secret}, code=5)
+    seen = everything(box, server, done)
+    assert [at for at in range(len(secret) - 5) if secret[at : at + 6] in seen] == []
+
+
+def test_an_item_of_a_list_that_is_a_word_of_a_password_stays(box):
+    box.pipeline("cat")
+    task = "parts:\n  - battery\n"
+    assert box.run("context", task, env={"DB_PASSWORD": "correct horse battery"}).out == task
+
+
 def test_a_secret_file_that_a_command_makes_and_prints(box, server):
     box.write("../vault", "DB_PASSWORD=opensesame42\n")
     server.script = [call("shell", command="cp ../vault .env; cut -d= -f2 .env"), "Done."]
@@ -67,6 +86,11 @@ def test_a_path_that_holds_a_password_stays_a_path(box):
     seen = (box.folder / "seen").read_text()
     assert "--- packages/acme-shop/cart.py (whole)" in seen
     assert f"connect('{MASK}')" in seen
+
+
+def test_a_folder_whose_name_is_a_password_is_listed(box, use):
+    box.commit(files={".env": "POSTGRES_PASSWORD=acme-shop\n", "packages/acme-shop/a.py": "", "packages/web/a.py": ""})
+    assert use("read", path="packages") == "packages/acme-shop/\nweb/"
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from sandbox import PRODUCT, is_running, read_pids, wait_until
+from wire import call
 
 LARGE_TREE = {f"part{n}.py": f"def filler{n}():\n    pass\n" * 4000 for n in range(12)} | {"login.py": "def login(): 1"}
 
@@ -61,3 +62,16 @@ def test_a_worker_that_outlives_a_kill_does_not_hold_the_session(box, server):
     for pid in read_pids(box.folder / "workers"):
         os.kill(pid, signal.SIGKILL)
     wait_until(lambda: not any(map(is_running, read_pids(box.folder / "workers"))))
+
+
+def test_a_runaway_regex_ends_though_the_run_was_killed(box, server, bare):
+    box.write("a.txt", "a" * 60 + "!\n")
+    server.script = [call("search", query="(a+)+$", regex=True)]
+    workers = box.folder / "workers"
+    note_pid = f"lambda: open({str(workers)!r}, 'a').write(f'{{os.getpid()}}\\n')"
+    run_after(box, f"import os\nos.register_at_fork(after_in_child={note_pid})")
+    killed = box.spawn("run", "a task")
+    read_pids(workers)
+    killed.kill()
+    killed.communicate()
+    wait_until(lambda: not any(map(is_running, read_pids(workers))))

@@ -86,6 +86,11 @@ def test_those_that_pydantic_and_zod_write(schema, fields):
         ('{"pattern": "("}', "regular expression"),
         ('{"type": "object",}', "not valid JSON"),
         ("[]", "must be a JSON object"),
+        ('{"anyOf": [3]}', "3 stands where a schema should"),
+        ('{"properties": []}', '"properties" cannot be'),
+        ('{"minimum": true}', '"minimum" cannot be'),
+        ('{"required": [1]}', '"required" cannot be'),
+        pytest.param("{}" + " " * (1 << 20), "limit of 1 MiB", id="large"),
     ],
 )
 def test_a_schema_that_cannot_be_checked_is_refused_before_any_call(box, server, content, words):

@@ -260,15 +260,18 @@ def test_a_file_in_an_untracked_venv_can_be_read_before_a_search_and_after_it(bo
     assert [event["text"] for event in events if event.get("name") == "read" and "text" in event] == ["1: x = 1\n"] * 2
 
 
-def test_two_runs_that_edit_one_file_lose_no_edit(box, bare):
-    box.write("list", "".join(f"{run} {n} open\n" for run in "ab" for n in range(150)))
+@pytest.mark.parametrize("second_root, second_path", [(".", "sub/list"), ("sub", "list")])
+def test_two_runs_that_edit_one_file_lose_no_edit(box, bare, second_root, second_path):
+    shared = box.write("sub/list", "".join(f"{run} {n} open\n" for run in "ab" for n in range(150)))
+    box.write("sub/octomind.toml", (box.root / "octomind.toml").read_text())
+    words = "run", "-q", "--allow", "edit", "a task"
     with ModelServer() as first, ModelServer() as second:
-        for run, server in ("a", first), ("b", second):
-            edits = [("edit", {"path": "list", "old": f"{run} {n} open", "new": f"{run} {n} shut"}) for n in range(150)]
+        for run, server, path in ("a", first, "sub/list"), ("b", second, second_path):
+            edits = [("edit", {"path": path, "old": f"{run} {n} open", "new": f"{run} {n} shut"}) for n in range(150)]
             server.script = [Say(calls=edits), "Done."]
-        runs = [box.spawn("run", "-q", "--allow", "edit", "a task", env=server.env()) for server in (first, second)]
+        runs = box.spawn(*words, env=first.env()), box.spawn(*words, env=second.env(), cwd=box.root / second_root)
         assert [run.communicate()[0] for run in runs] == [b"Done.\n"] * 2
-    assert (box.root / "list").read_text().count("shut") == 300
+    assert shared.read_text().count("shut") == 300
 
 
 def test_a_regex_that_starts_with_spaces_does_not_find_the_blank_lines_above(box, use):
