@@ -8666,22 +8666,22 @@ class Snapshot:
         # File times are coarse. A file that is newer than this could be written again and keep its stamp.
         self.recent_since = time.time_ns() - COARSEST_CLOCK
         listing = project.listing
-        self.names = names_by_folder(project, listing.paths)  # to tell a new file from one that was ignored
+        listed = {*listing.paths, *listing.unindexed}
+        self.names = names_by_folder(project, listed)  # to tell a new file from one that was ignored
         self.commit = ""  # HEAD, in a repository
         self.in_git = set[str]()  # the files that are as that commit has them
         with suppress(Unreadable):
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
         self.stamps: dict[str, Stamp] = {}
-        for path in self.paths_to_watch(earlier, protection):
+        for path in self.paths_to_watch(listed, earlier, protection):
             if stamp := stamp_of(project.full(path)):
                 self.stamps[path] = stamp
-        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`; None if we deleted one
+        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
         self.keep_contents(earlier)
 
-    def paths_to_watch(self, earlier: Snapshot | None, protection: Protection) -> set[str]:
-        listing = self.project.listing
-        paths = {*listing.paths, *listing.unindexed}
+    def paths_to_watch(self, listed: set[str], earlier: Snapshot | None, protection: Protection) -> set[str]:
+        paths = set(listed)
         if earlier:  # a file must not slip from view by becoming ignored
             paths.update(earlier.stamps)
         if protection.is_on:  # an ignored conftest.py decides which tests run all the same
@@ -8706,14 +8706,6 @@ class Snapshot:
         """Whether a file that has this stamp now is sure not to have been written since this snapshot."""
         return stamp == self.stamps.get(path) and not self.is_recent(stamp)
 
-    def note(self, path: str, contents: bytes | None) -> None:
-        """Bring the snapshot up to date with a write of our own, so that it is not put down to anyone else."""
-        self.in_git.discard(path)
-        self.contents[path] = contents
-        self.stamps.pop(path, None)
-        if stamp := stamp_of(self.project.full(path)):
-            self.stamps[path] = stamp
-
     def surely_lacked(self, path: str) -> bool:
         """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
         steps_down = zip(folders_of(path), path.split("/"))  # a/b.py gives ("", "a") and ("a/", "b.py")
@@ -8736,8 +8728,7 @@ class Snapshot:
         """Return what a file held at this moment, from memory or from git."""
         if path not in self.stamps:
             was_a_folder = path + "/" in self.names
-            we_deleted_it = path in self.contents  # only `note` leaves an entry there for a file without a stamp
-            if was_a_folder or we_deleted_it or self.surely_lacked(path):
+            if was_a_folder or self.surely_lacked(path):
                 return ABSENT
             return FileState(UNKNOWN, 0)
         stamp = self.stamps[path]
@@ -8814,25 +8805,24 @@ def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
         remove_file(draft)
 
 
-def move_time_past(path: bytes, old_mtime: int) -> bool:
-    """Make sure that a rewritten file's mtime lies in a later second than it did. Return whether it was moved.
+def move_time_past(path: bytes, old_mtime: int) -> None:
+    """Make sure that a rewritten file's mtime lies in a later second than it did.
 
     Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
     the same size, a test would run the old code.
     """
     stamp = stamp_of(path)
     if not stamp or not stat.S_ISREG(stamp.mode):
-        return False
+        return
     old_second = old_mtime // SECOND
     new_second = stamp.mtime // SECOND
     if new_second > old_second:  # the usual case
-        return False
+        return
     if old_second > new_second + MOST_SECONDS_AHEAD:  # the old time came from a wrong clock
-        return False
+        return
     next_second = (old_second + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
         os.utime(path, ns=(next_second, next_second))
-    return True
 
 
 @contextmanager
@@ -8918,7 +8908,7 @@ class Ledger:
 
     def edit(self, path: str, before: bytes | None, after: bytes) -> None:
         """Write a file for the `edit` tool, and remember that for /undo."""
-        # Writing updates the snapshot, after which someone else's change to this file could no longer be seen.
+        # If someone else has changed a protected file, notice that now. Later it would pass for the original.
         if self.snapshot and self.protection.covers(path):
             self.settle(OTHERS)
         self.write(path, after)
@@ -8988,8 +8978,6 @@ class Ledger:
                 remove_file(target)
             write_atomically(target, contents, mode)
             move_time_past(target, self.mtimes_before_edits.get(path, 0))
-        if self.snapshot:
-            self.snapshot.note(path, contents)
         self.record(path, before, state_of(target))
 
     def settle(self, actor: str) -> None:
@@ -9000,7 +8988,7 @@ class Ledger:
         self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection)
         if not earlier:
             return
-        for path in list(earlier.written_until(self.snapshot)):  # a list, since recording may update the snapshot
+        for path in earlier.written_until(self.snapshot):
             if actor == OTHERS:
                 self.note_change_by_others(path, earlier)
             elif actor == CHECK and self.is_checks_output(path, earlier):
@@ -9008,10 +8996,10 @@ class Ledger:
             elif actor == MODEL and self.is_rerun_output(path, earlier):
                 continue
             else:
-                self.record_command(path, earlier, self.snapshot)
+                self.record_command(path, earlier)
 
     def note_change_by_others(self, path: str, earlier: Snapshot) -> None:
-        """Remember how a protected file was, unless `changes` holds an even earlier state of it."""
+        """Remember how a protected file was, unless `changes` holds that, as it does after an edit of ours."""
         if self.protection.covers(path) and path not in self.changes:
             self.changed_by_others.setdefault(path, earlier.state(path))
 
@@ -9020,7 +9008,7 @@ class Ledger:
             self.created_by_checks.add(path)
         self.check_outputs.add(path)
 
-    def record_command(self, path: str, earlier: Snapshot, now: Snapshot) -> None:
+    def record_command(self, path: str, earlier: Snapshot) -> None:
         """Record that a command of the run's has written a file."""
         before = earlier.state(path)
         after = state_of(self.full(path))
@@ -9029,9 +9017,7 @@ class Ledger:
         self.new_folders.update(filter(earlier.surely_lacked_folder, below_root))
         was_rewritten = path in earlier.stamps and before.contents != after.contents
         if was_rewritten:
-            was_moved = move_time_past(self.full(path), earlier.stamps[path].mtime)
-            if was_moved:  # that changed the file's stamp, for which the next snapshot would blame someone else
-                now.note(path, after.contents)
+            move_time_past(self.full(path), earlier.stamps[path].mtime)
 
     def record(self, path: str, before: FileState, after: FileState) -> None:
         """Add one write to `changes`. A file that is back as the run found it drops out."""
