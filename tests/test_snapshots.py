@@ -1,4 +1,4 @@
-"""How the ledger tells that a file was written: by its stamp, its listing and its time."""
+"""How the ledger tells from its snapshots that a file was written, and by whom."""
 
 import os
 import time
@@ -110,3 +110,33 @@ def test_undo_leaves_the_edits_of_earlier_turns(ledger):
     ledger.begin_turn()
     ledger.edit("second", None, b"2\n")
     assert ledger.undo() == ["second"]
+
+
+def test_a_file_that_a_check_made_is_no_change_when_the_model_runs_that_check(box, ledger):
+    with ledger.acting(octomind.CHECK):
+        box.write("timings.dat", "1\n")
+    with ledger.acting(octomind.MODEL):
+        box.write("timings.dat", "2\n")
+    assert ledger.changed() == {}
+
+
+def test_a_checks_write_is_its_own_while_the_model_has_only_touched_a_file(box, ledger):
+    with ledger.acting(octomind.MODEL):
+        (box.root / "a.py").touch()
+    with ledger.acting(octomind.CHECK):
+        box.write("tests/test_a.py", "assert True  # formatted\n")
+    assert ledger.breaches() == set()
+
+
+def test_a_file_that_the_model_put_back_is_the_users_again(box, ledger):
+    ledger.edit("a.py", b"a = 1\n", b"a = 2\n")
+    ledger.edit("a.py", b"a = 2\n", b"a = 1\n")
+    box.write("a.py", "mine\n")
+    assert ledger.changed() == {}
+
+
+def test_a_new_file_that_a_check_has_formatted_is_reverted(box, ledger):
+    ledger.edit("data.json", None, b"{ }\n")
+    with ledger.acting(octomind.CHECK):
+        box.write("data.json", "{}\n")
+    assert octomind.revert(ledger, str(box.folder / "attempt.patch")).paths == ["data.json"]
