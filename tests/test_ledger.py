@@ -130,6 +130,25 @@ def test_a_file_and_a_folder_that_swapped_places_are_reverted(box, server, swap)
     assert tree(box.root) == before
 
 
+def test_a_failed_run_that_changed_nothing_saves_no_patch(box, server, project):
+    box.run(*REVERT, "false", code=5)
+    assert list(box.home.rglob("*.patch")) == []
+
+
+def test_reverting_never_writes_through_a_link_that_has_replaced_a_folder(box):
+    box.commit(files={"d/e.py": "inside\n"})
+    config = octomind.Loader(str(box.root)).config
+    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    with ledger.acting(octomind.MODEL):
+        shutil.rmtree(box.root / "d")
+    (box.folder / "outside").mkdir()
+    (box.root / "d").symlink_to(box.folder / "outside")
+    assert octomind.revert(ledger, str(box.folder / "attempt.patch")).left == {
+        "d/e.py": "a link has replaced its folder"
+    }
+    assert list((box.folder / "outside").iterdir()) == []
+
+
 def test_a_new_mode_leaves_a_files_time_alone(box, server):
     box.commit(files={"run.sh": "true\n"})
     os.utime(box.root / "run.sh", (1_600_000_000, 1_600_000_000))

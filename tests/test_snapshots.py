@@ -140,3 +140,32 @@ def test_a_new_file_that_a_check_has_formatted_is_reverted(box, ledger):
     with ledger.acting(octomind.CHECK):
         box.write("data.json", "{}\n")
     assert octomind.revert(ledger, str(box.folder / "attempt.patch")).paths == ["data.json"]
+
+
+def test_source_that_a_build_generates_is_no_change(box, ledger):
+    ledger.edit("a.py", b"a = 1\n", b"a = 2\n")
+    with ledger.acting(octomind.CHECK):
+        box.write("generated.py", "b = 1\n")
+    assert list(ledger.changed()) == ["a.py"]
+
+
+@pytest.mark.parametrize("path", ["tests/helper.py", "pytest.ini"])
+def test_protected_source_or_settings_that_appear_during_a_check_are_a_breach(box, ledger, path):
+    ledger.edit("a.py", b"a = 1\n", b"a = 2\n")
+    with ledger.acting(octomind.CHECK):
+        box.write(path, "# written by the model's code\n")
+    assert ledger.breaches() == {path}
+
+
+def test_source_that_a_check_generated_is_the_models_once_it_rewrites_it(box, ledger):
+    with ledger.acting(octomind.CHECK):
+        box.write("generated.py", "b = 1\n")
+    with ledger.acting(octomind.MODEL):
+        box.write("generated.py", "b = 2\n")
+    assert list(ledger.changed()) == ["generated.py"]
+
+
+def test_a_file_named_like_a_report_that_no_check_wrote_is_the_models(box, ledger):
+    with ledger.acting(octomind.MODEL):
+        box.write("report.txt", "findings\n")
+    assert list(ledger.changed()) == ["report.txt"]

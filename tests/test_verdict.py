@@ -92,6 +92,10 @@ def test_bytecode_of_the_same_size_and_second_is_not_taken_for_the_new_code(box,
     box.run("run", *ALLOW, "--verify", CHECK, "a task", code=5)
 
 
+def test_a_check_that_passes_may_say_that_something_is_missing(box):
+    box.run("fix", *ALLOW, "true; ./optional.sh; true")
+
+
 def test_a_moved_folder_is_changed_under_both_names(box, server):
     box.commit(files={"src/auth/a.py": "a"})
     server.script = [shell("sleep 2.1"), shell("git mv src/auth src/entry"), "Done."]
