@@ -151,6 +151,31 @@ def test_an_interactive_session_exits_as_its_last_check_did(box, server, check, 
     assert terminal.wait() == code
 
 
+def test_a_breach_takes_back_an_earlier_turns_pass(box, server):
+    server.script = [edit("max", "sum"), "Done.", shell("echo > tests/test_calc.py"), "Done."]
+    terminal = box.terminal("run", *ALLOW, *PROTECT, "--verify", CHECK)
+    for line in "fix it", "tidy the test", "/exit":
+        terminal.expect_exact("> ")
+        terminal.sendline(line)
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == 5
+
+
+@pytest.mark.parametrize(
+    "command, calls", [(["./gone.sh"], 0), (["bash", "gone.sh"], 1)], ids=["its program", "its script"]
+)
+def test_a_checks_pipeline_that_cannot_start_is_never_sent_to_the_model(box, server, command, calls):
+    pipelines = [{"name": "tests", "steps": [{"command": command}]}]
+    box.config(roles=[{"name": "developer", "verify": "tests"}], pipelines=pipelines)
+    assert "cannot start" in box.run("run", *ALLOW, "a task", code=2).err
+    assert len(server.requests) == calls
+
+
+def test_the_model_is_told_in_which_folder_a_check_ran(box, server):
+    box.run("fix", *ALLOW, "false", cwd=box.root / "tests", code=5)
+    assert "`false` in tests/" in server.sent(0)
+
+
 def test_fix_is_told_what_the_user_meant(box, server):
     box.write("calc.py", "def total(items, tax):\n    return max(items)\n")
     box.run("fix", *ALLOW, "--note", "-", CHECK, stdin="tax is required now", code=5)
