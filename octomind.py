@@ -128,6 +128,9 @@ MAX_JSON_DEPTH = 100
 LARGEST_NUMBER = 1e15  # in JSON or a config
 UTF16_MARKS = (b"\xff\xfe", b"\xfe\xff")
 NEVER_WALKED = {".git", ".hg", ".svn", "node_modules", "__pycache__", ".venv", ".tox", ".pytest_cache", ".mypy_cache"}
+# A folder with one of these files holds installed packages or a cache, whatever it is called.
+INSTALLED_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
+BAD_PATTERN = (re.error, RecursionError, OverflowError, ValueError)  # all that `re.compile` raises
 COLOUR_CODE = r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\)|\(B)"
 
 
@@ -547,7 +550,7 @@ def is_surely_stand_in(value: str) -> bool:
         return False
     if re.fullmatch(r"\W+", value) and len(set(value)) > 3:  # !#%&*+, unlike ******
         return False
-    # TEMPLATE takes any value with one of these for a placeholder, but a real password may hold them: ExampleCorp2024
+    # To TEMPLATE, "example", "your" or "..." marks a placeholder. But a real password may hold them: ExampleCorp2024
     without_hints = re.sub(r"(?i)example|your|\.\.\.", "", value)
     return is_stand_in(without_hints)
 
@@ -671,9 +674,14 @@ def secret_files_under(roots: Sequence[str], most_folders: int) -> Iterator[str]
                 if not entry.is_dir(follow_symlinks=False):
                     if is_secret[hidden_path + entry.name] and entry.is_file():
                         yield entry.path
-                elif entry.name not in NEVER_WALKED:
+                elif entry.name not in NEVER_WALKED and not is_venv_named_env(entry):
                     is_hidden = bool(hidden_path) or entry.name.startswith(".")
                     pending.append((entry.path, f"{hidden_path}{entry.name}/" if is_hidden else ""))
+
+
+def is_venv_named_env(folder: os.DirEntry[str]) -> bool:
+    """All below `.env/` counts as secret, so the code of its packages would be learned as secrets."""
+    return folder.name.startswith(".env") and any(os.path.exists(folder.path + mark) for mark in INSTALLED_MARKS)
 
 
 # The masker, and the functions with which it replaces what it finds.
@@ -736,17 +744,19 @@ class Masker:
                     for reading in readings_of(value):
                         self.learn(name, reading)
                 for user, password in re.findall(PGPASS_LINE, text):
-                    # A common word is hidden only after its name. Here it follows `user:`, and elsewhere `password=`.
+                    # A common word is hidden only after its name. In .pgpass that is the user; elsewhere, "password".
                     self.remember(user, password)
                     self.remember("password", password)
 
-    def learn_marked(self, text: str) -> None:
-        """Remember the values after a marker such as `password=`, so that they stay hidden if an edit removes it."""
+    def learn_text(self, text: str) -> None:
+        """Remember a text's credentials, so that they stay hidden if an edit changes what they were known by."""
+        for pattern in token_patterns_for(text):
+            self.secrets.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
         for secret in marked_secrets_in(text):
             if looks_random(secret):
                 self.secrets.add(secret)
             else:  # it may be a name in the code, which must not be hidden everywhere
-                self.common_secrets.add(("password", secret))
+                self.common_secrets.update((name, secret) for name in ("password", "PASSWORD"))
 
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
@@ -764,7 +774,7 @@ class Masker:
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
             if value in text and not self.is_surely_stand_in[value]:
-                name_and_signs = rf"((?i:{re.escape(name)})[^\w\n]{{1,8}})"  # DB_PASS=, db_pass": "
+                name_and_signs = rf"({re.escape(name)}[^\w\n]{{1,8}})"  # DB_PASS=, DB_PASS": "
                 text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
         return text
 
@@ -783,20 +793,12 @@ class Masker:
         return text
 
     def hide_tokens(self, text: str) -> str:
-        for prefixes, rest in TOKENS:
-            for prefix in prefixes.split():
-                if prefix in text:  # far quicker than compiling the pattern, or running it
-                    text = re.sub(f"{token_start(re.escape(prefix))}({rest})", self.hide_token, text)
+        for pattern in token_patterns_for(text):
+            text = re.sub(pattern, self.hide_token, text)
         return text
 
     def hide_token(self, match: re.Match[str]) -> str:
-        """Return the mask for a match of TOKENS, or the match itself if it is no credential after all."""
-        token = match[0]
-        after_prefix = match[1]
-        is_plain_json = token.startswith("eyJ") and "." not in token  # any JSON in base64 starts so; a JWT has dots
-        if is_plain_json or is_wordy(after_prefix) or is_stand_in(after_prefix):
-            return token
-        return self.hide_unless_path(match)
+        return self.hide_unless_path(match) if is_credential(match) else match[0]
 
     def hide_unless_path(self, match: re.Match[str]) -> str:
         """Return the mask, unless the match is part of the path of a file or folder that exists.
@@ -830,6 +832,22 @@ def paths_around(match: re.Match[str]) -> list[str]:
     # A path may hold spaces, or follow a diff's "a/". So try the last 16 places after a slash, a space or a sign.
     starts = [0, *(separator.end() for separator in re.finditer(r"[^\w.-]", before))]
     return [before[start:] + match[0] + rest_of_name for start in starts[-16:]]
+
+
+def token_patterns_for(text: str) -> Iterator[str]:
+    """Yield a pattern for each prefix of TOKENS that a text holds. Its one group is what follows the prefix."""
+    for prefixes, rest in TOKENS:
+        for prefix in prefixes.split():
+            if prefix in text:  # far quicker than compiling the pattern, or running it
+                yield f"{token_start(re.escape(prefix))}({rest})"
+
+
+def is_credential(match: re.Match[str]) -> bool:
+    """Whether a match of such a pattern is a credential, and not a name or a placeholder that starts like one."""
+    token = match[0]
+    after_prefix = match[1]
+    is_plain_json = token.startswith("eyJ") and "." not in token  # any JSON in base64 starts so; a JWT has dots
+    return not (is_plain_json or is_wordy(after_prefix) or is_stand_in(after_prefix))
 
 
 def token_start(prefix: str) -> str:
@@ -1103,7 +1121,7 @@ def both_ends(text: str, limit: int) -> str:
 def condense(text: str, limit: int = REPORT_SIZE, fills_room: bool = False) -> str:
     """Shorten a program's output. Colours, redraws and repeats always go, and then the least telling lines.
 
-    Of output with errors only the lines about those are kept, to save tokens, unless `fills_room` is set.
+    If the output has errors, only the lines about them are kept, to save tokens, unless `fills_room` is set.
     """
     lines = folded_lines(text)
     whole = "\n".join(lines).strip("\n")
@@ -1355,7 +1373,9 @@ def is_flag(word: str, default: object) -> bool:
 
 def next_value(words: deque[str], known: Collection[str]) -> str:
     """Take the next word as a flag's value. If there is none, or it is another flag, take nothing and return ""."""
-    if not words or words[0] in known:
+    if not words:
+        return ""
+    if words[0].startswith("--") and words[0] in known:
         return ""
     return words.popleft()
 
@@ -1475,7 +1495,7 @@ def check_keyword(keyword: str, value: Any) -> None:
     if keyword == "pattern":
         try:
             re.compile(value)
-        except (re.error, RecursionError, OverflowError) as error:
+        except BAD_PATTERN as error:
             raise ValueError(f'"pattern" {value} is not a valid Python regular expression: {error}') from None
 
 
@@ -2671,8 +2691,6 @@ GIT_ENV = {
 # Git sets these for its hooks. They would point us at the wrong repository where a project holds several.
 GIT_LOCATION = (b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR")
 GIT_QUESTIONS = ("check-ignore", "grep")  # for these, exit code 1 is a "no"
-# A folder with one of these files holds installed packages or a cache, whatever it is called.
-INSTALLED_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
 
 
 def folders_to_top(folder: str) -> list[str]:
@@ -8448,6 +8466,7 @@ UNKNOWN = b"\0not kept"  # stands for contents that we do not have
 
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
 SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
+MAY_BE_AN_INNER_LIST = r"\s*\[+[\"'\d]"  # ["pytest"], on a line of its own in a list, looks like a heading
 
 # A test's rule in a Makefile, from its target to its last command.
 WORD_FOR_TESTS = any_of("(?<!la)test", "check", "(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])")  # not "latest"
@@ -8463,10 +8482,11 @@ def sections_named(pattern: str, text: str) -> object:
     What stands above the first heading has the name "".
     """
     lines = []
-    is_wanted = re.search(pattern, "")
+    is_wanted = bool(re.search(pattern, ""))
     for line in text.split("\n"):
         if heading := re.match(SECTION_HEADING, line):
-            is_wanted = re.search(pattern, re.sub(r"[\"' ]", "", heading[1]))
+            stays_wanted = is_wanted and bool(re.match(MAY_BE_AN_INNER_LIST, line))
+            is_wanted = stays_wanted or bool(re.search(pattern, re.sub(r"[\"' ]", "", heading[1])))
         if is_wanted and line.strip() and not line.lstrip().startswith(("#", ";")):
             lines.append(line.strip())
     return lines
@@ -8661,7 +8681,9 @@ def state_of(path: bytes) -> FileState:
 class Snapshot:
     """The tree at one moment: a stamp for each file, and the contents of those that git cannot give back."""
 
-    def __init__(self, project: Project, earlier: Snapshot | None, protection: Protection) -> None:
+    def __init__(
+        self, project: Project, earlier: Snapshot | None, protection: Protection, changed: Iterable[str]
+    ) -> None:
         self.project = project
         # File times are coarse. A file that is newer than this could be written again and keep its stamp.
         self.recent_since = time.time_ns() - COARSEST_CLOCK
@@ -8674,14 +8696,14 @@ class Snapshot:
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
         self.stamps: dict[str, Stamp] = {}
-        for path in self.paths_to_watch(listed, earlier, protection):
+        for path in self.paths_to_watch({*listed, *changed}, earlier, protection):
             if stamp := stamp_of(project.full(path)):
                 self.stamps[path] = stamp
         self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
         self.keep_contents(earlier)
 
-    def paths_to_watch(self, listed: set[str], earlier: Snapshot | None, protection: Protection) -> set[str]:
-        paths = set(listed)
+    def paths_to_watch(self, known: set[str], earlier: Snapshot | None, protection: Protection) -> set[str]:
+        paths = set(known)
         if earlier:  # a file must not slip from view by becoming ignored
             paths.update(earlier.stamps)
         if protection.is_on:  # an ignored conftest.py decides which tests run all the same
@@ -8950,7 +8972,7 @@ class Ledger:
         Changes by others in this turn count too, since they may come from a process that the model left running.
         """
         originals = {path: change.original for path, change in self.changes.items()}
-        # `changed_by_others` only takes files that are not yet in `changes`, so its state is the older one.
+        # A file that is in both was changed by others first, so that state is the older one.
         originals.update(self.changed_by_others)
         covered = filter(self.protection.covers, originals)
         return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
@@ -8985,7 +9007,7 @@ class Ledger:
         if not self.watches:
             return
         earlier = self.snapshot
-        self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection)
+        self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection, self.changes)
         if not earlier:
             return
         for path in earlier.written_until(self.snapshot):
@@ -9569,7 +9591,7 @@ class Toolbox:
         scope.emit("tool", name=call.name, subject=self.for_user(subject, needed, scope))
         failed = True
         try:
-            # Refuse first. Whether `edit` finds a text would tell a model that may not edit what a mask hides.
+            # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
             if not self.may_be_approved(tool):
                 raise not_allowed(needed)
             text = tool.run(self, scope, **tool_arguments(call, tool))
@@ -9632,7 +9654,7 @@ class Toolbox:
         plan = self.permitted_plan(spellings, make_plan)
         before = decode(plan.before or b"")
         after = decode(plan.after)
-        scope.masker.learn_marked(before)  # the edit may rename the `password` by which a secret was known
+        scope.masker.learn_text(before)  # the edit may rename the `password` by which a secret was known
         # Mask before comparing, as a hunk may hold half a secret.
         before = self.for_user(before, needed, scope)
         after = self.for_user(after, needed, scope)
@@ -9701,11 +9723,14 @@ def list_entries(project: Project, folder: str) -> str:
     entries = dict[str, None]()
     for path in project.under(folder):
         name, slash, _ = path.removeprefix(folder + "/").partition("/")
-        entry = name + slash
-        if project.scope.mask(entry) != entry:  # it is also a password; the masker spares only a path from the root
-            entry = os.path.normpath(f"{folder}/{name}") + slash
-        entries[show_path(entry)] = None
-    return clip("\n".join(entries), MAX_TOOL_OUTPUT) or "(no files)"
+        entries[name + slash] = None
+    lines = []
+    for entry in entries:
+        is_also_a_password = project.scope.mask(entry) != entry
+        if is_also_a_password and folder != ".":  # the masker spares a path only if it starts at the root
+            entry = f"{folder}/{entry}"
+        lines.append(show_path(entry))
+    return clip("\n".join(lines), MAX_TOOL_OUTPUT) or "(no files)"
 
 
 def read_lines(text: str, start: int, end: int, folds: Iterable[range] = ()) -> str:
@@ -9779,7 +9804,7 @@ def search_pattern(query: str, is_regex: bool) -> re.Pattern[str]:
         return literal(query.strip("\n"))
     try:
         return re.compile(query, re.IGNORECASE | re.MULTILINE)
-    except (re.error, RecursionError, OverflowError) as error:
+    except BAD_PATTERN as error:
         raise ToolError(f"not a valid Python regex: {error}") from None
 
 
@@ -10150,7 +10175,11 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 
 CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
-EXITS_ON_FAILURE = r"\bset [^;\n]*(?:-\w*e|errexit)|\|\| *exit"  # set -eu, set -o errexit, || exit
+IN_QUOTES = any_of("'[^'\n]*'", '"[^"\n]*"')
+ANOTHER_STATEMENT = r"[;\n]\s*[^\s)]"
+SETS_ERREXIT = r"\bset [^;\n]*(?:-\w*e|errexit)"  # set -eu, set -o errexit
+OR_EXIT = r"\|\| *exit"
+MAY_FAIL = r"(?:^|[;&\n])[^;&\n]*\|\| *(?:true\b|:)"  # a statement that ends in `|| true`
 
 PIPEFAIL = "set -o pipefail"
 # Programs that may exit before their input ends, or never stop writing.
@@ -10189,7 +10218,8 @@ def pipe_setup(command: str, scope: Scope) -> str:
     if not re.search(HAS_A_PIPE, command):
         return ""
     has_bash = on_path("bash")
-    if has_bash and re.search(STOPS_READING, command) and not re.search(DEFEATS_OUR_TRAPS, command):
+    may_be_cut_off = re.search(STOPS_READING, re.sub(MAY_FAIL, "", command))  # where that would matter
+    if has_bash and may_be_cut_off and not re.search(DEFEATS_OUR_TRAPS, command):
         return NOTE_PIPE_FAILURES
     if has_bash or run_shell(PIPEFAIL, b"/", scope).code == 0:  # an old sh lacks the option
         return PIPEFAIL
@@ -10198,11 +10228,12 @@ def pipe_setup(command: str, scope: Scope) -> str:
 
 def may_stop_at_a_pipe(command: str) -> bool:
     """Whether a pipe's exit code can keep a later part of the command from running."""
-    after_the_pipe = command.strip().partition("|")[2]
+    after_the_pipe = re.split(HAS_A_PIPE, command, maxsplit=1)[-1]
     if "&&" in after_the_pipe:
         return True
-    more_follows = re.search(r"[;\n]", after_the_pipe)
-    return bool(more_follows and re.search(EXITS_ON_FAILURE, command))
+    if not re.search(ANOTHER_STATEMENT, re.sub(IN_QUOTES, "", after_the_pipe)):
+        return False
+    return bool(re.search(SETS_ERREXIT, command) or re.search(OR_EXIT, after_the_pipe))
 
 
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
@@ -10883,7 +10914,7 @@ def as_pattern(value: Any) -> Any:
         raise ValueError(r"Python has no classes such as [:digit:]; use \d, \w, \s or a range")
     try:
         return re.compile(value, re.MULTILINE)
-    except (re.error, RecursionError, OverflowError) as error:
+    except BAD_PATTERN as error:
         raise ValueError(f"is not a valid Python regular expression: {error}") from None
 
 
@@ -11578,14 +11609,10 @@ def shortened_calls(message: Message, limit: int) -> Message:
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
     if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    return message if short == message else without_whole_replay(short)
-
-
-def without_whole_replay(shortened_reply: Message) -> Message:
-    """Drop the provider's own copy of a reply, which would be sent in place of the shortened one."""
-    if shortened_reply.is_sent_as_its_replay():
-        return shortened_reply._replace(replay=None)
-    return shortened_reply
+    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
+    if short != message and message.is_sent_as_its_replay():
+        return short._replace(replay=None)
+    return short
 
 
 def shortened_argument(value: object, limit: int) -> object:
@@ -11645,8 +11672,8 @@ def stub(call: Call, result: Message) -> Message:
     """Replace a result with one line that names its call, unless it is shorter than that already."""
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
-    is_command = call.name in TOOLS and TOOLS[call.name].is_command
-    advice = "" if is_command else "; call it again to see them"  # a command may not be safe to repeat
+    only_reads = call.name in TOOLS and not TOOLS[call.name].needs  # any other tool may not be safe to repeat
+    advice = "; call it again to see them" if only_reads else ""
     text = f"[{what} left out to save room{advice}]"
     return result._replace(text=text) if len(text) < len(result.text) else result
 
@@ -11677,36 +11704,46 @@ def task_alone(window: Sequence[Message]) -> list[Message]:
     return [Parts(parts_of(window[task_place(window)]).words).message()]
 
 
-def cap_replies(window: Sequence[Message], characters: int) -> list[Message]:
+def cap_replies(window: Sequence[Message], characters: int, least_share: int = 0) -> list[Message]:
     """Shorten the replies and results, which share so many characters."""
-    window = with_fewer_calls(window, max(1, characters // ROOM_FOR_A_CALL))
     sizes = [length_with_calls(message) for message in window if message.role != "user"]
-    share = fair_share(sizes, characters)
+    share = max(least_share, fair_share(sizes, characters))
     return [message if message.role == "user" else shortened_calls(message, share) for message in window]
 
 
-def with_fewer_calls(window: Sequence[Message], most: int) -> list[Message]:
-    """Keep at most so many calls of each reply, with their results."""
+def cap_calls(window: Sequence[Message], characters: int) -> list[Message]:
+    """Keep only as many of each reply's calls, with their results, as these characters have room for."""
+    most = max(2, characters // ROOM_FOR_A_CALL)
     kept = []
     for at, message in enumerate(window):
         if message.role != "tool":
             results = window[at + 1 : at + 1 + len(message.calls)]
-            kept += reply_with_fewer_calls(message, results, most)
+            kept += with_fewer_calls(message, results, most)
     return kept
 
 
-def reply_with_fewer_calls(reply: Message, results: Sequence[Message], most: int) -> list[Message]:
-    """Keep the calls that failed, and then the latest. A note in the first result counts the others."""
+def with_fewer_calls(reply: Message, results: Sequence[Message], most: int) -> list[Message]:
+    """Keep the first call, those that failed, and then the latest. A note in the first result counts the others."""
     if len(reply.calls) <= most:
         return [reply, *results]
-    by_rising_worth = sorted(range(len(results)), key=lambda at: (results[at].failed, at))
-    left_out = by_rising_worth[:-most]
-    kept = sorted(by_rising_worth[-most:])
-    failures = sum(results[at].failed for at in left_out)
-    note = f"[left out: {counted(len(left_out), 'more call')} that ran, of which {failures} failed]\n"
-    first, *others = (results[at] for at in kept)
-    shorter = reply._replace(calls=tuple(reply.calls[at] for at in kept))
-    return [without_whole_replay(shorter), first._replace(text=note + first.text), *others]
+    first, *others = results  # the first always stays, since Gemini puts a reply's signature on its first call
+    latest_first = others[::-1]
+    by_worth = sorted(latest_first, key=lambda result: not result.failed)
+    left_out = by_worth[most - 1 :]
+    gone = {result.call_id for result in left_out}
+    failures = sum(result.failed for result in left_out)
+    note = f"[{counted(len(left_out), 'more call')} left out to save room; {failures} of those failed]\n"
+    kept = [result for result in others if result.call_id not in gone]
+    return [without_calls(reply, gone), first._replace(text=note + first.text), *kept]
+
+
+def without_calls(reply: Message, call_ids: set[str]) -> Message:
+    """Take calls out of a reply, and out of the provider's own copy of it, where its thinking must stay."""
+    replay = reply.replay
+    if reply.is_sent_as_its_replay():  # Responses names a call by "call_id", and Messages by "id"
+        replay = [item for item in replay if item.get("call_id", item.get("id")) not in call_ids]
+    calls = tuple(call for call in reply.calls if call.id not in call_ids)
+    return reply._replace(calls=calls, replay=replay)
 
 
 def length_with_calls(message: Message) -> int:
@@ -11751,7 +11788,7 @@ def with_parts_changed(window: Sequence[Message], change: Callable[[Parts], Part
 class Squeeze(NamedTuple):
     """One step in shortening a window. It takes only as much as is needed."""
 
-    # Shortens one kind of text to so many characters in each message. For `cap_replies` the number is a total.
+    # Shortens one kind of text to so many characters in each message. For replies and calls it is a total.
     shorten: Callable[[Sequence[Message], int], list[Message]]
     # It stops at the higher of these two floors.
     floor_share: float = 0  # of the room
@@ -11760,10 +11797,11 @@ class Squeeze(NamedTuple):
 
 SQUEEZES = (
     # First each kind of text shrinks to its floor. The gathered code has no floor, since the model can read it again.
-    Squeeze(cap_replies, floor_share=0.1),
+    Squeeze(partial(cap_replies, least_share=ROOM_FOR_A_CALL), floor_share=0.1),
     Squeeze(cap_code),
     Squeeze(cap_rules, floor_share=0.1),
     Squeeze(cap_reports, floor_share=0.1),
+    Squeeze(cap_calls, floor_share=0.1),
     Squeeze(cap_earlier_words, floor_characters=FEWEST_WORDS),
     # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
     Squeeze(cap_rules),
@@ -11799,10 +11837,10 @@ def just_fitting(
 
 def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[Message]:
     """Return a window within the limit, unless the fixed part and the task alone pass it."""
-    room = characters_for(max_tokens - measure([]))
+    room_characters = characters_for(max_tokens - measure([]))
     for squeeze in SQUEEZES:
         if measure(window) > max_tokens:
-            least = max(squeeze.floor_characters, int(squeeze.floor_share * room))
+            least = max(squeeze.floor_characters, int(squeeze.floor_share * room_characters))
             window = just_fitting(partial(squeeze.shorten, window), least, max_tokens, measure)
     if measure(window) > max_tokens:  # even emptied, the messages take too much
         return task_alone(window)
@@ -13783,6 +13821,13 @@ class Invocation(NamedTuple):
     error: str
 
 
+def command_meant(words: Sequence[str]) -> str:
+    """Find the command behind flags that could not be read, as in `--hots codex hook`. Return "" if there is none."""
+    if not words[0].startswith("-"):  # the first word is the command, and is mistyped
+        return ""
+    return next((word for word in words if word in COMMANDS), "")
+
+
 def parse_command_line(words: Sequence[str]) -> Invocation:
     # Flags may stand before the command, so it is found with those of all commands.
     all_flags = dict(COMMON_FLAGS)
@@ -13790,21 +13835,21 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
         all_flags.update(command.flags)
     for builtin in BUILTINS.values():
         all_flags.update(builtin.flags)
-    flags, plain, error = parse_flags(words, all_flags)
-    if not plain:
-        no_command = 'give a command, as in: context "fix the login bug"; --help lists them'
-        return Invocation("", [], flags, error or no_command)
-    name = plain[0]
+    flags, plain, first_error = parse_flags(words, all_flags)
+    name = plain[0] if plain else ""
     if name not in COMMANDS:
-        if not error:
-            return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
-        # The word may be a mistyped flag's value, as in `--hots codex hook`.
-        meant = next((word for word in plain if word in COMMANDS), name)
-        return Invocation(meant, [], flags, error)
+        if first_error:
+            return Invocation(command_meant(words), [], flags, first_error)
+        if not plain:
+            return Invocation("", [], flags, 'give a command, as in: context "fix the login bug"; --help lists them')
+        return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
     known = COMMON_FLAGS | COMMANDS[name].flags
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
-    given, (_, *arguments), error = parse_flags(words, known)
+    given, plain, error = parse_flags(words, known)
+    if plain[:1] != [name]:  # a flag without its value has put the two readings out of step
+        return Invocation(name, [], flags, error or first_error)
+    arguments = plain[1:]
     most_arguments = len(COMMANDS[name].arguments.split())
     return Invocation(name, arguments, flags | given, error or misuse(given, arguments, most_arguments))
 

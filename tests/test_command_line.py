@@ -41,6 +41,8 @@ def test_a_silent_pipe_is_left_unread_unless_a_dash_waits_for_it(box):
         (["context", "nobody", "a task"], "unknown role"),
         (["context", "--config", "gone.toml", "a task"], "gone.toml: cannot read"),
         (["context", "--config"], "needs a value"),
+        (["--config", "--host", "-m", "run"], "needs a value"),
+        (["rnu", "--bogus", "hook"], "unknown flag"),
         (["context", "--format", "xml", "a task"], "unknown format"),
         (["run", "--allow", "all", "a task"], "edit, shell"),
         (["run", "-n", "a", "-r", "b"], "exclude each other"),
@@ -137,11 +139,15 @@ def test_hook_answers_gemini_cli_in_json(box):
         assert json.loads(output).get("hookSpecificOutput") == expected
 
 
+def test_a_short_flags_name_may_be_a_value(box):
+    assert "-q: cannot read" in box.run("context", "--config", "-q", "a task", code=2).err
+
+
 def test_a_flag_that_follows_one_without_its_value_still_counts(box):
     error = box.events("context", "a task", "--config", code=2)[-1]
     assert error["message"] == "--config needs a value"
 
 
-@pytest.mark.parametrize("flags", [["--hots", "codex"], ["--config", "--host", "codex"]])
+@pytest.mark.parametrize("flags", [["--hots", "codex"], ["--config", "--host", "codex"], ["--config", "--host"]])
 def test_a_mistake_before_the_word_hook_does_not_erase_the_prompt(box, flags):
     assert flags[0] in box.run(*flags, "hook", stdin="{}", code=0).err

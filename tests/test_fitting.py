@@ -120,21 +120,39 @@ def test_the_word_error_costs_a_long_text_nothing():
     assert len(octomind.shortened("fix the error: it is late\n" + text, 8000)) > 7000
 
 
-def test_the_model_is_not_told_to_repeat_a_command():
-    stub = octomind.stub(Call("c", "shell", '{"command": "git push"}'), Message("tool", "a line\n" * 100))
-    assert stub.text == '[shell {"command": "git push"}: 101 lines left out to save room]'
+@pytest.mark.parametrize("tool", ["shell", "deploy"])
+def test_the_model_is_not_told_to_repeat_a_command(tool):
+    stub = octomind.stub(Call("c", tool, '{"command": "git push"}'), Message("tool", "a line\n" * 100))
+    assert stub.text == f'[{tool} {{"command": "git push"}}: 101 lines left out to save room]'
 
 
 def test_of_too_many_calls_some_stay_whole_and_the_others_are_counted(box, server, protocol, bare):
     bare(context_tokens=2500)
     edits = [("edit", {"path": f"n{n}.py", "old": "", "new": "v = 1\n"}) for n in range(60)]
-    server.script = [Say(calls=[("read", {"path": "gone.py"}), *edits]), "Done."]
+    server.script = [Say(calls=[edits[0], ("read", {"path": "gone.py"}), *edits[1:]], thinks=True), "Done."]
     box.run("run", "--allow", "edit", "my own words")
     created = re.findall(r"Created n\d+\.py", server.sent())
     assert size(server.requests[-1]) <= 2500
-    assert created[-1] == "Created n59.py"
+    assert (created[0], created[-1]) == ("Created n0.py", "Created n59.py")
     assert "Error: gone.py" in server.sent()
-    assert f"left out: {60 - len(created)} more calls that ran, of which 0 failed" in server.sent()
+    assert f"[{60 - len(created)} more calls left out to save room; 0 of those failed]" in server.sent()
+
+
+def test_calls_are_counted_once_where_the_task_leaves_little_room(box, server, bare):
+    bare(context_tokens=8000)
+    edits = [("edit", {"path": f"n{n}.py", "old": "", "new": "v = 1\n"}) for n in range(40)]
+    server.script = [Say(calls=edits), "Done."]
+    box.run("run", "--allow", "edit", "some words " * 2400)
+    shown = [message for message in server.requests[-1]["messages"] if message["role"] == "tool"]
+    assert re.findall(r"(\d+) more calls", server.sent()) == [str(40 - len(shown))]
+
+
+def test_no_call_is_left_out_where_condensing_one_result_is_enough(box, server, bare):
+    bare(context_tokens=4000)
+    box.commit(files={"long": "".join(f"line {n}\n" for n in range(5000))} | {f"f{n}": "x\n" for n in range(40)})
+    server.script = [Say(calls=[("read", {"path": path}) for path in ["long", *(f"f{n}" for n in range(40))]]), "Done."]
+    box.run("run", "my own words")
+    assert sum(message["role"] == "tool" for message in server.requests[-1]["messages"]) == 41
 
 
 def test_a_task_that_must_be_cut_keeps_most_of_its_message(box, server):

@@ -212,6 +212,26 @@ def test_a_urls_password_of_plain_words_stays_hidden_in_a_variable_of_its_own(bo
     assert "sunflowerfield" not in everything(box, server, done)
 
 
+def test_a_token_stays_hidden_when_an_edit_joins_a_word_to_it(box, server):
+    box.write("a.py", f'GH = "ghp_{VALUE}"\n')
+    server.script = [call("edit", path="a.py", old='GH = "', new='GH = "x'), call("read", path="a.py"), "Done."]
+    box.run("run", "--allow", "edit", "a task")
+    assert server.requests[-1]["messages"][-1]["content"] == f'1: GH = "x{MASK}"\n'
+
+
+def test_the_code_in_a_venv_named_env_is_no_secret(box, use):
+    box.write(".env/pyvenv.cfg", "home = /usr/bin\n")
+    box.write(".env/lib/auth.py", "password = self.password\n")
+    box.write("a.py", "a = self.password\n")
+    assert use("shell", command="cat a.py") == "a = self.password\n"
+
+
+def test_a_module_that_is_named_like_a_setting_stays(box, use):
+    box.write(".env", "AUTH=keycloak\n")
+    box.write("a.py", "import auth.keycloak\n")
+    assert use("read", path="a.py") == "1: import auth.keycloak\n"
+
+
 def test_a_password_of_one_word_in_pgpass(box, server):
     box.write(".pgpass", "db:5432:shop:app:sunshine\n")
     server.script = [call("shell", command="cat .pgpass"), "Done."]

@@ -67,6 +67,15 @@ def test_a_file_stays_watched_once_it_is_ignored(box, ledger):
     assert list(ledger.changed()) == [".gitignore", "notes"]
 
 
+def test_an_edited_file_stays_watched_once_it_is_ignored(box, ledger):
+    check(ledger)
+    ledger.edit("gen.txt", None, b"one\n")
+    ledger.edit(".gitignore", None, b"gen.txt\n")
+    with ledger.acting(octomind.MODEL):
+        box.write("gen.txt", "two\n")
+    assert octomind.revert(ledger, str(box.folder / "attempt.patch")).paths == [".gitignore", "gen.txt"]
+
+
 def test_a_file_deep_in_a_folder_that_was_ignored_is_not_taken_for_new(box, server):
     box.commit(files={".gitignore": "data/\n", "data/top": "", "data/deep/notes": "precious\n"})
     server.script = [call("shell", command="rm .gitignore; echo more >> data/deep/notes"), "Done."]

@@ -192,6 +192,10 @@ def test_search_by_path_and_regex_and_in_large_files(box, use):
     )
 
 
+def test_a_regex_whose_flags_clash_goes_back_to_the_model(use):
+    assert use("search", query="(?a)(?u)x", regex=True).startswith("Error: not a valid Python regex")
+
+
 def test_a_regex_that_runs_away_is_stopped(box, use):
     box.write("f", "a" * 60 + "!")
     assert "regex was stopped" in use("search", query="(a+)+$", regex=True)
