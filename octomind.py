@@ -674,19 +674,23 @@ def secret_files_under(roots: Sequence[str], most_folders: int) -> Iterator[str]
                 if not entry.is_dir(follow_symlinks=False):
                     if is_secret[hidden_path + entry.name] and entry.is_file():
                         yield entry.path
-                elif entry.name not in NEVER_WALKED and not is_venv_named_env(entry):
+                elif entry.name not in NEVER_WALKED and not holds_packages_of_env(folder, entry.name):
                     is_hidden = bool(hidden_path) or entry.name.startswith(".")
                     pending.append((entry.path, f"{hidden_path}{entry.name}/" if is_hidden else ""))
 
 
-def is_venv_named_env(folder: os.DirEntry[str]) -> bool:
-    """All below `.env/` counts as secret, so the code of its packages would be learned as secrets."""
-    return folder.name.startswith(".env") and any(os.path.exists(folder.path + mark) for mark in INSTALLED_MARKS)
+def holds_packages_of_env(parent: str, folder_name: str) -> bool:
+    """Whether a folder holds the packages of a venv named `.env`, whose code must not be learned as secrets."""
+    if folder_name in ("bin", "etc"):  # people export secrets in the scripts that activate it
+        return False
+    is_named_env = os.path.basename(parent).startswith(".env")
+    return is_named_env and any(os.path.exists(parent + mark) for mark in INSTALLED_MARKS)
 
 
 # The masker, and the functions with which it replaces what it finds.
 
 SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
+SIGNS_AFTER_A_NAME = r"(?![./])[^\w\n]{1,8}"  # DB_PASS=, db_pass": ", but not auth.keycloak
 BETWEEN_DOTS = r"(?<=\.\.\.)[^\s.]{4,200}(?=\.\.\.)"
 DIFF_SIGN = r"^[E ] +[-+] "  # starts a line of pytest's diff, below a failure or in the summary
 ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's public start, such as sk-ant-api03-
@@ -710,6 +714,7 @@ class Masker:
         self.api_keys: set[str] = set()  # hidden even with `redact = false`
         self.secrets: set[str] = set()  # hidden wherever they stand
         self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
+        self.tokens: set[str] = set()  # of edited files; hidden even where they no longer start a word
         self.is_surely_stand_in = Memo(is_surely_stand_in)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
@@ -751,12 +756,12 @@ class Masker:
     def learn_text(self, text: str) -> None:
         """Remember a text's credentials, so that they stay hidden if an edit changes what they were known by."""
         for pattern in token_patterns_for(text):
-            self.secrets.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
+            self.tokens.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
         for secret in marked_secrets_in(text):
             if looks_random(secret):
                 self.secrets.add(secret)
             else:  # it may be a name in the code, which must not be hidden everywhere
-                self.common_secrets.update((name, secret) for name in ("password", "PASSWORD"))
+                self.common_secrets.add(("password", secret))
 
     def mask(self, text: str) -> str:
         """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
@@ -774,7 +779,7 @@ class Masker:
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
             if value in text and not self.is_surely_stand_in[value]:
-                name_and_signs = rf"({re.escape(name)}[^\w\n]{{1,8}})"  # DB_PASS=, DB_PASS": "
+                name_and_signs = f"((?i:{re.escape(name)}){SIGNS_AFTER_A_NAME})"
                 text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
         return text
 
@@ -795,6 +800,9 @@ class Masker:
     def hide_tokens(self, text: str) -> str:
         for pattern in token_patterns_for(text):
             text = re.sub(pattern, self.hide_token, text)
+        for token in sorted(self.tokens, key=len, reverse=True):
+            if token in text:
+                text = re.sub(re.escape(token), self.hide_unless_path, text)
         return text
 
     def hide_token(self, match: re.Match[str]) -> str:
@@ -10175,8 +10183,7 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 
 CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
-IN_QUOTES = any_of("'[^'\n]*'", '"[^"\n]*"')
-ANOTHER_STATEMENT = r"[;\n]\s*[^\s)]"
+ANOTHER_STATEMENT = r"[;\n]\s*[^\s)]"  # or a ; in quotes, which errs on the safe side
 SETS_ERREXIT = r"\bset [^;\n]*(?:-\w*e|errexit)"  # set -eu, set -o errexit
 OR_EXIT = r"\|\| *exit"
 MAY_FAIL = r"(?:^|[;&\n])[^;&\n]*\|\| *(?:true\b|:)"  # a statement that ends in `|| true`
@@ -10218,8 +10225,9 @@ def pipe_setup(command: str, scope: Scope) -> str:
     if not re.search(HAS_A_PIPE, command):
         return ""
     has_bash = on_path("bash")
-    may_be_cut_off = re.search(STOPS_READING, re.sub(MAY_FAIL, "", command))  # where that would matter
-    if has_bash and may_be_cut_off and not re.search(DEFEATS_OUR_TRAPS, command):
+    a_pipe_must_succeed = re.search(HAS_A_PIPE, re.sub(MAY_FAIL, "", command))
+    may_be_cut_off = re.search(STOPS_READING, command)
+    if has_bash and a_pipe_must_succeed and may_be_cut_off and not re.search(DEFEATS_OUR_TRAPS, command):
         return NOTE_PIPE_FAILURES
     if has_bash or run_shell(PIPEFAIL, b"/", scope).code == 0:  # an old sh lacks the option
         return PIPEFAIL
@@ -10231,7 +10239,7 @@ def may_stop_at_a_pipe(command: str) -> bool:
     after_the_pipe = re.split(HAS_A_PIPE, command, maxsplit=1)[-1]
     if "&&" in after_the_pipe:
         return True
-    if not re.search(ANOTHER_STATEMENT, re.sub(IN_QUOTES, "", after_the_pipe)):
+    if not re.search(ANOTHER_STATEMENT, after_the_pipe):
         return False
     return bool(re.search(SETS_ERREXIT, command) or re.search(OR_EXIT, after_the_pipe))
 
@@ -11801,9 +11809,9 @@ SQUEEZES = (
     Squeeze(cap_code),
     Squeeze(cap_rules, floor_share=0.1),
     Squeeze(cap_reports, floor_share=0.1),
-    Squeeze(cap_calls, floor_share=0.1),
     Squeeze(cap_earlier_words, floor_characters=FEWEST_WORDS),
     # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
+    Squeeze(cap_calls),
     Squeeze(cap_rules),
     Squeeze(cap_earlier_words),
     Squeeze(cap_reports),

@@ -109,7 +109,12 @@ def test_the_fixed_part_is_no_larger_than_that_of_version_1_1(box, server, bare)
         ("set -euo pipefail; seq 900000 | head -1; echo next", "Error: the command exited with code 141\n1"),
         ("set -o pipefail; seq 900000 | head -1 || exit; echo next", "Error: the command exited with code 141\n1"),
         ("set -euo pipefail; seq 900000 | head -1", "1\n"),
-        ("set -euo pipefail; seq 900000 | awk '{print; exit}';", "1\n"),
+        ("set -euo pipefail; seq 900000 | head -1;", "1\n"),
+        ('set -euo pipefail; a="$(seq 900000 | head -1)"; echo "next"', "Error: the command exited with code 141"),
+        (
+            "false | tail; echo a | head || true",
+            "Error: the command exited with code 1\na\n[a command before a | failed]",
+        ),
         ("cd . || exit 1; (seq 900000 | head -1)", "1\n"),
         ("false | head -1 || true; echo next", "next\n"),
         ("(cd . && false | head -1)", "Error: the command exited with code 1"),

@@ -142,7 +142,7 @@ def test_calls_are_counted_once_where_the_task_leaves_little_room(box, server, b
     bare(context_tokens=8000)
     edits = [("edit", {"path": f"n{n}.py", "old": "", "new": "v = 1\n"}) for n in range(40)]
     server.script = [Say(calls=edits), "Done."]
-    box.run("run", "--allow", "edit", "some words " * 2400)
+    box.run("run", "--allow", "edit", "some words " * 2550)
     shown = [message for message in server.requests[-1]["messages"] if message["role"] == "tool"]
     assert re.findall(r"(\d+) more calls", server.sent()) == [str(40 - len(shown))]
 

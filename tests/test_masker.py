@@ -226,6 +226,25 @@ def test_the_code_in_a_venv_named_env_is_no_secret(box, use):
     assert use("shell", command="cat a.py") == "a = self.password\n"
 
 
+def test_a_secret_that_such_a_venv_exports_is_hidden(box, use):
+    box.write(".env/pyvenv.cfg", "home = /usr/bin\n")
+    box.write(".env/bin/activate", "export DB_PASSWORD=blue-heron-lake-77\n")
+    assert use("shell", command=". .env/bin/activate; echo $DB_PASSWORD") == f"{MASK}\n"
+
+
+def test_a_password_of_one_word_is_hidden_after_its_name_in_any_case(box):
+    box.pipeline("cat")
+    done = box.run("context", "see db_password: sunshine", env={"DB_PASSWORD": "sunshine"})
+    assert done.out == f"see db_password: {MASK}"
+
+
+def test_a_word_that_starts_an_edited_files_token_stays(box, server):
+    box.write("a.py", f'a = 1\nGH = "github_pat_{VALUE}"\nprint("to github...")\n')
+    server.script = [call("edit", path="a.py", old="a = 1", new="a = 2"), call("read", path="a.py"), "Done."]
+    box.run("run", "--allow", "edit", "a task")
+    assert "to github..." in server.requests[-1]["messages"][-1]["content"]
+
+
 def test_a_module_that_is_named_like_a_setting_stays(box, use):
     box.write(".env", "AUTH=keycloak\n")
     box.write("a.py", "import auth.keycloak\n")
