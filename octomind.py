@@ -13855,7 +13855,7 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
     given, plain, error = parse_flags(words, known)
-    if plain[:1] != [name]:  # a flag without its value has put the two readings out of step
+    if first_error and plain[:1] != [name]:  # a flag without its value has put the two readings out of step
         return Invocation(name, [], flags, error or first_error)
     arguments = plain[1:]
     most_arguments = len(COMMANDS[name].arguments.split())

@@ -43,6 +43,7 @@ def test_a_silent_pipe_is_left_unread_unless_a_dash_waits_for_it(box):
         (["context", "--config"], "needs a value"),
         (["--config", "--host", "-m", "run"], "needs a value"),
         (["rnu", "--bogus", "hook"], "unknown flag"),
+        (["--verify=pytest -x", "context"], "unknown role"),
         (["context", "--format", "xml", "a task"], "unknown format"),
         (["run", "--allow", "all", "a task"], "edit, shell"),
         (["run", "-n", "a", "-r", "b"], "exclude each other"),
