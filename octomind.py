@@ -8704,15 +8704,17 @@ class Snapshot:
             self.commit = project.diff_base("")
             self.in_git = set(listing.paths) - listing.unindexed
         self.stamps: dict[str, Stamp] = {}
-        for path in self.paths_to_watch({*listed, *changed}, earlier, protection):
+        for path in listed | self.unlisted_to_watch(earlier, protection, changed):
             if stamp := stamp_of(project.full(path)):
                 self.stamps[path] = stamp
         self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
         self.keep_contents(earlier)
 
-    def paths_to_watch(self, known: set[str], earlier: Snapshot | None, protection: Protection) -> set[str]:
-        paths = set(known)
-        if earlier:  # a file must not slip from view by becoming ignored
+    def unlisted_to_watch(self, earlier: Snapshot | None, protection: Protection, changed: Iterable[str]) -> set[str]:
+        """Return the files that are watched even if git ignores them."""
+        # A file must not slip from view by becoming ignored, whether the run has changed it or a snapshot has seen it.
+        paths = set(changed)
+        if earlier:
             paths.update(earlier.stamps)
         if protection.is_on:  # an ignored conftest.py decides which tests run all the same
             present = (folder + name for folder, names in self.names.items() for name in names)
@@ -9732,12 +9734,13 @@ def list_entries(project: Project, folder: str) -> str:
     for path in project.under(folder):
         name, slash, _ = path.removeprefix(folder + "/").partition("/")
         entries[name + slash] = None
-    lines = []
-    for entry in entries:
-        is_also_a_password = project.scope.mask(entry) != entry
-        if is_also_a_password and folder != ".":  # the masker spares a path only if it starts at the root
-            entry = f"{folder}/{entry}"
-        lines.append(show_path(entry))
+    lines = list(map(show_path, entries))
+    if folder != ".":
+        # A name may also be a password. The masker spares it only as a path from the root.
+        masked_lines = project.scope.mask("\n".join(lines)).split("\n")
+        for at, entry in enumerate(entries):
+            if masked_lines[at] != lines[at]:
+                lines[at] = show_path(f"{folder}/{entry}")
     return clip("\n".join(lines), MAX_TOOL_OUTPUT) or "(no files)"
 
 
@@ -11810,8 +11813,9 @@ SQUEEZES = (
     Squeeze(cap_rules, floor_share=0.1),
     Squeeze(cap_reports, floor_share=0.1),
     Squeeze(cap_earlier_words, floor_characters=FEWEST_WORDS),
-    # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
+    # Then a reply of many calls keeps only some.
     Squeeze(cap_calls),
+    # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
     Squeeze(cap_rules),
     Squeeze(cap_earlier_words),
     Squeeze(cap_reports),

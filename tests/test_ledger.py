@@ -18,6 +18,12 @@ CONTENTS = [b"", b"one\n", b"two\n", b"no end", b"crlf\r\nlines\r\n", b"\0\xff\n
 REVERT = "fix", "--allow", "edit,shell", "--revert-on-fail"
 
 
+def ledger_for(box, protected=()):
+    config = octomind.Loader(str(box.root)).config
+    protection = octomind.Protection(config, typed=protected)
+    return octomind.Ledger(config, protection, octomind.Scope(lambda *_, **__: None))
+
+
 def tree(root):
     files = (path for path in root.rglob("*") if ".git" not in path.parts and not path.is_dir())
     return {
@@ -57,8 +63,7 @@ def test_changed_and_reverting_agree_with_the_tree(box, seed, monkeypatch):
     if seed % 4 == 0:
         shutil.rmtree(box.root / ".git")
     act(chance, box.root, owned["model"])  # the user's earlier work
-    config = octomind.Loader(str(box.root)).config
-    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger = ledger_for(box)
     before = tree(box.root)
     for actor in chance.choices(["model", "model", "edit", "check", "user"], k=10):
         if actor == "edit":
@@ -137,8 +142,7 @@ def test_a_failed_run_that_changed_nothing_saves_no_patch(box, server, project):
 
 def test_reverting_never_writes_through_a_link_that_has_replaced_a_folder(box):
     box.commit(files={"d/e.py": "inside\n"})
-    config = octomind.Loader(str(box.root)).config
-    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger = ledger_for(box)
     with ledger.acting(octomind.MODEL):
         shutil.rmtree(box.root / "d")
     (box.folder / "outside").mkdir()
@@ -173,8 +177,7 @@ def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(
 
 
 def test_undo_spares_what_the_user_wrote_between_two_edits(box):
-    config = octomind.Loader(str(box.root)).config
-    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger = ledger_for(box)
     ledger.edit("a", None, b"one\n")
     ledger.edit("a", b"one\nmine\n", b"two\nmine\n")
     with pytest.raises(octomind.OctomindError, match="nothing was undone"):
@@ -183,8 +186,7 @@ def test_undo_spares_what_the_user_wrote_between_two_edits(box):
 
 def test_undo_removes_the_folders_that_an_edit_made(box):
     (box.root / "mine").mkdir()
-    config = octomind.Loader(str(box.root)).config
-    ledger = octomind.Ledger(config, octomind.Protection(config), octomind.Scope(lambda *_, **__: None))
+    ledger = ledger_for(box)
     ledger.edit("mine/new/deep/a.py", None, b"one\n")
     ledger.undo()
     assert list((box.root / "mine").iterdir()) == []

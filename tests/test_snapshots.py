@@ -6,7 +6,7 @@ import time
 import pytest
 
 import octomind
-from test_ledger import REVERT
+from test_ledger import REVERT, ledger_for
 from wire import call
 
 LONG_AGO = 1_600_000_000
@@ -17,9 +17,7 @@ YEAR = 365 * 24 * 3600
 def ledger(box, monkeypatch):
     monkeypatch.setenv("HOME", str(box.home))
     box.commit(files={"a.py": "a = 1\n", "tests/test_a.py": "assert True\n"})
-    config = octomind.Loader(str(box.root)).config
-    protection = octomind.Protection(config, typed=[f"{box.root}/tests/"])
-    return octomind.Ledger(config, protection, octomind.Scope(lambda *_, **__: None))
+    return ledger_for(box, protected=[f"{box.root}/tests/"])
 
 
 def check(ledger):
