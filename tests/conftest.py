@@ -1,11 +1,12 @@
+import py_compile
 import signal
 from pathlib import Path
 
 import pytest
 
-from sandbox import Sandbox
-from server import ModelServer
-from wire import PROTOCOLS, call
+from support.sandbox import PRODUCT, Sandbox
+from support.server import ModelServer
+from support.wire import PROTOCOLS, call
 
 
 def pytest_configure():
@@ -28,9 +29,15 @@ def git_folder(request, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def compiled(tmp_path_factory):
+    """The product as bytecode, since compiling it is most of a short run. test_vendoring runs the source."""
+    return py_compile.compile(str(PRODUCT), str(tmp_path_factory.mktemp("compiled") / "octomind.pyc"), doraise=True)
+
+
 @pytest.fixture
-def box(tmp_path, git_folder):
-    sandbox = Sandbox(tmp_path.resolve())
+def box(tmp_path, git_folder, compiled):
+    sandbox = Sandbox(tmp_path.resolve(), compiled)
     sandbox.env["PATH"] = sandbox.env["PATH"].replace(":", f":{git_folder}:", 1)
     yield sandbox
     assert not sandbox.end_leftovers(), "the test left a process behind"
@@ -71,3 +78,11 @@ def use(box, server, bare):
         return server.requests[-1]["messages"][-1]["content"]
 
     return run
+
+
+@pytest.fixture
+def calc(box):
+    """A repository whose one test fails, with a change of the user's own."""
+    test = "from calc import total\n\ndef test_total():\n    assert total([2, 3]) == 5\n\ntest_total()\n"
+    box.commit(files={"calc.py": "def total(items):\n    return max(items)\n", "tests/test_calc.py": test, "mine": "a"})
+    box.write("mine", "the user's own change")

@@ -10,8 +10,8 @@ import tasks
 from measure import OCTOMIND, ROOT, Job, clean_env, race
 
 sys.path.append(str(ROOT / "tests"))
-from server import ModelServer  # noqa: E402
-from wire import call  # noqa: E402
+from support.server import ModelServer  # noqa: E402
+from support.wire import call  # noqa: E402
 
 ROUNDS = 5
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from measure import OCTOMIND, ROOT, Job, clean_env
 
 sys.path.append(str(ROOT / "tests"))
-from server import ModelServer  # noqa: E402
-from wire import call  # noqa: E402
+from support.server import ModelServer  # noqa: E402
+from support.wire import call  # noqa: E402
 
 CALLS = 200
 

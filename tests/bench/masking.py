@@ -11,8 +11,8 @@ import tasks
 from measure import ROOT
 
 sys.path += [str(ROOT), str(ROOT / "tests")]
-import credentials  # noqa: E402
 import octomind  # noqa: E402
+from support import credentials  # noqa: E402
 
 EACH = 1000
 mask = octomind.Masker().mask

@@ -16,7 +16,7 @@ import tasks
 from measure import OCTOMIND, ROOT, clean_env
 
 sys.path.append(str(ROOT / "tests"))
-from server import ModelServer  # noqa: E402
+from support.server import ModelServer  # noqa: E402
 
 
 def fixes(clone, depth):

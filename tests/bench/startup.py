@@ -11,7 +11,7 @@ from pathlib import Path
 from measure import ROOT, Job, bare_python, cached_start, clean_env, race
 
 sys.path.append(str(ROOT / "tests"))
-from server import ModelServer, frame  # noqa: E402
+from support.server import ModelServer, frame  # noqa: E402
 
 ROLE = 'roles = [{name = "developer", pipeline = "p"}]'
 BASH_LOOP = 'text=task; for ((i = 0; i < $0; i++)); do text=$(cat <<<"$text"); done'

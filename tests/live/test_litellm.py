@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from test_live import KEY, LIVE, free_port, llama, running  # noqa: F401
-from wire import PROTOCOLS
+from support.llama import KEY, LIVE, free_port, running
+from support.wire import PROTOCOLS
 
 GATEWAY_KEY = "sk-gateway-test-key"
 
 
 @pytest.fixture(scope="module")
-def gateway(llama, tmp_path_factory):  # noqa: F811
+def gateway(llama, tmp_path_factory):
     home = tmp_path_factory.mktemp("litellm")
     behind = {"model": "hosted_vllm/smollm2", "api_base": f"{llama}/v1", "api_key": KEY}
     config = {

@@ -1,63 +1,12 @@
 """Against a real server: llama.cpp with a 135M model. It proves the plumbing, not the answers."""
 
 import json
-import socket
-import subprocess
-import urllib.request
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-from sandbox import ROOT, wait_until
-from wire import PROTOCOLS
-
-LIVE = ROOT / ".live"
-KEY = "live-test-key"
-
-
-def is_ready(url):
-    try:
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url):
-            return True
-    except OSError:
-        return False
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-@contextmanager
-def running(command, env, health_url):
-    with subprocess.Popen(command, env=env, cwd=env["HOME"]) as process:
-        try:
-            wait_until(lambda: process.poll() is not None or is_ready(health_url), seconds=300)
-            assert process.poll() is None
-            yield
-        finally:
-            process.kill()
-
-
-@contextmanager
-def serve(home, *more):
-    if (LIVE / "refused").exists():
-        pytest.skip((LIVE / "refused").read_text())
-    assert (LIVE / "model.gguf").exists(), "run tests/live/setup first"
-    port = free_port()
-    options = f"--host 127.0.0.1 --port {port} --api-key {KEY} -t 1 -c 4096 -np 1 --cache-ram 0 --offline --no-ui"
-    command = [LIVE / "llama/bin/llama-server", "-m", LIVE / "model.gguf", *options.split(), *more]
-    command += ["--no-cache-prompt", "--chat-template-file", Path(__file__).with_name("tools.jinja")]
-    env = {"HOME": str(home), "OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
-    with running(command, env, f"http://127.0.0.1:{port}/health"):
-        yield f"http://127.0.0.1:{port}"
-
-
-@pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    with serve(tmp_path_factory.mktemp("llama")) as url:
-        yield url
+from support.llama import KEY, serve
+from support.sandbox import ROOT
+from support.wire import PROTOCOLS
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,171 @@
+"""The brief, who gets it, and what a task says outright."""
+
+import json
+import re
+
+import pytest
+
+from support.samples import code_for, function, shown_lines
+from support.sandbox import section
+
+SIZES = pytest.mark.parametrize("size", [[], ["--brief"]], ids=["full", "brief"])
+
+
+@pytest.fixture
+def shop(box):
+    others = "".join(function(f"other_{n}", 30) for n in range(30))
+    files = {f"src/part{n}.py": function("cart_total", 30, "cart") + others for n in range(8)}
+    files["src/coupon.py"] = others + function("expire_coupon", 60) + others
+    box.commit("Open the shop", files | {"tests/test_coupon.py": function("test_it", 5)})
+
+
+def test_a_clear_task_gets_one_whole_function_and_leads_with_the_test(box, shop):
+    output = box.run("context", "--brief", "expire_coupon forgets the cart").out
+    code = section(output, "Code")
+    assert shown_lines(code, "src/coupon.py") == list(range(901, 961)) and code.count("\n--- ") == 0
+    leads = re.findall(r"(?m)^(\S+):(\d+)-(\d+)  [\w ]+: \S", code)
+    assert 8 <= len(leads) <= 13 and all(0 <= int(end) - int(start) < 120 for _, start, end in leads)
+    assert ("tests/test_coupon.py", "1", "5") in leads
+    assert (
+        section(output, "Recent Changes") == "Branch: main\nUncommitted changes: none\nLatest commits:\n  Open the shop"
+    )
+
+
+def test_a_doubtful_task_gets_mostly_leads(box):
+    box.commit(files={f"part{n}.py": "".join(function(f"f{m}", 60, "cart") for m in range(9)) for n in range(10)})
+    code = code_for(box, "--brief", "the cart is wrong")
+    assert code.count("\n--- ") == 0  # one function, since the code is never empty
+    assert len(code.partition("\nLeads:\n")[2].split("\n")) >= 8
+
+
+@pytest.mark.parametrize(
+    "config, flags, brief",
+    [
+        ({}, [], True),
+        ({}, ["--tokens", "8000"], False),
+        ({"roles": [{"name": "developer", "tools": False}]}, [], False),
+        ({"roles": [{"name": "developer", "tools": False}]}, ["--brief"], True),
+        ({"pipelines": [{"name": "context", "steps": [{"command": "builtin:excerpts --tokens 8000"}]}]}, [], False),
+    ],
+)
+def test_the_size_fits_the_reader_unless_it_is_chosen(box, server, shop, config, flags, brief):
+    box.config(**config)
+    box.run("run", *flags, "expire_coupon forgets the cart")
+    assert ("\nLeads:\n" in server.sent()) == brief == (len(server.sent()) < 20_000)
+
+
+def test_the_hook_gets_the_brief_and_steps_in_a_pipe_agree_with_context(box, shop):
+    text = task = "expire_coupon forgets the cart"
+    for step in ["detect-files"], ["excerpts", "--brief"], ["git-context", "--brief"], ["project-context"]:
+        text = box.run("step", *step, stdin=text).out
+    assert text == box.run("context", "--brief", task).out
+    assert text == f"{task}\n\n" + box.run("hook", stdin=json.dumps({"prompt": task})).out
+    assert "Leads:" not in box.run("context", task).out
+
+
+def test_manifests_and_the_like_get_no_excerpt_unless_asked_for(box):
+    dull = ["package.json", "yarn.lock", "LICENSE", "test/fixtures/a.txt"]
+    box.commit(files=dict.fromkeys(dull, "quokka\n") | {"a.js": "quokka()\n"})
+    assert not [path for path in dull if path in code_for(box, "--brief", "the quokka")]
+    assert "--- package.json" in code_for(box, "--brief", "bump the quokka dependency")
+
+
+@SIZES
+def test_a_named_file_is_shown_whole_if_it_fits(box, shop, size):
+    box.write("web/app.py", "".join(function(f"f{n}", 30) for n in range(20)))
+    assert "--- web/app.py (whole) ---" in code_for(box, *size, "tidy app.py and its cart")
+    assert "--- src/coupon.py (whole)" not in code_for(box, *size, "expire_coupon in src/coupon.py")
+    assert "(whole)" not in code_for(box, *size, "--tokens", "900", "tidy app.py")
+
+
+@SIZES
+@pytest.mark.parametrize("place", [":4001-4060", "#L4001-L4060", "#L4001C3-L4060C2"])
+def test_named_lines_are_shown_exactly(box, size, place):
+    box.commit(files={"web/main.js": "".join(f"function f{n}() {{\n  main(web)\n}}\n" for n in range(3000))})
+    assert shown_lines(code_for(box, *size, f"explain web/main.js{place}."), "web/main.js") == list(range(4001, 4061))
+
+
+@SIZES
+def test_a_changelog_entry_shows_the_top_of_the_changelog(box, size):
+    old = "".join(f"## 0.{n}\n- Add an entry to the changelog\n" for n in range(3000))
+    box.commit(files={"CHANGES.md": "## Unreleased\n" + "- A change\n" * 50 + old, "entry.py": "def add(): pass"})
+    for task in "Add a changelog entry", "Add an entry to CHANGES.md", "Add a changelog entry for entry.py":
+        assert "---\n1: ## Unreleased\n" in code_for(box, *size, task).replace("... in Unreleased\n", "")
+
+
+def test_a_notebook_is_its_cells_and_a_utf_16_file_is_named(box):
+    cell = {"cell_type": "code", "source": ["def quokka():\n", "    pass"], "outputs": [{"image/png": "A" * 3_000_000}]}
+    box.commit(files={"a.ipynb": json.dumps({"cells": [cell]}), "b.sql": "select quokka".encode("utf-16")})
+    done = box.run("context", "the quokka")
+    assert section(done.out, "Code") == "--- a.ipynb (whole) ---\n1: # %% [code]\n2: def quokka():\n3:     pass"
+    assert "b.sql: save it as UTF-8, not UTF-16" in done.err
+
+
+@pytest.mark.parametrize("path", ["app/[id]/page.tsx", "app/(shop)/page.tsx", "routes/$id.tsx", "my app/page.tsx"])
+def test_lines_of_a_path_with_odd_characters(box, path):
+    box.commit(files={path: "".join(f"function f{n}() {{\n  page()\n}}\n" for n in range(3000))})
+    assert shown_lines(code_for(box, "--brief", f'explain "{path}:200-202"'), path) == [200, 201, 202]
+    assert 2002 in shown_lines(code_for(box, "--brief", f'explain "{path}:2002"'), path)
+
+
+def test_the_history_follows_the_size_that_a_config_gives_wherever_its_step_stands(box, server, shop):
+    box.pipeline("builtin:detect-files", "builtin:git-context", "builtin:excerpts --tokens 500")
+    box.run("run", "expire_coupon forgets the cart")
+    assert "--- src/coupon.py ---" in server.sent()
+
+
+def test_the_brief_stops_at_2500_tokens_of_code_however_much_is_likely(box):
+    box.commit(files={"shop.py": "".join(function(f"f{n}", 50, "cart") for n in range(10))})
+    code = code_for(box, "--brief", "the cart is wrong").partition("Leads:\n")[0]
+    assert "def f" in code
+    assert len(code) / 4 <= 2500
+
+
+def lead_in_mail_py(box, source):
+    """The range and the rest of the first lead into a file that is the task's second best."""
+    files = {f"part{n}.py": function(f"other_{n}", 30) for n in range(10)}
+    box.commit(files=files | {"coupon.py": function("expire_coupon", 30, "late_reminder"), "mail.py": source})
+    code = code_for(box, "--brief", "expire_coupon sends a late reminder")
+    start, end, rest = re.search(r"(?m)^mail\.py:(\d+)-(\d+)  (.*)", code).groups()
+    return (int(start), int(end)), rest
+
+
+def test_a_lead_takes_in_the_neighbours_that_are_worth_reading_and_no_others(box):
+    unrelated = "".join(function(f"other_{n}", 15) for n in range(4))
+    related = function("queue_reminder", 15, "late_reminder") + function("retry_reminder", 15, "late_reminder")
+    lines, _ = lead_in_mail_py(box, unrelated + related + unrelated)
+    assert lines == (61, 90)
+
+
+def test_a_lead_quotes_the_line_that_is_most_like_the_task(box):
+    lines = function("deliver", 15).splitlines(keepends=True)
+    lines[3] = "    log(reminder, value, value)\n"
+    lines[8] = "    post(late, reminder)\n"
+    _, rest = lead_in_mail_py(box, "".join(lines))
+    assert rest == "deliver: post(late, reminder)"
+
+
+def test_a_lead_to_the_comment_of_a_shown_function_says_so(box):
+    comment = ("// " + "It is wrong to work out the discount in cents. " * 5 + "\n") * 19
+    box.commit(files={"cart.js": f"{comment}function rebate(order) {{\n  return order.off\n}}\n"})
+    assert "\ncart.js:1-19  above rebate: " in box.run("context", "--brief", "--tokens", "500", "rebate() is wrong").out
+
+
+def test_no_two_leads_start_at_one_line(box):
+    filler = "    pass\n"
+    hits = "    if coupon: return rebate(coupon, cents) + coupon_rebate_in_cents(coupon)\n" * 20
+    box.commit(files={"cart.py": f"def total():\n{filler * 19}{hits}{filler * 60}{hits}"})
+    output = box.run("context", "--brief", "--tokens", "200", "the coupon rebate cents").out
+    assert re.findall(r"(?m)^cart.py:1-\d+", output) == ["cart.py:1-120"]
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_of_two_like_functions_the_one_changed_lately_is_likelier(box, is_committed):
+    twins = function("first", 20, "coupon") + function("second", 20, "coupon")
+    box.commit(files={"cart.py": twins})
+    box.write("cart.py", twins.removesuffix("18, coupon)\n") + "81, coupon)\n")
+    if is_committed:
+        box.commit("Change")
+    output = box.run("context", "--tokens", "300", "the coupon").out
+    assert "def second" in output
+    assert "def first" not in output
