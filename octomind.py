@@ -9454,7 +9454,6 @@ class Tool(NamedTuple):
     run: Callable[..., str]
     subject: str = ""  # the names of the arguments to show to the user, with spaces between them
     needs: str = ""  # the word that --allow must hold for it to run without asking, if any
-    is_offered: bool = True  # if False, the model is not told of it, but may still call it
     is_foreign: bool = False  # it is an MCP server's, which checks the arguments; the user is shown them all
     shows_files: bool = False  # its result is a file's own text, colour codes and all
     is_command: bool = False  # the user is shown the last lines of its result
@@ -9565,7 +9564,7 @@ class Toolbox:
         file.
         """
         tool = self.tools.get(name)
-        if not tool or not tool.is_offered:
+        if not tool:
             return False
         if tool.ends_turn:
             return self.can_change_files()
@@ -10312,7 +10311,6 @@ TOOLS = {
         parameters({"task": "string"}),
         find_tool,
         subject="task",
-        is_offered=False,
     ),
     "edit": Tool(
         "Replace old, which must occur once unless all, with new. No line numbers. An empty old creates the file.",
@@ -10347,12 +10345,17 @@ def pipeline_tools(config: Config) -> dict[str, Tool]:
     }
 
 
-def tools_of(config: Config, names: Sequence[str] | None = None) -> dict[str, Tool]:
-    """Return all tools or, if a role lists names, only those. A tool that is listed is always offered."""
-    tools = TOOLS | {"done": DONE} | pipeline_tools(config)
-    if names is None:
+def all_tools(config: Config) -> dict[str, Tool]:
+    return TOOLS | {"done": DONE} | pipeline_tools(config)
+
+
+def tools_of(config: Config, role: Agent) -> dict[str, Tool]:
+    """Return the tools that a role lists or else all but `find`, which the role's pipeline has done already."""
+    tools = all_tools(config)
+    if role.tools is None:
+        del tools["find"]
         return tools
-    return {name: tools[name]._replace(is_offered=True) for name in names}
+    return {name: tools[name] for name in role.tools}
 
 
 # ======================================================================================================================
@@ -10840,6 +10843,10 @@ def as_name(value: Any) -> Any:
     return expect(as_text(value).strip() and "\0" not in value, "a name", value)
 
 
+def as_argument(value: Any) -> Any:
+    return expect("\0" not in as_text(value), "text without a NUL", value)
+
+
 def as_switch(value: Any) -> Any:
     return expect(isinstance(value, bool), "true or false", value)
 
@@ -10943,16 +10950,11 @@ def as_borrowed_role(value: Any) -> Any:
     return words[2]
 
 
-# A wrong value for one of these keys is a warning, not an error. Version 1.0 did not know them, and the configs that it
-# ran must keep running. `verify` and the other keys that guard something are newer too, but they stay strict.
-LENIENT_KEYS = {
-    *("context_tokens", "shell_timeout_seconds", "max_fix_rounds", "mcp"),
-    *("reasoning_effort", "server_refs", "tool", "append", "ok_exit", "rewrites_task"),
-}
-
 # A role's keys that guard a verdict or limit access. TOML gives a key to the last heading above it, so they easily end
 # up in another table, where ignoring them would not be safe.
 GUARDING_KEYS = ("verify", "protect", "tools", "allowed_tools")
+# A role's keys in the Rust Octomind that have no effect here. Any other unknown key in a role or a step is an error.
+RUST_ROLE_KEYS = ("max_tokens", "enable_layers", "layer_refs")
 NAMED: dict[str, Any] = {"name": as_name, "description": as_text}
 AGENT_KEYS = {
     **NAMED,
@@ -10983,7 +10985,7 @@ SERVER_KEYS = {
     **NAMED,
     **dict.fromkeys(("type", "url"), as_text),
     "command": as_command,
-    "args": partial(as_list, as_text),
+    "args": partial(as_list, as_argument),
     "timeout_seconds": as_timeout,
     "tools": as_names,
     "env": as_environment,
@@ -11049,8 +11051,6 @@ QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 # The keys whose values go into a `Step` as they are.
 PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
 
-MOVE_TO_ROLE = "move it directly below a [[roles]] heading"
-
 
 def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     if name not in BUILTINS:
@@ -11059,13 +11059,6 @@ def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     if error or extra:
         usage_error(error or f'{name} reads its task from stdin; drop "{extra[0]}"')
     return Leaf(name, flags=flags)
-
-
-def command_leaf(command: str | list[str], folder: str, root: str) -> Leaf:
-    argv = command if isinstance(command, list) else split_command(command, folder)
-    if argv[0].startswith("builtin:"):
-        return builtin_leaf(argv[0].partition(":")[2], argv[1:])
-    return program_leaf(argv, folder, root)
 
 
 def split_command(command: str, folder: str) -> list[str]:
@@ -11078,20 +11071,6 @@ def split_command(command: str, folder: str) -> list[str]:
     if sign := re.search(SHELL_SIGN, re.sub(QUOTED, "_", command)):  # in quotes it would be an argument
         raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
     return argv
-
-
-def program_leaf(argv: list[str], folder: str, root: str) -> Leaf:
-    """Make a leaf for a program, whose config lies in `folder`.
-
-    Programs run in the root. So where a user's own config says `python3 step.py`, and that file lies beside it, the
-    argument becomes a full path.
-    """
-    words = argv[:1]
-    for word in argv[1:]:
-        beside = os.path.join(folder, word)
-        is_beside = folder != root and os.path.isfile(beside)
-        words.append(beside if is_beside else word)
-    return Leaf(os.path.basename(argv[0]), tuple(words), folder=folder)
 
 
 def toml_parser() -> Any:
@@ -11163,6 +11142,21 @@ def belongs_to_a_role(key: str, value: object, keys: Json) -> bool:
     return True
 
 
+def stray_key_problem(key: str, value: object, keys: Json) -> str:
+    """Say what is wrong with a key that its table lacks. Return "" if it may be one of the Rust Octomind's."""
+    if belongs_to_a_role(key, value, keys):
+        return f"{key}: move it directly below a [[roles]] heading"
+    if closest_word(key, keys, 0.85):
+        return unknown_name("key", key, keys)
+    if keys is PROFILE_KEYS or (keys is ROLE_KEYS and key in RUST_ROLE_KEYS):
+        return ""
+    if key in SETTINGS:
+        return f"{key}: move it above the file's first [[heading]]"
+    if keys is ROLE_KEYS or "substeps" in keys:  # it may be meant to guard something, as `read_only` would
+        return unknown_name("key", key, keys)
+    return ""
+
+
 class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
@@ -11190,7 +11184,7 @@ class Loader:
         self.folder = folder
         top = self.values(document, TOP_KEYS, path)
         self.config.settings.update({key: top[key] for key in SETTINGS if key in top})
-        mcp = self.upstream_values(top.get("mcp", {}), MCP_KEYS, f"{path}: mcp")
+        mcp = self.values(top.get("mcp", {}), MCP_KEYS, f"{path}: mcp")
         self.allowed_tools = mcp.get("allowed_tools", self.allowed_tools)
         for table in mcp.get("servers", ()):
             self.server(table)
@@ -11205,58 +11199,20 @@ class Loader:
 
     # Keys
 
-    def complain(self, where: str, key: str, problem: str, is_lenient: bool) -> None:
-        if is_lenient:
-            self.notices.append(f"{where}: {key}: {problem}; it is ignored")
-        else:
-            self.problems.append(f"{where}: {key}: {problem}")
-
-    def values(self, table: Json, keys: Json, where: str, lenient: Collection[str] = LENIENT_KEYS) -> Json:
-        """Return a table's valid values, converted, and report the others.
-
-        `keys` has the `as_` function of each key. A wrong value for one of the `lenient` keys is only a warning.
-        """
+    def values(self, table: Json, keys: Json, where: str) -> Json:
+        """Return a table's valid values, converted by the `as_` functions in `keys`, and report the others."""
         valid = {}
         for key, value in table.items():
-            if key not in keys:
-                self.stray_key(key, value, keys, where)
-                continue
-            try:
-                valid[key] = keys[key](value)
-            except ValueError as error:
-                self.complain(where, key, str(error), key in lenient)
-        return valid
-
-    def stray_key(self, key: str, value: object, keys: Json, where: str) -> None:
-        """Report a key that does not belong in its table: it is misplaced, mistyped, or not supported."""
-        if belongs_to_a_role(key, value, keys):
-            self.problems.append(f"{where}: {key}: {MOVE_TO_ROLE}")
-        elif guess := closest_word(key, keys.keys() - LENIENT_KEYS, 0.85):
-            self.problems.append(f'{where}: unknown key "{key}"; did you mean "{guess}"?')
-        elif key in SETTINGS and key != "max_tokens":  # the Rust Octomind once had that one in roles
-            self.complain(where, key, "move it above the file's first [[heading]]", key in LENIENT_KEYS)
-        else:
-            self.ignore(key)
-
-    def ignore(self, key: str) -> None:
-        self.unsupported.setdefault(self.path, {})[key] = None
-
-    def upstream_values(self, table: Json, keys: Json, where: str) -> Json:
-        """Like `values`, for a table that the Rust Octomind may fill in ways that we do not know.
-
-        Unknown keys and wrong values are only warnings, except in the keys that guard something.
-        """
-        known = {}
-        for key, value in table.items():
             if key in keys:
-                known[key] = value
-            elif belongs_to_a_role(key, value, keys):
-                self.problems.append(f"{where}: {key}: {MOVE_TO_ROLE}")
-            elif "allowed_tools" in keys and closest_word(key, ["allowed_tools"], 0.95):
-                self.problems.append(f'{where}: unknown key "{key}"; did you mean "allowed_tools"?')
+                try:
+                    valid[key] = keys[key](value)
+                except ValueError as error:
+                    self.problems.append(f"{where}: {key}: {error}")
+            elif problem := stray_key_problem(key, value, keys):
+                self.problems.append(f"{where}: {problem}")
             else:
-                self.ignore(key)
-        return self.values(known, keys, where, lenient=keys.keys() - GUARDING_KEYS)
+                self.unsupported.setdefault(self.path, {})[key] = None
+        return valid
 
     # Entries
 
@@ -11279,33 +11235,27 @@ class Loader:
             yield name, table, where
 
     def server(self, table: Json) -> None:
-        values = self.upstream_values(table, SERVER_KEYS, f'{self.path}: MCP server "{table.get("name", "")}"')
+        where = f'{self.path}: MCP server "{table.get("name", "")}"'
+        values = self.values(table, SERVER_KEYS, where)
         name = values.get("name", "(no name)")
         self.config.servers.pop(name, None)
         if "command" not in values or values.get("type", "stdio").lower() not in ("stdio", "stdin"):
             self.skipped_servers[name] = None
-            return
-        # A mistyped key, or one with a wrong value, keeps the server from starting. Without its `args` or `tools` it
-        # might do more than was meant.
-        wrong = {key for key in table if key not in values and closest_word(key, SERVER_KEYS, 0.85)}
-        if name.lower() in TOOLS or re.search(r"[\s,]", name):
-            wrong.add("name")
-        if wrong:
-            self.notices.append(f'skipping the MCP server "{name}": correct its {", ".join(sorted(wrong))}')
-            return
-        argv = [*as_list(str, values["command"]), *values.get("args", ())]
-        leaf = program_leaf([word.replace("\0", "") for word in argv], self.folder, self.config.root)
-        leaf = self.found_beside(leaf)._replace(name=name, timeout=values.get("timeout_seconds", SERVER_TIMEOUT))
-        self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
+        elif name.lower() in TOOLS or re.search(r"[\s,]", name):
+            self.problems.append(f"{where}: give it a name without spaces or commas, unlike a built-in tool's")
+        else:
+            leaf = self.program([*as_list(str, values["command"]), *values.get("args", ())])
+            leaf = leaf._replace(name=name, timeout=values.get("timeout_seconds", SERVER_TIMEOUT))
+            self.config.servers[name] = Server(leaf, values.get("env", {}), values.get("tools", ()))
 
     def role(self, name: str, table: Json, where: str) -> Agent:
         table = dict(table)
         profile = {}
         if isinstance(table.get("model"), dict):  # [roles.model], as the Rust Octomind has it
-            profile = self.upstream_values(table.pop("model"), PROFILE_KEYS, f"{where}: model")
+            profile = self.values(table.pop("model"), PROFILE_KEYS, f"{where}: model")
             profile["model"] = profile.pop("name", "")
         values = self.with_schema(self.values(table, ROLE_KEYS, where), where)
-        mcp = self.upstream_values(values.get("mcp", {}), ROLE_MCP_KEYS, f"{where}: mcp")
+        mcp = self.values(values.get("mcp", {}), ROLE_MCP_KEYS, f"{where}: mcp")
         return agent_from({"system": MAIN_PROMPT, "pipeline": "context"} | profile | mcp | values, name, where)
 
     def layer(self, name: str, table: Json, where: str) -> Agent:
@@ -11324,8 +11274,7 @@ class Loader:
         if not values.get("tool"):
             return steps
         if name.lower() in TOOLS or not re.fullmatch(TOOL_NAME, name):
-            problem = "name a tool with up to 64 letters, digits, _ and -, unlike a built-in one"
-            self.complain(where, "tool", problem, is_lenient=True)
+            self.problems.append(f"{where}: name a tool with up to 64 letters, digits, _ and -, unlike a built-in one")
         else:
             self.config.pipeline_tools[name] = values.get("description") or f"Run the project's pipeline {name}."
         return steps
@@ -11342,13 +11291,10 @@ class Loader:
             self.problems.append(f"{parent}: steps are nested past the limit of {MAX_NESTING}")
             return ()
         keys = step_keys(as_command if flow == "pipeline" else as_name)
-        lenient = set(LENIENT_KEYS)
-        if flow == "workflow":
-            lenient.add("timeout")  # version 1.0 knew it only in a pipeline
         steps = []
         for number, table in enumerate(tables, 1):
             where = f'{parent}, step "{table["name"]}"' if "name" in table else f"{parent}, step {number}"
-            values: Json = {"type": "once", "timeout": timeout} | self.values(table, keys, where, lenient)
+            values: Json = {"type": "once", "timeout": timeout} | self.values(table, keys, where)
             has_valid_type = values["type"] == str(table.get("type", "once")).lower()
             if has_valid_type:
                 self.problems += [f"{where}: {problem}" for problem in shape_problems(table, values["type"], flow)]
@@ -11356,32 +11302,28 @@ class Loader:
             steps.append(self.step(flow, values, substeps, where))
         return tuple(steps)
 
-    def only_beside(self, name: str) -> str:
-        """Return a file's path if it lies beside the config, and not where the config's commands start. Or else ""."""
-        if not self.config.files or os.path.lexists(os.path.join(self.folder, name)):
-            return ""
-        beside = os.path.join(os.path.dirname(self.path), name)
-        return beside if os.path.isfile(beside) else ""
+    def beside(self, name: str) -> str:
+        """Return the full path of a file that lies beside the config, or else the name as it is.
 
-    def found_beside(self, leaf: Leaf) -> Leaf:
-        """Give a full path to each word of a command that is a file found only beside the config.
-
-        So a team can keep its scripts with its config.
+        Programs run in the root, so this lets a user or a team keep their scripts with their config. For a project's
+        config, the root comes first.
         """
-        argv = list(leaf.argv)
-        for at, word in enumerate(argv):
-            path = self.only_beside(word)
-            is_on_path = at == 0 and "/" not in word and on_path(word)
-            if path and not is_on_path:
-                argv[at] = path
-        return leaf._replace(argv=tuple(argv))
+        path = os.path.join(os.path.dirname(self.path), name)
+        is_in_root = self.folder == self.config.root and os.path.lexists(os.path.join(self.folder, name))
+        return path if os.path.isfile(path) and not is_in_root else name
+
+    def program(self, argv: Sequence[str]) -> Leaf:
+        program, *arguments = argv
+        if "/" in program or not on_path(program):
+            program = self.beside(program)
+        return Leaf(os.path.basename(program), (program, *map(self.beside, arguments)), folder=self.folder)
 
     def with_schema(self, values: Json, where: str) -> Json:
         """Replace `schema`, which is a path or a table, with the checked schema."""
         schema = values.pop("schema", None)
         try:
             if isinstance(schema, str):
-                values["schema"] = read_schema(self.only_beside(schema) or os.path.join(self.folder, schema))
+                values["schema"] = read_schema(os.path.join(self.folder, self.beside(schema)))
             elif schema is not None:
                 values["schema"] = checked_schema(schema)
         except ValueError as error:
@@ -11390,11 +11332,15 @@ class Loader:
 
     def command(self, where: str, timeout: float, command: Any) -> Leaf:
         try:
-            leaf = command_leaf(command, self.folder, self.config.root)
+            argv = command if isinstance(command, list) else split_command(command, self.folder)
+            if argv[0].startswith("builtin:"):
+                leaf = builtin_leaf(argv[0].removeprefix("builtin:"), argv[1:])
+            else:
+                leaf = self.program(argv)
         except (ValueError, OctomindError) as error:
             self.problems.append(f"{where}: command: {error}")
             return Leaf("", flags={})
-        return self.found_beside(leaf)._replace(timeout=timeout, where=where)
+        return leaf._replace(timeout=timeout, where=where)
 
     def step(self, flow: str, values: Json, substeps: tuple[Step, ...], where: str) -> Step:
         command = partial(self.command, where, values["timeout"])
@@ -11447,7 +11393,7 @@ class Loader:
         self.require(role.where, "workflow", role.workflow, config.workflows)
         self.require(f"{role.where}: verify", "pipeline", role.verify, config.pipelines)
         for tool in role.tools or ():
-            self.require(f"{role.where}: tools", "tool", tool, tools_of(config))
+            self.require(f"{role.where}: tools", "tool", tool, all_tools(config))
         for name in role.server_refs:
             if name not in config.servers:
                 self.skipped_servers[name] = None
@@ -11641,9 +11587,6 @@ class Cut(NamedTuple):
     # Two indexes into the messages, with dropped <= stubbed.
     stubbed: int = 0  # before this one, each tool's result is one line
     dropped: int = 0  # before this one, only the user's messages remain
-    # Two limits in characters, which only a session saved by version 1.1 has. 0 is no limit.
-    cap: int = 0  # for the reply at index `stubbed`, and for each of its results
-    user_cap: int = 0  # for each of the user's messages before `dropped`
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
         """Return what is sent of the message at this index and of the results of its calls."""
@@ -11653,16 +11596,12 @@ class Cut(NamedTuple):
             return []
         if at < self.stubbed:
             return [message, *map(stub, message.calls, results)]
-        if self.cap and at == self.stubbed:  # only in a session of version 1.1
-            return [shortened_calls(part, self.cap) for part in (message, *results)]
         return [message, *results]
 
     def shorten_user(self, at: int, message: Message) -> Message:
         if at < self.stubbed and is_only_a_report(message):
             first_line = message.text.partition("\n")[0]
             return Parts(report=f"{first_line} [the rest is left out to save room]").message()
-        if self.user_cap and at < self.dropped and len(message.text) > self.user_cap:  # only in a session of 1.1
-            return within_user_cap(parts_of(message), self.user_cap).message()
         return message
 
 
@@ -11671,12 +11610,6 @@ def is_only_a_report(message: Message) -> bool:
     if not message.ends:  # an old session does not say who wrote what
         return False
     return not parts_of(message).words
-
-
-def within_user_cap(parts: Parts, cap: int) -> Parts:
-    """Keep the words, and the rules too if they take under half of the cap."""
-    rules = parts.rules if len(parts.rules) < cap // 2 else ""
-    return Parts(words=condense(parts.words, cap - len(rules), fills_room=True), rules=rules)
 
 
 def stub(call: Call, result: Message) -> Message:
@@ -11921,7 +11854,7 @@ RECORD_SHAPES = {
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "end": {"exit_code": int, "verified": bool},
     "rewind": RequiredFields(keep=int),
-    "compact": RequiredFields(stubbed=int, dropped=int, cap=int, user_cap=int),
+    "compact": RequiredFields(stubbed=int, dropped=int),
 }
 LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
 
@@ -12025,11 +11958,7 @@ class History:
     def on_rewind(self, record: Json) -> None:
         keep = record["keep"]
         del self.messages[keep:]
-        self.cut = Cut(
-            stubbed=min(self.cut.stubbed, keep),
-            dropped=min(self.cut.dropped, keep),
-            user_cap=self.cut.user_cap if keep else 0,  # only a session of version 1.1 has one
-        )
+        self.cut = Cut(min(self.cut.stubbed, keep), min(self.cut.dropped, keep))
 
     def on_compact(self, record: Json) -> None:
         self.cut = Cut(*(record[field] for field in Cut._fields))
@@ -12078,7 +12007,7 @@ class History:
 
         places = [at for at, _, _ in self.exchanges()]
         cut = self.cut
-        stubbing = [cut._replace(stubbed=at, cap=0) for at in places if at > cut.stubbed]
+        stubbing = [cut._replace(stubbed=at) for at in places if at > cut.stubbed]
         cut = mildest([cut, *stubbing], partial(uses_at_most, 0.5))
         if uses_at_most(0.75, cut):
             return cut
@@ -13739,8 +13668,7 @@ def role_plan(role: Agent, config: Config, masker: Masker) -> Iterator[str]:
     yield f"  workflow: {role.workflow or 'none'}"
     yield from plan_lines(config.workflows.get(role.workflow, ()), "    ", masker)
     yield f"  model: {configured_model(config, role) or 'not set'}"
-    offered = [name for name, tool in tools_of(config, role.tools).items() if tool.is_offered]
-    yield f"  tools: {', '.join(offered) or 'none'}"
+    yield f"  tools: {', '.join(tools_of(config, role)) or 'none'}"
     optional = {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
     for key, value in without_blanks(optional).items():
         yield f"  {key}: {value}"
@@ -14163,7 +14091,7 @@ class Commands:
             role = self.role_for(role_name, config, log)
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
                 self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
-            tools = tools_of(config, role.tools)
+            tools = tools_of(config, role)
             can_read = any(tool.shows_files for tool in tools.values())  # then the model needs only short excerpts
             workspace = Workspace(config, role.name, Reader(can_read, self.flags))
             ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
@@ -14235,7 +14163,7 @@ class Commands:
         return role
 
     def allowed_tools(self, config: Config) -> list[str]:
-        known = {name.lower(): name for name in (*tools_of(config), *config.servers)}
+        known = {name.lower(): name for name in (*all_tools(config), *config.servers)}
         allowed = []
         for word in self.flags["--allow"].lower().replace(",", " ").split():
             if word not in known:

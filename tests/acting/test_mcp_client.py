@@ -121,10 +121,12 @@ def test_a_stubborn_server_does_not_outlive_kill_9(box, server):
     wait_until(lambda: not is_running(read_pids(box.folder / "server.pid")[0]))
 
 
-@pytest.mark.parametrize("keys, words", [({"args": [8080]}, "its args"), ({"tool": ["env"]}, "its tool")])
-def test_a_server_with_a_mistake_in_its_settings_is_not_started(box, server, keys, words):
+@pytest.mark.parametrize(
+    "keys, words", [({"args": [8080]}, "args: must be text"), ({"tool": ["env"]}, 'unknown key "tool"')]
+)
+def test_a_server_with_a_mistake_in_its_settings_is_an_error(box, server, keys, words):
     configure(box, odd(**keys))
-    assert words in box.run("check").err and "MCP server odd" not in box.run("check").out
+    assert words in box.run("check", code=2).err
 
 
 def test_what_a_servers_tool_writes_counts_as_changed(box, server):

@@ -202,10 +202,26 @@ def test_no_document_raises_anything_but_octomind_error(tmp_path_factory, docume
         ('[[workflows]]\nname = "w"\nsteps = [{layer = "task_refiner", timeout = "1m"}]', "seconds"),
     ],
 )
-def test_a_mistake_in_a_later_key_is_a_warning_that_names_the_right_form(box, config, form):
+def test_a_wrong_value_or_place_is_an_error_in_every_key(box, config, form):
     box.write("octomind.toml", config)
-    assert form in box.run("context", "a task").err
-    assert form in box.run("check").err
+    assert form in box.run("context", "a task", code=2).err
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        '[[roles]]\nname = "developer"\nread_only = ["tests/"]',
+        '[[pipelines]]\nname = "context"\nsteps = [{command = "cat", read_only = true}]',
+    ],
+)
+def test_an_unknown_key_in_a_role_or_a_step_is_an_error(box, config):
+    box.write("octomind.toml", config)
+    assert 'unknown key "read_only"' in box.run("context", "a task", code=2).err
+
+
+def test_a_roles_key_of_the_rust_octomind_is_only_named(box):
+    box.config(roles=[{"name": "developer", "enable_layers": True, "model": {"name": "a:b", "max_retries": 1}}])
+    assert "not supported: max_retries, enable_layers" in box.run("check").err
 
 
 @pytest.mark.parametrize(
