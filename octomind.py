@@ -61,52 +61,18 @@ import operator
 import os
 import re
 import selectors
+import shutil
 import signal
 import stat
 import subprocess
 import threading
 import time
-from collections import Counter, defaultdict, deque, namedtuple
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, groupby, islice, product, takewhile
-
-# Importing typing costs a quarter of an interpreter start, and so does its NamedTuple, which compiles annotations.
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any, NamedTuple, NoReturn
-else:
-    Any = object
-
-    class UnusedRecord(tuple):
-        """The base of each record class, until the first instance of that class is made.
-
-        That call puts a real named tuple in this base's place. Building them all at import would take half as long
-        as Python takes to start.
-        """
-
-        __slots__ = ()
-
-        def __new__(cls, *args, **kwargs):
-            cls.__bases__ = (namedtuple(cls.__name__, cls._fields, defaults=cls._defaults),)
-            return cls(*args, **kwargs)
-
-        @classmethod
-        def _make(cls, values):
-            return cls(*values)
-
-    class RecordType(type):
-        """Turns `class Cart(NamedTuple)` into a subclass of `UnusedRecord` that knows its fields and defaults."""
-
-        def __new__(cls, name, bases, body):
-            if not bases:  # this is NamedTuple itself
-                return super().__new__(cls, name, bases, body)
-            fields = tuple(body["__annotations__"])
-            defaults = [body.pop(field) for field in fields if field in body]
-            return type(name, (UnusedRecord,), {**body, "__slots__": (), "_fields": fields, "_defaults": defaults})
-
-    NamedTuple = RecordType("NamedTuple", (), {})
+from typing import Any, NamedTuple, NoReturn
 
 # ======================================================================================================================
 # Basics: errors, text and JSON
@@ -2020,21 +1986,12 @@ def run_process(
     return Finished(child.process.returncode, bytes(child.stdout), bytes(child.stderr), stopped)
 
 
-def on_path(name: str) -> str:
-    """Return the path of a program on PATH, or ""."""
-    for folder in os.get_exec_path():
-        path = os.path.join(folder, name)
-        if os.access(path, os.X_OK) and os.path.isfile(path):
-            return path
-    return ""
-
-
 def locate(program: str, folder: str) -> str:
     """Return a program's path. A bare name is looked up on PATH first, so that a file `cat` cannot replace cat."""
     local = os.path.join(folder, os.path.expanduser(program))
     if "/" in program:
         return local
-    return on_path(program) or local
+    return shutil.which(program) or local
 
 
 def why_not_runnable(program: str, folder: str) -> str:
@@ -2075,7 +2032,7 @@ def missing_interpreter(shebang: str) -> str:
         return interpreter
     if interpreter.endswith("/env") and arguments:
         is_option = re.search("^-|=", arguments[0])
-        if not is_option and not on_path(arguments[0]):
+        if not is_option and not shutil.which(arguments[0]):
             return arguments[0]
     return ""
 
@@ -2140,7 +2097,7 @@ def run_shell(
 
     The shell is named "octomind", so that its own complaints can be told from those of the command.
     """
-    argv = [on_path("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
+    argv = [shutil.which("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
     return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK, **(env or {})}, watch=watch)
 
 
@@ -7143,7 +7100,7 @@ PLACEHOLDERS: dict[str, Callable[[Project], str]] = {
     "DATE": lambda _: time.strftime("%Y-%m-%d"),
     "SHELL": lambda _: os.environ.get("SHELL", "/bin/sh"),
     "OS": lambda _: f"{os.uname().sysname} {os.uname().machine}",
-    "BINARIES": lambda _: ", ".join(filter(on_path, KNOWN_PROGRAMS)),
+    "BINARIES": lambda _: ", ".join(filter(shutil.which, KNOWN_PROGRAMS)),
     "GIT_STATUS": status_text,
     "GIT_TREE": tree_text,
     "README": readme_text,
@@ -10226,7 +10183,7 @@ def pipe_setup(command: str, scope: Scope) -> str:
     """
     if not re.search(HAS_A_PIPE, command):
         return ""
-    has_bash = on_path("bash")
+    has_bash = shutil.which("bash")
     a_pipe_must_succeed = re.search(HAS_A_PIPE, re.sub(MAY_FAIL, "", command))
     may_be_cut_off = re.search(STOPS_READING, command)
     if has_bash and a_pipe_must_succeed and may_be_cut_off and not re.search(DEFEATS_OUR_TRAPS, command):
@@ -11314,7 +11271,7 @@ class Loader:
 
     def program(self, argv: Sequence[str]) -> Leaf:
         program, *arguments = argv
-        if "/" in program or not on_path(program):
+        if "/" in program or not shutil.which(program):
             program = self.beside(program)
         return Leaf(os.path.basename(program), (program, *map(self.beside, arguments)), folder=self.folder)
 

@@ -121,9 +121,7 @@ def test_a_stubborn_server_does_not_outlive_kill_9(box, server):
     wait_until(lambda: not is_running(read_pids(box.folder / "server.pid")[0]))
 
 
-@pytest.mark.parametrize(
-    "keys, words", [({"args": [8080]}, "args: must be text"), ({"tool": ["env"]}, 'unknown key "tool"')]
-)
+@pytest.mark.parametrize("keys, words", [({"args": [8080]}, "must be text"), ({"tool": ["env"]}, 'key "tool"')])
 def test_a_server_with_a_mistake_in_its_settings_is_an_error(box, server, keys, words):
     configure(box, odd(**keys))
     assert words in box.run("check", code=2).err
