@@ -150,6 +150,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}s"
 
 
+def titled(title: str, lines: list[str]) -> list[str]:
+    return [title, *lines] if lines else []
+
+
 def checksum(path: str) -> str:
     from binascii import crc32
 
@@ -5968,145 +5972,31 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
 # Leads: where else to look, who calls a function, and which test is nearest
 # ======================================================================================================================
 
-# A lead is one line that stands for code that is not shown: its path, its range, its name and a sample. The model can
+# A lead is one line that stands for a definition that is not shown: its path, its range and its name. The model can
 # read that range in one call, where it would otherwise have to search.
 
-LEADS = 12  # the most in one brief
-SURE_LEADS = 8  # are given whatever their chance
-LEAST_LEAD_CHANCE = 0.002  # that a later one needs to earn its line
+LEADS = 10  # the most in one brief
 LEAD_LINES = 120  # the most that one spans
-LEAD_SAMPLE = 40  # characters of its best line
-WORTH_READING = 0.03  # a neighbour joins a lead if its density is at least this share of the best piece's
-
 NAMED_TEST_BONUS = 6  # added to the score of a test that is named after the best file
 TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|support/.*)\.\w+$|\.d\.ts$"
 
 
-class Lead(NamedTuple):
-    best: Piece  # the likeliest piece in its range
-    start: int
-    end: int
-    first: str  # the name of the definition that it starts at, or at whose comment; "" if it starts at none
-    is_only_comment: bool = False  # it holds only the comment above a definition, which is shown or has its own lead
+def draw_leads(pieces: Sequence[Piece], page: Page) -> str:
+    """Write the leads to the likeliest pieces that are not shown."""
+    leads = dict[str, None]()
+    for piece in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
+        if len(leads) < LEADS and not page.has(piece):
+            leads[lead_to(piece, page.sheets[piece.path])] = None
+    return "".join(titled("Leads:\n", list(leads)))
 
 
-def definition_of(piece: Piece, sheet: Sheet) -> Definition | None:
-    """Return the definition that a piece is part of, or whose comment it is."""
-    for definition in sheet.outline.definitions:
-        if definition.name == piece.name and piece.start < definition.end:
-            return definition
-    return None
-
-
-def leads(pieces: Sequence[Piece], page: Page) -> Iterator[Lead]:
-    """Yield a lead for each piece, the likeliest first. It takes in its neighbours while they are worth reading."""
-    # The pieces that no lead has taken yet, by their path and their start, and by their path and their end.
-    starts_at = {(piece.path, piece.start): piece for piece in pieces}
-    ends_at = {(piece.path, piece.end): piece for piece in pieces}
-
-    def best_neighbour(best: Piece, run: Sequence[Piece]) -> Piece | None:
-        room = LEAD_LINES - (run[-1].end - run[0].start)
-        worthy = []
-        for piece in ends_at.get((best.path, run[0].start)), starts_at.get((best.path, run[-1].end)):
-            if piece and piece.end - piece.start <= room and piece.density() >= WORTH_READING * best.density():
-                worthy.append(piece)
-        return max(worthy, key=Piece.density, default=None)
-
-    for best in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
-        run = list[Piece]()
-        joining = starts_at.get((best.path, best.start))  # `best` itself, unless an earlier lead has taken it in
-        while joining:
-            del starts_at[joining.path, joining.start]
-            del ends_at[joining.path, joining.end]
-            run = sorted([*run, joining])
-            joining = best_neighbour(best, run)
-        if run:
-            yield lead_over(run, best, page.sheets[best.path])
-
-
-def lead_over(run: Sequence[Piece], best: Piece, sheet: Sheet) -> Lead:
-    """Make a lead of adjoining pieces. It starts at a definition's first line if one is near enough to `best`."""
-    for piece in run[: run.index(best) + 1]:
-        definition = definition_of(piece, sheet)
-        if not definition or definition.start >= best.end:  # in none, or `best` is only the comment above it
-            continue
-        lead_end = definition.start + LEAD_LINES
-        if best.end <= lead_end:
-            return Lead(best, definition.start, min(run[-1].end, lead_end), definition.name)
-    # No definition starts near enough above `best`, so the lead starts with the first piece of the same name.
-    start = next(piece.start for piece in run if piece.name == best.name)
-    end = min(run[-1].end, start + LEAD_LINES)
-    definition = definition_of(best, sheet)
-    if definition and best.end <= definition.start:  # the best piece is its comment
-        return Lead(best, start, end, definition.name, is_only_comment=end <= definition.start)
-    return Lead(best, start, end, "")  # far into a long one, or in none
-
-
-def draw_leads(pieces: Sequence[Piece], page: Page, test: str) -> str:
-    """Write about a dozen leads to pieces that are not shown, with one to the nearest test among them."""
-    found = list(islice(leads([piece for piece in pieces if not page.has(piece)], page), LEADS))
-    found[SURE_LEADS:] = [lead for lead in found[SURE_LEADS:] if lead.best.chance > LEAST_LEAD_CHANCE]
-    found = without_repeats(found)
-    if test and not page.shows(test) and all(lead.best.path != test for lead in found):
-        found += islice(leads(page.pieces({test: 1}, whole=True), page), 1)
-    if not found:
-        return ""
-    return "Leads:\n" + "".join(draw_lead(lead, page) for lead in found)
-
-
-def without_repeats(found: Iterable[Lead]) -> list[Lead]:
-    """Merge leads that start on the same line: the likelier one keeps its place, and takes the later end."""
-    by_start = dict[tuple[str, int], Lead]()
-    for lead in found:
-        start = lead.best.path, lead.start
-        if start not in by_start:
-            by_start[start] = lead
-        elif lead.end > by_start[start].end:
-            by_start[start] = by_start[start]._replace(end=lead.end)
-    return list(by_start.values())
-
-
-def short_name(path: str, full_name: str) -> str:
-    """Return a definition's name, with its class only if the path does not name that already."""
-    if re.search(PAGE, path):  # a heading, whose dots mean nothing
-        return full_name[:60]
-    *outer, name = full_name.split(".")
-    if outer and outer[-1] not in path and len(outer[-1] + name) < 50:
-        return f"{outer[-1]}.{name}"
-    return name[:60]
-
-
-def lead_label(lead: Lead) -> str:
-    path, _, _, name, _, _ = lead.best
-    if lead.is_only_comment:
-        return f"above {short_name(path, name)}"
-    if not lead.first:
-        return f"in {short_name(path, name)}" if name else "top level"
-    if name in ("", lead.first):
-        return short_name(path, lead.first)
-    return f"{short_name(path, lead.first)} to {name.rpartition('.')[2][:60]}"
-
-
-def draw_lead(lead: Lead, page: Page) -> str:
-    return (
-        f"{show_path(lead.best.path)}:{lead.start + 1}-{lead.end}  {lead_label(lead)}: {sample_of(lead.best, page)}\n"
-    )
-
-
-def sample_of(best: Piece, page: Page) -> str:
-    """Return the line of a piece that holds the most of the task."""
-    query = page.query
-    signature = best.name.rpartition(".")[2] + "("
-
-    def worth(line: str) -> tuple[float, bool]:
-        terms = set(query.terms(encode(line[:MAX_LINE])))
-        score = math.fsum(query.weights[term] * page.rare.get(term, 1) for term in terms)
-        if signature in line or line.lstrip().startswith(("/", "*", "#")):  # a signature or a comment says less
-            score /= 2
-        return score, len(line) > 20
-
-    text = "\n".join(page.sheets[best.path].lines[best.start : best.end])
-    return one_line(max(text.strip().split("\n"), key=worth), LEAD_SAMPLE)
+def lead_to(piece: Piece, sheet: Sheet) -> str:
+    """Point at the function that a piece is part of or, if there is none or it is too long, at the piece."""
+    path, start, end, name, _, _ = piece
+    holder = enclosing(sheet.outline.definitions, (start + end) // 2)
+    if holder and holder.is_function and holder.end - holder.start <= LEAD_LINES:
+        start, end, name, _, _ = holder
+    return f"{show_path(path)}:{start + 1}-{end}  {tail(name, 60) or 'top level'}\n"
 
 
 def draw_calls(project: Project, name: str) -> str:
@@ -6510,8 +6400,8 @@ def add_guesses(
     named = add_pointed(page, ranking, list(chances))
     add_likely(page, pieces, named, policy, spare=bool(cited))
     notes = add_cited(page, cited)
-    if policy.is_brief and paths:
-        notes += draw_leads(pieces, page, nearest_test(page.project, ranking, paths[0]))
+    if policy.is_brief:
+        notes += draw_leads(pieces, page)
     return notes
 
 
@@ -6615,10 +6505,6 @@ def git_context(given: StepInput, flags: Mapping[str, Any]) -> Section:
     else:
         commits = commits_by_file(project, given.top_files()) or titled("Latest commits:", dated(project, latest[:5]))
     return Section("\n".join(status + commits), lean="\n".join(status))
-
-
-def titled(title: str, lines: list[str]) -> list[str]:
-    return [title, *lines] if lines else []
 
 
 def dated(project: Project, commits: Iterable[Commit]) -> list[str]:

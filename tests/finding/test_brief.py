@@ -19,13 +19,12 @@ def shop(box):
     box.commit("Open the shop", files | {"tests/test_coupon.py": function("test_it", 5)})
 
 
-def test_a_clear_task_gets_one_whole_function_and_leads_with_the_test(box, shop):
+def test_a_clear_task_gets_one_whole_function_and_leads(box, shop):
     output = box.run("context", "--brief", "expire_coupon forgets the cart").out
     code = section(output, "Code")
     assert shown_lines(code, "src/coupon.py") == list(range(901, 961)) and code.count("\n--- ") == 0
-    leads = re.findall(r"(?m)^(\S+):(\d+)-(\d+)  [\w ]+: \S", code)
-    assert 8 <= len(leads) <= 13 and all(0 <= int(end) - int(start) < 120 for _, start, end in leads)
-    assert ("tests/test_coupon.py", "1", "5") in leads
+    leads = re.findall(r"(?m)^(\S+):(\d+)-(\d+)  \w+$", code)
+    assert leads and all(0 <= int(end) - int(start) < 120 for _, start, end in leads)
     assert (
         section(output, "Recent Changes") == "Branch: main\nUncommitted changes: none\nLatest commits:\n  Open the shop"
     )
@@ -119,53 +118,3 @@ def test_the_brief_stops_at_2500_tokens_of_code_however_much_is_likely(box):
     code = code_for(box, "--brief", "the cart is wrong").partition("Leads:\n")[0]
     assert "def f" in code
     assert len(code) / 4 <= 2500
-
-
-def lead_in_mail_py(box, source):
-    """The range and the rest of the first lead into a file that is the task's second best."""
-    files = {f"part{n}.py": function(f"other_{n}", 30) for n in range(10)}
-    box.commit(files=files | {"coupon.py": function("expire_coupon", 30, "late_reminder"), "mail.py": source})
-    code = code_for(box, "--brief", "expire_coupon sends a late reminder")
-    start, end, rest = re.search(r"(?m)^mail\.py:(\d+)-(\d+)  (.*)", code).groups()
-    return (int(start), int(end)), rest
-
-
-def test_a_lead_takes_in_the_neighbours_that_are_worth_reading_and_no_others(box):
-    unrelated = "".join(function(f"other_{n}", 15) for n in range(4))
-    related = function("queue_reminder", 15, "late_reminder") + function("retry_reminder", 15, "late_reminder")
-    lines, _ = lead_in_mail_py(box, unrelated + related + unrelated)
-    assert lines == (61, 90)
-
-
-def test_a_lead_quotes_the_line_that_is_most_like_the_task(box):
-    lines = function("deliver", 15).splitlines(keepends=True)
-    lines[3] = "    log(reminder, value, value)\n"
-    lines[8] = "    post(late, reminder)\n"
-    _, rest = lead_in_mail_py(box, "".join(lines))
-    assert rest == "deliver: post(late, reminder)"
-
-
-def test_a_lead_to_the_comment_of_a_shown_function_says_so(box):
-    comment = ("// " + "It is wrong to work out the discount in cents. " * 5 + "\n") * 19
-    box.commit(files={"cart.js": f"{comment}function rebate(order) {{\n  return order.off\n}}\n"})
-    assert "\ncart.js:1-19  above rebate: " in box.run("context", "--brief", "--tokens", "500", "rebate() is wrong").out
-
-
-def test_no_two_leads_start_at_one_line(box):
-    filler = "    pass\n"
-    hits = "    if coupon: return rebate(coupon, cents) + coupon_rebate_in_cents(coupon)\n" * 20
-    box.commit(files={"cart.py": f"def total():\n{filler * 19}{hits}{filler * 60}{hits}"})
-    output = box.run("context", "--brief", "--tokens", "200", "the coupon rebate cents").out
-    assert re.findall(r"(?m)^cart.py:1-\d+", output) == ["cart.py:1-120"]
-
-
-@pytest.mark.parametrize("is_committed", [True, False])
-def test_of_two_like_functions_the_one_changed_lately_is_likelier(box, is_committed):
-    twins = function("first", 20, "coupon") + function("second", 20, "coupon")
-    box.commit(files={"cart.py": twins})
-    box.write("cart.py", twins.removesuffix("18, coupon)\n") + "81, coupon)\n")
-    if is_committed:
-        box.commit("Change")
-    output = box.run("context", "--tokens", "300", "the coupon").out
-    assert "def second" in output
-    assert "def first" not in output

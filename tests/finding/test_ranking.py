@@ -98,21 +98,6 @@ def test_no_run_of_one_thing_stalls_a_pattern(box, piece):
     assert "1: quokka" in box.run("context", stdin="quokka\n" + run).out
 
 
-def test_the_second_pass_prefers_a_definition_and_a_quoted_phrase_to_mere_counts(box):
-    users = "x = [parse_header(1), parse_header(2)]  # reset: account, account, expired, expired, reset\n"
-    defines = "def parse_header(x):\n    raise Error('expired account was reset')\n"
-    box.commit(files={"a.py": users, "b.py": defines, "c.py": "pass"})
-    assert box.detect("parse_header fails")[0] == box.detect("I see: expired account was reset")[0] == "b.py"
-
-
-def test_history_decides_between_files_that_read_alike(box):
-    code = "def quokka(): pass\n"
-    box.commit(files=dict.fromkeys(["a.py", "b.py", "c.py"], code))
-    box.commit("Slow down the wombat", {"b.py": code + "\n"})
-    box.commit("Tidy", {"c.py": code + "\n"})
-    assert box.detect("the quokka")[0] == "c.py" and box.detect("the quokka and the wombat")[0] == "b.py"
-
-
 def test_a_task_that_is_just_a_name_puts_the_definition_before_its_users(box):
     users = {
         f"parse/header{n}.py": "def mount():\n" + "    parse_header(x); router.mount(Router)\n" * 9 for n in range(50)
