@@ -2090,18 +2090,13 @@ def timeout_message(leaf: Leaf) -> str:
 
 
 def run_shell(
-    command: str,
-    cwd: bytes,
-    scope: Scope,
-    watch: Watch = no_watch,
-    setup: str = "",
-    env: Mapping[str, str] | None = None,
+    command: str, cwd: bytes, scope: Scope, watch: Watch = no_watch, env: Mapping[str, str] | None = None
 ) -> Finished:
-    """Run a command line, after the shell code in `setup`, with stderr merged into stdout.
+    """Run a command line, with stderr merged into stdout.
 
     The shell is named "octomind", so that its own complaints can be told from those of the command.
     """
-    argv = [shutil.which("bash") or "/bin/sh", "-c", encode(f"exec 2>&1; {setup}\n{command}"), "octomind"]
+    argv = [shutil.which("bash") or "/bin/sh", "-c", encode(f"exec 2>&1\n{command}"), "octomind"]
     return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK, **(env or {})}, watch=watch)
 
 
@@ -10028,65 +10023,9 @@ def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
 
 CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
-ANOTHER_STATEMENT = r"[;\n]\s*[^\s)]"  # or a ; in quotes, which errs on the safe side
-SETS_ERREXIT = r"\bset [^;\n]*(?:-\w*e|errexit)"  # set -eu, set -o errexit
-OR_EXIT = r"\|\| *exit"
-MAY_FAIL = r"(?:^|[;&\n])[^;&\n]*\|\| *(?:true\b|:)"  # a statement that ends in `|| true`
-
+# A pipe's exit code may keep what follows it from running: `a | head && b`, or `set -e; a | head; b`.
+MAY_STOP_AT_A_PIPE = rf"(?s){HAS_A_PIPE}.*(?:&&|\|\| *exit)|\bset [^;\n]*(?:-\w*e|errexit).*\|.*[;\n]\s*\S"
 PIPEFAIL = "set -o pipefail"
-# Programs that may exit before their input ends, or never stop writing.
-STOPS_READING = r"\b(?:head|yes|grep +(?:-\S+ +)*-\w*[qm]\w*|sed .*\dq|awk .*exit)\b"
-# With pipefail, `git log | head && next` would never get to next, as git is cut off. For such commands, bash runs this
-# instead. _note gets the exit codes of each pipeline. If the last is 0, it remembers any other that tells of a failure
-# and not of being cut off. At the end, _tell turns an exit code of 0 into that failure.
-NOTE_PIPE_FAILURES = """
-    _note() {
-        local code last_code=${@: -1};
-        [[ $last_code == 0 ]] || return 0;
-        for code; do
-            [[ $code == 0 || $code == 141 ]] || _failed=$code;
-        done;
-    };
-    _tell() {
-        if [[ $1 == 0 && -n ${_failed-} ]]; then
-            echo "[a command before a | failed]";
-            exit "$_failed";
-        fi;
-    };
-    trap '_note "${PIPESTATUS[@]}"' DEBUG;
-    trap '_tell $?' EXIT
-""".replace("\n", " ")  # in one line, so that the command's own lines keep their numbers
-
-
-# A subshell does not inherit those traps, and a command's own would replace them. Such commands get pipefail after all.
-DEFEATS_OUR_TRAPS = r"(?:^|[;&|\n])\s*\(|\btrap\b"
-
-
-def pipe_setup(command: str, scope: Scope) -> str:
-    """Return shell code that makes `pytest | tail` fail when pytest does, or "" if none is needed or possible.
-
-    `seq 900000 | head` must still succeed, though seq is cut off.
-    """
-    if not re.search(HAS_A_PIPE, command):
-        return ""
-    has_bash = shutil.which("bash")
-    a_pipe_must_succeed = re.search(HAS_A_PIPE, re.sub(MAY_FAIL, "", command))
-    may_be_cut_off = re.search(STOPS_READING, command)
-    if has_bash and a_pipe_must_succeed and may_be_cut_off and not re.search(DEFEATS_OUR_TRAPS, command):
-        return NOTE_PIPE_FAILURES
-    if has_bash or run_shell(PIPEFAIL, b"/", scope).code == 0:  # an old sh lacks the option
-        return PIPEFAIL
-    return ""
-
-
-def may_stop_at_a_pipe(command: str) -> bool:
-    """Whether a pipe's exit code can keep a later part of the command from running."""
-    after_the_pipe = re.split(HAS_A_PIPE, command, maxsplit=1)[-1]
-    if "&&" in after_the_pipe:
-        return True
-    if not re.search(ANOTHER_STATEMENT, after_the_pipe):
-        return False
-    return bool(re.search(SETS_ERREXIT, command) or re.search(OR_EXIT, after_the_pipe))
 
 
 def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
@@ -10095,21 +10034,23 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     box.approve(["shell"], "Run this command?")
     config = box.workspace.config
     seconds = config.settings["shell_timeout_seconds"]
-    setup = pipe_setup(command, scope)
+    if re.search(HAS_A_PIPE, command):  # `pytest | tail` must fail when pytest does
+        if run_shell(PIPEFAIL, b"/", scope).code:
+            raise ToolError("this shell cannot tell whether a command before a | failed; use no pipe")
+        command = f"{PIPEFAIL}; {command}"
     watch = line_printer(scope) if box.ask else no_watch
     with box.acting(scope):
-        done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch, setup)
+        done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch)
     output = done.report()
     if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
         output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
-    if setup and done.code == CUT_OFF and not may_stop_at_a_pipe(command):
-        done = done._replace(code=0)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
-    if done.failure():
+    if done.code == CUT_OFF:
+        if re.search(MAY_STOP_AT_A_PIPE, command):
+            raise ToolError(f"a pipe was cut off by its reader, so what follows it may not have run\n{output}".rstrip())
+    elif done.failure():
         raise ToolError(f"the command {done.failure()}\n{output}".rstrip())
-    if re.search(HAS_A_PIPE, command) and not setup:
-        raise ToolError(f"this shell cannot tell whether a command before a | failed; judge by the output\n{output}")
     if done.stopped:
         output += "\n[its background processes were stopped]"
     return output if output.strip() else "(exit code 0, no output)"
