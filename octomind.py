@@ -659,10 +659,10 @@ def holds_packages_of_env(parent: str, folder_name: str) -> bool:
 
 # The masker, and the functions with which it replaces what it finds.
 
-SHORTENED = r"(?:\.\.\.|\u2026|\[\d+ chars\])"  # what pytest and unittest put in the middle of a long value
 SIGNS_AFTER_A_NAME = r"(?![./])[^\w\n]{1,8}"  # DB_PASS=, db_pass": ", but not auth.keycloak
-BETWEEN_DOTS = r"(?<=\.\.\.)[^\s.]{4,200}(?=\.\.\.)"
-DIFF_SIGN = r"^[E ] +[-+] "  # starts a line of pytest's diff, below a failure or in the summary
+# A value is looked for by four of its characters at every fifth place, so a piece of eight holds one such probe.
+PROBE_SIZE = 4
+PROBE_STEP = 5
 ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's public start, such as sk-ant-api03-
 
 
@@ -684,7 +684,6 @@ class Masker:
         self.api_keys: set[str] = set()  # hidden even with `redact = false`
         self.secrets: set[str] = set()  # hidden wherever they stand
         self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
-        self.tokens: set[str] = set()  # of edited files; hidden even where they no longer start a word
         self.is_surely_stand_in = Memo(is_surely_stand_in)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
@@ -726,7 +725,7 @@ class Masker:
     def learn_text(self, text: str) -> None:
         """Remember a text's credentials, so that they stay hidden if an edit changes what they were known by."""
         for pattern in token_patterns_for(text):
-            self.tokens.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
+            self.secrets.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
         for secret in marked_secrets_in(text):
             if looks_random(secret):
                 self.secrets.add(secret)
@@ -754,25 +753,18 @@ class Masker:
         return text
 
     def hide_values(self, text: str, values: Iterable[str]) -> str:
-        # The longest first: one value may hold another.
-        for value in sorted(values, key=lambda value: (-len(value), value)):
-            # A test runner may have cut out the middle, so either end is enough.
-            if value[:SHORTEST_SECRET] not in text and value[-SHORTEST_SECRET:] not in text:
-                continue
-            if self.is_surely_stand_in[value]:
-                continue
-            text = re.sub(re.escape(value), self.hide_unless_path, text)
-            text = hide_ends(text, value)
-            text = hide_middles(text, value)
-            text = hide_ends_in_a_diff(text, value)
+        """Hide these values and any long piece of one, such as a test runner leaves when it shortens a value."""
+        found = set[str]()
+        for value in values:
+            if (pieces := set(pieces_in(text, value))) and not self.is_surely_stand_in[value]:
+                found.update(piece for piece in pieces if piece == value or gives_a_secret_away(piece))
+        for piece in sorted(found, key=lambda piece: (-len(piece), piece)):  # one may hold another
+            text = re.sub(re.escape(piece), self.hide_unless_path, text)
         return text
 
     def hide_tokens(self, text: str) -> str:
         for pattern in token_patterns_for(text):
             text = re.sub(pattern, self.hide_token, text)
-        for token in sorted(self.tokens, key=len, reverse=True):
-            if token in text:
-                text = re.sub(re.escape(token), self.hide_unless_path, text)
         return text
 
     def hide_token(self, match: re.Match[str]) -> str:
@@ -836,58 +828,20 @@ def token_start(prefix: str) -> str:
     return prefix + any_of(rf"(?<![^\W_]{prefix})", rf"(?<=\\[nrt]{prefix})", rf"(?<=%\w\w{prefix})")
 
 
-def hide_ends(text: str, value: str) -> str:
-    """Hide what is left of a value that a test runner has shortened: 'wJalrXUtnFEM...CYEXAMPLEKEY'
-
-    The patterns find text that begins or ends as the value does. It is hidden only if all of it agrees with the value.
-    """
-
-    def hide_start(match: re.Match[str]) -> str:
-        if value.startswith(match[0]) and not re.fullmatch(ISSUERS_PART, match[0]):
-            return MASK
-        return match[0]
-
-    def hide_end(match: re.Match[str]) -> str:
-        if value.endswith(match["end"]):
-            return match["dots"] + MASK
-        return match[0]
-
-    first_characters = re.escape(value[:SHORTEST_SECRET])
-    last_characters = re.escape(value[-SHORTEST_SECRET:])
-    any_but_dots = f"(?:(?!{SHORTENED}).)"
-    up_to_the_values_length = "{0," + str(len(value)) + "}?"
-    more_characters = any_but_dots + up_to_the_values_length
-    before_the_dots = f"{first_characters}{more_characters}(?={SHORTENED})"  # wJalrXUtnFEM...
-    after_the_dots = f"(?P<dots>{SHORTENED})(?P<end>{more_characters}{last_characters})"  # ...CYEXAMPLEKEY
-    text = re.sub(before_the_dots, hide_start, text)
-    return re.sub(after_the_dots, hide_end, text)
+def pieces_in(text: str, value: str) -> Iterator[str]:
+    """Yield the stretches that a text shares with a value: all of eight characters or more, and some shorter ones."""
+    for at in range(0, len(value) - PROBE_SIZE + 1, PROBE_STEP):
+        probe = value[at : at + PROBE_SIZE]
+        found = text.find(probe)
+        while found >= 0:
+            before = shared_start(value[:at][::-1], text[max(0, found - at) : found][::-1])
+            after = shared_start(value[at:], text[found : found + len(value)])
+            yield value[at - before : at + after]
+            found = text.find(probe, found + after)
 
 
-def hide_middles(text: str, value: str) -> str:
-    """Hide what is left of a value that was shortened twice, as in pytest's summary: 'wJalrXUtnFEM...CYEXAM..."""
-
-    def hide(match: re.Match[str]) -> str:
-        return MASK if match[0] in value else match[0]
-
-    return re.sub(BETWEEN_DOTS, hide, text)
-
-
-def hide_ends_in_a_diff(text: str, value: str) -> str:
-    """Hide a value's start or end where pytest's diff of two texts has skipped the characters that they share."""
-
-    def hide(match: re.Match[str]) -> str:
-        before, piece = match.groups()
-        is_an_end = value.startswith(piece) or value.endswith(piece)
-        if is_an_end and is_jumbled(piece):  # a plain word may be an item in a list
-            return before + MASK
-        return match[0]
-
-    first_characters = re.escape(value[:SHORTEST_SECRET])
-    last_characters = re.escape(value[-SHORTEST_SECRET:])
-    line_ends_with_its_start = f"(?m)({DIFF_SIGN}.*?)({first_characters}.*)"  # E  - Bearer wJalrXUt
-    line_starts_with_its_end = f"(?m)({DIFF_SIGN})(.*?{last_characters})"  # E  - CYEXAMPLEKEY and more
-    text = re.sub(line_ends_with_its_start, hide, text)
-    return re.sub(line_starts_with_its_end, hide, text)
+def gives_a_secret_away(piece: str) -> bool:
+    return not is_common_text(piece.strip(" _-.")) and not re.fullmatch(ISSUERS_PART, piece.lstrip("-_"))
 
 
 def marked_secrets_in(text: str) -> Iterator[str]:

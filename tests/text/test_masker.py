@@ -41,12 +41,12 @@ def test_a_secret_that_pytest_has_shortened(box, server):
     ["key == 'nope'", "'Bearer of ' + key + ' ' == 'Bearer of ' + key", "'a' + key * 2 == 'b' + key * 2"],
     ids=["twice", "to its end", "to its start"],
 )
-def test_no_piece_is_left_of_a_secret_that_pytest_has_shortened(box, server, claim):
+def test_no_long_piece_is_left_of_a_secret_that_pytest_has_shortened(box, server, claim):
     secret = VALUE + "Zk81mQw0"
     box.write("test_a.py", f"import os\ndef test_a():\n    key = os.environ['DB_PASSWORD']\n    assert {claim}\n")
     done = box.run("fix", "--allow", "edit", "pytest -q", env={"DB_PASSWORD": secret}, code=5)
     seen = everything(box, server, done)
-    assert [at for at in range(len(secret) - 5) if secret[at : at + 6] in seen] == []
+    assert [at for at in range(len(secret) - 7) if secret[at : at + 8] in seen] == []
 
 
 def test_an_item_of_a_list_that_is_a_word_of_a_password_stays(box):
