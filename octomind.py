@@ -4777,7 +4777,7 @@ WEIGHTS = {
     "calls a change": 25.0,
     "said outright": 12.0,
     "under test": 2.5,
-    "near the user": 8.0,
+    "near the user": 3.0,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -4877,18 +4877,22 @@ def sieve(
     for part in in_workers(partial(count_substrings, project, weightiest), list(sizes), True, project.scope):
         counts.update(part)
     rare = rarity(counts.values())
-    here = project.config.here
     scores = text_scores(counts, sizes, weighted(query.weights, rare))
-    near = {path: 1 for path in scores if here and path.startswith(here)}
     chosen = {}
     room = HUGE_SOURCE // 6
     weights = WEIGHTS | {"task in text": 7}  # it stands in for all the signals that need a closer look
-    for path in totals({**signals, "task in text": scores, "near the user": near}, weights):
+    for path in totals({**signals, "task in text": scores, "near the user": near_the_user(project, scores)}, weights):
         if path in sizes:
             room -= sizes[path] + OPENING_COST
             if room > 0:
                 chosen[path] = sizes[path]
     return chosen, rare
+
+
+def near_the_user(project: Project, paths: Iterable[str]) -> Worth:
+    """Pick out the files below the user's folder, unless that is the root."""
+    here = project.config.here
+    return {path: 1 for path in paths if here and path.startswith(here)}
 
 
 def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Worth) -> dict[str, float]:
@@ -5025,11 +5029,6 @@ USUAL_BLOCK = 800  # characters
 USUAL_FILE = 30_000  # characters
 USUAL_SUBJECT = 50  # characters
 USUAL_NAMES = 20  # that one file defines
-# How a title names a folder.
-NAMES_A_FOLDER = any_of(
-    r"\b(?:in|of|from|under) (?:the )?(?:[\w-]+/)?([\w-]+)",  # in the api
-    r"(?<![\w-])([\w-]+)(?:/|:|'s| package| service| module)",  # api: ..., the api's
-)
 
 
 class Ranking(NamedTuple):
@@ -5073,7 +5072,7 @@ def rank(project: Project, task: Query) -> Ranking:
     signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
     signals |= kind_signals(query, scanned.counts, kinds, signals)
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
-    signals["near the user"] = nearby_signal(project.config.here, query, scanned.counts, signals)
+    signals["near the user"] = near_the_user(project, signals["task in text"])
     review = review_of(project, task.diff, kinds)
     signals["in the diff"] = dict.fromkeys(review.changed_files, 1)
     signals["calls a change"] = dict.fromkeys(review.calling_files, 1)
@@ -5189,47 +5188,6 @@ def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
     listed = encode("\n".join(paths))
     lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, strips_accents=True)).split("\n"))
     return [path for path in paths if path in lines or "\n" in path]  # a path with a line break is no one line
-
-
-def nearby_signal(here: str, query: Query, counts: Mapping[str, Worth], signals: Signals) -> Worth:
-    """Favour matching files in the user's folder and, less, in its parents.
-
-    From packages/shop/, files in packages/ gain a quarter of what those in shop/ do. No folder counts once the task
-    points outside it.
-    """
-    folders = folders_of(here)
-    depths = Counter[str]()  # for each file, how many of the user's folders it shares
-    for parent, folder in pairs(folders):
-        if points_elsewhere(query, parent, folder, counts, signals["file named"]):
-            break
-        depths.update(path for path in counts if path.startswith(folder))
-    nearness = {}
-    for path, depth in depths.items():
-        match = max(signals["task in text"].get(path, 0), signals["task in path"].get(path, 0))
-        if match:
-            shared = depth / (len(folders) - 1)
-            relevance = min(1, 2 * match)  # a file that matches half as well as the best gains in full
-            nearness[path] = shared**2 * relevance
-    return nearness
-
-
-def points_elsewhere(query: Query, parent: str, folder: str, counts: Mapping[str, Worth], named: Worth) -> bool:
-    """Whether a task is about something outside a folder, which lies directly in `parent`."""
-    inside = {path: terms for path, terms in counts.items() if path.startswith(folder)}
-    # It names files, and all of them lie outside.
-    if named and named.keys().isdisjoint(inside):
-        return True
-    # It has an identifier, such as add_up, that only files outside hold.
-    identifiers = {query.whole_term(word) for word in re.findall(COMPOUND_NAME, query.text)}
-    terms_inside = set(chain.from_iterable(inside.values()))
-    terms_anywhere = set(chain.from_iterable(counts.values()))
-    if identifiers & (terms_anywhere - terms_inside):
-        return True
-    # Its title names a sibling of the folder, as in "the total is wrong in the api".
-    beside = [path.removeprefix(parent) for path in counts if path.startswith(parent) and path not in inside]
-    siblings = {path.partition("/")[0].lower() for path in beside}
-    named_folders = chain.from_iterable(re.findall(NAMES_A_FOLDER, query.headline.lower()))
-    return not siblings.isdisjoint(named_folders)
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
