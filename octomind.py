@@ -669,17 +669,18 @@ ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's publi
 class Masker:
     """Hides credentials by their shape, and the values that the environment and the project's secret files hold.
 
-    Text passes it before it is cut, and before it goes to a model, a user's step, a file or the terminal. The number of
-    lines stays the same. The path of a file that exists stays too, even if a password is part of it.
+    Text is masked where it enters, before anything can cut it: a file as it is read, a program's output, and the
+    words of the user and the model. The number of lines stays the same. The path of a file that exists stays too, even
+    if a password is part of it.
 
     Three things are never masked: a config's values, such as a model's name; what the user is asked to approve; and
     the patch of a reverted attempt, which only the user can read.
     """
 
-    def __init__(self) -> None:
-        # `Loader.finish` sets these two, once the project is known.
-        self.redacts = True  # the setting `redact`
-        self.folders: list[str] = []  # the project's root, and the user's folder in it
+    def __init__(self, folders: Sequence[str] = (), redacts: bool = True) -> None:
+        self.folders = folders  # the project's root, and the user's folder in it
+        self.redacts = redacts  # the setting `redact`
+        self.is_stale = False  # a program has run, which may have made a secret file and printed it
         # What it has learned.
         self.api_keys: set[str] = set()  # hidden even with `redact = false`
         self.secrets: set[str] = set()  # hidden wherever they stand
@@ -694,6 +695,7 @@ class Masker:
             elif re.search(HINTS_AT_A_SECRET, name) or "@" in value:  # a URL with a password has an @
                 if not os.path.exists(value):  # PWD and SSH_AUTH_SOCK hold paths, which are no secret
                     self.learn(name, value.strip())
+        self.learn_files(FOLDERS_AT_START)
 
     def learn(self, name: str, value: str) -> None:
         """Remember the secrets in a variable's value, so that they are hidden from now on."""
@@ -710,6 +712,7 @@ class Masker:
 
     def learn_files(self, most_folders: int) -> None:
         """Learn every variable in the project's secret files."""
+        self.is_stale = False
         self.exists.clear()  # a command may have made or deleted files since the last time
         for path in secret_files_under(self.folders, most_folders):
             with suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
@@ -733,13 +736,15 @@ class Masker:
                 self.common_secrets.add(("password", secret))
 
     def mask(self, text: str) -> str:
-        """Mask text for a model, a user's step or a saved session. `redact = false` leaves all but API keys."""
+        """Mask text as it enters. `redact = false` leaves all but API keys."""
+        if self.is_stale:
+            self.learn_files(FOLDERS_FOR_COMMANDS)
         if self.redacts:
             return self.mask_fully(text)
         return self.hide_values(text, self.api_keys)
 
     def mask_fully(self, text: str) -> str:
-        """Hide every secret, whatever `redact` says. Progress and errors always go through this."""
+        """Hide every secret, whatever `redact` says. Events and traces go through this on their way out."""
         text = self.hide_values(text, self.api_keys | self.secrets)
         text = self.hide_common_secrets(text)
         text = self.hide_tokens(text)
@@ -1073,6 +1078,11 @@ def condense(text: str, limit: int = REPORT_SIZE, fills_room: bool = False) -> s
     return clip("\n".join(parts).strip("\n"), limit)
 
 
+def shortened(text: str, limit: int) -> str:
+    """Condense a text that is over the limit. One that fits stays exactly as it is, repeats and all."""
+    return text if len(text) <= limit else condense(text, limit, fills_room=True)
+
+
 def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
     """Cut each line to the usual width. If there are only a few lines, each may keep an even share of the limit."""
     usual_width = min(LINE_WIDTH, limit // 4)
@@ -1160,6 +1170,17 @@ def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterato
         yield number
 
 
+def condensed_report(output: str, limit: int = REPORT_SIZE) -> str:
+    """Shorten a report to its errors. If a long list of them does not fit, it ends with each file's count."""
+    text = without_noise(without_colour(output))
+    lines = text.split("\n")
+    if len(text) <= limit or len(located := located_lines(lines)) <= MANY_ERRORS:
+        return condense(text, limit)
+    by_file = Counter(re.split(r"[:(]", lines[number].strip().removeprefix("--> "))[0] for number in located)
+    counts = one_line("Errors in all: " + ", ".join(f"{path} {count}" for path, count in by_file.items()), limit // 11)
+    return f"{condense(text, limit - len(counts) - 1)}\n{counts}"
+
+
 # ======================================================================================================================
 # Scope: what all running work is handed
 # ======================================================================================================================
@@ -1212,9 +1233,11 @@ class Scope:
         self.cancelled = True
 
     def emit(self, kind: str, **fields: Any) -> None:
-        """Report an event. Its `message` is masked here, so no warning or error needs masking where it is made."""
-        if "message" in fields:
-            fields["message"] = self.masker.mask_fully(fields["message"])
+        """Report an event. It is masked, unless `is_exact` says that the user is asked to approve it."""
+        is_exact = fields.pop("is_exact", False)
+        for name in "message", "subject", "output":
+            if name in fields and not is_exact:
+                fields[name] = self.masker.mask_fully(fields[name])
         self.listener(kind, **fields)
 
     def warn(self, message: str) -> None:
@@ -1226,12 +1249,9 @@ class Scope:
     def mask(self, text: str) -> str:
         return self.masker.mask(text)
 
-    def mask_and_warn(self, text: str) -> str:
-        """Mask text that is about to leave, and tell the user if anything in it is hidden."""
-        text = self.mask(text)
+    def tell_of_masks(self, text: str) -> None:
         if MASK in text:
             self.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
-        return text
 
 
 # ======================================================================================================================
@@ -1609,27 +1629,30 @@ CONFIG_NAME = "octomind.toml"
 SAMPLING = ("temperature", "top_p", "top_k")
 
 
+class Builtin(NamedTuple):
+    """A built-in step."""
+
+    run: Callable[..., Any]
+    flags: Json  # with their defaults
+    only_adds: bool = True  # its output is its input, with new sections below
+
+
 class Leaf(NamedTuple):
-    """What a step runs. A program has `argv`, a built-in step has `flags`, and a layer (a model call) has neither."""
+    """What a step runs: a program, a built-in step or, if it is neither, the layer of its name (a model call)."""
 
     name: str
     argv: tuple[str, ...] = ()  # for a program
-    flags: Mapping[str, Any] | None = None  # for a built-in step
+    builtin: Builtin | None = None
+    flags: Json = {}  # for a built-in step
     folder: str = ""  # where a relative program is found
     timeout: float = math.inf
     where: str = ""  # the file and entry, for errors
     ok_exit: tuple[int, ...] = (0,)  # a program's exit codes that are no failure
+    line: str = ""  # if the user typed it for a shell: that line, which runs in `folder`
 
     @property
     def layer(self) -> str:
-        """The layer's name, or "" if this is a program or a built-in step."""
-        if self.argv or self.is_builtin:
-            return ""
-        return self.name
-
-    @property
-    def is_builtin(self) -> bool:
-        return self.flags is not None
+        return "" if self.argv or self.builtin else self.name
 
 
 class Step(NamedTuple):
@@ -1656,7 +1679,7 @@ class Step(NamedTuple):
     def adds_by_nature(self) -> bool:
         """Whether that is so even without `append = true`: for a built-in step, and for lanes that hold one."""
         if self.leaf:
-            return self.type == "once" and self.leaf.is_builtin
+            return self.type == "once" and bool(self.leaf.builtin and self.leaf.builtin.only_adds)
         return self.type == "parallel" and any(lane.only_adds() for lane in self.substeps)
 
 
@@ -1717,6 +1740,9 @@ class Config(NamedTuple):
         if name not in self.roles:
             usage_error(unknown_name("role", name, self.roles))
         return self.roles[name]
+
+    def masker(self) -> Masker:
+        return Masker([self.root, self.user_folder] if self.here else [self.root], self.settings["redact"])
 
     def leaves(self) -> Iterator[Leaf]:
         return leaves(*self.pipelines.values(), *self.workflows.values())
@@ -1998,6 +2024,8 @@ def missing_interpreter(shebang: str) -> str:
 def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes], watch: Watch) -> str:
     """Run a user's program as a filter, and explain any failure."""
     name, *arguments = leaf.argv
+    if leaf.line:
+        cwd = leaf.folder
     try:
         done = run_process([locate(name, leaf.folder), *map(encode, arguments)], cwd, scope, encode(text), env, watch)
     except OSError as error:
@@ -2010,9 +2038,11 @@ def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[byte
     if done.failure():
         raise failure_of(leaf, done, scope)
     if done.stopped == "straggler":
-        scope.warn(f"{name} left a background process; {LINGER:g}s later its output was closed and its group ended")
+        scope.warn(
+            f"{leaf.name} left a background process; {LINGER:g}s later its output was closed and its group ended"
+        )
     if done.stderr.strip():
-        scope.emit("stderr", text=end_of_output(done.stderr, scope))
+        scope.emit("stderr", output=decode(done.stderr))
     return decode(done.stdout)
 
 
@@ -2027,7 +2057,9 @@ def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
     name = leaf.argv[0]
     if fault := why_not_runnable(name, leaf.folder):  # `#!/usr/bin/env bash\r` starts, then exits 127
         return CannotStart(fault)
-    lines = [timeout_message(leaf) if done.stopped == "timeout" else f"{name} {done.failure()}"]
+    lines = [
+        timeout_message(leaf) if done.stopped == "timeout" else f"{leaf.name if leaf.line else name} {done.failure()}"
+    ]
     for output in done.stdout, done.stderr:  # test runners and linters report on either, or on both
         if output.strip():
             lines.append(end_of_output(output, scope))
@@ -2036,22 +2068,24 @@ def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
 
 def end_of_output(output: bytes, scope: Scope) -> str:
     """Return the masked end of a program's output, for a message to the user."""
-    return tail(scope.masker.mask_fully(decode(output[-MIB:])), STDERR_TAIL).rstrip()
+    return tail(scope.mask(decode(output[-MIB:])), STDERR_TAIL).rstrip()
 
 
 def timeout_message(leaf: Leaf) -> str:
-    return f"{leaf.name} timed out after {leaf.timeout:g}s; raise the step's timeout"
+    setting = "shell_timeout_seconds" if leaf.line else "the step's timeout"
+    return f"{leaf.name} timed out after {leaf.timeout:g}s; raise {setting}"
 
 
-def run_shell(
-    command: str, cwd: bytes, scope: Scope, watch: Watch = no_watch, env: Mapping[str, str] | None = None
-) -> Finished:
-    """Run a command line, with stderr merged into stdout.
+def shell_argv(command: str) -> tuple[str, ...]:
+    """Return the words that run a command line with no input, and with stderr merged into stdout.
 
     The shell is named "octomind", so that its own complaints can be told from those of the command.
     """
-    argv = [shutil.which("bash") or "/bin/sh", "-c", encode(f"exec 2>&1\n{command}"), "octomind"]
-    return run_process(argv, cwd, scope, env={**os.environ, **NEVER_ASK, **(env or {})}, watch=watch)
+    return shutil.which("bash") or "/bin/sh", "-c", f"exec 2>&1 </dev/null\n{command}", "octomind"
+
+
+def run_shell(command: str, cwd: bytes, scope: Scope, watch: Watch = no_watch) -> Finished:
+    return run_process(list(map(encode, shell_argv(command))), cwd, scope, env=os.environ | NEVER_ASK, watch=watch)
 
 
 def line_printer(scope: Scope) -> Watch:
@@ -2061,8 +2095,7 @@ def line_printer(scope: Scope) -> Watch:
     def watch(output: bytearray) -> None:
         nonlocal shown
         if end := output.rfind(b"\n", shown) + 1:
-            text = without_colour(output[shown : end - 1].decode("utf-8", "replace"))
-            scope.emit("output", text=scope.masker.mask_fully(text))
+            scope.emit("output", output=without_colour(output[shown : end - 1].decode("utf-8", "replace")))
             shown = end
 
     return watch
@@ -2261,6 +2294,65 @@ def end_worker(pid: int) -> None:
 
 
 # ======================================================================================================================
+# Document: a task, and the sections that steps add below it
+# ======================================================================================================================
+
+# Steps pass plain text, so that any program can be one. `Document` is the one reader of that text.
+
+REPORT = "Report"  # of a failed check
+FILES = "Detected Files"
+CODE = "Code"
+CHANGES = "Recent Changes"
+DIFF = "Diff"
+PROJECT = "Project"
+OUR_HEADING = f"(?m)^=== {any_of(REPORT, FILES, CODE, CHANGES, DIFF, PROJECT)} ===\r?$"
+ANY_HEADING = "(?m)^=== (.*) ===\r?$"
+
+
+def with_section(text: str, heading: str, body: str) -> str:
+    gap = "\n" if text.endswith("\n") else "\n\n"
+    return f"{text}{gap}=== {heading} ===\n{body}\n"
+
+
+class Section(NamedTuple):
+    heading: str
+    body: str
+
+    def parts(self) -> list[str]:
+        """Split the body before each file, and before the leads."""
+        parts = re.split(r"(?m)^(?=--- .* ---$|Leads:$)", self.body)
+        return [part.rstrip("\n") for part in parts if part]
+
+
+class Document:
+    """The task is all above the first heading of ours. From there on, a user's heading starts a section too."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        first = re.search(OUR_HEADING, text)
+        start = first.start() if first else len(text)
+        self.task = text[:start]
+        _, *pieces = re.split(ANY_HEADING, text[start:])
+        self.sections = [Section(heading, body.strip("\r\n")) for heading, body in zip(pieces[::2], pieces[1::2])]
+
+    def body(self, heading: str) -> str | None:
+        """Return the body of the last section with this heading, if there is one."""
+        return dict(self.sections).get(heading)
+
+    def adding(self, heading: str, body: str) -> Document:
+        body = re.sub(ANY_HEADING, r" \g<0>", body)  # indented, a line of a file or a report cannot end its section
+        return Document(with_section(self.text, heading, body))
+
+    def rewritten(self, new_body: Callable[[Section], str]) -> str:
+        """Return the text with a new body for each section. One that is left empty goes."""
+        text = self.task.removesuffix("\n") if self.sections else self.task
+        for section in self.sections:
+            if body := new_body(section):
+                text = with_section(text, section.heading, body)
+        return text
+
+
+# ======================================================================================================================
 # Steps: interpret a pipeline or a workflow, given a function that runs a leaf
 # ======================================================================================================================
 
@@ -2301,11 +2393,6 @@ class Place(NamedTuple):
     def label(self) -> str:
         where = ", ".join(self.tags) or f"Step {self.number}/{self.total}"
         return f"{where}: {self.name}"
-
-
-def with_section(text: str, heading: str, body: str) -> str:
-    gap = "\n" if text.endswith("\n") else "\n\n"
-    return f"{text}{gap}=== {heading} ===\n{body}\n"
 
 
 def added_to(given: str, output: str) -> str:
@@ -2474,7 +2561,7 @@ class Interpreter:
 def report_exhausted(loop: Step, text: str, scope: Scope) -> None:
     problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
     if loop.on_exhausted == "fail":
-        raise OctomindError(f"{problem}\n{condense(scope.masker.mask_fully(text), STDERR_TAIL)}".rstrip())
+        raise OctomindError(f"{problem}\n{condense(scope.mask(text), STDERR_TAIL)}".rstrip())
     scope.warn(f"{problem}; going on with its last output")
 
 
@@ -3069,7 +3156,7 @@ def read_status(project: Project) -> Status:
     branch = head[3:].partition("...")[0].replace("HEAD (no branch)", "none (detached HEAD)")
     branch = re.sub("^No commits yet on (.*)", r"\1 (no commits yet)", branch)
     prefix = root_from_top(project.config.root)  # git gives these paths from its top level
-    return Status(branch, {entry[3:].removeprefix(prefix): entry[:2] for entry in entries})
+    return Status(project.scope.mask(branch), {entry[3:].removeprefix(prefix): entry[:2] for entry in entries})
 
 
 def read_history(project: Project) -> list[Commit]:
@@ -3820,8 +3907,8 @@ class Outline(NamedTuple):
 class Query:
     """A task's search terms, with the methods that find them in any text."""
 
-    def __init__(self, task: str, is_failure: bool = False, diff: str = "") -> None:
-        self.is_failure = is_failure  # the task is the report of a check
+    def __init__(self, task: str, report: str = "", diff: str = "") -> None:
+        self.report = report  # of the failed check that the task was made from, if any
         self.diff = diff  # the changes that the task is about, if any
         self.text = searchable(task)
         self.headline = self.text.partition("\n")[0]
@@ -4196,12 +4283,7 @@ def best_fits(folders: list[str], paths: list[str], least_agreeing: int = 0) -> 
 
 
 def asked_for(project: Project, query: Query) -> list[Passage]:
-    """Return what a task asks to see: the files and lines that it names beyond doubt, or the changelog's top.
-
-    For a check's report, return the tests that failed.
-    """
-    if query.is_failure:
-        return failing_tests(project, query.text)
+    """Return what a task asks to see: the files and lines that it names beyond doubt, or the changelog's top."""
     passages = list(named_passages(project, query.text))
     if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
         logs = [passage.path for passage in passages if re.fullmatch(CHANGELOG, os.path.basename(passage.path))]
@@ -4282,7 +4364,7 @@ def failure_task(project: Project, report: str) -> str:
 
     Most of a report's own words are the test runner's, and would match the wrong files.
     """
-    command_and_output = report.split("\n")[1:]  # the first line is our own instruction to the model
+    command_and_output = report.split("\n")
     output = command_and_output[1:]
     errors = [output[number] for number in error_lines(output)]
     tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
@@ -4294,6 +4376,10 @@ def failure_task(project: Project, report: str) -> str:
     else:
         task_lines = command_and_output
     return re.sub(RUNNER_WORD, " ", "\n".join(task_lines))
+
+
+def query_for(project: Project, task: str, report: str, diff: str) -> Query:
+    return Query(failure_task(project, report) if report else task, report, diff)
 
 
 def tests_named_after(project: Project, path: str) -> list[str]:
@@ -4777,7 +4863,7 @@ WEIGHTS = {
     "calls a change": 25.0,
     "said outright": 12.0,
     "under test": 2.5,
-    "near the user": 3.0,
+    "near the user": 4.0,
     "kind asked for": 0.5,
     "data": -2.5,
     "docs": -4.5,
@@ -5036,7 +5122,7 @@ class Ranking(NamedTuple):
     signals: Signals
     shortlist: Sequence[str]
     rare: Worth  # each term's rarity in the project
-    query: Query  # the task as it was searched for: perhaps respelt, or put in a failing test's words
+    query: Query  # the task as it was searched for: perhaps respelt
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
     reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
@@ -5065,9 +5151,9 @@ def rank(project: Project, task: Query) -> Ranking:
     wait_for_history = meanwhile(lambda: project.history)
 
     # The first pass. `task` is as the user gave it, and `query` as it is searched for.
-    query, kinds, scanned, signals = survey_in_best_words(project, task)
-    if task.is_failure:
-        signals["under test"] = dict.fromkeys(under_test(project, task.text, kinds), 1)
+    query, kinds, scanned, signals = respelt_survey(project, task)
+    if task.report:
+        signals["under test"] = dict.fromkeys(under_test(project, task.report, kinds), 1)
     signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title_weights, scanned.rare))
     signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
     signals |= kind_signals(query, scanned.counts, kinds, signals)
@@ -5090,7 +5176,7 @@ def rank(project: Project, task: Query) -> Ranking:
     # The places within the best files that the task points at.
     readings = {path: readings[path] for path in scores if path in readings}  # now best first
     named = []
-    if not task.is_failure:
+    if not task.report:
         named = named_definitions(query, of_kinds(readings.items(), kinds, "source"))
     best_readings = islice(readings.items(), MESSAGE_FILES)
     emitting = emitters(project, query, of_kinds(best_readings, kinds, "source", "data"))
@@ -5124,16 +5210,12 @@ def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
     return Review(changed + callers, paths, calling_files.intersection(kinds).difference(paths))
 
 
-def survey_in_best_words(project: Project, task: Query) -> Survey:
-    """Survey the tree for the task, after rewording it if it is a check's report or has a typo."""
-    if task.is_failure:
-        return survey(project, Query(failure_task(project, task.text)))
+def respelt_survey(project: Project, task: Query) -> Survey:
+    """Survey the tree for the task, and again if a person has typed it with a mistake."""
     first = survey(project, task)
     source_files = [path for path in first.scan.counts if first.kinds[path] == "source"]
-    text = respelt(project, task, source_files, first.scan.rare)
-    if text != task.text:
-        return survey(project, Query(text))
-    return first
+    text = task.text if task.report else respelt(project, task, source_files, first.scan.rare)
+    return first if text == task.text else survey(project, Query(text))
 
 
 def survey(project: Project, query: Query) -> Survey:
@@ -5444,6 +5526,7 @@ LONG_LINE = 2000  # characters that are shown of a line that was asked for
 LINE_NUMBER_SIZE = 5  # characters, about
 GAP_MARK_SIZE = 30  # characters for "... in Cart.add"
 HEADING_SIZE = 46  # characters in a file's heading, beside its path
+EXCERPT_HEADING = r"(?m)^--- (.+) \([\w ]+\) ---\r?$"
 CITED_MARGIN = 2  # lines on each side of one that a report cites
 HELPER_TOKENS = 250  # the largest function that is shown because a named definition calls it
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
@@ -5906,6 +5989,15 @@ def lead_to(piece: Piece, sheet: Sheet) -> str:
     return f"{show_path(path)}:{start + 1}-{end}  {tail(name, 60) or 'top level'}\n"
 
 
+def leads_for(excerpt: str) -> str:
+    """Turn an excerpt into a lead for each run of its lines. Any other text gives none."""
+    heading = re.match(EXCERPT_HEADING, excerpt)
+    if not heading:
+        return ""
+    runs = runs_of(map(int, re.findall(r"(?m)^(\d+):", excerpt)))
+    return "\n".join(f"{heading[1]}:{start}-{end - 1}" for start, end in runs)
+
+
 def draw_calls(project: Project, name: str) -> str:
     """List the lines that call a function or, if none does, those that name it."""
     word = name.rpartition(".")[2]
@@ -6140,11 +6232,119 @@ def runner_for(project: Project, folder: str, program: str) -> str:
 
 
 # ======================================================================================================================
+# Follow ups: whether a prompt is a new task, or goes on with the last
+# ======================================================================================================================
+
+# A prompt of nothing but these words, and FILLER, says nothing about the code.
+CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
+correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
+later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
+pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
+ve very wait way well work worked works wrong y yeah yep yes yup"""
+# Words that point at the conversation, or at the people in it.
+POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier else enough first former here
+i im instead it its just keep last latter less lets me more now one ones other please pls previous rather rest same
+second shorter simpler still that thats them then there these this those though too we whats wrote you your youre"""
+# How a reply to the agent opens.
+RETORT = r"\W*" + any_of(
+    r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
+    r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
+)
+# Words for any work on any code. A match for one says nothing about where, unless a source file is named so.
+SHOP_TALK = """add api apply argument big bit block branch break broke bug call case change check code comment condition
+delete description different down drop edit error exception explain fail file function give handle helper inline leave
+left line long loop mean mention method move name need new old out output part pass problem pull put raise remove rename
+rerun restore result return revert run said see short show simple skip small split style take tell test three throw two
+type use value variable version want without wrap write"""
+# Phrases that hold words of POINTS_BACK, but do not point back.
+POLITENESS = any_of(
+    r"^please\b",
+    r"\b(?:can|could|would|will) you(?: please)?\b",
+    r"^(?:i|we) (?:think|believe|suspect|need|want|have|get|see)(?: that)?\b",
+)
+ASKS_ABOUT_CODE = r"(?i)(?:where|how (?:is|are|does|do)|which (?:file|function|class|module))\b"
+CHORE = any_of(
+    r"(?:re)?format the code",
+    r"(?:re-?)?run (?:the |all |all the )?(?:\w+ )?(?:tests?|suite|lint\w*|checks?|build|formatter)",
+    r"(?:open|create|make|start) (?:an?|the) (?:new |draft )?(?:pr|pull request|merge request|branch|commit)",
+)
+ONLY_A_CHORE = rf"(?i)\W*(?:\w+\W+){{0,3}}{CHORE}(?:\W+\w+){{0,4}}\W*"
+# After a prompt's first clause, these likely refer to that clause: "the total is wrong, fix it".
+MAY_POINT_WITHIN = ("it", "its", "that", "this", "them", "please")
+OPENING_WORDS = 20  # only so many words of a prompt are searched for those that point back
+SURE_AT_FIRST = 2  # a `confidence` that is always enough for what may be a session's first prompt
+PATH_BONUS = 2  # added to the `confidence` where the best file's path holds a term
+SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
+
+
+def is_chatter(prompt: str) -> bool:
+    """Whether a prompt only answers or steers an agent, and says nothing of the code."""
+    if re.match(SLASH_COMMAND, prompt):
+        return True
+    if re.search(ASKS_FOR_DIFF, prompt):
+        return False
+    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER, *CHATTER.split()}
+
+
+def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
+    """Whether a prompt points back at the conversation at least as much as it points at one place in the code."""
+    prompt = ranking.query.text
+    is_outright = ranking.signals["file named"] or ranking.signals["said outright"] or ranking.named or ranking.emitting
+    if is_outright or ranking.reviewed:
+        return False
+    if len(prompt) < 100 and re.fullmatch(ONLY_A_CHORE, prompt):
+        return True
+    pointing_back = back_references(prompt)
+    if not pointing_back and re.match(ASKS_ABOUT_CODE, prompt):
+        return False
+    pointing_at_code = confidence(ranking)
+    if may_be_first and pointing_at_code >= SURE_AT_FIRST:
+        return False
+    return pointing_back >= pointing_at_code
+
+
+def back_references(prompt: str) -> int:
+    """Count a prompt's words that point back at the conversation. An opening retort counts as one."""
+    prompt, retorts = re.subn(rf"^(?:{RETORT}\b)+\W*", "", prompt.lower())
+    first_clause, *others = re.split(r"[,;?!.]\s", re.sub(POLITENESS, "", prompt), maxsplit=1)
+    words = re.findall(r"\w+", first_clause)
+    words += [word for word in re.findall(r"\w+", "".join(others)) if word not in MAY_POINT_WITHIN]
+    return retorts + sum(word in POINTS_BACK.split() for word in words[:OPENING_WORDS])
+
+
+def telling_terms(query: Query) -> set[str]:
+    """Return the terms of the task's uncommon words.
+
+    Whole words are compared, since by its stem the telling "handler" would pass for the common "handle".
+    """
+    common = {*CHATTER.split(), *POINTS_BACK.split(), *SHOP_TALK.split()}
+    common |= {word + ending for word in common for ending in ("s", "es", "d", "ed", "ing")}
+    words = [word for word in re.findall(r"\w+", query.text) if word.lower() not in common]
+    return set(query.task_terms(" ".join(words)))
+
+
+def confidence(ranking: Ranking) -> int:
+    """Score the best file's best block: the task's telling terms in it or in the path, and a bonus for the path."""
+    if not ranking.readings:
+        return 0
+    path, reading = next(iter(ranking.readings.items()))
+    query = ranking.query
+    telling = telling_terms(query)
+    in_path = telling.intersection(query.terms(encode(path)))
+    bonus = PATH_BONUS if in_path else 0
+    if is_code(path) and path not in ranking.signals["test"]:
+        in_path.update(query.terms(encode(base_name(path))))  # even a common word tells, if source is named so
+    most = 0
+    for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
+        most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
+    return most
+
+
+# ======================================================================================================================
 # Context: the built-in steps
 # ======================================================================================================================
 
-# Each built-in step is a function from a `StepInput` and its flags to a `Section`, and a row in BUILTINS below. The
-# section is added to the step's input, under the row's heading.
+# A built-in step is a function from a `StepInput` and its flags to a `Document`, and a row in BUILTINS.
 
 NO_MATCH = "(no file matches the task)"
 MAX_EXCERPTED_FILES = 50
@@ -6159,8 +6359,8 @@ class Reader(NamedTuple):
     chosen: Mapping[str, Any] = {}  # the user's flags, of which --brief and --tokens count
     most: int = MAX_TEXT  # the most characters that it takes beside the task
     has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
-    # Tells whether a task that matches some files is still not about them.
-    dismisses: Callable[[Ranking], bool] | None = None
+    is_main_model: bool = False
+    holds: Callable[[str], bool] = lambda _: False  # whether it has been given this text before
 
     def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
         """Return --brief and --tokens for this reader. Whoever sets either flag decides both."""
@@ -6177,30 +6377,79 @@ class Reader(NamedTuple):
         }
 
 
-class StepInput(NamedTuple):
-    """A built-in step's input, parsed once."""
+class Workspace:
+    """One run's view of a project. Its steps and tools share one `Project`, until the tree may have changed."""
 
-    project: Project
-    query: Query
-    listed: list[str] | None  # the lines of the Detected Files section, if there is one
-    shown: list[str] | None  # the files in the Code section, likewise
-    ranking: Callable[[], Ranking]  # ranks the files on its first call, so a step that needs no ranking pays for none
-    room: int = MAX_TEXT  # characters that the reader will still take
-    reader: Reader = Reader()
+    def __init__(self, config: Config, role: str, reader: Reader) -> None:
+        self.config = config
+        self.role = role
+        self.reader = reader
+        self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
+        self.cached_project: Project | None = None
+        self.query = lru_cache(1)(query_for)
+        self.rank = lru_cache(1)(rank)
+        self.uncommitted_diff = lru_cache(1)(uncommitted_diff)
+
+    def project(self, scope: Scope) -> Project:
+        project = self.cached_project or Project(self.config, scope)
+        project.scope = scope
+        self.cached_project = project
+        return project
+
+    def forget_project(self) -> None:
+        self.cached_project = None
+
+    @contextmanager
+    def changing(self, scope: Scope) -> Iterator[None]:
+        """Wrap whatever may change the tree, secret files too. A lane may cache a project until the very end."""
+        try:
+            yield
+        finally:
+            self.forget_project()
+            scope.masker.is_stale = True
+
+    def edited(self, path: str) -> None:
+        self.query.cache_clear()
+        self.uncommitted_diff.cache_clear()
+        if self.cached_project and not self.cached_project.survives_edit(path):
+            self.forget_project()
+
+
+class StepInput:
+    """What a built-in step works from. The query and the ranking are made only for a step that needs them."""
+
+    def __init__(
+        self, document: Document, workspace: Workspace, reader: Reader, plan: Mapping[str, Json], scope: Scope
+    ) -> None:
+        self.document = document
+        self.workspace = workspace
+        self.project = workspace.project(scope)
+        self.reader = reader
+        self.plan = plan  # the pipeline's built-in steps, with their flags
+        self.room = reader.most - len(document.text) + len(document.task) - 30  # characters, less a heading's
+
+    @cached_property
+    def query(self) -> Query:
+        document = self.document
+        task = document.task.strip() or document.text.strip()
+        diff = document.body(DIFF)
+        if diff is None and asks_for_diff(searchable(task)):  # needed to rank, before its step has run
+            diff = self.workspace.uncommitted_diff(self.project)
+        return self.workspace.query(self.project, task, document.body(REPORT) or "", diff or "")
+
+    def ranking(self) -> Ranking:
+        return self.workspace.rank(self.project, self.query)
+
+    def listed(self) -> list[str]:
+        """Return the lines of the Detected Files section."""
+        lines = (self.document.body(FILES) or "").replace("\r\n", "\n").split("\n")
+        return [line for line in lines if line.strip() and line != NO_MATCH]
 
     def top_files(self) -> list[str]:
-        return paths_in(self.project, (self.listed or [])[:10])
+        return paths_in(self.project, self.listed()[:10])
 
 
-class Section(NamedTuple):
-    """What a built-in step adds."""
-
-    body: str
-    verdict: bool | None = None  # whether the task is about this project at all; None if the step cannot tell
-    lean: str | None = None  # a shorter body for a main model that has the brief, or "" if it needs none
-
-
-def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
+def detect_files(given: StepInput, flags: Json) -> Document:
     project = given.project
     ranking = given.ranking()
     paths = list(ranking.scores)[: flags["--top"]]
@@ -6208,15 +6457,10 @@ def detect_files(given: StepInput, flags: Mapping[str, Any]) -> Section:
         remedy = "name a file, a function or an error message" if project.files else "is it empty, or ignored by git?"
         among = f"the {len(project.files):,} in {project.config.root}"
         project.scope.warn(f"no file matches the task among {among}; {remedy}")
-        return Section(NO_MATCH, verdict=False)
     if flags["--explain"]:
         for path in paths:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
-    body = "\n".join(map(show_path, paths))
-    if given.reader.dismisses and given.reader.dismisses(ranking):
-        project.scope.notice("That is taken for a follow-up. To get context, name a file or a `definition`.")
-        return Section(body, verdict=False)
-    return Section(body, lean="")
+    return given.document.adding(FILES, "\n".join(map(show_path, paths)) or NO_MATCH)
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
@@ -6247,19 +6491,21 @@ FULL = Policy(most_tokens=MAX_TEXT, least_density=0, hedge=0.5, is_brief=False)
 NAMED_TOKENS = 3000  # the most for a definition that the task names
 
 
-def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
+def excerpts(given: StepInput, flags: Json) -> Document:
     """The step that shows code: first what the task asks for, then what it points at, then our best guesses."""
+    flags = given.reader.size(flags)
     policy = BRIEF if flags["--brief"] else FULL
     project = given.project
     ranking = given.ranking()
-    listed = given.listed
-    if listed is None:
+    listed = given.listed()
+    if given.document.body(FILES) is None:
         listed = list(map(show_path, islice(ranking.scores, 10)))
     chances = listed_chances(project, listed, ranking, policy)
-    passages = asked_for(project, given.query)
+    report = given.query.report
+    passages = failing_tests(project, report) if report else asked_for(project, given.query)
     asked = dict.fromkeys(passage.path for passage in passages)
     paths = list({**asked, **chances})
-    cited = cited_places(project, given.query)
+    cited = cited_places(project, report)
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
@@ -6282,7 +6528,7 @@ def excerpts(given: StepInput, flags: Mapping[str, Any]) -> Section:
     body = calls + page.draw([*paths, *cited]) + notes
     if left := list(left_out(page, paths, len(listed), names_unshown)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
-    return Section(body.rstrip("\n") or "(no files to show)")
+    return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
 
 
 def room_for_notes(paths: Iterable[str], budget: int) -> int:
@@ -6326,12 +6572,11 @@ def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy
     return {path: chances[path] for path in chances if not is_seldom_fixed(path, ranking.query)} or chances
 
 
-def cited_places(project: Project, query: Query) -> dict[str, list[int]]:
-    """If the task is a check's report, return the lines that it cites in each file, from 1."""
+def cited_places(project: Project, report: str) -> dict[str, list[int]]:
+    """Return the lines that a report cites in each file, from 1."""
     places = defaultdict[str, list[int]](list)
-    if query.is_failure:
-        for path, line in cited_lines(project, query.text):
-            places[path].append(line)
+    for path, line in cited_lines(project, report):
+        places[path].append(line)
     return places
 
 
@@ -6399,24 +6644,34 @@ def git_status(project: Project) -> list[str]:
     return [f"Branch: {project.status().branch}", title, *changes]
 
 
-def git_context(given: StepInput, flags: Mapping[str, Any]) -> Section:
+def git_context(given: StepInput, flags: Json) -> Document:
+    """The step that tells the branch and the latest commits, and the diff if the task asks and no other step will."""
     project = given.project
     try:
-        status = git_status(project)
+        lines = git_status(project) + commit_lines(given, flags)
     except Unreadable as error:
-        return Section(f"(no history: {why_no_git(project, error)})")
+        lines = [f"(no history: {why_no_git(project, error)})"]
+    document = given.document.adding(CHANGES, "\n".join(lines))
+    if given.query.wants_diff and "diff" not in given.plan:
+        room = min(characters_for(FULL_TOKENS), max(400, given.room // 2))
+        return document.adding(DIFF, diff_text(project, "", False, room))
+    return document
+
+
+def commit_lines(given: StepInput, flags: Json) -> list[str]:
+    project = given.project
     latest = [commit for commit in project.history if commit.paths] or project.history
-    if flags["--brief"]:
-        subjects = [f"  {one_line(project.scope.mask(commit.subject), 72)}" for commit in latest[:3]]
-        commits = titled("Latest commits:", subjects)
-    else:
-        commits = commits_by_file(project, given.top_files()) or titled("Latest commits:", dated(project, latest[:5]))
-    return Section("\n".join(status + commits), lean="\n".join(status))
+    if flags["--brief"] or given.reader.size(given.plan.get("excerpts", {}))["--brief"]:
+        return titled("Latest commits:", [f"  {subject_line(project, commit, 72)}" for commit in latest[:3]])
+    return commits_by_file(project, given.top_files()) or titled("Latest commits:", dated(project, latest[:5]))
+
+
+def subject_line(project: Project, commit: Commit, limit: int) -> str:
+    return one_line(project.scope.mask(commit.subject), limit)
 
 
 def dated(project: Project, commits: Iterable[Commit]) -> list[str]:
-    mask = project.scope.mask
-    return [f"  {commit.digest[:8]} {commit.date} {one_line(mask(commit.subject), 100)}" for commit in commits]
+    return [f"  {commit.digest[:8]} {commit.date} {subject_line(project, commit, 100)}" for commit in commits]
 
 
 def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
@@ -6428,20 +6683,23 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
     return lines
 
 
-def diff(given: StepInput, flags: Mapping[str, Any]) -> Section:
-    project = given.project
-    staged = flags["--staged"]
+def diff(given: StepInput, flags: Json) -> Document:
+    room = characters_for(flags["--tokens"])
+    return given.document.adding(DIFF, diff_text(given.project, flags["--base"], flags["--staged"], room))
+
+
+def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
     try:
-        base = project.diff_base(flags["--base"])
+        base = project.diff_base(ref)
         paths = changed_since(project, base, staged)
     except Unreadable as error:
-        if flags["--base"]:
-            raise OctomindError(f'cannot compare with "{flags["--base"]}"; {how_to_fetch(project)} ({error})') from None
-        return Section(f"(no diff: {why_no_git(project, error)})", verdict=True)
-    diffs = diffs_within(project, base, paths, characters_for(flags["--tokens"]), staged)
-    if not diffs and (staged or flags["--base"]):
-        project.scope.warn("nothing is staged" if staged else f"nothing has changed since {flags['--base']}")
-    return Section(diffs or "(no changes)", verdict=True)
+        if ref:
+            raise OctomindError(f'cannot compare with "{ref}"; {how_to_fetch(project)} ({error})') from None
+        return f"(no diff: {why_no_git(project, error)})"
+    diffs = diffs_within(project, base, paths, room, staged)
+    if not diffs and (staged or ref):
+        project.scope.warn("nothing is staged" if staged else f"nothing has changed since {ref}")
+    return diffs or "(no changes)"
 
 
 def changed_since(project: Project, base: str, staged: bool) -> list[str]:
@@ -6456,10 +6714,7 @@ def changed_since(project: Project, base: str, staged: bool) -> list[str]:
 
 
 def uncommitted_diff(project: Project) -> str:
-    with suppress(Unreadable):
-        base = project.diff_base("")
-        return diffs_within(project, base, changed_since(project, base, staged=False), characters_for(FULL_TOKENS))
-    return ""
+    return diff_text(project, "", False, characters_for(FULL_TOKENS))
 
 
 def how_to_fetch(project: Project) -> str:
@@ -6554,86 +6809,64 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     return show_diff(show_path(path), shown(before), new)
 
 
-def project_context(given: StepInput, _: object) -> Section:
+def project_context(given: StepInput, _: Json) -> Document:
     project = given.project
     paths = given.top_files()
     commands = test_commands(project, paths[0] if paths else project.config.here)
-    shares = f"Languages: {languages(project) or 'none recognised'}"
-    lines = [f"Tests: {'; '.join(commands) or 'no command found'}"]
+    lines = [
+        f"Languages: {languages(project) or 'none recognised'}",
+        f"Tests: {'; '.join(commands) or 'no command found'}",
+    ]
     if paths and (test := nearest_test(project, given.ranking(), paths[0])):
         lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
     rules = rules_to_send(given)
-    room = given.room - sum(len(line) + 10 for line in (shares, *lines, *rules))
+    room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
-        # Indented, a heading of ours in the file cannot end a section.
-        lines += [f"--- {show_path(path)} ---", re.sub(f"(?m)^(?={HEADING})", " ", text)]
-    return Section("\n".join([shares, *lines]), lean="\n".join(lines))
+        lines += [f"--- {show_path(path)} ---", text]
+    return given.document.adding(PROJECT, "\n".join(lines))
 
 
 def rules_to_send(given: StepInput) -> dict[str, str]:
     """Return the rules for the user's folder and for the code that is shown, unless the reader has them."""
     project = given.project
-    shown = given.top_files() if given.shown is None else paths_in(project, given.shown)
+    code = given.document.body(CODE)
+    shown = given.top_files() if code is None else paths_in(project, re.findall(EXCERPT_HEADING, code))
     known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text: one may be a link to another
     rules = rules_for(project, [project.config.here, *shown])
     return {path: text for path, text in rules.items() if text not in known}
 
 
-class Builtin(NamedTuple):
-    heading: str
-    flags: Mapping[str, Any]  # with their defaults
-    run: Callable[[StepInput, Mapping[str, Any]], Section]
-    sets_size: bool = False  # it shows code, so it is sized for the reader, and the other steps follow its --brief
-    may_bring: str = ""  # a step to run after it if the task asks for the diff, unless the pipeline has that step
+def condense_step(given: StepInput, flags: Json) -> Document:
+    return Document(condensed_report(given.document.text, characters_for(flags["--tokens"]) - 1) + "\n")
+
+
+def new_task(given: StepInput, flags: Json) -> Document:
+    """The step that passes a new task on, and gives nothing for chatter or a follow-up."""
+    if is_chatter(given.document.task) or is_follow_up(given.ranking(), may_be_first=flags["--first"]):
+        given.project.scope.notice("That is taken for a follow-up. To get context, name a file or a `definition`.")
+        return Document("")
+    return given.document
 
 
 BUILTINS = {
-    "detect-files": Builtin("Detected Files", {"--top": 10, "--explain": False}, detect_files),
-    "excerpts": Builtin("Code", {"--brief": False, "--tokens": 0}, excerpts, sets_size=True),
-    "git-context": Builtin("Recent Changes", {"--brief": False}, git_context, may_bring="diff"),
-    "diff": Builtin("Diff", {"--base": "", "--staged": False, "--tokens": FULL_TOKENS}, diff),
-    "project-context": Builtin("Project", {}, project_context),
+    "detect-files": Builtin(detect_files, {"--top": 10, "--explain": False}),
+    "excerpts": Builtin(excerpts, {"--brief": False, "--tokens": 0}),
+    "git-context": Builtin(git_context, {"--brief": False}),
+    "diff": Builtin(diff, {"--base": "", "--staged": False, "--tokens": FULL_TOKENS}),
+    "project-context": Builtin(project_context, {}),
+    "condense": Builtin(condense_step, {"--tokens": REPORT_SIZE // TOKEN_SIZE}, only_adds=False),
+    "new-task": Builtin(new_task, {"--first": False}, only_adds=False),
 }
-HEADING = f"=== {any_of(*(builtin.heading for builtin in BUILTINS.values()))} ==="
-
-
-class Sections:
-    """A step's input: a task, and the built-in steps' sections below it. Only the last of a name counts."""
-
-    def __init__(self, text: str) -> None:
-        self.text = "\n" + text
-        self.headings = {match[1]: match for match in re.finditer(rf"\n({HEADING})\r?(?=\n|\Z)", self.text)}
-        self.start = min((match.start() for match in self.headings.values()), default=len(text))  # of the first
-        self.task = text[: self.start].strip() or text.strip()
-
-    def body(self, heading: str) -> str | None:
-        match = self.headings.get(f"=== {heading} ===")
-        if not match:
-            return None
-        below = self.text[match.end() :]
-        any_heading = r"\n=== .* ===\r?(?:\n|\Z)"  # that of a user's step too
-        return re.split(any_heading, below, maxsplit=1)[0].replace("\r\n", "\n")
-
-    def listed(self) -> list[str] | None:
-        """Return the lines of the Detected Files section, or None if there is none."""
-        body = self.body("Detected Files")
-        if body is None:
-            return None
-        return [line for line in body.split("\n") if line.strip() and line != NO_MATCH]
-
-    def shown(self) -> list[str] | None:
-        """Return the files in the Code section, or None if there is none."""
-        body = self.body("Code")
-        if body is None:
-            return None
-        return re.findall(r"(?m)^--- (.+) \([\w ]+\) ---$", body)
 
 
 # ======================================================================================================================
 # Pipelines: run steps in a project, for any caller
 # ======================================================================================================================
 
-FAILURE_VARIABLE = "OCTOMIND_TASK_IS_REPORT"  # tells a step, such as `octomind.py step NAME`, that a check wrote it
+
+REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
+# What a main model that has the brief is spared of each section: the list of files, commits and language shares.
+SPARED = {FILES: r"(?s)\A[^(].*", CHANGES: r"(?s)\nLatest commits:.*", PROJECT: r"\ALanguages: .*\n"}
 
 
 @contextmanager
@@ -6653,149 +6886,87 @@ def require_task(task: str) -> str:
     return within_limit(task, "the task", BAD_USAGE)
 
 
-def mask_and_condense(output: str, scope: Scope, limit: int) -> str:
-    """Mask a program's output and shorten it, for a model."""
-    return condense(scope.mask(without_colour(output)), limit, fills_room=True)
-
-
-def check_report(output: str, scope: Scope) -> str:
-    """Mask a failed check's output and shorten it, for a model.
-
-    If a long list of errors does not fit, each file's count of them is added at the end.
-    """
-    text = without_noise(scope.mask(without_colour(output)))
-    lines = text.split("\n")
-    if len(text) <= REPORT_SIZE or len(located := located_lines(lines)) <= MANY_ERRORS:
-        return condense(text)
-    by_file = Counter(re.split(r"[:(]", lines[number].strip().removeprefix("--> "))[0] for number in located)
-    counts = one_line("Errors in all: " + ", ".join(f"{path} {count}" for path, count in by_file.items()), 1000)
-    return f"{condense(text, REPORT_SIZE - len(counts) - 1)}\n{counts}"
-
-
 def report_of(error: OctomindError, scope: Scope) -> str:
-    if not isinstance(error, StepFailed):
-        return check_report(str(error), scope)
-    what = str(error).partition("\n")[0]
-    return check_report(f"{what}:\n{error.finished.report()}", scope)
-
-
-class Workspace:
-    """One run's view of a project. Its steps and tools share one `Project`, until the tree may have changed."""
-
-    def __init__(self, config: Config, role: str, reader: Reader) -> None:
-        self.config = config
-        self.role = role
-        self.reader = reader
-        self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
-        self.cached_project: Project | None = None
-        self.query = lru_cache(1)(Query)
-        self.rank = lru_cache(1)(rank)
-        self.uncommitted_diff = lru_cache(1)(uncommitted_diff)
-
-    def project(self, scope: Scope) -> Project:
-        project = self.cached_project or Project(self.config, scope)
-        project.scope = scope
-        self.cached_project = project
-        return project
-
-    def forget_project(self) -> None:
-        self.cached_project = None
-
-    @contextmanager
-    def changing(self) -> Iterator[None]:
-        """Wrap whatever may change the tree. Forget the project at the end, as a lane may cache one meanwhile."""
-        try:
-            yield
-        finally:
-            self.forget_project()
-
-    def edited(self, path: str) -> None:
-        self.rank.cache_clear()
-        self.uncommitted_diff.cache_clear()
-        if self.cached_project and not self.cached_project.survives_edit(path):
-            self.forget_project()
-
-    def pipeline(self, name: str, is_failure: bool = False) -> Flow:
-        """Prepare one run of a pipeline. The name "" gives one without steps."""
-        return Flow(self, name, self.config.pipelines.get(name, ()), is_failure)
+    """Return all that a failed pipeline has to say, masked."""
+    text = str(error)
+    if isinstance(error, StepFailed):
+        text = text.partition("\n")[0] + ":\n" + error.finished.report()
+    return scope.mask(without_colour(text))
 
 
 class Flow:
     """One run of a pipeline, or of a workflow's commands."""
 
-    def __init__(self, workspace: Workspace, name: str, steps: Sequence[Step], is_failure: bool = False) -> None:
+    def __init__(self, workspace: Workspace, name: str, steps: Sequence[Step] = ()) -> None:
         self.workspace = workspace
+        self.reader = workspace.reader
         self.name = name
-        self.steps = steps
-        self.is_failure = is_failure  # its task is the report of a check
-        self.built_in = {leaf.name: leaf.flags for leaf in leaves(steps) if leaf.flags is not None}  # with their flags
-        self.verdicts: set[bool | None] = set()  # the `Section.verdict` of each section so far
-        self.lean_forms: dict[str, str] = {}  # each section that has a lean form, and that form
-        self.gave_brief = False
+        self.steps = steps or workspace.config.pipelines.get(name, ())
+        self.plan = {leaf.name: leaf.flags for leaf in leaves(self.steps) if leaf.builtin}
         self.kind = ""  # "pipeline" or "check"
-        self.dropped_by = ""  # the step that lost the task, if one did
         self.variables: dict[str, str] = {}  # to add to its programs' environment
+        self.has_run_a_program = False  # whose output passes unmasked to the next, so the text may hold anything
+        self.made = set[Section]()  # by built-in steps
+        self.dropped_by = ""  # the step that lost the task, if one did
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.kind = kind
-        # The task counts as kept while its first line is, since a step may well tidy or mask the rest.
+        # The task counts as kept while its first line is, since a step may well tidy the rest.
         interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip())
         if self.steps:
-            try:
-                with stage(kind, self.name, scope):
-                    text = interpreter.run(self.steps, text, scope)
-            except OctomindError as error:
-                error.args = (scope.masker.mask_fully(str(error)),)  # a caller of `prepare` gets it directly
-                raise
+            with stage(kind, self.name, scope):
+                text = interpreter.run(self.steps, text, scope)
         self.dropped_by = interpreter.dropped_by
-        return scope.mask_and_warn(text)
+        return text
+
+    def masked(self, text: str, scope: Scope) -> str:
+        return scope.mask(text) if self.has_run_a_program else text
 
     def gather(self, task: str, scope: Scope) -> str:
-        """Run as a role's first stage, which must neither get nor give blank text."""
-        text = self.run(require_task(task), scope)
+        """Run on a task, which is masked already. Neither it nor the result may be blank."""
+        self.variables[REPORT_VARIABLE] = "1" if Document(task).body(REPORT) else ""
+        text = self.masked(self.run(require_task(task), scope), scope)
         if not text.strip():
             remedy = "a step must print its input to pass it on, or have append = true"
             raise OctomindError(f'pipeline "{self.name}" gave blank output: {self.dropped_by} lost the task; {remedy}')
         if self.dropped_by and self.name not in self.workspace.config.rewriting_pipelines:
             remedy = "give it append = true or, if that is meant, give the pipeline rewrites_task = true"
             scope.emit("advice", message=f'in pipeline "{self.name}", {self.dropped_by} dropped the task; {remedy}')
+        scope.tell_of_masks(text)
         return text
 
     def additions(self, task: str, scope: Scope) -> str:
-        """Return only what the pipeline adds, for another agent that has the task already.
-
-        Return "" if the steps find that the task is not about this project.
-        """
-        task = scope.mask(well_formed(task))
-        output = self.gather(task, scope)
-        is_dismissed = False in self.verdicts and True not in self.verdicts  # one yes outweighs any no
-        if is_dismissed:
+        """Return only what the pipeline adds, for a reader that has the task. That is "" if no file matches."""
+        text = self.gather(task, scope)
+        document = Document(text)
+        if document.body(FILES) == NO_MATCH and not document.body(DIFF):
             return ""
         task_lines = "\n" + task.strip("\n") + "\n"
-        return f"\n{output}\n".replace(task_lines, "\n", 1).strip("\n")
+        return f"\n{self.rendered(text)}\n".replace(task_lines, "\n", 1).strip("\n")
 
-    def for_main_model(self, text: str) -> str:
-        """Put the lean form of each section in its place, if the model gets the brief.
+    def rendered(self, text: str) -> str:
+        """Leave out what the reader holds already, or has no use for."""
+        return Document(text).rewritten(self.news_in)
 
-        A section that a user's step has changed stays as it is.
-        """
-        if not self.gave_brief:
-            return text
-        for whole, lean in self.lean_forms.items():
-            before, found, after = text.rpartition(whole)
-            if found and (not after or after.startswith("\n")):  # or else a step has added lines to it
-                text = before + lean + after
-        return text
+    def news_in(self, section: Section) -> str:
+        if section.heading == REPORT:
+            return section.body
+        has_brief = "excerpts" in self.plan and self.reader.size(self.plan["excerpts"])["--brief"]
+        if self.reader.is_main_model and has_brief and section in self.made and section.heading in SPARED:
+            section = section._replace(body=re.sub(SPARED[section.heading], "", section.body))
+        parts = [leads_for(part) if self.reader.holds(part) else part for part in section.parts()]
+        return "\n".join(filter(None, parts))
 
     def command(self, leaf: Leaf, text: str, place: Place) -> str:
         """Run a built-in step or a program."""
         timed = place.scope.child(leaf.timeout)
-        if leaf.is_builtin:
+        if leaf.builtin:
             try:
-                return within_limit(self.builtin(leaf.name, leaf.flags or {}, text, timed), "the step's output")
+                return self.builtin(leaf.builtin, leaf.flags, text, timed)
             except Expired:
                 raise OctomindError(timeout_message(leaf)) from None
-        with self.workspace.changing():
+        self.has_run_a_program = True
+        with self.workspace.changing(timed):
             watch = output_thinner() if self.kind == "check" else no_watch
             return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
 
@@ -6809,55 +6980,16 @@ class Flow:
             b"PIPELINE_TOTAL_STEPS": b"%d" % place.total,
             b"OCTOMIND_ROLE": encode(self.workspace.role),
             b"OCTOMIND_WORKING_DIR": os.fsencode(self.workspace.config.root),
-            encode(FAILURE_VARIABLE): b"1" if self.is_failure else b"",
         }
 
-    def sized(self, builtin: Builtin, flags: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return a step's flags, adjusted for the reader."""
-        reader = self.workspace.reader
-        if builtin.sets_size:
-            return reader.size(flags)
-        # Any other step is brief if the code is.
-        flags_for_code = next((self.built_in[name] for name in self.built_in if BUILTINS[name].sets_size), {})
-        if reader.size(flags_for_code)["--brief"]:
-            return {**flags, "--brief": True}
-        return flags
-
-    def builtin(self, name: str, flags: Mapping[str, Any], text: str, scope: Scope) -> str:
-        """Run a built-in step, and return its input with its section added."""
-        builtin = BUILTINS[name]
+    def builtin(self, builtin: Builtin, flags: Json, text: str, scope: Scope) -> str:
         with self.workspace.lock:
-            given = self.step_input(text, scope)
-            flags = self.sized(builtin, flags)
-            section = builtin.run(given, flags)
+            given = StepInput(Document(self.masked(text, scope)), self.workspace, self.reader, self.plan, scope)
+            document: Document = builtin.run(given, flags)
         if skipped := sorted(given.project.in_utf16):
             scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
-        self.verdicts.add(section.verdict)
-        body = scope.mask_and_warn(section.body)
-        text = with_section(text, builtin.heading, body)
-        if builtin.sets_size and flags["--brief"]:
-            self.gave_brief = True
-        if section.lean is not None:
-            heading = f"\n=== {builtin.heading} ===\n"
-            self.lean_forms[f"{heading}{body}\n"] = f"{heading}{scope.mask(section.lean)}\n" if section.lean else ""
-        brought = builtin.may_bring
-        if brought and given.query.wants_diff and brought not in self.built_in:
-            tokens = min(FULL_TOKENS, max(100, given.room // 2 // TOKEN_SIZE))
-            return self.builtin(brought, {**BUILTINS[brought].flags, "--tokens": tokens}, text, scope)
-        return text
-
-    def step_input(self, text: str, scope: Scope) -> StepInput:
-        workspace = self.workspace
-        sections = Sections(text)
-        project = workspace.project(scope)
-        diff = sections.body("Diff")
-        if diff is None and asks_for_diff(searchable(sections.task)):  # needed to rank, before its step has run
-            diff = workspace.uncommitted_diff(project)
-        query = workspace.query(sections.task, self.is_failure, (diff or "").strip("\n"))
-        added_so_far = len(text) - len(sections.task)
-        room = workspace.reader.most - added_so_far - 30  # less this step's heading
-        ranking = partial(workspace.rank, project, query)
-        return StepInput(project, query, sections.listed(), sections.shown(), ranking, room, workspace.reader)
+        self.made.update(document.sections[len(given.document.sections) :])
+        return within_limit(document.text, "the step's output")
 
 
 # ======================================================================================================================
@@ -6879,7 +7011,7 @@ def status_text(project: Project) -> str:
 
 
 def tree_text(project: Project) -> str:
-    return clip(project.scope.mask("\n".join(map(show_path, project.files))), PLACEHOLDER_SIZE)
+    return clip("\n".join(map(show_path, project.files)), PLACEHOLDER_SIZE)
 
 
 def readme_text(project: Project) -> str:
@@ -6927,7 +7059,7 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
         project.scope.warn(f"{agent.where}: {match[0]} has no value, so it stays as it is")
         return match[0]
 
-    return re.sub(PLACEHOLDER, expand, template)
+    return project.scope.mask(re.sub(PLACEHOLDER, expand, template))
 
 
 # ======================================================================================================================
@@ -6968,10 +7100,9 @@ class Message(NamedTuple):
     text: str
     calls: tuple[Call, ...] = ()
     call_id: str = ""  # for a tool's result: the call that it answers
-    failed: bool = False  # for a tool's result
+    failed: bool = False  # a tool's call failed; or, in the user's name, this is an objection of ours
     replay: Any = None  # thinking, signatures and the like, which a provider wants back unchanged
     origin: str = ""  # the model and protocol that `replay` is valid for
-    ends: Sequence[int] = ()  # for a user's message, two offsets in `text`: the end of their words, and of a report
 
     def is_sent_as_its_replay(self) -> bool:
         """In Messages and Responses, a replay lists the whole reply. In Chat Completions it is only extra fields."""
@@ -7920,6 +8051,7 @@ class Exchange:
         """Return the reply, and why it is incomplete or "". Raises CallError."""
         reply = self.reply
         self.scope.emit("request", body=self.body)
+        self.scope.tell_of_masks(self.payload)
         try:
             self.receive()
         except (CallError, Expired):
@@ -7960,7 +8092,7 @@ class Exchange:
                 data += chunk
         text = data.decode("utf-8", "replace")
         if status != 200 or not (json_object(text) or {}).get("choices"):
-            raise refusal(self.endpoint, status, self.headers, clip(self.scope.masker.mask_fully(text), 65536))
+            raise refusal(self.endpoint, status, self.headers, clip(self.scope.mask(text), 65536))
         yield [bytes(data), b"[DONE]"]  # a server that does not stream
 
     def receive(self) -> None:
@@ -7996,11 +8128,9 @@ class Exchange:
         try:
             yield
         except StreamError as error:
-            raise refusal(
-                self.endpoint, 200, self.headers, self.scope.masker.mask_fully(to_json(error.args[0]))
-            ) from None
+            raise refusal(self.endpoint, 200, self.headers, self.scope.mask(to_json(error.args[0]))) from None
         except (AttributeError, LookupError, TypeError, ValueError):
-            sample = one_line(self.scope.masker.mask_fully(decode(data)), 120)
+            sample = one_line(self.scope.mask(decode(data)), 120)
             raise CallError(f"the stream ended early or is not of the URL's protocol, at: {sample}", 0) from None
 
     def report_usage(self) -> None:
@@ -8563,6 +8693,15 @@ def remove_file(path: bytes) -> None:
         os.unlink(path)
 
 
+def prune(folder: str, most_seconds: int, most_bytes: int) -> None:
+    """Delete a folder's files that are older than this, and the oldest of any that pass this size in all."""
+    files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        most_bytes -= status.st_size
+        if most_bytes < 0 or status.st_mtime < time.time() - most_seconds:
+            os.unlink(path)
+
+
 def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
     """Write a file so that a reader, or a crash, never meets half of it.
 
@@ -8976,7 +9115,6 @@ ONLY_A_MISSING_FILE = (
 RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
 
 ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
-MOST_SCRIPTS = 50  # the most that are searched for that variable's name
 
 
 def refuse_unstarted(done: Finished, command: str) -> None:
@@ -9011,25 +9149,6 @@ def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
     return paths
 
 
-def names_the_answer(commands: Iterable[str], folders: Sequence[str]) -> bool:
-    """Whether ANSWER_VARIABLE stands in the commands, or in a file that they name, directly or through others."""
-    texts = list(commands)  # it grows as it is read
-    seen = set[str]()
-    for text in texts:
-        if ANSWER_VARIABLE in text:
-            return True
-        words = dict.fromkeys(RECIPES.get(word, word) for word in re.findall(r"[\w./-]+", text))
-        as_modules = [word.replace(".", "/") + ".py" for word in re.findall(r"-m +([\w.]+)", text)]
-        for folder, word in product(folders, [*words, *as_modules]):
-            path = os.path.join(folder, word)
-            if path not in seen and len(seen) < MOST_SCRIPTS and os.path.isfile(path):
-                seen.add(path)
-                if os.path.basename(path) != os.path.basename(__file__):  # our own source has the name too
-                    with suppress(OSError), open(path, errors="replace") as script:
-                        texts.append(script.read(MIB // 16))
-    return False
-
-
 @contextmanager
 def answer_file(answer: str) -> Iterator[dict[str, str]]:
     """Write the answer to a temporary file, and yield the environment variable that names it.
@@ -9049,18 +9168,15 @@ def answer_file(answer: str) -> Iterator[dict[str, str]]:
 
 @contextmanager
 def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Scope) -> Iterator[None]:
-    """Wrap whatever may write to any file, or print a secret one. It keeps the ledger and the masker up to date."""
+    """Wrap a command of the model's, or a check. It may write to any file, or print a secret one and delete it."""
     scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-    try:
-        with ledger.acting(actor), workspace.changing():
-            yield
-    finally:
-        scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
+    with ledger.acting(actor), workspace.changing(scope):
+        yield
 
 
 class Failure(NamedTuple):
     report: str  # condensed
-    distance: tuple[int, int]  # from passing, where less is better: the commands not yet passed, then the errors
+    distance: tuple[int, int]  # from passing, where less is better: minus the commands passed, then the errors
 
 
 class Checker:
@@ -9070,44 +9186,34 @@ class Checker:
         self.workspace = workspace
         self.config = workspace.config
         self.ledger = ledger
-        self.commands = commands
-        self.pipeline = pipeline
-        self.exists = bool(commands or pipeline)
+        # A command is a pipeline of one step.
+        self.pipelines = {command: self.typed(command) for command in commands}
+        if pipeline:
+            self.pipelines[pipeline] = self.config.pipelines[pipeline]
+        self.lines = [leaf.line or " ".join(leaf.argv) for leaf in leaves(*self.pipelines.values())]
+        self.exists = bool(self.pipelines)
         self.verified = False if self.exists else None  # whether the latest check passed; None without any
         self.has_run = False
 
+    def typed(self, command: str) -> tuple[Step, ...]:
+        config = self.config
+        name = f"`{one_line(self.ledger.scope.mask(command), 200)}`" + (f" in {config.here}" if config.here else "")
+        seconds = config.settings["shell_timeout_seconds"]
+        leaf = Leaf(name, shell_argv(command), folder=config.user_folder, timeout=seconds, line=command)
+        return (Step("command", "once", leaf),)
+
     def prepare(self, scope: Scope) -> None:
         """Find what is wrong with the check itself before any model is paid."""
-        import shlex
-
         self.ledger.protection.warn_of_idle_globs(self.workspace.project(scope))
-        for program, folder in self.first_programs():
-            if not os.path.exists(locate(program, folder)):
-                look_up = f"command -v {shlex.quote(program)}"
-                is_shells_own = "/" not in program and run_shell(look_up, b"/", scope).code == 0
+        for leaf in filter(None, (steps[0].leaf for steps in self.pipelines.values())):
+            typed = re.match(PLAIN_PROGRAM, leaf.line)
+            program = typed[0] if typed else "".join(leaf.argv[:1])
+            if program and not os.path.exists(locate(program, leaf.folder)):
+                is_shells_own = (
+                    typed and "/" not in program and not run_shell(f"command -v {program}", b"/", scope).code
+                )
                 if not is_shells_own:
-                    usage_error(f"the check cannot start: {why_not_runnable(program, folder)}")
-
-    def first_programs(self) -> Iterator[tuple[str, str]]:
-        """Yield the program that each part of the check starts with, and the folder in which it is looked for."""
-        for command in self.commands:
-            if program := re.match(PLAIN_PROGRAM, command):
-                yield program[0], self.config.user_folder
-        if self.pipeline:
-            leaf = self.config.pipelines[self.pipeline][0].leaf
-            if leaf and leaf.argv:
-                yield leaf.argv[0], leaf.folder
-
-    def pipeline_steps(self) -> list[Leaf]:
-        return list(leaves(self.config.pipelines.get(self.pipeline, ())))
-
-    def pipeline_commands(self) -> list[str]:
-        return [" ".join(leaf.argv) for leaf in self.pipeline_steps()]
-
-    @cached_property
-    def reads_answer(self) -> bool:
-        folders = {self.config.user_folder, self.config.root, *(leaf.folder for leaf in self.pipeline_steps())}
-        return names_the_answer([*self.commands, *self.pipeline_commands()], sorted(folders))
+                    usage_error(f"the check cannot start: {why_not_runnable(program, leaf.folder)}")
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
         """Run the check, and return how it failed or None. Raises OctomindError if a protected file has changed.
@@ -9120,7 +9226,7 @@ class Checker:
         with running_commands(self.workspace, self.ledger, CHECK, scope), answer_file(answer) as variables:
             # Asked before as well as after, since the model's code may put a test back while the check runs.
             breaches = self.ledger.breaches()
-            failure = self.run_commands(scope, variables) or self.run_pipeline(scope, variables)
+            failure = self.first_failure(scope, variables)
         breaches |= self.ledger.breaches()
         if breaches:
             names = ", ".join(sorted(breaches))
@@ -9129,43 +9235,20 @@ class Checker:
             self.verified = not failure
         return failure
 
-    def run_commands(self, scope: Scope, variables: dict[str, str]) -> Failure | None:
-        seconds = self.config.settings["shell_timeout_seconds"]
-        folder = os.fsencode(self.config.user_folder)
-        for number, command in enumerate(self.commands):
-            with stage("check", one_line(scope.masker.mask_fully(command), 100), scope):
-                done = run_shell(command, folder, scope.child(seconds), output_thinner(), env=variables)
-            refuse_unstarted(done, command)
-            if done.failure():
-                scope.masker.learn_files(FOLDERS_FOR_COMMANDS)  # it may have made a secret file, and printed it
-                report = f"{self.describe(command, done)}:\n{check_report(done.report(), scope)}"
-                return Failure(report, (len(self.commands) - number, count_errors(without_colour(done.report()))))
-        return None
-
-    def describe(self, command: str, done: Finished) -> str:
-        words = [f"`{command}`"]
-        if self.config.here:
-            words.append(f"in {self.config.here}")
-        words.append(done.failure())
-        if done.stopped == "timeout":
-            words.append(f"after {self.config.settings['shell_timeout_seconds']:g}s (shell_timeout_seconds)")
-        return " ".join(words)
-
-    def run_pipeline(self, scope: Scope, variables: dict[str, str]) -> Failure | None:
+    def first_failure(self, scope: Scope, variables: dict[str, str]) -> Failure | None:
         changed = "".join(f"{path}\n" for path in self.ledger.changed())
-        flow = self.workspace.pipeline(self.pipeline)
-        flow.variables = variables
-        try:
-            flow.run(changed, scope, "check")
-        except CannotStart as error:
-            usage_error(f"the check cannot start: {error}")
-        except OctomindError as error:
-            output = str(error)
-            if isinstance(error, StepFailed):
-                refuse_unstarted(error.finished, "\n".join(self.pipeline_commands()))
-                output = error.finished.report()
-            scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-            return Failure(report_of(error, scope), (0, count_errors(without_colour(output))))
+        for number, (name, steps) in enumerate(self.pipelines.items()):
+            flow = Flow(self.workspace, one_line(scope.mask(name), 100), steps)
+            flow.variables = NEVER_ASK | variables
+            try:
+                flow.run(changed, scope, "check")
+            except CannotStart as error:
+                usage_error(f"the check cannot start: {error}")
+            except OctomindError as error:
+                if isinstance(error, StepFailed):
+                    refuse_unstarted(error.finished, "\n".join(self.lines))
+                report = report_of(error, scope)
+                return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
         return None
 
 
@@ -9176,13 +9259,11 @@ class Checker:
 # To add a tool:
 #
 #   1. Write a function `NAME_tool(box, scope, ...)` in one of the next three sections. It gets the model's arguments
-#      by name: strings, integers or booleans. It returns text or raises ToolError, and the toolbox masks either.
+#      by name: strings, integers or booleans. It returns text or raises ToolError, which the toolbox masks and cuts.
 #   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. The names in `TOOLS` are reserved,
 #      so pick one that is unlikely to clash with a user's pipeline or MCP server.
 #
 # To read a file it gets `project = box.workspace.project(scope)`, and calls `project.text(project.resolve(name))`.
-# Mask a long result first, and then cut it to about MAX_TOOL_OUTPUT, since half a secret cannot be recognised.
-# What `project.text` returns is masked already. For a program's output, there is `mask_and_condense`.
 # To write a file it calls `box.write`, and its row has needs="edit".
 # To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
 
@@ -9347,7 +9428,7 @@ class Toolbox:
         tool = self.tools.get(call.name) or self.unknown_tool(call.name)
         subject = subject_of(call, tool)
         needed = [tool.needs] if tool.needs else []
-        scope.emit("tool", name=call.name, subject=self.for_user(subject, needed, scope))
+        scope.emit("tool", name=call.name, subject=subject, is_exact=self.will_ask(needed))
         failed = True
         try:
             # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
@@ -9360,9 +9441,9 @@ class Toolbox:
             text = f"Error: {refused} is not available: {error}"
         except (ToolError, OSError) as error:
             text = f"Error: {error}"
+        text = scope.mask(text if tool.shows_files else without_colour(text))
         if not tool.shows_files:
-            text = without_colour(text)
-        text = scope.mask_and_warn(text)
+            text = shortened(text, MAX_TOOL_OUTPUT)
         scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=tool.is_command)
         return Message("tool", text, call_id=call.id, failed=failed)
 
@@ -9374,10 +9455,9 @@ class Toolbox:
 
         return Tool("", {}, refuse, is_foreign=True)
 
-    def for_user(self, text: str, needed: Sequence[str], scope: Scope) -> str:
-        """Mask text for display, unless the user is about to be asked for approval, and so must see all of it."""
-        will_be_asked = self.ask is not None and not self.allowed.issuperset(needed)
-        return text if will_be_asked else scope.masker.mask_fully(text)
+    def will_ask(self, needed: Sequence[str]) -> bool:
+        """Whether the user will be asked for approval, and so must be shown the call unmasked."""
+        return self.ask is not None and not self.allowed.issuperset(needed)
 
     def approve(self, needed: Sequence[str], question: str) -> bool:
         """Raise ToolError unless --allow holds all the `needed` words, or the user agrees.
@@ -9411,13 +9491,10 @@ class Toolbox:
         needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
 
         plan = self.permitted_plan(spellings, make_plan)
-        before = decode(plan.before or b"")
-        after = decode(plan.after)
-        scope.masker.learn_text(before)  # the edit may rename the `password` by which a secret was known
-        # Mask before comparing, as a hunk may hold half a secret.
-        before = self.for_user(before, needed, scope)
-        after = self.for_user(after, needed, scope)
-        scope.emit("diff", text=show_diff(path, before, after))
+        texts = [decode(plan.before or b""), decode(plan.after)]
+        scope.masker.learn_text(texts[0])  # the edit may rename the `password` by which a secret was known
+        will_ask = self.will_ask(needed)
+        scope.emit("diff", output=show_diff(path, *(texts if will_ask else map(scope.mask, texts))), is_exact=will_ask)
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
         with writing_alone(project, path):
             if contents_of(project.full(path)) != plan.before:
@@ -9675,12 +9752,15 @@ def require_text(text: str, what: str) -> None:
         raise ToolError(f"the {what} is empty")
 
 
-def find_tool(box: Toolbox, scope: Scope, task: str) -> str:
+def find_tool(box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
     require_text(task, "task")
-    project = box.workspace.project(scope)
-    query = Query(task)
-    given = StepInput(project, query, None, None, cache(partial(rank, project, query)))
-    return excerpts(given, {"--brief": True, "--tokens": MAX_TOOL_OUTPUT // TOKEN_SIZE}).body
+    workspace = box.workspace
+    flow = Flow(workspace, workspace.config.roles[workspace.role].pipeline or "context")
+    flow.reader = workspace.reader._replace(can_read=True, chosen={"--tokens": max(0, tokens)})
+    try:
+        return flow.additions(scope.mask(task), scope) or NO_MATCH
+    except OctomindError as error:
+        raise ToolError(str(error)) from None
 
 
 # ======================================================================================================================
@@ -9954,8 +10034,6 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     with box.acting(scope):
         done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch)
     output = done.report()
-    if len(output) >= MAX_TOOL_OUTPUT:  # short output stays as it is, since the model may copy from it into an edit
-        output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
     if done.code == CUT_OFF:
@@ -9971,12 +10049,9 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
     try:
         with box.acting(scope):
-            output = box.workspace.pipeline(name).run(input, scope)
+            return Flow(box.workspace, name).run(input, scope).strip() or "(passed, with no output)"
     except OctomindError as error:
-        raise ToolError(report_of(error, scope)) from None
-    if len(output) >= MAX_TOOL_OUTPUT:
-        output = mask_and_condense(output, scope, MAX_TOOL_OUTPUT)
-    return output.strip() or "(passed, with no output)"
+        raise ToolError(condensed_report(report_of(error, scope))) from None
 
 
 def done_tool(box: Toolbox, scope: Scope, answer: str) -> str:
@@ -10007,6 +10082,7 @@ TOOLS = {
         parameters({"task": "string"}),
         find_tool,
         subject="task",
+        shows_files=True,
     ),
     "edit": Tool(
         "Replace old, which must occur once unless all, with new. No line numbers. An empty old creates the file.",
@@ -10218,7 +10294,7 @@ class McpClient:
             self.cancel(method)
             raise
         if reply.get("error"):
-            raise RpcError(0, f"{self.name} refused: {one_line(scope.mask(provider_words(to_json(reply))), 500)}")
+            raise RpcError(0, f"{self.name} refused: {provider_words(to_json(reply))}")
         try:
             check_shape(reply.get("result"), shape)
         except ValueError:
@@ -10248,7 +10324,7 @@ class McpClient:
             result = self.request("tools/call", {"name": name, "arguments": arguments}, TOOL_RESULT, scope)
         if result.get("resultType") == "input_required":
             raise ToolError(f"{self.name} wants input from the user, which cannot be given here")
-        text = clip(scope.mask(well_formed(result_text(result))), MAX_TOOL_OUTPUT)
+        text = well_formed(result_text(result))
         if result.get("isError"):
             raise ToolError(text)
         return text
@@ -10334,14 +10410,10 @@ class McpServer:
         find = Tool(
             "Get the likeliest code for a task, and leads to more. tokens asks for that much code instead.",
             parameters({"task": "string"}, tokens="integer"),
-            self.find,
+            find_tool,
+            shows_files=True,
         )
         self.tools = {"find": find, **pipeline_tools(config)}
-
-    def find(self, box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
-        require_text(task, "task")
-        workspace = Workspace(self.config, self.role.name, Reader(True, {"--tokens": max(0, tokens)}))
-        return workspace.pipeline(self.role.pipeline).additions(task, scope) or NO_MATCH
 
     def serve(self, lines: Iterable[bytes]) -> None:
         try:
@@ -10398,7 +10470,7 @@ class McpServer:
     def describe(self, name: str) -> Json:
         tool = self.tools[name]
         described = {"name": name, "description": tool.description, "inputSchema": tool.parameters}
-        if tool.run == self.find:  # without these, some hosts refuse it, or hide it behind a search
+        if tool.run == find_tool:  # without these, some hosts refuse it, or hide it behind a search
             described |= {"annotations": {"readOnlyHint": True}, "_meta": {"anthropic/alwaysLoad": True}}
         return described
 
@@ -10419,7 +10491,7 @@ class McpServer:
     def run(self, call: Call, scope: Scope) -> Message:
         if self.refusal:
             return Message("tool", f"Error: {self.refusal}", failed=True)
-        scope.masker.learn_files(FOLDERS_AT_START)
+        scope.masker = self.config.masker()
         workspace = Workspace(self.config, self.role.name, Reader(True))
         ledger = Ledger(self.config, Protection(self.config), scope, watches=False)
         try:
@@ -10754,7 +10826,7 @@ def builtin_leaf(name: str, words: Sequence[str]) -> Leaf:
     flags, extra, error = parse_flags(words, BUILTINS[name].flags)
     if error or extra:
         usage_error(error or f'{name} reads its task from stdin; drop "{extra[0]}"')
-    return Leaf(name, flags=flags)
+    return Leaf(name, builtin=BUILTINS[name], flags=flags)
 
 
 def split_command(command: str, folder: str) -> list[str]:
@@ -11035,7 +11107,7 @@ class Loader:
                 leaf = self.program(argv)
         except (ValueError, OctomindError) as error:
             self.problems.append(f"{where}: command: {error}")
-            return Leaf("", flags={})
+            return Leaf("")
         return leaf._replace(timeout=timeout, where=where)
 
     def step(self, flow: str, values: Json, substeps: tuple[Step, ...], where: str) -> Step:
@@ -11111,12 +11183,7 @@ class Loader:
         yield from self.notices
 
     def finish(self, scope: Scope) -> Config:
-        """Set up the scope's masker for this project, report what is wrong, and return the config."""
-        scope.masker.redacts = self.config.settings["redact"]
-        scope.masker.folders = [self.config.root]
-        if self.config.here:
-            scope.masker.folders.append(self.config.user_folder)
-        scope.masker.learn_files(FOLDERS_AT_START)
+        """Report what is wrong, and return the config."""
         for warning in self.warnings():
             scope.warn(warning)
         if self.problems:
@@ -11195,345 +11262,6 @@ def read_config(cwd: str, chosen: str = "", discover: bool = True) -> Loader:
 
 
 # ======================================================================================================================
-# Fitting: what gives way when a request is too large
-# ======================================================================================================================
-
-# This section owns the promise that a request fits `context_tokens`. Before each request, things give way in order:
-#
-#   1. Old results become one line each, and then old replies go. That is a `Cut`. It is saved with the session, and
-#      made in big steps, since each change costs the provider's cache. `History.cut_for`, in Log, chooses it.
-#   2. What is left is shortened for this request only, by the rows of `SQUEEZES` in turn: see `squeezed`.
-#
-# Neither touches the task. That is shortened only once, as it arrives, and only if it cannot fit alone: see `admitted`.
-#
-# `Fitter`, in the section Session, applies these to each request. It sends more than the limit only where the system
-# prompt, the tools and the task alone pass it, and warns of that. A workflow's layer has no history to cut, so
-# `Workflow.ask` skips step 1.
-#
-# A `window` is the list of messages that a request would hold. The `fixed` part is the system prompt and the tools, and
-# the `room` is what those leave of the limit.
-
-Measure = Callable[[Sequence[Message]], int]  # gives the tokens of a whole request with these messages
-RULES_START = "\n=== Project ===\n"
-ROOM_FOR_A_CALL = 200  # characters; with less for each, it is better to show fewer calls and results
-FEWEST_WORDS = 400  # characters of the user's words that stay while anything else can give way
-
-
-class Parts(NamedTuple):
-    """A message in the user's name, in the four parts that give way separately."""
-
-    words: str = ""  # the user's own
-    report: str = ""  # of a failed check, or another objection of ours
-    code: str = ""  # all that the pipeline gathered, up to the Project section
-    rules: str = ""  # the Project section, with AGENTS.md and the like
-
-    def message(self) -> Message:
-        """Join the parts, noting where the first two end. Providers refuse an empty message, so that becomes "..."."""
-        ends = len(self.words), len(self.words + self.report)
-        return Message("user", "".join(self) or "...", ends=ends)
-
-
-def parts_of(message: Message) -> Parts:
-    """Split a message into its parts again."""
-    text = message.text
-    if len(message.ends) == 2:
-        words_end, report_end = message.ends
-    else:  # as in an old session: guess that all before the first "=== Title ===" line is the user's
-        words_end = report_end = Sections(text).start
-    rules_start = text.rfind(RULES_START, report_end)
-    if rules_start < 0:
-        rules_start = len(text)
-    return Parts(text[:words_end], text[words_end:report_end], text[report_end:rules_start], text[rules_start:])
-
-
-def shortened(text: str, limit: int) -> str:
-    """Condense a text that is over the limit. One that fits stays exactly as it is, repeats and all."""
-    return text if len(text) <= limit else condense(text, limit, fills_room=True)
-
-
-def shortened_calls(message: Message, limit: int) -> Message:
-    """Shorten a reply or a result: its text to `limit` characters, and each argument of a long call to half that."""
-    calls = []
-    for call in message.calls:
-        if len(call.arguments) > limit:
-            arguments = {key: shortened_argument(value, limit // 2) for key, value in call.valid_arguments().items()}
-            call = call._replace(arguments=to_json(arguments))
-        calls.append(call)
-    short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
-    if message.text and not short.text:  # providers refuse an empty message
-        short = short._replace(text="...")
-    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
-    if short != message and message.is_sent_as_its_replay():
-        return short._replace(replay=None)
-    return short
-
-
-def shortened_argument(value: object, limit: int) -> object:
-    """Clip a long argument. Any other keeps its type, since a model copies the form of its own earlier calls."""
-    text = value if isinstance(value, str) else to_json(value)
-    is_number_or_boolean = isinstance(value, (int, float))
-    if is_number_or_boolean or len(text) <= limit:
-        return value
-    return clip(text, limit)
-
-
-class Cut(NamedTuple):
-    """How much of a conversation's start is left out of what is sent."""
-
-    # Two indexes into the messages, with dropped <= stubbed.
-    stubbed: int = 0  # before this one, each tool's result is one line
-    dropped: int = 0  # before this one, only the user's messages remain
-
-    def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
-        """Return what is sent of the message at this index and of the results of its calls."""
-        if message.role == "user":
-            return [self.shorten_user(at, message)]
-        if at < self.dropped:
-            return []
-        if at < self.stubbed:
-            return [message, *map(stub, message.calls, results)]
-        return [message, *results]
-
-    def shorten_user(self, at: int, message: Message) -> Message:
-        if at < self.stubbed and is_only_a_report(message):
-            first_line = message.text.partition("\n")[0]
-            return Parts(report=f"{first_line} [the rest is left out to save room]").message()
-        return message
-
-
-def is_only_a_report(message: Message) -> bool:
-    """Whether a message with the role "user" is really a check's report."""
-    if not message.ends:  # an old session does not say who wrote what
-        return False
-    return not parts_of(message).words
-
-
-def stub(call: Call, result: Message) -> Message:
-    """Replace a result with one line that names its call, unless it is shorter than that already."""
-    lines = result.text.count("\n") + 1
-    what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
-    only_reads = call.name in TOOLS and not TOOLS[call.name].needs  # any other tool may not be safe to repeat
-    advice = "; call it again to see them" if only_reads else ""
-    text = f"[{what} left out to save room{advice}]"
-    return result._replace(text=text) if len(text) < len(result.text) else result
-
-
-def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
-    """Return the first cut that is enough, or else the last. Each cuts more than the one before, so this bisects."""
-    low = 0
-    high = len(cuts) - 1
-    while low < high:
-        middle = (low + high) // 2
-        if is_enough(cuts[middle]):
-            high = middle
-        else:
-            low = middle + 1
-    return cuts[low]
-
-
-def task_place(window: Sequence[Message]) -> int:
-    """Return the index of the current task: the latest message that holds words of the user's."""
-    for at in range(len(window) - 1, 0, -1):
-        if window[at].role == "user" and parts_of(window[at]).words:
-            return at
-    return 0
-
-
-def task_alone(window: Sequence[Message]) -> list[Message]:
-    """Return the smallest window that is worth sending: the words of the current task."""
-    return [Parts(parts_of(window[task_place(window)]).words).message()]
-
-
-def cap_replies(window: Sequence[Message], characters: int, least_share: int = 0) -> list[Message]:
-    """Shorten the replies and results, which share so many characters."""
-    sizes = [length_with_calls(message) for message in window if message.role != "user"]
-    share = max(least_share, fair_share(sizes, characters))
-    return [message if message.role == "user" else shortened_calls(message, share) for message in window]
-
-
-def cap_calls(window: Sequence[Message], characters: int) -> list[Message]:
-    """Keep only as many of each reply's calls, with their results, as these characters have room for."""
-    most = max(2, characters // ROOM_FOR_A_CALL)
-    kept = []
-    for at, message in enumerate(window):
-        if message.role != "tool":
-            results = window[at + 1 : at + 1 + len(message.calls)]
-            kept += with_fewer_calls(message, results, most)
-    return kept
-
-
-def with_fewer_calls(reply: Message, results: Sequence[Message], most: int) -> list[Message]:
-    """Keep the first call, those that failed, and then the latest. A note in the first result counts the others."""
-    if len(reply.calls) <= most:
-        return [reply, *results]
-    first, *others = results  # the first always stays, since Gemini puts a reply's signature on its first call
-    latest_first = others[::-1]
-    by_worth = sorted(latest_first, key=lambda result: not result.failed)
-    left_out = by_worth[most - 1 :]
-    gone = {result.call_id for result in left_out}
-    failures = sum(result.failed for result in left_out)
-    note = f"[{counted(len(left_out), 'more call')} left out to save room; {failures} of those failed]\n"
-    kept = [result for result in others if result.call_id not in gone]
-    return [without_calls(reply, gone), first._replace(text=note + first.text), *kept]
-
-
-def without_calls(reply: Message, call_ids: set[str]) -> Message:
-    """Take calls out of a reply, and out of the provider's own copy of it, where its thinking must stay."""
-    replay = reply.replay
-    if reply.is_sent_as_its_replay():  # Responses names a call by "call_id", and Messages by "id"
-        replay = [item for item in replay if item.get("call_id", item.get("id")) not in call_ids]
-    calls = tuple(call for call in reply.calls if call.id not in call_ids)
-    return reply._replace(calls=calls, replay=replay)
-
-
-def length_with_calls(message: Message) -> int:
-    return len(message.text) + sum(len(call.arguments) for call in message.calls)
-
-
-def fair_share(sizes: Sequence[int], total: int) -> int:
-    """Return the most that each text may take of a total, when the long ones split what the short ones leave."""
-    waiting = len(sizes)
-    for size in sorted(sizes):
-        if size > total // waiting:
-            return total // waiting
-        total -= size
-        waiting -= 1
-    return max(sizes, default=0)
-
-
-def cap_code(window: Sequence[Message], characters: int) -> list[Message]:
-    return with_parts_changed(window, lambda parts: parts._replace(code=clip(parts.code, characters)))
-
-
-def cap_rules(window: Sequence[Message], characters: int) -> list[Message]:
-    return with_parts_changed(window, lambda parts: parts._replace(rules=clip(parts.rules, characters)))
-
-
-def cap_reports(window: Sequence[Message], characters: int) -> list[Message]:
-    return with_parts_changed(window, lambda parts: parts._replace(report=shortened(parts.report, characters)))
-
-
-def cap_earlier_words(window: Sequence[Message], characters: int) -> list[Message]:
-    """Shorten the user's words in every message but the current task."""
-    capped = with_parts_changed(window, lambda parts: parts._replace(words=shortened(parts.words, characters)))
-    task = task_place(window)
-    capped[task] = window[task]
-    return capped
-
-
-def with_parts_changed(window: Sequence[Message], change: Callable[[Parts], Parts]) -> list[Message]:
-    return [change(parts_of(message)).message() if message.role == "user" else message for message in window]
-
-
-class Squeeze(NamedTuple):
-    """One step in shortening a window. It takes only as much as is needed."""
-
-    # Shortens one kind of text to so many characters in each message. For replies and calls it is a total.
-    shorten: Callable[[Sequence[Message], int], list[Message]]
-    # It stops at the higher of these two floors.
-    floor_share: float = 0  # of the room
-    floor_characters: int = 0
-
-
-SQUEEZES = (
-    # First each kind of text shrinks to its floor. The gathered code has no floor, since the model can read it again.
-    Squeeze(partial(cap_replies, least_share=ROOM_FOR_A_CALL), floor_share=0.1),
-    Squeeze(cap_code),
-    Squeeze(cap_rules, floor_share=0.1),
-    Squeeze(cap_reports, floor_share=0.1),
-    Squeeze(cap_earlier_words, floor_characters=FEWEST_WORDS),
-    # Then a reply of many calls keeps only some.
-    Squeeze(cap_calls),
-    # Then the floors go too. The latest results and report go last, since the model's next step depends on them.
-    Squeeze(cap_rules),
-    Squeeze(cap_earlier_words),
-    Squeeze(cap_reports),
-    Squeeze(cap_replies),
-)
-
-
-def just_fitting(
-    window_for: Callable[[int], list[Message]], least_characters: int, max_tokens: int, measure: Measure
-) -> list[Message]:
-    """Find about the largest number of characters whose window fits, and return that window.
-
-    If none does, return the window for `least_characters`. Measuring is slow, so this interpolates.
-    """
-    smallest = window_for(least_characters)
-    spare_tokens = max_tokens - measure(smallest)
-    if spare_tokens <= 0:
-        return smallest
-    characters = characters_for(max_tokens)  # no more than this can fit
-    while characters > least_characters:
-        window = window_for(characters)
-        excess_tokens = measure(window) - max_tokens
-        if excess_tokens <= 0:
-            return window
-        # This window is larger than the smallest by the spare and the excess tokens, and only the spare ones fit.
-        # Try that share of the way, and a little less, so that the next try is likely to be the last.
-        fitting_share = spare_tokens / (spare_tokens + excess_tokens)
-        characters = least_characters + int(0.97 * fitting_share * (characters - least_characters))
-    return smallest
-
-
-def squeezed(window: list[Message], max_tokens: int, measure: Measure) -> list[Message]:
-    """Return a window within the limit, unless the fixed part and the task alone pass it."""
-    room_characters = characters_for(max_tokens - measure([]))
-    for squeeze in SQUEEZES:
-        if measure(window) > max_tokens:
-            least = max(squeeze.floor_characters, int(squeeze.floor_share * room_characters))
-            window = just_fitting(partial(squeeze.shorten, window), least, max_tokens, measure)
-    if measure(window) > max_tokens:  # even emptied, the messages take too much
-        return task_alone(window)
-    return window
-
-
-def admitted(message: Message, max_tokens: int, measure: Measure, share: float) -> Message:
-    """Shorten a new message that is too large. It gets only a share of the room, since the work needs the rest."""
-    words_alone = measure(task_alone([message]))
-    if words_alone > max_tokens:  # as when a huge log is pasted
-        return with_words_cut(parts_of(message), max_tokens, measure, share)
-    # The user's words stay whole, and what was gathered gets its share of the room that they leave.
-    request_limit = words_alone + int(share * (max_tokens - words_alone))
-    [smaller] = squeezed([message], request_limit, measure)
-    return smaller
-
-
-def with_words_cut(parts: Parts, max_tokens: int, measure: Measure, share: float) -> Message:
-    """Fit a message whose words alone are too large into a share of the room.
-
-    The report, the code and the rules get up to a quarter of that share, and the words get the rest.
-    """
-    fixed = measure([])
-    message_tokens = int(share * (max_tokens - fixed))
-    with_placeholder = parts._replace(words="...").message()  # it stands in for the words while the rest is fitted
-    [smaller] = squeezed([with_placeholder], fixed + message_tokens // 4, measure)
-    other_parts = parts_of(smaller)
-
-    def with_words(characters: int) -> list[Message]:
-        return [other_parts._replace(words=shortened(parts.words, characters)).message()]
-
-    [message] = just_fitting(with_words, FEWEST_WORDS, fixed + message_tokens, measure)
-    return message
-
-
-def too_large(window: Sequence[Message], measure: Measure) -> str:
-    """Return words for an error that name the largest part of a request, and say how to make it smaller."""
-    fixed = measure([])
-    last = next(message for message in window[::-1] if message.role == "user")
-    parts = parts_of(last)
-    sizes = {
-        "the system prompt and the tools": (fixed, "shorten the role's `system` or `tools`"),
-        "the message": (tokens_in(parts.words + parts.report), f"shorten it, or {SHRINK}"),
-        "the gathered context": (tokens_in(parts.code + parts.rules), "pass --brief or a lower --tokens"),
-        "the conversation": (measure(window) - measure([last]), "start a new session"),
-    }
-    name = max(sizes, key=lambda name: sizes[name])
-    tokens, remedy = sizes[name]
-    return f"the largest part is {name}, at about {tokens:,} tokens: {remedy}"
-
-
-# ======================================================================================================================
 # Log: sessions saved as append-only files
 # ======================================================================================================================
 
@@ -11546,7 +11274,7 @@ SETTING_FIELDS = {"role", "model", "origin"}  # these are read back as names, so
 RECORD_SHAPES = {
     "start": RequiredFields(role=str, system=str, task=str),
     "model": RequiredFields(model=str),
-    "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str, "ends": [int]},
+    "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "end": {"exit_code": int, "verified": bool},
     "rewind": RequiredFields(keep=int),
@@ -11587,6 +11315,37 @@ def masked(value: Any, mask: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return mask(value)
     return value
+
+
+def objection(text: str) -> Message:
+    return Message("user", text, failed=True)
+
+
+class Cut(NamedTuple):
+    """How much of a conversation's start is left out of what is sent. Both are indexes into its messages."""
+
+    stubbed: int = 0  # before this one, each tool's result and each objection is one line
+    dropped: int = 0  # before this one, only the user's messages remain
+
+    def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
+        """Return what is sent of the message at this index and of the results of its calls."""
+        if at < self.dropped and message.role != "user":
+            return []
+        if at >= self.stubbed:
+            return [message, *results]
+        if message.failed:
+            return [objection(message.text.partition("\n")[0] + REST_LEFT_OUT)]
+        return [message, *map(stub, message.calls, results)]
+
+
+def stub(call: Call, result: Message) -> Message:
+    """Replace a result with one line that names its call, unless it is shorter than that already."""
+    lines = result.text.count("\n") + 1
+    what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
+    only_reads = call.name in TOOLS and not TOOLS[call.name].needs  # any other tool may not be safe to repeat
+    advice = "; call it again to see them" if only_reads else ""
+    text = f"[{what} left out to save room{advice}]"
+    return result._replace(text=text) if len(text) < len(result.text) else result
 
 
 def checked_record(record: Any, path: str) -> Any:
@@ -11690,25 +11449,8 @@ class History:
         cut = cut or self.cut
         return [message for exchange in self.exchanges() for message in cut.shorten(*exchange)]
 
-    def cut_for(self, limit: int, measure: Measure) -> Cut:
-        """Return the mildest cut after which at most half of the room is used, so that the next one is far off.
-
-        Results become stubs first. Replies are dropped only if over three quarters are still used. The last exchange is
-        always spared.
-        """
-        fixed = measure([])
-
-        def uses_at_most(share: float, cut: Cut) -> bool:
-            return measure(self.window(cut)) - fixed <= share * (limit - fixed)
-
-        places = [at for at, _, _ in self.exchanges()]
-        cut = self.cut
-        stubbing = [cut._replace(stubbed=at) for at in places if at > cut.stubbed]
-        cut = mildest([cut, *stubbing], partial(uses_at_most, 0.5))
-        if uses_at_most(0.75, cut):
-            return cut
-        dropping = [cut._replace(dropped=at) for at in places if at > cut.dropped]
-        return mildest([cut, *dropping], partial(uses_at_most, 0.5))
+    def holds(self, text: str) -> bool:
+        return any(text in message.text for message in self.window())
 
 
 def read_session(path: str, scope: Scope) -> History:
@@ -11817,6 +11559,154 @@ class Log(History):
 
 
 # ======================================================================================================================
+# Fitting: what gives way when a request is too large
+# ======================================================================================================================
+
+# Old results become one line each, and then old replies go. That is a `Cut`, which is saved with the session, and made
+# in big steps, since each change costs the provider's cache. If that is not enough, one cap shortens all that is left,
+# for this request only. The words of the user's latest message are never cut.
+
+Measure = Callable[[Sequence[Message]], int]  # gives the tokens of a whole request with these messages
+LEAST_CAP = 200  # characters
+LEAST_ROOM = 500  # tokens for the work, beside the user's words, below which an overflow does not lower the limit
+CONDENSE_A_LOG = "shorten it; a log can be piped through `octomind.py step condense`"
+
+
+def measure_for(model: Model, system: str, tools: Sequence[Json]) -> Measure:
+    return lambda messages: tokens_in(to_json(model.request(system, messages, tools)))
+
+
+def require_room(words: str, limit: int, measure: Measure) -> None:
+    tokens = measure([Message("user", words)])
+    if tokens > limit:
+        size = f"the message has about {tokens_in(words):,} tokens, {tokens:,} with the prompt and the tools"
+        usage_error(f"{size}, and context_tokens is {limit:,}; raise that, or {CONDENSE_A_LOG}")
+
+
+def shortened_calls(message: Message, limit: int) -> Message:
+    """Shorten a reply or a result: its text to `limit` characters, and each argument of a long call to half that."""
+    calls = []
+    for call in message.calls:
+        if len(call.arguments) > limit:
+            arguments = {key: shortened_argument(value, limit // 2) for key, value in call.valid_arguments().items()}
+            call = call._replace(arguments=to_json(arguments))
+        calls.append(call)
+    short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
+    if message.text and not short.text:  # providers refuse an empty message
+        short = short._replace(text="...")
+    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
+    if short != message and message.is_sent_as_its_replay():
+        return short._replace(replay=None)
+    return short
+
+
+def shortened_argument(value: object, limit: int) -> object:
+    """Clip a long argument. Any other keeps its type, since a model copies the form of its own earlier calls."""
+    text = value if isinstance(value, str) else to_json(value)
+    is_number_or_boolean = isinstance(value, (int, float))
+    if is_number_or_boolean or len(text) <= limit:
+        return value
+    return clip(text, limit)
+
+
+def capped(message: Message, words: str, cap: int) -> Message:
+    """Shorten a message to a number of characters. If it starts with `words`, those stay whole."""
+    if message.role != "user" or not message.text.startswith(words):
+        return shortened_calls(message, cap)
+    rest = message.text.removeprefix(words)
+    return message if len(rest) <= cap else message._replace(text=f"{words}\n\n{shortened(rest, cap)}")
+
+
+def fitted(window: list[Message], words: str, limit: int, measure: Measure) -> list[Message]:
+    """Apply about the highest cap with which a request fits. If none will do, earlier messages go altogether."""
+    latest = max(at for at, message in enumerate(window) if message.role == "user" and not message.failed)
+    for kept in window, window[latest:]:
+        shorter = kept
+        cap = characters_for(limit)
+        while (tokens := measure(shorter)) > limit and cap > LEAST_CAP:
+            cap = max(LEAST_CAP, int(0.9 * cap * limit / tokens))
+            shorter = [capped(message, words, cap) for message in kept]
+        if tokens <= limit:
+            return shorter
+    raise OctomindError(f"the work does not fit in {limit:,} tokens, even when cut; raise context_tokens", INCOMPLETE)
+
+
+def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
+    """Return the first cut that is enough, or else the last. Each cuts more than the one before, so this bisects."""
+    low = 0
+    high = len(cuts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if is_enough(cuts[middle]):
+            high = middle
+        else:
+            low = middle + 1
+    return cuts[low]
+
+
+def cut_for(history: History, limit: int, measure: Measure) -> Cut:
+    """Return the mildest cut after which at most half of the room is used, so that the next one is far off.
+
+    Results become stubs first. Replies are dropped only if over three quarters are still used. The last exchange is
+    always spared.
+    """
+    fixed = measure([])
+
+    def uses_at_most(share: float, cut: Cut) -> bool:
+        return measure(history.window(cut)) - fixed <= share * (limit - fixed)
+
+    places = [at for at, _, _ in history.exchanges()]
+    cut = history.cut
+    stubbing = [cut._replace(stubbed=at) for at in places if at > cut.stubbed]
+    cut = mildest([cut, *stubbing], partial(uses_at_most, 0.5))
+    if uses_at_most(0.75, cut):
+        return cut
+    dropping = [cut._replace(dropped=at) for at in places if at > cut.dropped]
+    return mildest([cut, *dropping], partial(uses_at_most, 0.5))
+
+
+class Fitter:
+    """Keeps each request within the limit. It goes by our estimate, and lowers the limit if a provider refuses one."""
+
+    def __init__(self, log: Log, limit: int, measure: Measure, scope: Scope) -> None:
+        self.log = log
+        self.limit = limit
+        self.measure = measure
+        self.scope = scope
+        self.words = ""  # the user's latest
+        self.compactions = 0
+
+    def admit(self, words: str) -> None:
+        require_room(words, self.limit, self.measure)
+        self.words = words
+
+    def window(self) -> list[Message]:
+        """Return the messages for the next request."""
+        whole = self.log.window()
+        return whole if self.measure(whole) <= self.limit else self.compact(self.limit)
+
+    def compact(self, limit: int) -> list[Message]:
+        """Make and save a cut for this limit, and return its window, capped if it is still too large."""
+        before = self.measure(self.log.window())
+        self.log.record("compact", **cut_for(self.log, limit, self.measure)._asdict())
+        self.compactions += 1
+        whole = self.log.window()
+        window = fitted(whole, self.words, limit, self.measure)
+        if any(message.role == "user" and not message.failed and message not in window for message in whole):
+            self.scope.warn(f"to fit in {limit:,} tokens, earlier messages or the gathered context are cut")
+        self.scope.emit("compacted", before=before, after=self.measure(window))
+        return window
+
+    def lower(self, refused: Sequence[Message]) -> bool:
+        """After an overflow, set the limit to half of what was sent. Return whether another try could be smaller."""
+        sent = self.measure(refused)
+        limit = max(sent // 2, self.measure([Message("user", self.words)]) + LEAST_ROOM)
+        if limit < sent:
+            self.limit = limit
+        return limit < sent
+
+
+# ======================================================================================================================
 # Workflows: layers that refine the pipeline's output
 # ======================================================================================================================
 
@@ -11859,24 +11749,6 @@ def compose(context: str, kept: Iterable[KeptReply], title: str, latest: str) ->
     return "\n\n".join([context.rstrip("\n"), *sections])
 
 
-def measure_for(model: Model, system: str, tools: Sequence[Json]) -> Measure:
-    return lambda messages: tokens_in(to_json(model.request(system, messages, tools)))
-
-
-NEW_MESSAGE_SHARE = 0.5  # of the room, for a message that has to be shortened
-
-
-def made_to_fit(message: Message, limit: int, measure: Measure, share: float, scope: Scope) -> Message:
-    """Return a new message as it is if it fits, and otherwise as `admitted` shortens it, with a warning."""
-    tokens = measure([message])
-    if tokens <= limit:
-        return message
-    smaller = admitted(message, limit, measure, share)
-    if smaller.text != message.text:
-        scope.warn(f"the message is condensed from about {tokens:,} tokens; the limit is context_tokens ({limit:,})")
-    return smaller
-
-
 def check_budget(config: Config, history: History) -> None:
     limit = config.settings["max_session_tokens"]
     used = history.totals["input_tokens"] + history.totals["output_tokens"]
@@ -11886,7 +11758,7 @@ def check_budget(config: Config, history: History) -> None:
 
 
 def prompt_of(agent: Agent, template: str, workspace: Workspace, scope: Scope) -> str:
-    return scope.mask_and_warn(fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope)))
+    return fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope))
 
 
 class Workflow:
@@ -11904,7 +11776,7 @@ class Workflow:
                 layer = self.config.layers[leaf.layer]
                 self.models[layer.name] = Model(layer.model or main_model, layer, self.config.settings, "")
 
-    def run(self, context: str, scope: Scope) -> str:
+    def run(self, words: str, context: str, scope: Scope) -> str:
         """Run the steps. Return the main model's first message: the context, the kept replies and the result."""
         kept = list[KeptReply]()
         commands = Flow(self.workspace, self.name, self.steps)
@@ -11917,7 +11789,7 @@ class Workflow:
                 text = context
             elif layer.input_mode != "last":
                 text = compose(context, [reply for reply in kept if place.follows(reply.place)], "Input", text)
-            reply = self.ask(layer, text, place.scope)
+            reply = self.ask(layer, words, place.scope.mask(text), place.scope)
             if layer.output_mode != "none":
                 kept.append(KeptReply(place, layer.name, reply))
             return reply
@@ -11926,15 +11798,15 @@ class Workflow:
             result = Interpreter(run_leaf).run(self.steps, context, scope)
         return compose(context, kept, "Refined Task", result)
 
-    def ask(self, layer: Agent, text: str, scope: Scope) -> str:
+    def ask(self, layer: Agent, words: str, text: str, scope: Scope) -> str:
         """Get a layer's answer to a text, asking again while that does not meet the layer's schema."""
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
         system = prompt_of(layer, layer.system, self.workspace, scope) + schema_instruction(layer.schema)
         limit = self.config.settings["context_tokens"]
         measure = measure_for(self.models[layer.name], system, ())
-        messages = [made_to_fit(Message("user", scope.mask_and_warn(text)), limit, measure, NEW_MESSAGE_SHARE, scope)]
-        answer = self.reply(layer, system, messages, scope)
+        messages = [Message("user", text)]
+        answer = self.reply(layer, system, fitted(messages, words, limit, measure), scope)
         if layer.schema is None:
             return answer
         rounds_left = fix_rounds(self.config)
@@ -11943,8 +11815,8 @@ class Workflow:
                 problem = f'layer "{layer.name}": the answer does not meet the schema'
                 raise OctomindError(f"{problem}\n{mismatch}", NOT_VERIFIED)
             rounds_left -= 1
-            retry = [*messages, Message("assistant", answer), Parts(report=MISMATCH + mismatch).message()]
-            answer = self.reply(layer, system, squeezed(retry, limit, measure), scope)
+            retry = [*messages, Message("assistant", answer), objection(MISMATCH + mismatch)]
+            answer = self.reply(layer, system, fitted(retry, words, limit, measure), scope)
         return without_fence(answer)
 
     def reply(self, layer: Agent, system: str, messages: Sequence[Message], scope: Scope) -> str:
@@ -11953,8 +11825,7 @@ class Workflow:
         try:
             reply, problem = model.ask(system, messages, (), scope, False)
         except Overflow as error:
-            advice = too_large(messages, measure_for(model, system, ()))
-            raise CallError(f'layer "{layer.name}": {error}; {advice}') from None
+            raise CallError(f'layer "{layer.name}": {error}; {SHRINK}') from None
         answer = re.sub(LEADING_THOUGHTS, "", reply.text)
         if problem or not answer.strip():
             problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
@@ -11969,7 +11840,7 @@ class Workflow:
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
-ANSWER_AGAIN = "The check, which reads your answer, failed. Mend the cause, and give your whole answer again.\n"
+ANSWER_AGAIN = "The check failed. Mend the cause, and give your whole answer again.\n"
 
 INTENDED_WORK = "The user means these changes. Keep their purpose and mend their mistakes; do not undo them."
 INTENDED_WORK_TOKENS = 2000
@@ -11979,74 +11850,6 @@ CALL_AS_TEXT = any_of(
     r'(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
 )
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
-LEAST_ROOM = 500  # tokens for the work, where the limit leaves none
-LONG_MESSAGE = 20_000  # characters
-SHARE_OF_A_HALVED_LIMIT = 0.92  # that a new message may fill; the model most likely takes more than that limit
-
-
-class Fitter:
-    """Keeps each request within the limit. It goes by our estimate, and lowers the limit if a provider refuses one."""
-
-    def __init__(self, log: Log, limit: int, measure: Measure, scope: Scope) -> None:
-        self.log = log
-        self.limit = limit
-        self.measure = measure
-        self.scope = scope
-        self.is_lowered = False  # the model has proved to take less than the limit that was set
-        self.is_squeezed = False  # the latest window needed more than a cut
-        self.compactions = 0
-
-    def admit(self, message: Message) -> None:
-        self.log.add(made_to_fit(message, self.limit, self.measure, NEW_MESSAGE_SHARE, self.scope))
-
-    def window(self) -> list[Message]:
-        """Return the messages for the next request."""
-        whole = self.log.window()
-        self.is_squeezed = False
-        if self.measure(whole) <= self.limit:
-            return whole
-        least = self.measure(task_alone(whole))
-        if least <= self.limit:
-            return self.compact(self.limit)
-        self.scope.warn(f"the prompt, the tools and the task alone pass the limit of {self.limit:,} tokens")
-        return self.compact(least + LEAST_ROOM)
-
-    def compact(self, limit: int) -> list[Message]:
-        """Make and save a cut for this limit, and return its window, squeezed if it is still too large."""
-        before = self.measure(self.log.window())
-        cut = self.log.cut_for(limit, self.measure)
-        self.is_squeezed = self.measure(self.log.window(cut)) > limit
-        if cut != self.log.cut or self.is_squeezed:
-            self.log.record("compact", **cut._asdict())
-            self.compactions += 1
-        whole = self.log.window()
-        window = squeezed(whole, limit, self.measure)
-        if users_words(window) != users_words(whole):
-            self.scope.warn("to fit the context, earlier messages are cut")
-        if (after := self.measure(window)) < before:
-            self.scope.emit("compacted", before=before, after=after)
-        return window
-
-    def lower(self, refused: Sequence[Message]) -> bool:
-        """After an overflow, set the limit to half of what was sent. Return whether another try could be smaller."""
-        if self.is_lowered and self.is_squeezed:  # we have tried all that we can
-            return False
-        sent = self.measure(refused)
-        last = self.log.messages[-1]
-        new_message_is_the_cause = not self.is_lowered and last.role == "user" and len(last.text) >= LONG_MESSAGE
-        history_can_shrink = sent - self.measure(task_alone(refused)) > LEAST_ROOM
-        if not new_message_is_the_cause and not history_can_shrink:
-            return False
-        self.limit = sent // 2
-        self.is_lowered = True
-        if new_message_is_the_cause:
-            self.log.take_back()
-            self.log.add(made_to_fit(last, self.limit, self.measure, SHARE_OF_A_HALVED_LIMIT, self.scope))
-        return True
-
-
-def users_words(window: Sequence[Message]) -> list[str]:
-    return [words for message in window if message.role == "user" and (words := parts_of(message).words)]
 
 
 class Session:
@@ -12072,7 +11875,7 @@ class Session:
             self.log.record(kind, **fields)
         elif kind == "text":
             self.shown.append(fields["text"])
-        self.outer.emit(kind, **fields)
+        self.outer.listener(kind, **fields)
 
     def use_model(self, spec: str) -> None:
         """Set the main model. Every model's name and key is checked here, before any work is done."""
@@ -12107,50 +11910,46 @@ class Session:
     def answer(self, task: str, gather: bool = False, is_interactive: bool = False) -> str:
         """Answer one message. The first, or one with `gather`, goes through the pipeline."""
         self.ledger.begin_turn()
-        self.send(Parts(require_task(without_colour(task))), gather)
+        self.send(require_task(task), gather)
         return Turn(self, checks_idle_turn=not is_interactive).run()
 
     def mend(self, failure: Failure, note: str) -> str:
         """Have the model make a failed check pass. `note` is what the user has to say about it."""
         words = FAILED_CHECK
         if note.strip():
-            words += f"The user adds:\n{without_colour(note).strip()}\n\n"
-        self.send(Parts(words, failure.report), gather=True)
+            words += f"The user adds:\n{note.strip()}\n"
+        self.send(words, gather=True, report=failure.report)
         turn = Turn(self)
         turn.note_failure(failure)
         return turn.run()
 
-    def send(self, parts: Parts, gather: bool) -> None:
+    def send(self, words: str, gather: bool, report: str = "") -> None:
         """Add a message of the user's, with what the pipeline and the workflow make of it."""
+        text = words = self.scope.mask(without_colour(words))
         is_first = not self.log.messages
         self.workspace.forget_project()  # the user may have changed anything
-        pipeline = self.workspace.pipeline(self.role.pipeline, is_failure=bool(parts.report))
-        text = self.gathered_text(pipeline, parts) if gather or is_first else parts.words
-        if is_first:
-            self.record_start(parts)
-            if self.role.workflow:
-                text = self.workflow.run(text, self.scope)
+        flow = Flow(self.workspace, self.role.pipeline)
+        if report:
+            text = self.with_intended_work(flow.gather(Document(words).adding(REPORT, report).text, self.scope))
+        elif gather or is_first:
+            text = flow.gather(words, self.scope)
+        if is_first:  # the prompt is fixed here: if it changed, providers would void the saved thinking
+            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
+            title = f"fix {self.checker.lines[0]}" if report else words
+            self.log.record("start", role=self.role.name, system=system, task=one_line(self.scope.mask(title), 200))
+        # The user's words stay as they are, even where they hold a heading, unless a step has rewritten them.
+        words = (words if text.startswith(words.rstrip()) else Document(text).task).rstrip()
+        self.fitter.admit(self.note + words)
+        if is_first and self.role.workflow:
+            text = self.workflow.run(words, text, self.scope)
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
-        for_model = self.scope.mask_and_warn(pipeline.for_main_model(text))
-        self.fitter.admit(self.message_for(parts, for_model))
+        self.log.add(Message("user", self.note + words + flow.rendered(text.removeprefix(words))))
 
-    def gathered_text(self, pipeline: Flow, parts: Parts) -> str:
-        if not parts.report:
-            return pipeline.gather(parts.words, self.scope)
-        return self.with_intended_work(parts.words + self.gather_for_report(pipeline, parts.report))
-
-    def record_start(self, parts: Parts) -> None:
-        # The prompt is fixed here: if it changed, providers would void the saved thinking.
-        system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
-        title = f"fix {self.checker.commands[0]}" if parts.report else parts.words
-        title = one_line(self.scope.masker.mask_fully(title), 200)
-        self.log.record("start", role=self.role.name, system=system, task=title)
-
-    def gather_for_report(self, pipeline: Flow, report: str) -> str:
-        """Return a report with what the steps add to it. They get none of the user's words, so it alone steers them."""
-        task = FAILED_CHECK + report  # every task starts with a title
-        return pipeline.gather(task, self.scope).removeprefix(FAILED_CHECK)
+    def with_context(self, instruction: str, report: str) -> str:
+        """Take a failed check's report in the way that a task takes, through the role's pipeline."""
+        flow = Flow(self.workspace, self.role.pipeline)
+        return flow.rendered(flow.gather(Document(instruction).adding(REPORT, report).text, self.scope))
 
     def with_intended_work(self, text: str) -> str:
         """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
@@ -12162,26 +11961,6 @@ class Session:
                 diffs = diffs_within(project, project.diff_base(""), paths, characters_for(INTENDED_WORK_TOKENS))
                 return with_section(text, "Uncommitted Work", f"{INTENDED_WORK}\n{diffs}")
         return text
-
-    def with_code(self, objection: Parts) -> Parts:
-        """Add to a check's report the code that it is about, as it is now, if the role's pipeline shows code."""
-        flow = self.workspace.pipeline(self.role.pipeline, is_failure=True)
-        for name, flags in flow.built_in.items():
-            if BUILTINS[name].sets_size:
-                text = flow.builtin(name, flags, objection.report, self.scope)
-                return objection._replace(code=text.removeprefix(objection.report))
-        return objection
-
-    def message_for(self, parts: Parts, text: str) -> Message:
-        """Make the message to send, from the `text` that the steps have made of the parts.
-
-        Most steps only append. Then the parts are kept apart, so that each can be cut on its own.
-        """
-        words = self.scope.mask(parts.words)
-        report = self.scope.mask(parts.report)
-        if text.startswith(words + report):
-            return Parts(self.note + words, report, text.removeprefix(words + report)).message()
-        return Message("user", self.note + text)
 
     def take_back(self) -> None:
         """Drop a message that got no answer. If it was too large, it would make every later request fail too."""
@@ -12221,7 +12000,9 @@ class Session:
                 return self.model.ask(system, window, schemas, self.scope, True)
             except Overflow as error:
                 if self.shown or not self.fitter.lower(window):
-                    raise Overflow(f"{error}; {too_large(self.log.window(), self.measure)}") from None
+                    raise Overflow(
+                        f"{error}; it has about {self.measure(window):,} tokens, so {CONDENSE_A_LOG}"
+                    ) from None
             except CallError as error:
                 has_thinking = any(message.replay for message in window)
                 if self.shown or not has_thinking or not re.search(VOID_THINKING, one_line(error.said, 2000)):
@@ -12267,6 +12048,8 @@ class Turn:
         self.scope = session.scope
         self.settings = session.config.settings
         self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
+        # Where no tool can edit, the answer is all the work that there is.
+        self.checks_answer = ANSWER_VARIABLE in "".join(self.checker.lines) or not self.tools.can_change_files()
         self.repeats = Repeats()
         self.is_reminded = False  # not to write calls as text
         self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
@@ -12283,10 +12066,10 @@ class Turn:
                 if answer is None:
                     continue
                 bare_answer = self.bare(answer)
-                objection = self.reminder(answer) or self.check_schema(answer) or self.check(bare_answer)
-                if not objection:
+                complaint = self.reminder(answer) or self.check_schema(answer) or self.check(bare_answer)
+                if not complaint:
                     return bare_answer
-                self.log.add(objection.message())
+                self.log.add(objection(complaint))
         remedy = "raise it, or resume the session"
         raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
 
@@ -12330,7 +12113,7 @@ class Turn:
             raise OctomindError(problem, INCOMPLETE)
         return result
 
-    def reminder(self, text: str) -> Parts | None:
+    def reminder(self, text: str) -> str | None:
         """Small models may write a tool call as text. Return a reminder, the first time that happens."""
         if not self.tools.schemas() or not re.search(CALL_AS_TEXT, text):
             return None
@@ -12338,22 +12121,22 @@ class Turn:
             self.scope.warn("the answer holds a tool call written as text, which did not run; the task may not be done")
             return None
         self.is_reminded = True
-        return Parts(report=CALL_FOR_REAL)
+        return CALL_FOR_REAL
 
     def bare(self, answer: str) -> str:
         """Return the answer, without the code fence that models put around JSON if the role has a schema."""
         return answer if self.session.role.schema is None else without_fence(answer)
 
-    def check_schema(self, answer: str) -> Parts | None:
+    def check_schema(self, answer: str) -> str | None:
         """Return what to send back if the answer does not meet the role's schema."""
         schema = self.session.role.schema
         mismatch = "" if schema is None else answer_mismatch(answer, schema)
         if not mismatch:
             return None
         self.count_round("the answer does not meet the schema", mismatch)
-        return Parts(report=MISMATCH + self.scope.mask(mismatch))
+        return MISMATCH + mismatch
 
-    def check(self, answer: str) -> Parts | None:
+    def check(self, answer: str) -> str | None:
         """Run the check, and return the report to send back, or None if the turn is done.
 
         Raises OctomindError once another round would be wasted.
@@ -12377,21 +12160,18 @@ class Turn:
             self.give_up()
         if not self.is_free_round():
             self.count_round("the check still fails", failure.report)
-        report = self.scope.mask_and_warn(failure.report)
-        if checker.reads_answer:
-            return Parts(report=ANSWER_AGAIN + report)
-        return self.session.with_code(Parts(report=FIX_IT + report))
+        return self.session.with_context(ANSWER_AGAIN if self.checks_answer else FIX_IT, failure.report)
 
     def give_up(self) -> NoReturn:
         report = self.failures[-1].report
         raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
 
     def must_check_idle_turn(self) -> bool:
-        return bool(self.failures) or self.checks_idle_turn or self.checker.reads_answer
+        return bool(self.failures) or self.checks_idle_turn or self.checks_answer
 
     def work_so_far(self, answer: str) -> object:
         """Return all that the check can judge, to compare with what it judged last time."""
-        return self.checker.ledger.changed(), answer if self.checker.reads_answer else ""
+        return self.checker.ledger.changed(), answer if self.checks_answer else ""
 
     def note_failure(self, failure: Failure, answer: str = "") -> None:
         self.failures.append(failure)
@@ -12418,52 +12198,8 @@ class Turn:
 # session. So wrong or repeated context costs tokens on every later call. The hook prints nothing for chatter ("thanks")
 # or a follow-up ("make it shorter"), and `HookMemory` leaves out what the host has been given before.
 
-# A prompt of nothing but these words, and FILLER, says nothing about the code.
-CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
-correct d done everything exactly excellent fine first get go going good got great hello hey hi hmm idea job keep last
-later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
-pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
-ve very wait way well work worked works wrong y yeah yep yes yup"""
-# Words that point at the conversation, or at the people in it.
-POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier else enough first former here
-i im instead it its just keep last latter less lets me more now one ones other please pls previous rather rest same
-second shorter simpler still that thats them then there these this those though too we whats wrote you your youre"""
-# How a reply to the agent opens.
-RETORT = r"\W*" + any_of(
-    r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
-    r"wait|stop|hold on|but|and|also|so|don\W?t|why not",
-)
-# Words for any work on any code. A match for one says nothing about where, unless a source file is named so.
-SHOP_TALK = """add api apply argument big bit block branch break broke bug call case change check code comment condition
-delete description different down drop edit error exception explain fail file function give handle helper inline leave
-left line long loop mean mention method move name need new old out output part pass problem pull put raise remove rename
-rerun restore result return revert run said see short show simple skip small split style take tell test three throw two
-type use value variable version want without wrap write"""
-# Phrases that hold words of POINTS_BACK, but do not point back.
-POLITENESS = any_of(
-    r"^please\b",
-    r"\b(?:can|could|would|will) you(?: please)?\b",
-    r"^(?:i|we) (?:think|believe|suspect|need|want|have|get|see)(?: that)?\b",
-)
-ASKS_ABOUT_CODE = r"(?i)(?:where|how (?:is|are|does|do)|which (?:file|function|class|module))\b"
-CHORE = any_of(
-    r"(?:re)?format the code",
-    r"(?:re-?)?run (?:the |all |all the )?(?:\w+ )?(?:tests?|suite|lint\w*|checks?|build|formatter)",
-    r"(?:open|create|make|start) (?:an?|the) (?:new |draft )?(?:pr|pull request|merge request|branch|commit)",
-)
-ONLY_A_CHORE = rf"(?i)\W*(?:\w+\W+){{0,3}}{CHORE}(?:\W+\w+){{0,4}}\W*"
-# After a prompt's first clause, these likely refer to that clause: "the total is wrong, fix it".
-MAY_POINT_WITHIN = ("it", "its", "that", "this", "them", "please")
-OPENING_WORDS = 20  # only so many words of a prompt are searched for those that point back
-SURE_AT_FIRST = 2  # a `confidence` that is always enough for what may be a session's first prompt
-PATH_BONUS = 2  # added to the `confidence` where the best file's path holds a term
-SLASH_COMMAND = r"\s*/(?:[\w:-]+\s*$|(?:compact|clear|model|resume|memory|config|help)\s)"
 MEMORY_SECONDS = 6 * 3600  # after a pause so long, the host has likely forgotten too
-MOST_MEMORIES = 200  # the most sessions that are remembered
 MOST_HASHES = 10_000  # the most that are kept for one session
-DIGEST_SIZE = 16  # characters
-FEWEST_REPEATED_LINES = 3  # fewer are shown again, as a note would be no shorter
-CODE_HEADING = "=== Code ===\n"
 FORGETTING_EVENTS = ("SessionStart", "PreCompact", "PreCompress")  # after which a host may hold nothing of ours
 FORGETTING_PROMPT = r"\s*/(?:compact|compress|clear)(?:\s|$)"
 
@@ -12481,95 +12217,25 @@ HOSTS = {
 }
 
 
-def is_chatter(prompt: str) -> bool:
-    """Whether a prompt only answers or steers an agent, and says nothing of the code."""
-    if re.match(SLASH_COMMAND, prompt):
-        return True
-    if re.search(ASKS_FOR_DIFF, prompt):
-        return False
-    return set(re.findall(r"[^\W\d]\w*", prompt.lower())) <= {*FILLER, *CHATTER.split()}
-
-
-def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
-    """Whether a prompt points back at the conversation at least as much as it points at one place in the code."""
-    prompt = ranking.query.text
-    is_outright = ranking.signals["file named"] or ranking.signals["said outright"] or ranking.named or ranking.emitting
-    if is_outright or ranking.reviewed:
-        return False
-    if len(prompt) < 100 and re.fullmatch(ONLY_A_CHORE, prompt):
-        return True
-    pointing_back = back_references(prompt)
-    if not pointing_back and re.match(ASKS_ABOUT_CODE, prompt):
-        return False
-    pointing_at_code = confidence(ranking)
-    if may_be_first and pointing_at_code >= SURE_AT_FIRST:
-        return False
-    return pointing_back >= pointing_at_code
-
-
-def back_references(prompt: str) -> int:
-    """Count a prompt's words that point back at the conversation. An opening retort counts as one."""
-    prompt, retorts = re.subn(rf"^(?:{RETORT}\b)+\W*", "", prompt.lower())
-    first_clause, *others = re.split(r"[,;?!.]\s", re.sub(POLITENESS, "", prompt), maxsplit=1)
-    words = re.findall(r"\w+", first_clause)
-    words += [word for word in re.findall(r"\w+", "".join(others)) if word not in MAY_POINT_WITHIN]
-    return retorts + sum(word in POINTS_BACK.split() for word in words[:OPENING_WORDS])
-
-
-def telling_terms(query: Query) -> set[str]:
-    """Return the terms of the task's uncommon words.
-
-    Whole words are compared, since by its stem the telling "handler" would pass for the common "handle".
-    """
-    common = {*CHATTER.split(), *POINTS_BACK.split(), *SHOP_TALK.split()}
-    common |= {word + ending for word in common for ending in ("s", "es", "d", "ed", "ing")}
-    words = [word for word in re.findall(r"\w+", query.text) if word.lower() not in common]
-    return set(query.task_terms(" ".join(words)))
-
-
-def confidence(ranking: Ranking) -> int:
-    """Score the best file's best block: the task's telling terms in it or in the path, and a bonus for the path."""
-    if not ranking.readings:
-        return 0
-    path, reading = next(iter(ranking.readings.items()))
-    query = ranking.query
-    telling = telling_terms(query)
-    in_path = telling.intersection(query.terms(encode(path)))
-    bonus = PATH_BONUS if in_path else 0
-    if is_code(path) and path not in ranking.signals["test"]:
-        in_path.update(query.terms(encode(base_name(path))))  # even a common word tells, if source is named so
-    most = 0
-    for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
-        most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
-    return most
-
-
-def memory_for(event: Json, config: Config) -> HookMemory | None:
-    session = event.get("session_id") or event.get("sessionId")
-    return HookMemory(f"{config.root}\0{session}") if session else None
-
-
 def host_forgets(event: Json) -> bool:
     """Whether the host is starting, compacting or clearing its conversation, and so loses what we gave it."""
     return event.get("hook_event_name") in FORGETTING_EVENTS or bool(re.match(FORGETTING_PROMPT, event["prompt"]))
 
 
-def hook_context(event: Json, memory: HookMemory | None, host: Host, config: Config, role: Agent, scope: Scope) -> str:
+def hook_context(event: Json, memory: HookMemory, host: Host, config: Config, role: Agent, scope: Scope) -> str:
     """Return what to add to the event's prompt, which may be nothing."""
-    prompt = require_task(event["prompt"])
-    is_typed = event.get("source") != "system" and not prompt.lstrip().startswith("<task-notification>")
-    if not is_typed or is_chatter(prompt):
+    prompt = scope.mask(well_formed(require_task(event["prompt"])))
+    if event.get("source") == "system" or prompt.lstrip().startswith("<task-notification>"):  # no person typed it
         return ""
     loaded = tuple(folder + host.loads for folder in folders_of(config.here) if host.loads)
-    dismisses = partial(is_follow_up, may_be_first=memory is not None and not memory.hashes)
-    reader = Reader(can_read=True, most=host.most, has_rules=loaded, dismisses=dismisses)
-    added = Workspace(config, role.name, reader).pipeline(role.pipeline).additions(prompt, scope)
-    limit = host.most - 1  # a line break follows
-    if memory and added:
-        news = clip(memory.news_in(added), limit)
-        if memory.keep(news):  # a memory that cannot be saved may be stale, and is not trusted
-            return news
-    return clip(added, limit)
+    reader = Reader(can_read=True, most=host.most, has_rules=loaded, holds=memory.holds)
+    flow = Flow(Workspace(config, role.name, reader), role.pipeline)
+    may_be_first = bool(memory.session) and not memory.hashes
+    if not flow.builtin(BUILTINS["new-task"], {"--first": may_be_first}, prompt, scope):
+        return ""
+    added = clip(flow.additions(prompt, scope), host.most - 1)  # a line break follows
+    memory.keep(added)
+    return added
 
 
 def hook_reply(event: Json, added: str) -> Json | None:
@@ -12584,108 +12250,36 @@ def hook_reply(event: Json, added: str) -> Json | None:
 def digest(text: str) -> str:
     from hashlib import blake2b
 
-    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=DIGEST_SIZE // 2).hexdigest()
-
-
-def line_hash(path: str, numbered_line: str) -> str:
-    """Return a hash of a line's place, followed by a hash of its text."""
-    number, _, text = numbered_line.partition(":")
-    return digest(f"{path}:{number}") + digest(text)
-
-
-def place_of(hashed_line: str) -> str:
-    """Return the part of a `line_hash` that stands for the path and the line's number."""
-    return hashed_line[:DIGEST_SIZE]
-
-
-def sections_of(text: str) -> list[list[str]]:
-    """Split our output into sections. Each is a list: its heading, then a part for each file and one for the leads."""
-    sections = []
-    for section in filter(None, re.split(r"(?m)^(?==== .* ===$)", text + "\n")):
-        heading = re.match(r"(?:=== .* ===\n)?", section)
-        start = heading.end() if heading else 0
-        parts = re.split(r"(?m)^(?=--- .* ---$|Leads:$)", section[start:].rstrip("\n") + "\n")
-        sections.append([section[:start], *filter(None, parts)])
-    return sections
+    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=8).hexdigest()
 
 
 class HookMemory:
-    """Hashes of what one session of a host has been given: of each line of code, and of each other part."""
+    """Hashes of the parts that one session of a host has been given. Without a session's id, it keeps none."""
 
-    def __init__(self, session: str) -> None:
+    def __init__(self, root: str, session: object) -> None:
+        self.session = session
         self.folder = os.path.join(state_folder(), "hooks")
-        self.path = os.path.join(self.folder, digest(session))
-        self.hashes = dict[str, None]()  # the oldest first
+        self.path = os.path.join(self.folder, digest(f"{root}\0{session}"))
+        self.hashes = list[str]()  # the oldest first
         with suppress(OSError, ValueError), open(self.path, encoding="ascii") as file:
             if os.path.getmtime(self.path) > time.time() - MEMORY_SECONDS:
-                self.hashes = dict.fromkeys(file.read().split())
+                self.hashes = file.read().split()
 
-    def news_in(self, text: str) -> str:
-        """Return our output without what this session has been given before."""
-        kept = []
-        for heading, *parts in sections_of(text):
-            if heading == CODE_HEADING:
-                parts = list(map(self.without_old_lines, parts))
-            if parts := [part for part in parts if self.is_news(heading, part)]:
-                kept.append(heading + "".join(parts))
-        return "\n".join(kept).strip("\n")
+    def holds(self, part: str) -> bool:
+        return digest(part) in self.hashes
 
-    def is_news(self, heading: str, part: str) -> bool:
-        path, lines = excerpt_lines(part)
-        if path and heading == CODE_HEADING:
-            if any(re.match(r"\d+:", line) and line_hash(path, line) not in self.hashes for line in lines):
-                return True
-        return digest(heading + part) not in self.hashes
-
-    def keep_lines(self, hashes: Sequence[str]) -> None:
-        """Remember these lines, and forget what stood at their places. So a line that is changed back is news again."""
-        places = set(map(place_of, hashes))
-        elsewhere = [known for known in self.hashes if place_of(known) not in places]
-        self.hashes = dict.fromkeys([*elsewhere, *hashes])
-
-    def without_old_lines(self, excerpt: str) -> str:
-        path, lines = excerpt_lines(excerpt)
-        kept = []
-        for is_old, run in groupby(lines, lambda line: line_hash(path, line) in self.hashes):
-            part = list(run)
-            if is_old and len(part) >= FEWEST_REPEATED_LINES:
-                first, last = (line.partition(":")[0] for line in (part[0], part[-1]))
-                part = [f"{path}:{first}-{last}  as shown before\n"]
-            kept += part
-        return "".join(kept)
-
-    def keep(self, printed: str) -> bool:
-        """Remember what is about to be printed. Return whether that could be saved."""
-        for heading, *parts in sections_of(printed):
-            for part in parts:
-                self.hashes[digest(heading + part)] = None
-                path, lines = excerpt_lines(part)
-                if path and heading == CODE_HEADING:
-                    self.keep_lines([line_hash(path, line) for line in lines if re.match(r"\d+:", line)])
-        try:
+    def keep(self, printed: str) -> None:
+        if not self.session:
+            return
+        self.hashes += [digest(part) for section in Document(printed).sections for part in section.parts()]
+        with suppress(OSError):
             os.makedirs(self.folder, 0o700, exist_ok=True)
-            write_atomically(os.fsencode(self.path), encode("\n".join(list(self.hashes)[-MOST_HASHES:])), 0o600)
-        except OSError:
-            return False
-        with suppress(OSError):  # another hook may be tidying too
-            self.forget_old_sessions()
-        return True
+            write_atomically(os.fsencode(self.path), encode("\n".join(self.hashes[-MOST_HASHES:])), 0o600)
+            prune(self.folder, MEMORY_SECONDS, 32 * MIB)
 
     def forget(self) -> None:
         with suppress(OSError):
             os.unlink(self.path)
-
-    def forget_old_sessions(self) -> None:
-        times = {entry.path: entry.stat().st_mtime for entry in os.scandir(self.folder)}
-        for age, path in enumerate(sorted(times, key=times.__getitem__, reverse=True)):
-            if age >= MOST_MEMORIES or times[path] < time.time() - MEMORY_SECONDS:
-                os.unlink(path)
-
-
-def excerpt_lines(excerpt: str) -> tuple[str, list[str]]:
-    """Return the path in an excerpt's heading, or "" if it has none, and its lines with their line breaks."""
-    title = re.match(r"--- (.+) \([\w ]+\) ---\n", excerpt)
-    return title[1] if title else "", re.findall(r".*\n", excerpt)
 
 
 # ======================================================================================================================
@@ -12696,9 +12290,9 @@ def excerpt_lines(excerpt: str) -> tuple[str, list[str]]:
 class Trace:
     """Listens to events. A step's files are NUMBER-NAME.input, .output, .stderr and .json."""
 
-    def __init__(self, folder: str, masker: Masker) -> None:
+    def __init__(self, folder: str, scope: Scope) -> None:
         self.folder = folder
-        self.masker = masker
+        self.scope = scope
         self.running = defaultdict[int, list[str]](list)  # each thread's steps, by their files' stem
         self.exits: dict[str, tuple[str, Finished]] = {}  # of those that ran a program, with its command
         self.count: int | None = None  # the last number used; None until the folder is opened, for the first file
@@ -12739,20 +12333,20 @@ class Trace:
         command, finished = self.exits.pop(stem, (None, None))
         if finished:
             output = decode(finished.stdout)  # even if it failed
-            self.write(f"{stem}.stderr", self.masker.mask_fully(decode(finished.stderr)))
-        self.write(f"{stem}.input", self.masker.mask_fully(given))
-        self.write(f"{stem}.output", self.masker.mask_fully(output))
+            self.write(f"{stem}.stderr", decode(finished.stderr))
+        self.write(f"{stem}.input", given)
+        self.write(f"{stem}.output", output)
         facts = {key: step[key] for key in ("label", "ok", "seconds", "note", "error")}
         self.write_json(stem, facts | {"command": command, "exit_code": finished.code if finished else None})
 
     def write_json(self, stem: str, value: Json) -> None:
         import json
 
-        text = json.dumps(masked(value, self.masker.mask_fully), ensure_ascii=False, indent=2)
+        text = json.dumps(masked(value, self.scope.masker.mask_fully), ensure_ascii=False, indent=2)
         self.write(f"{stem}.json", well_formed(text) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        write_private(os.path.join(self.folder, name), text)
+        write_private(os.path.join(self.folder, name), self.scope.masker.mask_fully(text))
 
 
 # ======================================================================================================================
@@ -13016,8 +12610,8 @@ class Progress:
             if stderr:
                 console.say(indented(stderr, f"{indent}stderr: "), "dim")
 
-    def on_stderr(self, text: str) -> None:
-        self.stderr_of[threading.get_ident()] = text
+    def on_stderr(self, output: str) -> None:
+        self.stderr_of[threading.get_ident()] = tail(output, STDERR_TAIL).rstrip()
 
     def on_waiting(self, name: str) -> None:
         self.console.start(step_label(name, 0))
@@ -13046,8 +12640,8 @@ class Progress:
     def on_edited(self) -> None:
         self.commands = []
 
-    def on_diff(self, text: str) -> None:
-        for line in text.split("\n"):
+    def on_diff(self, output: str) -> None:
+        for line in output.split("\n"):
             self.console.say(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim"))
 
     def on_tool_result(self, ok: bool, text: str, is_command: bool, **_: Any) -> None:
@@ -13065,9 +12659,9 @@ class Progress:
             for line in lines[-5:]:
                 self.console.say(f"      {line[:160]}", "dim")
 
-    def on_output(self, text: str) -> None:
+    def on_output(self, output: str) -> None:
         self.streamed = True
-        for line in text.split("\n"):
+        for line in output.split("\n"):
             self.console.say(f"      {last_redraw(line)}", "dim")
 
     def on_compacted(self, before: int, after: int) -> None:
@@ -13317,14 +12911,14 @@ def configured_model(config: Config, role: Agent) -> str:
     return os.environ.get("OCTOMIND_MODEL", "").strip() or role.model or str(config.settings["model"])
 
 
-def describe_leaf(leaf: Leaf, masker: Masker) -> str:
+def describe_leaf(leaf: Leaf) -> str:
     if leaf.layer:
         return f"layer {leaf.layer}"
-    if leaf.flags is None:
-        return one_line(masker.mask_fully(" ".join(leaf.argv)), 100)
+    if not leaf.builtin:
+        return " ".join(" ".join(leaf.argv).split())
     words = [f"builtin:{leaf.name}"]
     for flag, value in leaf.flags.items():
-        if value != BUILTINS[leaf.name].flags[flag]:
+        if value != leaf.builtin.flags[flag]:
             words.append(flag if value is True else f"{flag} {value}")
     return " ".join(words)
 
@@ -13342,27 +12936,27 @@ def step_title(step: Step) -> str:
     return f"{step.name} ({', '.join(traits)})" if traits else step.name
 
 
-def plan_lines(steps: Sequence[Step], indent: str, masker: Masker) -> Iterator[str]:
+def plan_lines(steps: Sequence[Step], indent: str) -> Iterator[str]:
     for number, step in enumerate(steps, 1):
         line = f"{indent}{number}. {step_title(step)}"
         branches = {"on match": step.on_match, "on no match": step.on_no_match}
         if step.leaf and step.type == "parallel":
             branches["aggregator"] = (step.leaf,)
         elif step.leaf:
-            line += f": {describe_leaf(step.leaf, masker)}"
+            line += f": {describe_leaf(step.leaf)}"
         yield line
-        yield from plan_lines(step.substeps, indent + "   ", masker)
+        yield from plan_lines(step.substeps, indent + "   ")
         for title, branch in branches.items():
             if branch:
-                yield f"{indent}   {title}: {', then '.join(describe_leaf(leaf, masker) for leaf in branch)}"
+                yield f"{indent}   {title}: {', then '.join(describe_leaf(leaf) for leaf in branch)}"
 
 
-def role_plan(role: Agent, config: Config, masker: Masker) -> Iterator[str]:
+def role_plan(role: Agent, config: Config) -> Iterator[str]:
     yield f"Role {role.name}"
     yield f"  pipeline: {role.pipeline or 'none'}"
-    yield from plan_lines(config.pipelines.get(role.pipeline, ()), "    ", masker)
+    yield from plan_lines(config.pipelines.get(role.pipeline, ()), "    ")
     yield f"  workflow: {role.workflow or 'none'}"
-    yield from plan_lines(config.workflows.get(role.workflow, ()), "    ", masker)
+    yield from plan_lines(config.workflows.get(role.workflow, ()), "    ")
     yield f"  model: {configured_model(config, role) or 'not set'}"
     yield f"  tools: {', '.join(tools_of(config, role)) or 'none'}"
     optional = {"verify": role.verify, "protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
@@ -13370,16 +12964,16 @@ def role_plan(role: Agent, config: Config, masker: Masker) -> Iterator[str]:
         yield f"  {key}: {value}"
 
 
-def whole_plan(config: Config, masker: Masker) -> Iterator[str]:
+def whole_plan(config: Config) -> Iterator[str]:
     yield f"Config: {', '.join(config.files) or 'the defaults'}"
     yield f"Root: {config.root}"
     for name, server in config.servers.items():
-        line = f"MCP server {name}: {masker.mask_fully(' '.join(server.leaf.argv))}"
+        line = f"MCP server {name}: {describe_leaf(server.leaf)}"
         fault = why_not_runnable(server.leaf.argv[0], server.leaf.folder)
         yield f"{line} ({fault})" if fault else line
     for role in config.roles.values():
         yield ""
-        yield from role_plan(role, config, masker)
+        yield from role_plan(role, config)
 
 
 def session_summary(path: str, history: History) -> Json:
@@ -13577,7 +13171,7 @@ class Terminal:
         for speaker, label in ("user", "You"), ("assistant", "Model"):
             said = [message.text for message in self.log.messages if message.role == speaker and message.text]
             if said:
-                self.say(f"{label}: {clip(Sections(said[-1]).task, 600)}", "dim")
+                self.say(f"{label}: {clip(Document(said[-1]).task.strip(), 600)}", "dim")
         if role.welcome:
             self.say(prompt_of(role, role.welcome, session.workspace, session.scope))
 
@@ -13630,12 +13224,13 @@ class Terminal:
 
     def do_compact(self, _: str) -> None:
         measure = self.session.measure
-        before = measure(self.log.window())
-        # A limit of which three quarters are in use: old results give way, but nothing needs squeezing.
+        # A limit of which three quarters are in use: old results give way, but nothing needs a cap.
         fixed = measure([])
-        limit = fixed + (before - fixed) * 4 // 3
-        if measure(self.session.fitter.compact(limit)) == before:
+        limit = fixed + (measure(self.log.window()) - fixed) * 4 // 3
+        if cut_for(self.log, limit, measure) == self.log.cut:
             self.say("There is nothing to compact.")
+        else:
+            self.session.fitter.compact(limit)
 
     def do_diff(self, _: str) -> None:
         ledger = self.session.ledger
@@ -13709,11 +13304,16 @@ class Commands:
             usage_error(self.line.error)
         else:
             if self.flags["--trace"]:
-                self.progress.trace = Trace(self.flags["--trace"], self.scope.masker)
+                self.progress.trace = Trace(self.flags["--trace"], self.scope)
             getattr(self, f"do_{self.line.command}")()
 
     def loader(self) -> Loader:
         return read_config(os.getcwd(), os.fsdecode(encode(self.flags["--config"])), not self.flags["--no-config"])
+
+    def loaded(self, loader: Loader) -> Config:
+        """Return a loader's config, and from now on mask that project's secrets too."""
+        self.scope.masker = loader.config.masker()
+        return loader.finish(self.scope)
 
     def role_and_task(self, config: Config) -> tuple[str, str | None]:
         """Return the role that the arguments name or "", and their task or None."""
@@ -13724,7 +13324,7 @@ class Commands:
         [word] = self.arguments
         if word in config.roles:
             return word, None
-        if re.fullmatch(r"[!-~]+", word):  # only ASCII, since a whole task in Chinese has no spaces either
+        if re.fullmatch(r"(?a)[\w.-]+", word):  # not "why?", nor a whole task in Chinese, which has no spaces either
             usage_error(f"{unknown_name('role', word, config.roles)} (a one-word task goes after the role)")
         return "", word
 
@@ -13744,7 +13344,7 @@ class Commands:
         return "\n\n".join(text for text in (typed, read_stdin()) if text.strip())
 
     def do_run(self) -> None:
-        config = self.loader().finish(self.scope)
+        config = self.loaded(self.loader())
         name, task = self.role_and_task(config)
         with self.job(config, name, self.flags["--verify"]) as job:
             if not self.model_for(job) and not job.checker.exists:
@@ -13760,7 +13360,7 @@ class Commands:
     def do_fix(self) -> None:
         if not self.arguments or not self.arguments[-1].strip():
             usage_error('give the command that should pass, as in: fix "pytest -x"')
-        config = self.loader().finish(self.scope)
+        config = self.loaded(self.loader())
         command = self.arguments[-1]
         role_name = self.arguments[0] if len(self.arguments) == 2 else ""
         answer = ""
@@ -13788,8 +13388,8 @@ class Commands:
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
                 self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
             tools = tools_of(config, role)
-            can_read = any(tool.shows_files for tool in tools.values())  # then the model needs only short excerpts
-            workspace = Workspace(config, role.name, Reader(can_read, self.flags))
+            can_read = "read" in tools  # then the model needs only short excerpts
+            workspace = Workspace(config, role.name, Reader(can_read, self.flags, is_main_model=True, holds=log.holds))
             ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
             checker = Checker(workspace, ledger, commands, role.verify)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
@@ -13822,7 +13422,7 @@ class Commands:
             self.progress.outcome |= {"patch": patch, "reverted": paths}
             command = f"git apply {shlex.quote(patch)}"
             self.scope.notice(f"Reverted {counted(len(paths), 'file')}. To get the attempt back: {command}")
-            log.add(Parts(report=f"Your changes to these files were reverted: {', '.join(paths)}").message())
+            log.add(objection(f"Your changes to these files were reverted: {', '.join(paths)}"))
 
     def model_for(self, job: Job) -> str:
         return self.flags["--model"] or configured_model(job.config, job.role) or job.log.model
@@ -13895,8 +13495,8 @@ class Commands:
         self.scope.notice(f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}.")
 
     def print_context(self, config: Config, role: Agent, task: str | None) -> None:
-        flow = Workspace(config, role.name, Reader(False, self.flags)).pipeline(role.pipeline)
-        self.progress("result", text=flow.gather(self.full_task(task), self.scope))
+        flow = Flow(Workspace(config, role.name, Reader(False, self.flags)), role.pipeline)
+        self.progress("result", text=flow.gather(self.scope.mask(self.full_task(task)), self.scope))
 
     def confirm(self, question: str) -> str:
         import termios
@@ -13906,15 +13506,19 @@ class Commands:
         return os.read(sys.stdin.fileno(), 4096).decode("utf-8", "replace").strip()
 
     def do_context(self) -> None:
-        config = self.loader().finish(self.scope)
+        config = self.loaded(self.loader())
         name, task = self.role_and_task(config)
         self.print_context(config, config.role(name or DEFAULT_ROLE), task)
 
     def do_step(self) -> None:
-        name = builtin_leaf("".join(self.arguments), []).name
-        workspace = Workspace(self.loader().finish(self.scope), DEFAULT_ROLE, Reader())
-        flow = workspace.pipeline("", is_failure=bool(os.environ.get(FAILURE_VARIABLE)))
-        self.progress("result", text=flow.builtin(name, self.flags, require_task(read_stdin()), self.scope))
+        builtin = BUILTINS[builtin_leaf("".join(self.arguments), []).name]
+        flow = Flow(Workspace(self.loaded(self.loader()), DEFAULT_ROLE, Reader()), "")
+        text = self.scope.mask(read_stdin())
+        if builtin.only_adds:
+            require_task(text)
+        text = flow.builtin(builtin, self.flags, text, self.scope)
+        self.scope.tell_of_masks(text)
+        self.progress("result", text=text)
 
     def do_check(self) -> None:
         loader = self.loader()
@@ -13924,8 +13528,8 @@ class Commands:
             if mark := re.search(r"\{\{ *[A-Za-z_][\w:.-]* *\}\}", " ".join(leaf.argv)):
                 remedy = "a command gets the task on its stdin, and other values from its environment"
                 loader.notices.append(f"{leaf.where}: nothing fills in {mark[0]}; {remedy}")
-        config = loader.finish(self.scope)
-        write_stdout("".join(f"{line}\n" for line in whole_plan(config, self.scope.masker)))
+        config = self.loaded(loader)
+        self.progress("result", text=self.scope.masker.mask_fully("\n".join(whole_plan(config)) + "\n"))
 
     def do_init(self) -> None:
         toml_parser()  # or the new file would break every later command
@@ -13947,7 +13551,7 @@ class Commands:
         """
         self.progress.quiet = not self.progress.verbose
         chosen = self.flags["--config"] and os.path.abspath(self.flags["--config"])
-        config = read_config(cwd, chosen, discover=False).finish(self.scope)
+        config = self.loaded(read_config(cwd, chosen, discover=False))
         return config, config.role("".join(self.arguments) or DEFAULT_ROLE)
 
     def do_hook(self) -> None:
@@ -13958,12 +13562,12 @@ class Commands:
             usage_error('hook reads a JSON object on stdin: {"prompt": "...", "cwd": "..."}')
         config, role = self.guest_config(cwd)
         host = HOSTS.get(self.flags["--host"].lower(), Host())
-        memory = memory_for(event, config)
+        memory = HookMemory(config.root, event.get("session_id") or event.get("sessionId"))
         added = ""
-        if not host_forgets(event):
-            added = hook_context(event, memory, host, config, role, self.scope)
-        elif memory:
+        if host_forgets(event):
             memory.forget()
+        else:
+            added = hook_context(event, memory, host, config, role, self.scope)
         reply = hook_reply(event, added)
         if reply is not None:
             write_json_line(reply)
@@ -14071,10 +13675,12 @@ def prepare(
             logging.getLogger("octomind").warning("%s", fields["message"])
 
     scope = Scope(emit)
-    loaded = read_config(os.path.abspath(cwd or "."), os.fspath(config or "")).finish(scope)
+    loader = read_config(os.path.abspath(cwd or "."), os.fspath(config or ""))
+    scope.masker = loader.config.masker()
+    loaded = loader.finish(scope)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))  # the surrogates that `encode` refuses
     with keeping_exit_codes(scope):
-        return Workspace(loaded, role, Reader()).pipeline(loaded.role(role).pipeline).gather(task, scope)
+        return Flow(Workspace(loaded, role, Reader()), loaded.role(role).pipeline).gather(scope.mask(task), scope)
 
 
 if __name__ == "__main__":

@@ -201,7 +201,7 @@ def test_a_regex_that_runs_away_is_stopped(box, use):
     assert "regex was stopped" in use("search", query="(a+)+$", regex=True)
 
 
-def test_find_gives_the_brief_and_read_lists_folders_and_counts_from_the_end(box, use):
+def test_read_lists_folders_and_counts_from_the_end(box, use):
     cell = {"cell_type": "code", "source": "x = 1", "outputs": ["image"]}
     box.commit(
         files={
@@ -210,7 +210,6 @@ def test_find_gives_the_brief_and_read_lists_folders_and_counts_from_the_end(box
             "a/.env": "",
         }
     )
-    assert use("find", task="where is the quokka").startswith("--- a/b/c.py (whole) ---\n1: def quokka")
     assert use("read", path="a") == "b/\nn.ipynb" and use("read", path=".") == "a/\noctomind.toml"
     assert use("read", path="a/b/c.py", start=-2) == "2:     pass\n3: last()\n"
     assert use("read", path="a/n.ipynb") == "1: # %% [code]\n2: x = 1\n"

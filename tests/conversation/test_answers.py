@@ -52,7 +52,7 @@ def test_a_layer_has_a_schema_too(box, server, flags):
     server.script = ["{}", f"```\n{GOOD}\n```", "Done."]
     box.run("run", "a task")
     assert "$.lines is missing" in server.sent(1)
-    assert server.requests[2]["messages"][-1]["content"].endswith(f"=== Refined Task ===\n{GOOD}")
+    assert server.requests[2]["messages"][-1]["content"].endswith(f"=== Refined Task ===\n{GOOD}\n")
 
 
 @pytest.mark.parametrize("how", ["command", "script", "pipeline"])

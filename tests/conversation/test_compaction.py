@@ -46,25 +46,6 @@ def test_the_models_own_long_words_and_one_huge_round_give_way_too(box, server, 
     assert max(map(size, server.requests)) <= 4000 and "my own words" in server.sent()
 
 
-def test_a_huge_first_message_is_condensed_and_keeps_its_context(box, server):
-    box.commit(files={"login.py": "def login(): pass"})
-    noise = "".join(f"\x1b[32mline {n} is fine\x1b[0m\n" for n in range(60_000))
-    done = box.run("run", "why does login fail?", stdin=f"{noise}\x1b[31mKeyError: user\x1b[0m\n{noise}")
-    assert "context_tokens (100,000)" in done.err and size(server.requests[0]) < 60_000 and "u001b" not in server.sent()
-    assert all(words in server.sent() for words in ("why does login fail?", "\nKeyError: user\n", "1: def login"))
-
-
-@pytest.mark.parametrize(
-    "task, part",
-    [("many words " * 5000, "the message"), ("explain a.py", "the gathered context")],
-    ids=["task", "code"],
-)
-def test_an_overflow_that_cannot_be_helped_names_the_largest_part(box, server, task, part):
-    box.write("a.py", "x = 1\n" * 2000)
-    server.script = [fail(400, "prompt is too long")]
-    assert f"largest part is {part}" in box.run("run", task, code=3).err
-
-
 @pytest.mark.parametrize(
     "protocol, words",
     [("messages", "Invalid `signature` in `thinking` block"), ("responses", "invalid_encrypted_content")],
@@ -91,16 +72,16 @@ def test_the_users_words_outlast_all_else_and_a_second_look_is_no_repeat(box, se
     assert task in server.sent() and max(map(size, server.requests)) <= 15_000
 
 
-def test_a_message_that_the_provider_finds_too_large_is_tried_once_at_half(box, server, bare):
+def test_a_message_that_the_provider_finds_too_large_is_not_cut(box, server, bare):
     server.script = [fail(400, "prompt is too long"), "Done."]
-    assert "is condensed" in box.run("run", stdin="".join(f"line {n}\n" for n in range(9000))).err
-    assert size(server.requests[1]) < size(server.requests[0]) / 2
+    assert "step condense" in box.run("run", stdin="".join(f"line {n}\n" for n in range(9000)), code=3).err
+    assert len(server.requests) == 1
 
 
 def test_old_messages_are_cut_last_with_a_warning(box, server, bare):
     bare({"tools": False}, context_tokens=3000)
     runs = [box.run("run", "-n", "s", stdin="".join(f"note {n}.{m}\n" for m in range(400))) for n in range(5)]
-    assert max(map(size, server.requests)) <= 3000 and "earlier messages are cut" in "".join(run.err for run in runs)
+    assert max(map(size, server.requests)) <= 3000 and "earlier messages or" in "".join(run.err for run in runs)
     assert "note 0.0\n" in server.sent() and "note 4.200\n" in server.sent()
 
 

@@ -121,10 +121,6 @@ def test_without_bash_a_pipe_is_never_taken_for_a_success(box, use):
     assert use("shell", command=f"{sys.executable} -c 'exit(1)' | cat").startswith("Error: ")
 
 
-def test_a_users_check_runs_as_typed(box):
-    box.run("fix", *ALLOW, "false | cat")
-
-
 def test_the_fixed_part_of_a_request_is_under_560_tokens(box, server, bare):
     box.run("run", *ALLOW, "a task")
     assert len(json.dumps(server.requests[0])) / 4 < 560

@@ -30,7 +30,7 @@ def test_the_main_model_gets_the_task_the_context_and_the_refinement(box, server
     done = box.run("run", "--workflow", "refine", "fix the login bug")
     assert done.out == "The answer.\n" and "tools" not in server.requests[0]
     assert user_text(server, 1).startswith("fix the login bug\n\n=== Code ===\n")
-    assert user_text(server, 1).endswith("\n\n=== Refined Task ===\nThe brief.")
+    assert user_text(server, 1).endswith("\n\n=== Refined Task ===\nThe brief.\n")
     assert user_text(server, 0) == box.run("context", "--brief", "fix the login bug").out
 
 

@@ -38,7 +38,7 @@ def page(status):
         (fail(429, "over", SOON, details={"error_code": "enforced_spend_limit_reached"}), "spent", 1),
         (fail(429, "slow down", {"Retry-After": "3600"}), "3,600s", 1),
         (fail(429, "slow down", {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}), "too long", 1),
-        (fail(400, "too long", code="context_length_exceeded"), "the largest part is the system prompt", 1),
+        (fail(400, "too long", code="context_length_exceeded"), "too large for this model", 1),
         (fail(500, "boom", {"x-should-retry": "false"}), "HTTP 500: boom", 1),
         (fail(529, "Overloaded", SOON), "retry 2 of 2", 3),
         (fail(200, "no credit left", code=402), "inside HTTP 200: no credit left", 1),

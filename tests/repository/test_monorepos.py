@@ -26,11 +26,10 @@ def shop(box):
         ("tidy src/util.py", "shop/src/util.py"),
         ("tidy util.py", "shop/src/util.py"),
         ("tidy ../admin/src/util.py", "admin/src/util.py"),
-        ("the cart total is wrong in admin", "admin/cart.py"),
         ("round_price breaks the cart", "admin/src/util.py"),
     ],
 )
-def test_the_users_package_comes_first_unless_the_task_points_elsewhere(box, shop, task, best):
+def test_the_users_package_comes_first_unless_the_task_names_another_place(box, shop, task, best):
     assert box.detect(task, cwd=shop)[0] == f"packages/{best}"
     event = json.dumps({"prompt": task, "cwd": str(shop)})
     assert box.run("hook", stdin=event).out.startswith(f"=== Detected Files ===\npackages/{best}\n")

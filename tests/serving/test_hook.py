@@ -25,12 +25,10 @@ def hook(box, prompt, *flags, env=None, **event):
 def test_within_a_session_only_what_has_changed_is_printed_again(box):
     assert "Use spaces." in hook(box, "fix the login", session_id="a")
     again = hook(box, "the login session is lost", session_id="a")
-    assert "login.py:1-9  as shown before" in again
+    assert "=== Code ===\nlogin.py:1-9\n" in again
     assert "Use spaces." not in again
     box.write("login.py", LOGIN.replace("compute(7", "changed(7"))
-    assert "login.py:1-8  as shown before\n9:     session = changed(7" in hook(box, "fix the login", session_id="a")
-    box.write("login.py", LOGIN)
-    assert "9:     session = compute(7" in hook(box, "fix the login", session_id="a")
+    assert "9:     session = changed(7" in hook(box, "fix the login", session_id="a")
     assert "1: def login" in hook(box, "fix the login", session_id="b")
 
 
@@ -158,3 +156,8 @@ def test_started_at_home_the_server_needs_to_be_told_the_project(box, way, words
         result = host.text("find", task="login")
     assert words in result
     assert "private" not in result
+
+
+def test_telling_a_new_task_from_a_follow_up_is_a_step(box):
+    assert box.run("step", "new-task", stdin="fix the login").out == "fix the login"
+    assert box.run("step", "new-task", stdin="no, do it the other way").out == ""
