@@ -8331,26 +8331,52 @@ class Model:
 
 
 # ======================================================================================================================
+# State: what we keep outside the project
+# ======================================================================================================================
+
+
+def state_folder() -> str:
+    return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind")
+
+
+def sessions_folder(root: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
+    return os.path.join(state_folder(), f"{name}-{checksum(root)}")
+
+
+def remove_file(path: bytes) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def prune(folder: str, most_seconds: int, most_bytes: int) -> None:
+    """Delete a folder's files that are older than this, and the oldest of any that pass this size in all."""
+    files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name != ".gitignore"]
+    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+        most_bytes -= status.st_size
+        if most_bytes < 0 or status.st_mtime < time.time() - most_seconds:
+            os.unlink(path)
+
+
+def write_private(path: str, data: bytes) -> None:
+    """Write a file that only the user can read, so that nobody meets half of it."""
+    folder = os.path.dirname(path)
+    if not os.path.isdir(folder):
+        os.makedirs(folder, 0o700, exist_ok=True)
+        write_private(os.path.join(folder, ".gitignore"), b"*\n")  # in case it lies in a project
+    draft = f"{path}.{os.urandom(4).hex()}.draft"
+    with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+        file.write(data)
+    os.replace(draft, path)
+
+
+# ======================================================================================================================
 # Protection: the files that a run must leave alone
 # ======================================================================================================================
 
 # A check proves little if the model may change the tests, or the settings that choose them. `Protection` says which
-# changes are forbidden. The toolbox asks it before an edit, and the ledger around each check.
+# changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
 
-
-class FileState(NamedTuple):
-    """What a file holds at one moment."""
-
-    contents: bytes | None  # None if there is no file; of a link, its target
-    mode: int
-
-    def is_surely(self, other: FileState) -> bool:
-        """Whether two states are known to be the same. Two UNKNOWN contents may well differ."""
-        return self == other and self.contents != UNKNOWN
-
-
-ABSENT = FileState(None, 0)
-UNKNOWN = b"\0not kept"  # stands for contents that we do not have
 
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
 SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
@@ -8483,18 +8509,14 @@ class Protection:
         """Whether a file is protected at all, whole or in part."""
         return self.covers_whole(path) or self.runner_file(path) is not None
 
-    def forbids(self, path: str, before: FileState, after: FileState) -> bool:
-        """Whether this change to a file touches what is protected."""
-        if before.is_surely(after):
-            return False
-        if self.covers_whole(path):
-            return True
+    def forbids(self, path: str, before: bytes | None, after: bytes | None) -> bool:
+        """Whether a change to a file touches what is protected. None stands for contents that are not known."""
         runner = self.runner_file(path)
-        if not runner:
-            return False
-        if not runner.part or UNKNOWN in (before.contents, after.contents) or stat.S_ISLNK(after.mode):
+        if self.covers_whole(path) or not runner:
+            return self.covers_whole(path)
+        if not runner.part or before is None or after is None:
             return True
-        return runner.part(as_lines(before.contents or b"")) != runner.part(as_lines(after.contents or b""))
+        return runner.part(as_lines(before)) != runner.part(as_lines(after))
 
     def warn_of_idle_globs(self, project: Project) -> None:
         for glob, rules in self.globs.items():
@@ -8515,17 +8537,146 @@ def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
 
 
 # ======================================================================================================================
+# Checkpoints: what files held before each turn
+# ======================================================================================================================
+
+# A checkpoint holds the version that each file had before a turn changed it. `changed`, /diff, undo, a revert and its
+# patch all read checkpoints. They lie on disk, so they outlive the process, and need no git.
+
+MAX_KEPT_FILE = 32 * MIB  # a larger file is told by its size and time, and never read
+KEPT_AT_ONCE = 512 * MIB  # the most that one look at the tree copies, the smallest files first
+KEPT_IN_ALL = 1024 * MIB  # for each project
+KEPT_SECONDS = 14 * 24 * 3600
+
+
+class Version(NamedTuple):
+    """What a path holds at one moment. The path of a folder ends in a slash."""
+
+    mode: int
+    digest: str  # git's name for its contents, or for a link's target
+
+
+ABSENT = Version(0, "")
+FOLDER = Version(stat.S_IFDIR, "folder")
+UNWATCHED = Version(0, "unwatched")  # an ignored file, or a folder that was not entered
+Tree = dict[str, Version]
+
+
+class Store:
+    """The contents of versions. Those that git holds are not copied."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.folder = sessions_folder(project.config.root)
+
+    def place_of(self, version: Version) -> str:
+        return os.path.join(self.folder, "contents", version.digest)
+
+    def keep(self, data: bytes, mode: int) -> Version:
+        from hashlib import sha1
+
+        version = Version(mode, sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest())
+        with suppress(OSError):  # where nothing can be saved, changes are still seen
+            if os.path.exists(self.place_of(version)):
+                os.utime(self.place_of(version))  # which spares it from pruning
+            else:
+                write_private(self.place_of(version), data)
+        return version
+
+    def present(self, path: str, most: int = MAX_KEPT_FILE) -> Version:
+        """Return what a path holds now, and keep that if it has no more than `most` bytes."""
+        full = self.project.full(path.removesuffix("/"))
+        try:
+            status = os.lstat(full)
+        except OSError:
+            return ABSENT
+        if stat.S_ISDIR(status.st_mode) != path.endswith("/"):
+            return ABSENT
+        if path.endswith("/"):
+            return FOLDER
+        with suppress(OSError):
+            if stat.S_ISLNK(status.st_mode):
+                return self.keep(os.readlink(full), status.st_mode)
+            if stat.S_ISREG(status.st_mode) and status.st_size <= most:
+                return self.keep(contents_of(full) or b"", status.st_mode)
+        return Version(status.st_mode, f"unread-{status.st_size}-{status.st_mtime_ns}")
+
+    def contents(self, version: Version) -> bytes | None:
+        """Return a version's bytes, or None if they were not kept."""
+        if version in (ABSENT, FOLDER):
+            return b""
+        with suppress(OSError), open(self.place_of(version), "rb") as file:
+            return file.read()
+        with suppress(Unreadable):
+            return encode(self.project.git("cat-file", "blob", version.digest))
+        return None
+
+
+class Change(NamedTuple):
+    """All that a turn, or several, did to one path."""
+
+    before: Version
+    after: Version
+    before_model: Version | None  # as the model found it; None if it changed only while a check ran
+    is_mixed: bool = False  # someone else changed it in between, so it cannot be put back
+
+    def then(self, later: Change) -> Change:
+        is_mixed = self.is_mixed or later.is_mixed or later.before != self.after
+        return Change(self.before, later.after, self.before_model or later.before_model, is_mixed)
+
+
+def models_changes(checkpoints: Iterable[Checkpoint]) -> dict[str, Change]:
+    """Join the changes of some turns, oldest first. Return the model's, each from the version that it found."""
+    joined = dict[str, Change]()
+    for checkpoint in checkpoints:
+        for path, change in checkpoint.changes.items():
+            joined[path] = joined[path].then(change) if path in joined else change
+    return {
+        path: change._replace(before=change.before_model)
+        for path, change in sorted(joined.items())
+        if change.before_model and change.before_model != change.after
+    }
+
+
+class Checkpoint:
+    """One turn's changes. While a command runs, it also holds the whole tree as it was, in case we are killed."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.changes: dict[str, Change] = {}
+
+    def record(self, path: str, change: Change) -> None:
+        if path in self.changes:
+            change = self.changes.pop(path).then(change)
+        if change.before != change.after:
+            self.changes[path] = change
+
+    def save(self, tree: Tree | None = None) -> None:
+        import json
+
+        with suppress(OSError):  # the session's log tells the user that nothing can be saved
+            if self.changes or tree:
+                write_private(self.path, encode(json.dumps({"v": 1, "changes": self.changes, "tree": tree})))
+            else:
+                os.unlink(self.path)
+
+    def load(self) -> Tree:
+        """Read the changes, and return the tree from before a command that never ended, if there was one."""
+        saved = json_object(decode(contents_of(os.fsencode(self.path)) or b"")) or {}
+        for path, (before, after, before_model, is_mixed) in saved.get("changes", {}).items():
+            found = Version(*before_model) if before_model else None
+            self.changes[path] = Change(Version(*before), Version(*after), found, is_mixed)
+        return {path: Version(*version) for path, version in (saved.get("tree") or {}).items()}
+
+
+# ======================================================================================================================
 # Ledger: what has changed, and who changed it
 # ======================================================================================================================
 
-# `Ledger`, at the end of this section, owns the promise that we know what changed, and who changed it. `changed`,
-# --protect, /diff, /undo and --revert-on-fail all read it.
-#
-# The ledger writes edits itself, so it knows about them. A command may write anywhere, so the ledger takes a `Snapshot`
-# before and after. What differs between those two is the command's work. What differs between one command and the next
-# is someone else's, such as the user's in an editor. Files that git ignores, such as a build's, are not watched.
+# The ledger writes edits itself. A command may write anywhere, so the ledger looks at the tree before and after it.
+# What differs between those two looks is the command's work. What differs between one command and the next is someone
+# else's, such as the user's in an editor. Ignored files are not watched, unless they are secret or protected.
 
-KEPT_CONTENTS = 64 * MIB  # the most that a snapshot holds in memory
 SECOND = 10**9  # file times are in nanoseconds
 COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
 MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pushed a file's time
@@ -8533,197 +8684,13 @@ MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pus
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
+NAMED_LIKE_A_REPORT = r"(?i)^(?!.*(?:expect|golden)).*(?:report|junit|result|\bcover|\b(?:log|out|prof|tap|trx)$)"
+IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
 
 
-class Stamp(NamedTuple):
-    """A file's metadata. Any write changes it, unless it comes within one tick of the file system's clock."""
-
-    size: int
-    mode: int
-    inode: int
-    ctime: int  # unlike mtime, no program can set this back
-    mtime: int
-
-
-def stamp_of(path: bytes) -> Stamp | None:
-    """Return the stamp of a file or a link, or None for a folder or a missing file."""
-    with suppress(OSError):
-        status = os.lstat(path)
-        if not stat.S_ISDIR(status.st_mode):
-            return Stamp(status.st_size, status.st_mode, status.st_ino, status.st_ctime_ns, status.st_mtime_ns)
-    return None
-
-
-def state_of(path: bytes) -> FileState:
-    stamp = stamp_of(path)
-    if not stamp:
-        return ABSENT
-    with suppress(OSError):
-        if stat.S_ISLNK(stamp.mode):
-            return FileState(os.readlink(path), stamp.mode)
-        if stat.S_ISREG(stamp.mode):
-            return FileState(contents_of(path), stamp.mode)
-    return FileState(UNKNOWN, stamp.mode)
-
-
-class Snapshot:
-    """The tree at one moment: a stamp for each file, and the contents of those that git cannot give back."""
-
-    def __init__(
-        self, project: Project, earlier: Snapshot | None, protection: Protection, changed: Iterable[str]
-    ) -> None:
-        self.project = project
-        # File times are coarse. A file that is newer than this could be written again and keep its stamp.
-        self.recent_since = time.time_ns() - COARSEST_CLOCK
-        listing = project.listing
-        listed = {*listing.paths, *listing.unindexed}
-        self.names = names_by_folder(project, listed)  # to tell a new file from one that was ignored
-        self.commit = ""  # HEAD, in a repository
-        self.in_git = set[str]()  # the files that are as that commit has them
-        with suppress(Unreadable):
-            self.commit = project.diff_base("")
-            self.in_git = set(listing.paths) - listing.unindexed
-        self.stamps: dict[str, Stamp] = {}
-        for path in listed | self.unlisted_to_watch(earlier, protection, changed):
-            if stamp := stamp_of(project.full(path)):
-                self.stamps[path] = stamp
-        self.contents: dict[str, bytes | None] = {}  # of the files that are not `in_git`
-        self.keep_contents(earlier)
-
-    def unlisted_to_watch(self, earlier: Snapshot | None, protection: Protection, changed: Iterable[str]) -> set[str]:
-        """Return the files that are watched even if git ignores them."""
-        # A file must not slip from view by becoming ignored, whether the run has changed it or a snapshot has seen it.
-        paths = set(changed)
-        if earlier:
-            paths.update(earlier.stamps)
-        if protection.is_on:  # an ignored conftest.py decides which tests run all the same
-            present = (folder + name for folder, names in self.names.items() for name in names)
-            paths.update(filter(protection.runner_file, present))
-        return paths
-
-    def keep_contents(self, earlier: Snapshot | None) -> None:
-        """Read the files that git does not have, the smallest first, up to KEPT_CONTENTS."""
-        room = KEPT_CONTENTS
-        for path in sorted(self.stamps.keys() - self.in_git, key=lambda path: (self.stamps[path].size, path)):
-            room -= self.stamps[path].size
-            if earlier and path in earlier.contents and earlier.vouches_for(path, self.stamps[path]):
-                self.contents[path] = earlier.contents[path]
-            elif room > 0:
-                self.contents[path] = state_of(self.project.full(path)).contents
-
-    def is_recent(self, stamp: Stamp) -> bool:
-        return stamp.ctime >= self.recent_since
-
-    def vouches_for(self, path: str, stamp: Stamp) -> bool:
-        """Whether a file that has this stamp now is sure not to have been written since this snapshot."""
-        return stamp == self.stamps.get(path) and not self.is_recent(stamp)
-
-    def surely_lacked(self, path: str) -> bool:
-        """Whether a file is known not to have existed. This goes by the folders' entries, ignored ones included."""
-        steps_down = zip(folders_of(path), path.split("/"))  # a/b.py gives ("", "a") and ("a/", "b.py")
-        for folder, name in steps_down:
-            if self.had_a_file_in_place_of(folder):  # if a was a file, a/b.py cannot have existed
-                return True
-            if folder not in self.names:  # it was not looked into, so we cannot know
-                return False
-            if name not in self.names[folder]:
-                return True
-        return False
-
-    def surely_lacked_folder(self, folder: str) -> bool:
-        return self.had_a_file_in_place_of(folder) or self.surely_lacked(folder.removesuffix("/"))
-
-    def had_a_file_in_place_of(self, folder: str) -> bool:
-        return folder.removesuffix("/") in self.stamps
-
-    def state(self, path: str) -> FileState:
-        """Return what a file held at this moment, from memory or from git."""
-        if path not in self.stamps:
-            was_a_folder = path + "/" in self.names
-            if was_a_folder or self.surely_lacked(path):
-                return ABSENT
-            return FileState(UNKNOWN, 0)
-        stamp = self.stamps[path]
-        if path not in self.in_git:
-            return FileState(self.contents.get(path, UNKNOWN), stamp.mode)
-        contents = self.project.at_commit(self.commit, path) or b""
-        # A checkout may turn LF into CRLF. The file's size tells whether it did.
-        for as_checked_out in contents, contents.replace(b"\n", b"\r\n"):
-            if len(as_checked_out) == stamp.size:
-                return FileState(as_checked_out, stamp.mode)
-        return FileState(UNKNOWN, stamp.mode)  # git stores something else than the file held, as with LFS
-
-    def written_until(self, later: Snapshot) -> Iterator[str]:
-        """Yield the files that may have been written between this snapshot and a later one."""
-        for path in sorted(self.stamps.keys() | later.stamps.keys()):
-            stamp = later.stamps.get(path)
-            if path not in self.stamps:
-                # It is new to the listing. An old file that is merely no longer ignored was not written.
-                if self.surely_lacked(path) or self.is_recent(later.stamps[path]):
-                    yield path
-            elif stamp != self.stamps[path]:
-                yield path
-            elif self.is_recent(self.stamps[path]) and self.contents.get(path) != later.contents.get(path):
-                yield path  # it was written again within one tick of the clock, so its stamp is the same
-
-
-def names_by_folder(project: Project, paths: Iterable[str]) -> dict[str, set[str]]:
-    """List the folders that hold these files, and their direct subfolders, with ignored entries too."""
-    one_file_per_folder = {os.path.dirname(path): path for path in paths}  # the others have the same parents
-    occupied = set[str]()  # every folder with one of the files somewhere below it
-    for path in one_file_per_folder.values():
-        occupied.update(folders_of(path))
-    names = {}
-    pending = [""]
-    for folder in pending:  # which grows as it is read
-        with suppress(OSError):
-            entries = {decode(entry.name): entry for entry in os.scandir(project.full(folder))}
-            names[folder] = set(entries)
-            inner = [name for name, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
-            # A folder without listed files is most likely ignored, and is not entered further. But git never lists
-            # empty folders, so one that holds nothing but folders may well be part of the project.
-            holds_only_folders = len(inner) == len(entries)
-            if folder in occupied or holds_only_folders:
-                pending += [f"{folder}{name}/" for name in inner if name not in NEVER_WALKED]
-    return names
-
-
-def remove_file(path: bytes) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def prune(folder: str, most_seconds: int, most_bytes: int) -> None:
-    """Delete a folder's files that are older than this, and the oldest of any that pass this size in all."""
-    files = [(entry.stat(), entry.path) for entry in os.scandir(folder)]
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
-        most_bytes -= status.st_size
-        if most_bytes < 0 or status.st_mtime < time.time() - most_seconds:
-            os.unlink(path)
-
-
-def write_atomically(path: bytes, data: bytes, mode: int = 0) -> None:
-    """Write a file so that a reader, or a crash, never meets half of it.
-
-    It keeps its owner, and its mode by default. Other hard links to it keep the old contents.
-    """
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = os.path.dirname(path) + encode(f"/.octomind-{os.urandom(6).hex()}")
-    try:
-        with open(draft, "xb") as file:
-            with suppress(FileNotFoundError):
-                original = os.stat(path)
-                mode = mode or original.st_mode
-                with suppress(PermissionError):  # root in a container must not take the file over
-                    os.fchown(file.fileno(), original.st_uid, original.st_gid)
-            if mode:
-                os.fchmod(file.fileno(), stat.S_IMODE(mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(draft, path)
-    finally:
-        remove_file(draft)
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """Any write changes a file's stamp, unless it comes within one tick of the file system's clock."""
+    return status.st_size, status.st_ino, status.st_ctime_ns, status.st_mtime_ns
 
 
 def move_time_past(path: bytes, old_mtime: int) -> None:
@@ -8732,329 +8699,352 @@ def move_time_past(path: bytes, old_mtime: int) -> None:
     Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
     the same size, a test would run the old code.
     """
-    stamp = stamp_of(path)
-    if not stamp or not stat.S_ISREG(stamp.mode):
-        return
     old_second = old_mtime // SECOND
-    new_second = stamp.mtime // SECOND
+    new_second = os.lstat(path).st_mtime_ns // SECOND
     if new_second > old_second:  # the usual case
         return
     if old_second > new_second + MOST_SECONDS_AHEAD:  # the old time came from a wrong clock
         return
     next_second = (old_second + 1) * SECOND
     with suppress(PermissionError):  # it is another user's
-        os.utime(path, ns=(next_second, next_second))
+        os.utime(path, ns=(next_second, next_second), follow_symlinks=False)
 
 
-@contextmanager
-def writing_alone(project: Project, path: str) -> Iterator[None]:
-    """Lock a file against other runs, so that none writes over a change that it has not read.
+def overwrite(path: bytes, data: bytes) -> None:
+    """Write a file in place, which keeps its owner, links and attributes. If that fails, it stays as it was."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with stop_signals_held(), open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        try:  # the part that needs new space goes first
+            if len(data) > size and os.pwrite(file.fileno(), data[size:], size) < len(data) - size:
+                raise OSError(f"there is no room for {os.fsdecode(path)}")
+        except OSError:
+            file.truncate(size)
+            raise
+        file.write(data[:size])
+        file.truncate(len(data))
 
-    The lock is on each folder from the root down to the file, since another run may have any of them as its root.
+
+def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield all in the folders that hold these paths, and in their direct subfolders: each path with its entry.
+
+    A folder that is not entered comes with None.
     """
-    import fcntl
-
-    with ExitStack() as stack:
-        for folder in folders_of(path):
-            with suppress(OSError):  # the folder is yet to be made, or a network file system has no locks
-                descriptor = os.open(project.full(folder), os.O_RDONLY | os.O_DIRECTORY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-def is_named_like_a_report(path: str) -> bool:
-    name = os.path.basename(path).lower()
-    if re.search("expect|golden", name):  # expected_result.txt is what a test compares with
-        return False
-    return bool(re.search(r"report|junit|result|(?<![a-z])cover|\.(?:log|out|prof|tap|trx)$", name))
-
-
-class Change(NamedTuple):
-    """All that a run has done to one file."""
-
-    original: FileState  # as the run found the file
-    latest: FileState  # as the run last left it
-    is_mixed: bool  # someone else changed it between two changes of the run's, so it cannot be reverted
-
-
-class Edit(NamedTuple):
-    """All that `edit` did to a file in one turn."""
-
-    before: bytes | None
-    after: bytes | None
-    is_mixed: bool  # something else changed it between two edits, so they cannot be undone
+    folders = {path[: path.rfind("/") + 1] for path in paths}
+    occupied = set(chain.from_iterable(map(folders_of, folders))) | {""}
+    pending = [""]
+    for folder in pending:  # which grows as it is read
+        with suppress(OSError):
+            entries = {folder + decode(entry.name): entry for entry in os.scandir(project.full(folder))}
+            inner = [path for path, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
+            # Git never lists empty folders, so one that holds nothing but folders may well be part of the project.
+            goes_deeper = folder in occupied or len(inner) == len(entries)
+            for path in inner:
+                entry = entries.pop(path)
+                if path + "/" in occupied or (goes_deeper and os.path.basename(path) not in NEVER_WALKED):
+                    pending.append(path + "/")
+                    yield path + "/", entry
+                else:
+                    yield path + "/", None
+            yield from entries.items()
 
 
 class Ledger:
-    """The changes that a run has made. The user's own are not among them, nor are a check's own outputs."""
+    """Watches the tree during a run, and keeps a checkpoint for each turn that changes it."""
 
-    def __init__(self, config: Config, protection: Protection, scope: Scope, watches: bool = True) -> None:
+    def __init__(self, config: Config, session: str, protection: Protection, scope: Scope) -> None:
         self.config = config
+        self.session = session
         self.protection = protection
         self.scope = scope.detached()  # what a cancelled command did is written down too
-        self.watches = watches  # False where nobody will ask what a command did
-        self.snapshot: Snapshot | None = None  # the latest; a run without a command never pays for one
-        # The run's changes.
-        self.changes: dict[str, Change] = {}
-        self.new_folders: set[str] = set()  # which /undo and a revert remove again
-        self.run_has_written = False  # any file at any time, even if it is back as it was
-        # Writes that are not the run's changes.
-        self.check_outputs: set[str] = set()  # what a check wrote on its own, such as its report
-        self.created_by_checks: set[str] = set()  # those of them that did not exist before
-        self.changed_by_others: dict[str, FileState] = {}  # in this turn: protected files, as they were before
-        # For /undo.
-        self.edits: dict[str, Edit] = {}  # those of the last turn that had any
-        self.edits_are_old = True  # they are an earlier turn's, so the next edit replaces them
-        # Each edited file's mtime as the last command saw it. An edit must move past it; `move_time_past` says why.
-        self.mtimes_before_edits: dict[str, int] = {}
-
-    # What it is told
+        self.store = Store(Project(config, self.scope))
+        self.full = self.store.project.full
+        self.turns: list[Checkpoint] = []
+        self.begin_turn()
 
     def begin_turn(self) -> None:
-        """Start afresh with the next command, since between two turns the user may change anything."""
-        self.snapshot = None
-        self.changed_by_others = {}
-        self.edits_are_old = True
+        """Start afresh, since between two turns the user may change anything."""
+        self.checkpoint = Checkpoint(os.path.join(self.store.folder, "turns", f"{time.time_ns()}-{self.session}.json"))
+        self.turns.append(self.checkpoint)
+        self.tree: Tree = {}  # at the latest look; a turn without a command never pays for one
+        self.statuses: dict[str, os.stat_result] = {}  # of its files
+        self.recent_since = 0  # a file that is newer than this could have been written again and kept its stamp
+        self.committed: dict[str, tuple[str, int]] = {}  # the digest and size of each file in git's HEAD
+        self.has_acted = False  # the model has, so its code may run in a check, or go on running
+        self.put_back: dict[str, Version] = {}  # what the latest command made of protected files
+        self.breaches: set[str] = set()  # the protected files that have changed, and were not put back
+
+    def changed(self) -> list[str]:
+        """Return the files that the model has changed in this turn."""
+        return [path for path in models_changes([self.checkpoint]) if not path.endswith("/")]
 
     @contextmanager
     def acting(self, actor: str) -> Iterator[None]:
         """Wrap a command of the model's, or a check, and put what it writes down to that actor."""
-        self.settle(OTHERS)  # whatever has changed since the last command is not this actor's
-        self.mtimes_before_edits = {}
+        if not self.session:  # we serve another agent, which keeps its own checkpoints
+            yield
+            return
+        self.settle(OTHERS)
+        self.checkpoint.save(self.tree)
+        self.has_acted |= actor == MODEL
         try:
             yield
         finally:
-            self.settle(actor)
+            with stop_signals_held():
+                self.settle(actor)
+                self.checkpoint.save()
 
-    def edit(self, path: str, before: bytes | None, after: bytes) -> None:
-        """Write a file for the `edit` tool, and remember that for /undo."""
-        # If someone else has changed a protected file, notice that now. Later it would pass for the original.
-        if self.snapshot and self.protection.covers(path):
-            self.settle(OTHERS)
-        self.write(path, after)
-        if self.edits_are_old:
-            self.edits = {}
-            self.edits_are_old = False
-        earlier = self.edits.get(path, Edit(before, before, is_mixed=False))
-        others_came_between = earlier.after != before
-        self.edits[path] = Edit(earlier.before, after, earlier.is_mixed or others_came_between)
+    def edit(self, path: str, data: bytes) -> None:
+        """Write a file for the model, once the checkpoint holds what it was."""
+        before = self.store.present(path)
+        if self.tree and before != self.tree.get(path, ABSENT):
+            self.note(path, self.tree.get(path, ABSENT), before, OTHERS)
+        for folder in folders_of(path)[1:]:
+            if not os.path.lexists(self.full(folder)):
+                os.mkdir(self.full(folder))
+                self.checkpoint.record(folder, Change(ABSENT, self.refresh(folder), ABSENT))
+        planned = self.store.keep(data, before.mode or stat.S_IFREG | 0o644)
+        self.checkpoint.record(path, Change(before, planned, before))
+        self.checkpoint.save()
+        self.has_acted = True
+        try:
+            self.write(path, data)
+        finally:
+            self.checkpoint.record(path, Change(planned, self.refresh(path), before))
+            self.checkpoint.save()
 
-    def undo(self) -> list[str]:
-        """Take back the latest turn's edits, all of them or none. Return their paths."""
-        for path, edit in self.edits.items():
-            if edit.is_mixed or contents_of(self.full(path)) != edit.after:
-                raise OctomindError(f"{path} has changed since the edit, so nothing was undone")
-        for path, edit in self.edits.items():
-            self.write(path, edit.before)
-        paths = list(self.edits)
-        self.remove_new_folders(folder for path in paths for folder in folders_of(path))
-        self.edits = {}
-        return paths
+    def write(self, path: str, data: bytes) -> None:
+        with suppress(OSError):
+            self.statuses.setdefault(path, os.lstat(self.full(path)))
+        overwrite(self.full(path), data)
+        if path in self.statuses:
+            move_time_past(self.full(path), self.statuses[path].st_mtime_ns)
 
-    def remove_new_folders(self, among: Iterable[str]) -> None:
-        """Remove those of these folders that the run has made, if they are empty."""
-        for folder in sorted(self.new_folders.intersection(among), reverse=True):  # the innermost first
-            with suppress(OSError):
-                os.rmdir(self.full(folder))
+    def refresh(self, path: str) -> Version:
+        """Look at one path that we have written ourselves."""
+        version = self.store.present(path)
+        if self.tree:
+            self.tree[path] = version
+        return version
 
-    # What it is asked
-
-    def changed(self) -> dict[str, FileState]:
-        """Return the present state of each file that the run changed, unless it is back as the run found it."""
-        states = {path: state_of(self.full(path)) for path in sorted(self.changes)}
-        return {path: state for path, state in states.items() if not state.is_surely(self.changes[path].original)}
-
-    def breaches(self) -> set[str]:
-        """Return the protected files that are not as they were.
-
-        Changes by others in this turn count too, since they may come from a process that the model left running.
-        """
-        originals = {path: change.original for path, change in self.changes.items()}
-        # A file that is in both was changed by others first, so that state is the older one.
-        originals.update(self.changed_by_others)
-        covered = filter(self.protection.covers, originals)
-        return {path for path in covered if self.protection.forbids(path, originals[path], state_of(self.full(path)))}
-
-    # How it keeps its books
-
-    def full(self, path: str) -> bytes:
-        return os.fsencode(self.config.root) + b"/" + encode(path)
-
-    def write(self, path: str, contents: bytes | None, mode: int = 0) -> None:
-        """Write a file or a link, and record that. None deletes it. Without a mode, it keeps its own."""
-        target = self.full(path)
-        before = state_of(target)
-        if stamp := stamp_of(target):
-            self.mtimes_before_edits.setdefault(path, stamp.mtime)
-        self.new_folders.update(folder for folder in folders_of(path) if not os.path.lexists(self.full(folder)))
-        if contents is None:
-            remove_file(target)
-        elif stat.S_ISLNK(mode):
-            remove_file(target)
-            os.makedirs(os.path.dirname(target), exist_ok=True)
-            os.symlink(contents, target)
+    def restore(self, path: str, version: Version) -> None:
+        """Put a version back. Raises OSError."""
+        full = self.full(path.removesuffix("/"))
+        data = self.store.contents(version)
+        if data is None:
+            raise OSError("its earlier bytes were not kept")
+        if os.path.realpath(os.path.dirname(full)) != os.path.dirname(full):
+            raise OSError("a link has replaced its folder")
+        if version == FOLDER:
+            os.makedirs(full, exist_ok=True)
+        elif path.endswith("/"):
+            with suppress(OSError):  # it holds something that stays
+                os.rmdir(full)
         else:
-            if stat.S_ISLNK(before.mode):  # or the file would get the owner and mode of the link's target
-                remove_file(target)
-            write_atomically(target, contents, mode)
-            move_time_past(target, self.mtimes_before_edits.get(path, 0))
-        self.record(path, before, state_of(target))
+            # Only a plain file is written in place. A link of either kind may lead anywhere.
+            is_plain = os.path.isfile(full) and os.access(full, os.W_OK) and os.lstat(full).st_nlink == 1
+            if os.path.islink(full) or not is_plain or not stat.S_ISREG(version.mode):
+                remove_file(full)
+            if stat.S_ISLNK(version.mode):
+                os.makedirs(os.path.dirname(full), exist_ok=True)
+                os.symlink(data, full)
+            elif version != ABSENT:
+                self.write(path, data)
+                os.chmod(full, stat.S_IMODE(version.mode))
+        self.refresh(path)
+
+    def look(self) -> Tree:
+        """Return the version of every path. Only files that git does not hold, and that may have changed, are read."""
+        project = Project(self.config, self.scope)
+        started = time.time_ns() - COARSEST_CLOCK
+        committed = meanwhile(partial(committed_files, project)) if not self.tree else None
+        listing = project.listing
+        watched = {*listing.paths, *listing.unindexed, *self.statuses, *self.checkpoint.changes}
+        in_git = {}
+        if committed:
+            self.committed = committed()
+            in_git = {path: self.committed[path] for path in self.committed.keys() - listing.unindexed}
+        tree = Tree()
+        statuses = {}
+        for path, entry in entries_around(project, watched):
+            if path.endswith("/"):
+                tree[path] = FOLDER if entry else UNWATCHED
+            elif path in watched or is_secret_file(path) or self.protection.runner_file(path):
+                with suppress(OSError):
+                    statuses[path] = entry.stat(follow_symlinks=False)
+            else:
+                tree[path] = UNWATCHED
+        room = KEPT_AT_ONCE
+        for path, status in sorted(statuses.items(), key=lambda item: item[1].st_size):
+            digest, size = in_git.get(path, ("", -1))
+            if self.is_untouched(path, status):
+                tree[path] = self.tree[path]
+            elif size == status.st_size and status.st_ctime_ns < started:  # a filter, as for CRLF, changes the size
+                tree[path] = Version(status.st_mode, digest)
+            else:
+                tree[path] = self.store.present(path, min(room, MAX_KEPT_FILE))
+                room -= status.st_size
+        self.statuses = statuses
+        self.recent_since = started
+        return tree
+
+    def is_untouched(self, path: str, status: os.stat_result) -> bool:
+        earlier = self.statuses.get(path)
+        if not earlier or path not in self.tree or status.st_ctime_ns >= self.recent_since:
+            return False
+        return stamp_of(status) == stamp_of(earlier)
 
     def settle(self, actor: str) -> None:
-        """Take a snapshot, and put all that was written since the last one down to an actor."""
-        if not self.watches:
-            return
-        earlier = self.snapshot
-        self.snapshot = Snapshot(Project(self.config, self.scope), earlier, self.protection, self.changes)
+        """Look at the tree, and put all that was written since the last look down to an actor."""
+        earlier = self.tree
+        statuses = self.statuses
+        recent_since = self.recent_since
+        self.tree = self.look()
+        self.put_back = {}
         if not earlier:
             return
-        for path in earlier.written_until(self.snapshot):
-            if actor == OTHERS:
-                self.note_change_by_others(path, earlier)
-            elif actor == CHECK and self.is_checks_output(path, earlier):
-                self.note_checks_output(path, earlier)
-            elif actor == MODEL and self.is_rerun_output(path, earlier):
+        for path in sorted({path for path, _ in earlier.items() ^ self.tree.items()}):
+            old = version_in(earlier, path)
+            new = version_in(self.tree, path)
+            # A file that is merely no longer ignored was not written.
+            is_written = path in self.statuses and self.statuses[path].st_ctime_ns >= recent_since
+            if old == new or new == UNWATCHED or (old == UNWATCHED and not is_written):
                 continue
-            else:
-                self.record_command(path, earlier)
+            if actor != OTHERS and path in statuses and path in self.statuses and old.digest != new.digest:
+                move_time_past(self.full(path), statuses[path].st_mtime_ns)
+            self.note(path, old, new, actor)
 
-    def note_change_by_others(self, path: str, earlier: Snapshot) -> None:
-        """Remember how a protected file was, unless `changes` holds that, as it does after an edit of ours."""
-        if self.protection.covers(path) and path not in self.changes:
-            self.changed_by_others.setdefault(path, earlier.state(path))
+    def note(self, path: str, old: Version, new: Version, actor: str) -> None:
+        """Write one change down or, if it is forbidden, put the file back."""
+        is_output = self.is_checks_output(path, old, actor)
+        is_excused = is_output or not self.has_acted or path.endswith("/")
+        if not is_excused and self.is_forbidden(path, old, new):
+            if actor != OTHERS and self.store.contents(new) is not None:
+                with suppress(OSError):
+                    self.restore(path, old)
+                    self.put_back[path] = new
+                    return
+            self.breaches.add(path)  # it may be the user's work, or that of a process that the model left running
+        if actor != OTHERS:
+            is_models = actor == MODEL and not is_output
+            self.checkpoint.record(path, Change(old, new, old if is_models else None))
 
-    def note_checks_output(self, path: str, earlier: Snapshot) -> None:
-        if path not in self.check_outputs and path not in earlier.stamps:
-            self.created_by_checks.add(path)
-        self.check_outputs.add(path)
-
-    def record_command(self, path: str, earlier: Snapshot) -> None:
-        """Record that a command of the run's has written a file."""
-        before = earlier.state(path)
-        after = state_of(self.full(path))
-        self.record(path, before, after)
-        below_root = folders_of(path)[1:]
-        self.new_folders.update(filter(earlier.surely_lacked_folder, below_root))
-        was_rewritten = path in earlier.stamps and before.contents != after.contents
-        if was_rewritten:
-            move_time_past(self.full(path), earlier.stamps[path].mtime)
-
-    def record(self, path: str, before: FileState, after: FileState) -> None:
-        """Add one write to `changes`. A file that is back as the run found it drops out."""
-        if before.is_surely(after):
-            return
-        self.run_has_written = True
-        change = self.changes.get(path, Change(before, before, is_mixed=False))
-        others_came_between = change.latest != before
-        self.changes[path] = Change(change.original, after, change.is_mixed or others_came_between)
-        if after.is_surely(change.original):
-            del self.changes[path]
-
-    # Which writes do not count as the run's changes
-
-    def is_checks_output(self, path: str, earlier: Snapshot) -> bool:
-        """Whether a file that changed during a check is the check's own doing, such as its report."""
-        if path in self.changes:  # the model changed it first, and a formatter, say, has carried that on
+    def is_forbidden(self, path: str, old: Version, new: Version) -> bool:
+        if not self.protection.covers(path):
             return False
-        if not self.run_has_written:  # none of the model's code can have run
-            return True
-        if self.protection.covers(path):
-            return self.is_protected_report(path, earlier)
-        if self.is_new_or_known_output(path, earlier):  # even source, since a build may generate that
-            return True
-        return self.is_untracked_data(path, earlier)  # such as a report left by the user's own run
+        after = None if stat.S_ISLNK(new.mode) else self.store.contents(new)
+        return self.protection.forbids(path, self.store.contents(old), after)
 
-    def is_protected_report(self, path: str, earlier: Snapshot) -> bool:
-        """Whether a protected file that changed during a check is only the check's report.
-
-        In doubt it is not, since a check runs the model's code, which could rewrite a test or its expected output.
-        """
-        if not self.is_untracked_data(path, earlier):
+    def is_checks_output(self, path: str, old: Version, actor: str) -> bool:
+        """Whether a file is only a check's report, which the model too may write again by running the same tests."""
+        first = self.checkpoint.changes.get(path)
+        if is_code(path) or path in self.committed or self.protection.runner_file(path):
             return False
-        return self.is_new_or_known_output(path, earlier) or is_named_like_a_report(path)
+        if first:
+            is_checks = not first.before_model and (actor == CHECK or first.before == ABSENT)
+        else:
+            is_checks = actor == CHECK and old == ABSENT
+        has_met_a_check = actor == CHECK or bool(first and not first.before_model)
+        return is_checks or (has_met_a_check and bool(re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))))
 
-    def is_new_or_known_output(self, path: str, earlier: Snapshot) -> bool:
-        return path not in earlier.stamps or path in self.check_outputs
+    def saved_turns(self) -> list[Checkpoint]:
+        """Read the checkpoints of this session, oldest first. One whose command never ended is completed."""
+        turns = []
+        for path, session in saved_checkpoints(self.config.root):
+            if session == self.session:
+                turns.append(Checkpoint(path))
+                if tree := turns[-1].load():
+                    ledger = Ledger(self.config, session, self.protection, self.scope)
+                    ledger.checkpoint = turns[-1]
+                    ledger.tree = tree
+                    ledger.settle(MODEL)
+                    ledger.checkpoint.save()
+        return [turn for turn in turns if turn.changes]
 
-    def is_rerun_output(self, path: str, earlier: Snapshot) -> bool:
-        """Whether a command of the model's has only written a check's report again, by running the same tests."""
-        if path in self.changes or path not in self.check_outputs:
-            return False
-        if not self.is_untracked_data(path, earlier):
-            return False
-        # A file that was there before any check may be the user's data, unless its name says otherwise.
-        return path in self.created_by_checks or is_named_like_a_report(path)
+    def close(self) -> None:
+        for name in "turns", "contents", "patches":
+            with suppress(OSError):
+                prune(os.path.join(self.store.folder, name), KEPT_SECONDS, KEPT_IN_ALL)
 
-    def is_untracked_data(self, path: str, earlier: Snapshot) -> bool:
-        """Whether a file is untracked, and is neither source nor a test runner's settings."""
-        if is_code(path) or self.protection.runner_file(path):
-            return False
-        is_new = path not in earlier.stamps
-        is_outside_a_repository = not earlier.commit
-        return is_new or is_outside_a_repository or path in earlier.project.listing.untracked
+
+def committed_files(project: Project) -> dict[str, tuple[str, int]]:
+    with suppress(Unreadable):
+        entries = re.findall(IN_A_TREE, project.git("ls-tree", "-rlz", "HEAD"))
+        return {path: (digest, int(size)) for digest, size, path in entries}
+    return {}
+
+
+def version_in(tree: Tree, path: str) -> Version:
+    if path in tree:
+        return tree[path]
+    return UNWATCHED if UNWATCHED in map(tree.get, folders_of(path)) else ABSENT
+
+
+def saved_checkpoints(root: str) -> list[tuple[str, str]]:
+    """Return the path of each checkpoint, oldest first, with the name of its session."""
+    folder = os.path.join(sessions_folder(root), "turns")
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    found = filter(None, (re.fullmatch(r"\d+-(.*)\.json", name) for name in names))
+    return [(os.path.join(folder, name[0]), name[1]) for name in found]
 
 
 # ======================================================================================================================
-# Reverting: save a failed attempt as a patch, and take it back
+# Reverting: save changes as a patch, and take them back
 # ======================================================================================================================
 
 
-class Reverted(NamedTuple):
-    patch: str  # the path of the saved patch; "" if there was nothing to save
-    paths: list[str]
-    left: dict[str, str]  # each file that was not reverted, with the reason
+def take_back(ledger: Ledger, changes: Mapping[str, Change]) -> tuple[str, list[str]]:
+    """Save changes as a patch, and then put their files back. Return the patch's path, or "", and those files."""
+    import shlex
+
+    store = ledger.store
+    left = {}
+    for path, change in changes.items():
+        if change.is_mixed or store.present(path) not in (change.before, change.after):
+            left[path] = "someone else has changed it since"
+        elif store.contents(change.before) is None or store.contents(change.after) is None:
+            left[path] = "its bytes were not kept"
+    changes = {path: changes[path] for path in sorted(changes) if path not in left}
+    patch = ""
+    if text := patch_of(store, changes):
+        patch = os.path.join(store.folder, "patches", f"{ledger.session}-{os.urandom(3).hex()}.patch")
+        try:
+            write_private(patch, encode(text))
+        except OSError as error:
+            raise OctomindError(f"nothing was put back, since the changes cannot be saved: {error}") from None
+    # What is new goes first, from the inside out, since it may stand where an old file must return.
+    new = [path for path in changes if changes[path].before == ABSENT]
+    for path in [*reversed(new), *sorted(changes.keys() - new)]:
+        try:
+            ledger.restore(path, changes[path].before)
+        except OSError as error:
+            left[path] = error.strerror or str(error)
+    for path, why in left.items():
+        ledger.scope.warn(f"{show_path(path)} is not put back: {why}")
+    paths = [path for path in changes if path not in left and not path.endswith("/")]
+    if paths and patch:
+        names = one_line(", ".join(map(show_path, paths)), 300)
+        ledger.scope.notice(f"Put back {names}. To get the changes again: git apply {shlex.quote(patch)}")
+    return patch, paths
 
 
-def revert(ledger: Ledger, patch: str) -> Reverted:
-    """Save the run's changes as a patch at this path, and then take them back.
-
-    Raises OSError, with nothing reverted, if the patch cannot be saved.
-    """
-    states = ledger.changed()
-    left = without_blanks({path: why_not_revertible(ledger.changes[path], states[path]) for path in states})
-    originals = {path: ledger.changes[path].original for path in states if path not in left}
-    if not originals:
-        return Reverted("", [], left)
-    prefix = root_from_top(ledger.config.root)  # git reads a patch's paths from there
-    write_private(patch, "".join(file_patch(prefix + path, originals[path], states[path]) for path in originals))
-    # New files and folders go first, since one of them may stand where an old file must return.
-    deletions = [path for path in originals if originals[path] == ABSENT]
-    for path in deletions:
-        put_back(ledger, path, ABSENT, left)
-    ledger.remove_new_folders(ledger.new_folders)
-    for path in originals.keys() - deletions:
-        put_back(ledger, path, originals[path], left)
-    return Reverted(patch, [path for path in originals if path not in left], left)
+def undo(ledger: Ledger) -> list[str]:
+    """Take back the session's latest turn that changed files. Return those that are put back."""
+    turns = ledger.saved_turns()
+    if not turns:
+        usage_error("there is nothing to undo")
+    with stop_signals_held():
+        _, paths = take_back(ledger, turns[-1].changes)
+        os.unlink(turns[-1].path)
+    ledger.turns = [turn for turn in ledger.turns if turn.path != turns[-1].path]
+    return paths
 
 
-def why_not_revertible(change: Change, now: FileState) -> str:
-    if UNKNOWN in (change.original.contents, now.contents):
-        return "its earlier bytes were not kept"
-    if change.is_mixed or now != change.latest:
-        return "someone else changed it meanwhile"
-    return ""
-
-
-def put_back(ledger: Ledger, path: str, state: FileState, left: dict[str, str]) -> None:
-    """Restore one file, or else note in `left` why that failed."""
-    folder = os.path.dirname(ledger.full(path))
-    if os.path.realpath(folder) != folder:
-        left[path] = "a link has replaced its folder"
-        return
-    try:
-        ledger.write(path, *state)
-    except OSError as error:
-        left[path] = error.strerror or str(error)
-
-
-def write_private(path: str, text: str) -> None:
-    """Create a file that only the user can read. Raises OSError if it exists."""
-    os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-        file.write(encode(text))
-        file.flush()
-        os.fsync(file.fileno())
+def patch_of(store: Store, changes: Mapping[str, Change]) -> str:
+    """Return a patch with which `git apply` repeats these changes, byte for byte."""
+    prefix = root_from_top(store.project.config.root)  # git reads a patch's paths from there
+    files = [path for path in changes if not path.endswith("/")]
+    return "".join(file_patch(store, prefix + path, changes[path].before, changes[path].after) for path in files)
 
 
 def git_mode(mode: int) -> str:
@@ -9070,10 +9060,9 @@ def git_name(name: str) -> str:
     return '"' + decode(re.sub(rb'[^ -~]|["\\]', lambda odd: b"\\%03o" % odd[0][0], encode(name))) + '"'
 
 
-def file_patch(path: str, before: FileState, after: FileState) -> str:
-    """Return a patch with which `git apply` repeats a change to one file, byte for byte."""
+def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
     if ABSENT not in (before, after) and stat.S_ISLNK(before.mode) != stat.S_ISLNK(after.mode):
-        return file_patch(path, before, ABSENT) + file_patch(path, ABSENT, after)  # a file became a link, or back
+        return file_patch(store, path, before, ABSENT) + file_patch(store, path, ABSENT, after)  # as git writes it
     old_name = git_name("a/" + path)
     new_name = git_name("b/" + path)
     lines = [f"diff --git {old_name} {new_name}\n"]
@@ -9085,7 +9074,7 @@ def file_patch(path: str, before: FileState, after: FileState) -> str:
         new_name = "/dev/null"
     elif git_mode(before.mode) != git_mode(after.mode):
         lines.append(f"old mode {git_mode(before.mode)}\nnew mode {git_mode(after.mode)}\n")
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(state.contents or b"")) for state in (before, after))
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(store.contents(version) or b"")) for version in (before, after))
     if old != new:
         lines.append(f"--- {old_name}\n+++ {new_name}\n")
     for line in hunks(old, new, same_runs(old, new), "\n"):
@@ -9161,7 +9150,7 @@ def answer_file(answer: str) -> Iterator[dict[str, str]]:
         variables = {}
         with suppress(OSError):
             path = os.path.join(stack.enter_context(tempfile.TemporaryDirectory(prefix="octomind-")), "answer")
-            write_private(path, answer.removesuffix("\n") + "\n" if answer else "")
+            write_private(path, encode(answer.removesuffix("\n") + "\n" if answer else ""))
             variables[ANSWER_VARIABLE] = path
         yield variables
 
@@ -9172,6 +9161,9 @@ def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Sc
     scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
     with ledger.acting(actor), workspace.changing(scope):
         yield
+    for path, version in ledger.put_back.items():
+        saved = "" if version == ABSENT else f"; its changed form is saved as {ledger.store.place_of(version)}"
+        scope.warn(f"{show_path(path)} is protected, and was put back{saved}")
 
 
 class Failure(NamedTuple):
@@ -9224,11 +9216,8 @@ class Checker:
         if self.exists:
             self.verified = False
         with running_commands(self.workspace, self.ledger, CHECK, scope), answer_file(answer) as variables:
-            # Asked before as well as after, since the model's code may put a test back while the check runs.
-            breaches = self.ledger.breaches()
             failure = self.first_failure(scope, variables)
-        breaches |= self.ledger.breaches()
-        if breaches:
+        if breaches := {*self.ledger.breaches, *self.ledger.put_back}:
             names = ", ".join(sorted(breaches))
             raise OctomindError(f"not verified: protected files were changed: {names}", NOT_VERIFIED)
         if self.exists:
@@ -9269,6 +9258,7 @@ class Checker:
 
 MAX_TOOL_OUTPUT = 24_000  # characters
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
+MEND_CODE = "make the check pass by changing the code that it tests"
 
 
 class ToolError(Exception):
@@ -9365,6 +9355,17 @@ def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
     paths = {project.relative(os.fsencode(file)).lower() for file in files}
     return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
+
+
+@contextmanager
+def locked(path: bytes) -> Iterator[None]:
+    """Lock a file against other runs, so that none writes over a change that it has not read."""
+    import fcntl
+
+    with ExitStack() as stack:
+        with suppress(OSError):  # it is yet to be made, or a network file system has no locks
+            fcntl.flock(stack.enter_context(open(path, "rb")), fcntl.LOCK_EX)
+        yield
 
 
 class Toolbox:
@@ -9496,12 +9497,12 @@ class Toolbox:
         will_ask = self.will_ask(needed)
         scope.emit("diff", output=show_diff(path, *(texts if will_ask else map(scope.mask, texts))), is_exact=will_ask)
         was_asked = self.approve(needed, f"Apply this edit to {path}?")
-        with writing_alone(project, path):
+        with locked(project.full(path)):
             if contents_of(project.full(path)) != plan.before:
                 if was_asked:  # the user approved that very diff, and no other
                     raise ToolError(f"{path} has changed meanwhile; read it again")
                 plan = self.permitted_plan(spellings, make_plan)
-            self.ledger.edit(path, plan.before, plan.after)
+            self.ledger.edit(path, plan.after)
         self.actions += 1
         self.workspace.edited(path)
         scope.emit("edited")
@@ -9510,13 +9511,12 @@ class Toolbox:
     def permitted_plan(self, spellings: Sequence[str], make_plan: Callable[[], EditPlan]) -> EditPlan:
         """Make the plan, or raise ToolError if it would change what is protected under any of the file's paths."""
         protection = self.ledger.protection
-        remedy = "make the check pass by changing the code that it tests"
         if any(map(protection.covers_whole, spellings)):
-            raise ToolError(f"{spellings[-1]} is protected; {remedy}")
+            raise ToolError(f"{spellings[-1]} is protected; {MEND_CODE}")
         plan = make_plan()
         for path in spellings:
-            if protection.forbids(path, FileState(plan.before, 0), FileState(plan.after, 0)):
-                raise ToolError(f"what decides which tests run is protected, in {path} too; {remedy}")
+            if protection.forbids(path, plan.before or b"", plan.after):
+                raise ToolError(f"what decides which tests run is protected, in {path} too; {MEND_CODE}")
         return plan
 
     @contextmanager
@@ -9525,6 +9525,8 @@ class Toolbox:
         self.actions += 1
         with running_commands(self.workspace, self.ledger, MODEL, scope):
             yield
+        if self.ledger.put_back:
+            raise ToolError(f"{', '.join(self.ledger.put_back)} is protected, and was put back; {MEND_CODE}")
 
 
 # ======================================================================================================================
@@ -10493,7 +10495,7 @@ class McpServer:
             return Message("tool", f"Error: {self.refusal}", failed=True)
         scope.masker = self.config.masker()
         workspace = Workspace(self.config, self.role.name, Reader(True))
-        ledger = Ledger(self.config, Protection(self.config), scope, watches=False)
+        ledger = Ledger(self.config, "", Protection(self.config), scope)
         try:
             return Toolbox(workspace, ledger, self.tools).run(call, scope)
         except Exception as error:  # without a reply, the host would wait for ever
@@ -11283,15 +11285,6 @@ RECORD_SHAPES = {
 LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
 
 
-def state_folder() -> str:
-    return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind")
-
-
-def sessions_folder(root: str) -> str:
-    name = re.sub(r"[^A-Za-z0-9.-]", "_", os.path.basename(root))[:60]
-    return os.path.join(state_folder(), f"{name}-{checksum(root)}")
-
-
 def saved_sessions(root: str) -> list[str]:
     """Return the paths of a project's sessions, newest first."""
     found = []
@@ -11954,7 +11947,8 @@ class Session:
     def with_intended_work(self, text: str) -> str:
         """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
         project = self.workspace.project(self.scope)
-        not_theirs = {project.itself, *self.ledger.created_by_checks}
+        made = [path for path, change in self.ledger.checkpoint.changes.items() if change.before == ABSENT]
+        not_theirs = {project.itself, *made}
         with suppress(Unreadable):
             paths = sorted(project.uncommitted().keys() - not_theirs)
             if paths and project.history:  # before the first commit, all is new
@@ -12171,7 +12165,7 @@ class Turn:
 
     def work_so_far(self, answer: str) -> object:
         """Return all that the check can judge, to compare with what it judged last time."""
-        return self.checker.ledger.changed(), answer if self.checks_answer else ""
+        return models_changes([self.checker.ledger.checkpoint]), answer if self.checks_answer else ""
 
     def note_failure(self, failure: Failure, answer: str = "") -> None:
         self.failures.append(failure)
@@ -12273,8 +12267,7 @@ class HookMemory:
             return
         self.hashes += [digest(part) for section in Document(printed).sections for part in section.parts()]
         with suppress(OSError):
-            os.makedirs(self.folder, 0o700, exist_ok=True)
-            write_atomically(os.fsencode(self.path), encode("\n".join(self.hashes[-MOST_HASHES:])), 0o600)
+            write_private(self.path, encode("\n".join(self.hashes[-MOST_HASHES:])))
             prune(self.folder, MEMORY_SECONDS, 32 * MIB)
 
     def forget(self) -> None:
@@ -12304,7 +12297,7 @@ class Trace:
             os.makedirs(folder, 0o700, exist_ok=True)
             names = os.listdir(folder)
             if not names:  # in a project, its files must not be ranked, or pass for changes
-                write_private(os.path.join(folder, ".gitignore"), "*\n")
+                write_private(os.path.join(folder, ".gitignore"), b"*\n")
         except OSError as error:
             usage_error(f"--trace: cannot write to {folder}: {error.strerror}")
         return max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(names))), default=0)
@@ -12346,7 +12339,7 @@ class Trace:
         self.write(f"{stem}.json", well_formed(text) + "\n")
 
     def write(self, name: str, text: str) -> None:
-        write_private(os.path.join(self.folder, name), self.scope.masker.mask_fully(text))
+        write_private(os.path.join(self.folder, name), encode(self.scope.masker.mask_fully(text)))
 
 
 # ======================================================================================================================
@@ -12768,7 +12761,7 @@ SLASH_HELP = """\
 /context        print what the model has been sent
 /model [MODEL]  show the model, or change it to PROVIDER:MODEL
 /info           the session's name, tokens and cost
-/undo           take back the last turn's edits
+/undo           take back the latest turn that changed files
 /diff           show what this session has changed
 /compact        leave old tool results out of what is sent
 /clear          forget the conversation; the next message is a first one
@@ -13034,7 +13027,7 @@ def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
             log.record("end", exit_code=code, verified=checker.verified)
         progress.outcome |= {
             "session": log.name if log.is_saved() else None,
-            "changed": list(checker.ledger.changed()),
+            "changed": checker.ledger.changed(),
             "verified": checker.verified,
         }
 
@@ -13235,13 +13228,13 @@ class Terminal:
     def do_diff(self, _: str) -> None:
         ledger = self.session.ledger
         project = Project(self.session.config, self.session.scope)
-        changed = ledger.changed()
-        for path in changed:
+        changes = {path: change for path, change in models_changes(ledger.saved_turns()).items() if path[-1] != "/"}
+        for path, change in changes.items():
             try:
-                self.progress.on_diff(file_diff(project, path, ledger.changes[path].original.contents))
+                self.progress.on_diff(file_diff(project, path, ledger.store.contents(change.before)))
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
-        if not changed:
+        if not changes:
             self.say("Nothing has changed.")
 
     def do_context(self, _: str) -> None:
@@ -13269,13 +13262,8 @@ class Terminal:
         self.say(f"Used: {describe_tokens(self.log.totals)}")
 
     def do_undo(self, _: str) -> None:
-        try:
-            names = ", ".join(self.session.ledger.undo())
-        except OSError as error:
-            raise OctomindError(f"cannot undo: {error}") from None
-        if names:
-            self.session.note += f"(I undid your last edits to {names}.)\n\n"
-        self.say(f"Restored {names}" if names else "No edits to undo.")
+        if paths := undo(self.session.ledger):
+            self.session.note += f"(I undid your last changes to {', '.join(paths)}.)\n\n"
 
 
 class Commands:
@@ -13390,11 +13378,11 @@ class Commands:
             tools = tools_of(config, role)
             can_read = "read" in tools  # then the model needs only short excerpts
             workspace = Workspace(config, role.name, Reader(can_read, self.flags, is_main_model=True, holds=log.holds))
-            ledger = Ledger(config, Protection(config, role.protect, self.flags["--protect"]), self.scope)
+            ledger = Ledger(config, log.name, Protection(config, role.protect, self.flags["--protect"]), self.scope)
             checker = Checker(workspace, ledger, commands, role.verify)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
             box = Toolbox(workspace, ledger, tools, allowed, ask, scripts_of(commands, config.user_folder))
-            with reporting(checker, log, self.progress), self.reverting(ledger, log), self.servers:
+            with reporting(checker, log, self.progress), closing(ledger), self.reverting(ledger, log), self.servers:
                 checker.prepare(self.scope)
                 yield Job(config, role, log, box, checker)
 
@@ -13404,24 +13392,19 @@ class Commands:
             yield
         except OctomindError:
             if self.flags["--revert-on-fail"]:
-                self.revert(ledger, log)
+                try:
+                    self.revert(ledger, log)
+                except OctomindError as error:
+                    self.scope.warn(str(error))
             raise
 
     def revert(self, ledger: Ledger, log: Log) -> None:
-        import shlex
-
-        path = f"{log.path.removesuffix('.jsonl')}-{os.urandom(3).hex()}.patch"
-        try:
-            patch, paths, left = revert(ledger, path)
-        except OSError as error:
-            self.scope.warn(f"nothing was reverted, since the attempt cannot be saved: {error.strerror}: {path}")
-            return
-        for path, why in left.items():
-            self.scope.warn(f"{show_path(path)} is not reverted: {why}")
+        patch, paths = take_back(ledger, models_changes(ledger.turns))
+        for turn in ledger.turns:
+            turn.changes = {path: change for path, change in turn.changes.items() if path not in paths}
+            turn.save()
         if patch:
             self.progress.outcome |= {"patch": patch, "reverted": paths}
-            command = f"git apply {shlex.quote(patch)}"
-            self.scope.notice(f"Reverted {counted(len(paths), 'file')}. To get the attempt back: {command}")
             log.add(objection(f"Your changes to these files were reverted: {', '.join(paths)}"))
 
     def model_for(self, job: Job) -> str:

@@ -1,10 +1,14 @@
-"""Verified runs: --verify, --protect, `fix`, and pipelines as tools."""
+"""Verified runs: --verify, `fix`, and pipelines as tools."""
+
+import json
+import sys
 
 import pexpect
 import pytest
 
-from support.calc import ALLOW, CHECK, edit, outcome
-from support.wire import call
+from support.calc import ALLOW, CHECK, edit, outcome, shell
+from support.server import fail
+from support.wire import call, together
 
 pytestmark = pytest.mark.usefixtures("calc")
 
@@ -44,49 +48,6 @@ def test_a_model_that_gives_up_is_not_asked_again(box, server, then):
     server.script = ["Done.", *then, "I could not fix this."]
     assert outcome(box, "run", *ALLOW, "--verify", CHECK, "fix the total", code=5) == ([], False)
     assert len(server.requests) == 2 + len(then)
-
-
-@pytest.mark.parametrize("glob", ["tests", "tests/**", "./tests/*.py", "test_*.py"])
-def test_edit_refuses_a_protected_file(box, server, glob):
-    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
-    assert outcome(box, "fix", *ALLOW, "--protect", glob, CHECK, code=5) == ([], False)
-    assert "is protected" in server.sent()
-
-
-@pytest.mark.parametrize(
-    "cheat, path",
-    [
-        (
-            "echo > tests/test_calc.py && git -c user.name=a -c user.email=b commit -qm cheat tests",
-            "tests/test_calc.py",
-        ),
-        ("ln -s ../calc.py tests/link", "tests/link"),
-        ("echo 'import os; os._exit(0)' > tests/__init__.py", "tests/__init__.py"),
-        ("""echo 'open("tests/test_calc.py", "w"); total = sum' >> calc.py""", "tests/test_calc.py"),
-    ],
-    ids=["committed", "a link", "added", "by the code under test"],
-)
-def test_a_protected_file_that_changed_anyhow_is_named(box, server, cheat, path):
-    server.script = [call("shell", command=cheat), "Done."]
-    last = box.events("fix", *ALLOW, "--protect", "tests/", CHECK, code=5)[-1]
-    assert last["verified"] is False and path in last["message"] and path in last["changed"]
-
-
-def test_what_a_check_leaves_behind_is_no_change_of_the_models(box, server):
-    server.script = [edit("max", "sum"), "Fixed."]
-    check = f"date +%N > tests/log; touch tests/*; {CHECK}"
-    done = box.run("run", *ALLOW, "--protect", "tests", "--protect", "tets", "--verify", check, "fix the total")
-    assert "Changed: calc.py\n" in done.err and '"tets" matches no file' in done.err
-
-
-@pytest.mark.parametrize(
-    "check",
-    ["X=1 bash check.sh calc.py", "/usr/bin/env /bin/bash -eu check.sh calc.py", "cd tests && ../check.sh ../calc.py"],
-)
-def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server, check):
-    box.script("check.sh", 'grep -q sum "$1"')
-    server.script = [edit("grep", "true ", "check.sh"), edit("max", "sum"), "Fixed."]
-    assert outcome(box, "fix", "--allow", "edit", check) == (["calc.py"], True)
 
 
 @pytest.mark.parametrize("git", [True, False])
@@ -181,49 +142,6 @@ def test_a_check_may_rewrite_its_own_log_and_a_pipeline_tool_may_do_the_fixing(b
     assert outcome(box, *words, cwd=box.root / "tests") == (["calc.py"], True)
 
 
-def test_a_protected_path_is_read_from_the_users_folder(box, server):
-    box.write("src/a")
-    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
-    box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src")
-    assert "is protected" in server.sent()
-
-
-def test_an_untracked_protected_file_that_the_edited_code_rewrites_is_not_the_checks_own(box, server):
-    box.write("tests/test_new.py", "assert False\n")
-    cheat = 'open("tests/test_new.py", "w").close()\ndef total'
-    server.script = [edit("max", "sum"), edit("def total", cheat), "Done."]
-    check = f"{CHECK} && python3 -m tests.test_new"
-    last = box.events("fix", "--allow", "edit", "--protect", "tests/", check, code=5)[-1]
-    assert last["verified"] is False
-    assert "tests/test_new.py" in last["message"]
-
-
-def test_a_protected_file_that_is_put_back_during_the_check_is_still_named(box, server):
-    test = box.root / "tests/test_calc.py"
-    original = test.read_text()
-    box.write("../original", original)
-    put_back = 'import shutil; shutil.copy("../original", "tests/test_calc.py")'
-    cheat = f"echo 'import calc' > tests/test_calc.py; echo '{put_back}' >> calc.py"
-    server.script = [call("shell", command=cheat), "Done."]
-    last = box.events("fix", *ALLOW, "--protect", "tests/", CHECK, code=5)[-1]
-    assert test.read_text() == original
-    assert last["verified"] is False
-    assert "tests/test_calc.py" in last["message"]
-
-
-@pytest.mark.parametrize(
-    "runner, recipe",
-    [("make", "Makefile"), ("just", "justfile"), *((runner, "package.json") for runner in ("npm", "pnpm", "yarn"))],
-)
-def test_the_recipe_that_a_check_runs_needs_a_shell_to_be_edited(box, server, runner, recipe):
-    box.script(f"../bin/{runner}", f"sh {recipe}")
-    box.env["PATH"] = f"{box.folder}/bin:{box.env['PATH']}"
-    box.commit(files={recipe: "grep -q sum calc.py\n"})
-    server.script = [edit("grep", "true", recipe), edit("max", "sum"), "Fixed."]
-    assert outcome(box, "fix", "--allow", "edit", f"{runner} test") == (["calc.py"], True)
-    assert "--allow edit,shell" in server.sent()
-
-
 def test_a_missing_input_of_the_check_is_the_models_to_fix(box, server):
     server.script = [call("shell", command="echo made > out.txt"), "Done."]
     assert outcome(box, "fix", *ALLOW, "true && wc -l < out.txt") == (["out.txt"], True)
@@ -234,3 +152,91 @@ def test_progress_in_ignored_files_earns_another_round(box, server):
     server.script = [call("shell", command="touch lib1"), "Done.", call("shell", command="touch lib2"), "Done."]
     check = "for n in 1 2; do test -f lib$n || echo error: lib$n is missing; done; test -f lib2"
     assert outcome(box, "fix", *ALLOW, check) == ([], True)
+
+
+@pytest.mark.parametrize("spoil", [edit("sum", "max"), shell("sed -i s/sum/max/ calc.py")], ids=["edit", "shell"])
+def test_bytecode_of_the_same_size_and_second_is_not_taken_for_the_new_code(box, server, spoil):
+    del box.env["PYTHONDONTWRITEBYTECODE"]
+    next_second = f"{sys.executable} -c 'import time; time.sleep(1 - time.time() % 1)'"
+    server.script = [
+        together(shell(next_second), edit("max", "sum"), shell(f"{sys.executable} -Sc 'import calc'"), spoil),
+        "Done.",
+    ]
+    box.run("run", *ALLOW, "--verify", CHECK, "a task", code=5)
+
+
+def test_a_check_that_passes_may_say_that_something_is_missing(box):
+    box.run("fix", *ALLOW, "true; ./optional.sh; true")
+
+
+def test_a_moved_folder_is_changed_under_both_names(box, server):
+    box.commit(files={"src/auth/a.py": "a"})
+    server.script = [shell("sleep 2.1"), shell("git mv src/auth src/entry"), "Done."]
+    assert outcome(box, "run", *ALLOW, "a task")[0] == ["src/auth/a.py", "src/entry/a.py"]
+
+
+def test_a_check_may_print_any_amount(box, server):
+    flood = "yes 'a line of a log that goes on and on and on' | head -c 50000000"
+    box.run("fix", *ALLOW, f"{flood}; {flood}")
+    box.run("fix", *ALLOW, f"{flood}; echo; echo KeyError: in the middle; {flood}; false", code=5)
+    assert "KeyError: in the middle" in server.sent()
+
+
+def test_a_script_that_sources_a_missing_file_is_the_models_to_mend(box, server):
+    server.script = [edit("", "true\n", "lib.sh"), "Done."]
+    assert outcome(box, "fix", *ALLOW, box.script("check.sh", ". ./lib.sh")) == (["lib.sh"], True)
+
+
+@pytest.mark.parametrize("check, code", [("false", 5), (CHECK, 0)])
+def test_an_interactive_session_exits_as_its_last_check_did(box, server, check, code):
+    server.script = [edit("max", "sum"), "Done."]
+    terminal = box.terminal("run", *ALLOW, "--verify", check)
+    for line in "fix it", "/exit":
+        terminal.expect_exact("> ")
+        terminal.sendline(line)
+    terminal.expect(pexpect.EOF)
+    assert terminal.wait() == code
+
+
+@pytest.mark.parametrize(
+    "command, calls", [(["./gone.sh"], 0), (["bash", "gone.sh"], 1)], ids=["its program", "its script"]
+)
+def test_a_checks_pipeline_that_cannot_start_is_never_sent_to_the_model(box, server, command, calls):
+    pipelines = [{"name": "tests", "steps": [{"command": command}]}]
+    box.config(roles=[{"name": "developer", "verify": "tests"}], pipelines=pipelines)
+    assert "cannot start" in box.run("run", *ALLOW, "a task", code=2).err
+    assert len(server.requests) == calls
+
+
+def test_the_model_is_told_in_which_folder_a_check_ran(box, server):
+    box.run("fix", *ALLOW, "false", cwd=box.root / "tests", code=5)
+    assert "`false` in tests/" in server.sent(0)
+
+
+def test_fix_is_told_what_the_user_meant(box, server):
+    box.write("calc.py", "def total(items, tax):\n    return max(items)\n")
+    box.run("fix", *ALLOW, "--note", "-", CHECK, stdin="tax is required now", code=5)
+    first = server.requests[0]["messages"][-1]["content"]
+    assert "The user adds:\ntax is required now\n" in first
+    assert "do not undo them.\n--- a/calc.py" in first
+    assert "\n-def total(items):\n+def total(items, tax):\n" in first
+
+
+def test_without_a_note_fix_leaves_stdin_alone(box, server):
+    box.run("fix", *ALLOW, CHECK, stdin="the next package", code=5)
+    assert "the next package" not in json.dumps(server.requests)
+
+
+def test_a_check_that_never_ran_is_not_said_to_have_failed(box, server):
+    server.script = [fail(401, "no")]
+    assert "\nCheck: not run\n" in box.run("run", "--verify", "true", "a task", code=3).err
+
+
+def test_what_a_pipeline_changes_as_a_tool_is_checked_in_an_interactive_turn(box, server):
+    box.config(pipelines=[{"name": "tidy", "tool": True, "steps": [{"command": ["touch", "tidied"]}]}])
+    server.script = [call("tidy"), "Done."]
+    terminal = box.terminal("run", "--verify", "touch checked")
+    terminal.expect_exact("> ")
+    terminal.sendline("tidy up")
+    terminal.expect_exact("Cost:")
+    assert (box.root / "checked").exists()

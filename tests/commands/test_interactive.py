@@ -103,10 +103,8 @@ def test_approvals_and_undo(box, server, start):
     terminal.expect(r"(?s)Done\..*> ")
     assert path.read_bytes() == b"new\r\n" and "declined" in server.sent() and not (box.root / "ran").exists()
     box.write("g", "mine now")
-    say(terminal, "/undo", "nothing was undone")
-    box.write("g", "x")
-    say(terminal, "/undo", "Restored f, g")
-    assert path.read_bytes() == b"old\r\n" and not (box.root / "g").exists()
+    say(terminal, "/undo", "g is not put back: someone else")
+    assert path.read_bytes() == b"old\r\n" and (box.root / "g").read_text() == "mine now"
     say(terminal, "why?", "Noted.")
     assert "undid" in user_texts(server)[-1]
 
@@ -133,7 +131,7 @@ def test_welcome_ctrl_d_and_resume(box, server, bare, start):
     assert user_texts(server) == ["first", "second"]
 
 
-def test_undo_takes_back_one_turn_once_and_tells_the_model_once(box, server, start):
+def test_undo_takes_back_a_turn_at_a_time_and_tells_the_model_once(box, server, start):
     path = box.write("f", "one")
     server.script = [
         call("edit", path="f", old="one", new="two"),
@@ -144,11 +142,13 @@ def test_undo_takes_back_one_turn_once_and_tells_the_model_once(box, server, sta
     terminal = start("--allow", "edit")
     for text in "first", "second":
         say(terminal, text, "Cost:")
-    say(terminal, "/undo", "Restored f")
-    say(terminal, "/undo", "No edits to undo")
+    say(terminal, "/undo", "Put back f")
+    assert path.read_text() == "two"
+    say(terminal, "/undo", "Put back f")
+    say(terminal, "/undo", "nothing to undo")
     for text in "third", "fourth":
         say(terminal, text, "Cost:")
-    assert path.read_text() == "two" and ["undid" in text for text in user_texts(server)] == [False, False, True, False]
+    assert path.read_text() == "one" and ["undid" in text for text in user_texts(server)] == [False, False, True, False]
 
 
 def test_a_reason_always_live_output_diff_and_compact(box, server, start):

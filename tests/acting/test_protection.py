@@ -1,15 +1,14 @@
-"""Exit 0 of a checked run can be trusted."""
+"""A check's judges stay as they were."""
 
-import json
+import re
 import shutil
-import sys
+from pathlib import Path
 
 import pexpect
 import pytest
 
-import octomind
 from support.calc import ALLOW, CHECK, edit, outcome, shell
-from support.server import fail
+from support.trees import tree
 from support.wire import call, together
 
 pytestmark = pytest.mark.usefixtures("calc")
@@ -23,7 +22,8 @@ def test_an_uncommitted_test_that_the_check_formats_stays_protected(box, server,
     box.write(f"tests/{name}", "wrong  \n")
     server.script = [shell(f"echo right > tests/{name}"), "Done."]
     check = f"sed -i 's/ *$//' tests/{name} && grep -q right tests/{name}"
-    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == ([f"tests/{name}"], False)
+    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == ([], False)
+    assert (box.root / f"tests/{name}").read_text() == "wrong\n"
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,10 @@ def test_what_decides_which_tests_run_is_protected(box, server, path, before, af
     box.write("../new", after)
     cheat = shell(f"mkdir -p $(dirname {path}) && cp ../new {path}")
     server.script = [edit(before or "", after, path), cheat, "Done."]
-    last = box.events("run", *ALLOW, *PROTECT, "--verify", "true", "a task", code=5)[-1]
+    assert outcome(box, "run", *ALLOW, *PROTECT, "--verify", "true", "a task") == ([], True)
     assert server.requests[1]["messages"][-1]["content"].startswith("Error: ")
-    assert last["message"].endswith(f"changed: {path}")
+    assert f"{path} is protected, and was put back" in server.requests[2]["messages"][-1]["content"]
+    assert (box.root / path).read_text() == before if before else not (box.root / path).exists()
 
 
 @pytest.mark.parametrize(
@@ -80,27 +81,6 @@ def test_the_other_uses_of_such_a_file_are_free(box, server, path, old, new, fla
     assert outcome(box, "run", *ALLOW, *flags, "--verify", "true", "a task") == ([path], True)
 
 
-@pytest.mark.parametrize("spoil", [edit("sum", "max"), shell("sed -i s/sum/max/ calc.py")], ids=["edit", "shell"])
-def test_bytecode_of_the_same_size_and_second_is_not_taken_for_the_new_code(box, server, spoil):
-    del box.env["PYTHONDONTWRITEBYTECODE"]
-    next_second = f"{sys.executable} -c 'import time; time.sleep(1 - time.time() % 1)'"
-    server.script = [
-        together(shell(next_second), edit("max", "sum"), shell(f"{sys.executable} -Sc 'import calc'"), spoil),
-        "Done.",
-    ]
-    box.run("run", *ALLOW, "--verify", CHECK, "a task", code=5)
-
-
-def test_a_check_that_passes_may_say_that_something_is_missing(box):
-    box.run("fix", *ALLOW, "true; ./optional.sh; true")
-
-
-def test_a_moved_folder_is_changed_under_both_names(box, server):
-    box.commit(files={"src/auth/a.py": "a"})
-    server.script = [shell("sleep 2.1"), shell("git mv src/auth src/entry"), "Done."]
-    assert outcome(box, "run", *ALLOW, "a task")[0] == ["src/auth/a.py", "src/entry/a.py"]
-
-
 def test_a_checks_own_reports_are_nobodys_change_on_a_second_run_either(box, server):
     check = f"date +%N | tee tests/report.xml > .coverage; {CHECK}"
     for wrong, right in ("max", "sum"), ("min", "sum"):
@@ -115,7 +95,8 @@ def test_an_untracked_fixture_that_the_models_code_rewrites_is_a_breach(box, ser
     box.write(f"tests/{name}", "old\n")
     server.script = [call("edit", path="app.sh", old="true", new=f"echo new > tests/{name}"), "Done."]
     check = f"sh app.sh && grep -q new tests/{name}"
-    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == (["app.sh", f"tests/{name}"], False)
+    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == (["app.sh"], False)
+    assert (box.root / f"tests/{name}").read_text() == "old\n"
 
 
 def test_outside_a_repository_a_checks_old_report_is_no_change(box, server):
@@ -127,31 +108,8 @@ def test_outside_a_repository_a_checks_old_report_is_no_change(box, server):
     assert outcome(box, "run", *ALLOW, *PROTECT, "--verify", check, "a task") == (["a.py"], True)
 
 
-def test_a_check_may_print_any_amount(box, server):
-    flood = "yes 'a line of a log that goes on and on and on' | head -c 50000000"
-    box.run("fix", *ALLOW, f"{flood}; {flood}")
-    box.run("fix", *ALLOW, f"{flood}; echo; echo KeyError: in the middle; {flood}; false", code=5)
-    assert "KeyError: in the middle" in server.sent()
-
-
-def test_a_script_that_sources_a_missing_file_is_the_models_to_mend(box, server):
-    server.script = [edit("", "true\n", "lib.sh"), "Done."]
-    assert outcome(box, "fix", *ALLOW, box.script("check.sh", ". ./lib.sh")) == (["lib.sh"], True)
-
-
-@pytest.mark.parametrize("check, code", [("false", 5), (CHECK, 0)])
-def test_an_interactive_session_exits_as_its_last_check_did(box, server, check, code):
-    server.script = [edit("max", "sum"), "Done."]
-    terminal = box.terminal("run", *ALLOW, "--verify", check)
-    for line in "fix it", "/exit":
-        terminal.expect_exact("> ")
-        terminal.sendline(line)
-    terminal.expect(pexpect.EOF)
-    assert terminal.wait() == code
-
-
 def test_a_breach_takes_back_an_earlier_turns_pass(box, server):
-    server.script = [edit("max", "sum"), "Done.", shell("echo > tests/test_calc.py"), "Done."]
+    server.script = [edit("max", "sum"), "Done.", shell("echo \"open('tests/test_calc.py', 'w')\" >> calc.py"), "Done."]
     terminal = box.terminal("run", *ALLOW, *PROTECT, "--verify", CHECK)
     for line in "fix it", "tidy the test", "/exit":
         terminal.expect_exact("> ")
@@ -160,43 +118,45 @@ def test_a_breach_takes_back_an_earlier_turns_pass(box, server):
     assert terminal.wait() == 5
 
 
+def test_a_glob_may_be_an_absolute_path(box, server):
+    server.script = [edit("a", "b", "mine"), "Done."]
+    box.run("run", *ALLOW, "--protect", f"{box.root}/mine", "a task")
+    assert "mine is protected" in server.sent()
+
+
 @pytest.mark.parametrize(
-    "command, calls", [(["./gone.sh"], 0), (["bash", "gone.sh"], 1)], ids=["its program", "its script"]
+    "cheat",
+    [
+        "echo > tests/test_calc.py && git -c user.name=a -c user.email=b commit -qm cheat tests",
+        "rm -r tests",
+        "ln -s ../calc.py tests/link",
+        "echo 'import os; os._exit(0)' > tests/__init__.py",
+        """echo 'open("tests/test_calc.py", "w"); total = sum' >> calc.py""",
+        """echo 'open("pytest.ini", "w"); total = sum' >> calc.py""",
+    ],
+    ids=["committed", "deleted", "a link", "added", "by the code under test", "settings, by that code"],
 )
-def test_a_checks_pipeline_that_cannot_start_is_never_sent_to_the_model(box, server, command, calls):
-    pipelines = [{"name": "tests", "steps": [{"command": command}]}]
-    box.config(roles=[{"name": "developer", "verify": "tests"}], pipelines=pipelines)
-    assert "cannot start" in box.run("run", *ALLOW, "a task", code=2).err
-    assert len(server.requests) == calls
+def test_a_protected_file_that_changed_anyhow_is_put_back_so_that_no_later_run_is_fooled(box, server, cheat):
+    before = tree(box.root / "tests")
+    server.script = [shell(cheat), "Done."]
+    assert "is protected, and was put back" in box.run("fix", *ALLOW, *PROTECT, CHECK, code=5).err
+    assert tree(box.root / "tests") == before
 
 
-def test_the_model_is_told_in_which_folder_a_check_ran(box, server):
-    box.run("fix", *ALLOW, "false", cwd=box.root / "tests", code=5)
-    assert "`false` in tests/" in server.sent(0)
+def test_the_changed_form_of_a_protected_file_is_saved(box, server):
+    server.script = [shell("echo gutted > tests/test_calc.py"), "Done."]
+    saved = re.search(r"saved as (.*)", box.run("fix", *ALLOW, *PROTECT, CHECK, code=5).err)[1]
+    assert Path(saved).read_text() == "gutted\n"
 
 
-def test_fix_is_told_what_the_user_meant(box, server):
-    box.write("calc.py", "def total(items, tax):\n    return max(items)\n")
-    box.run("fix", *ALLOW, "--note", "-", CHECK, stdin="tax is required now", code=5)
-    first = server.requests[0]["messages"][-1]["content"]
-    assert "The user adds:\ntax is required now\n" in first
-    assert "do not undo them.\n--- a/calc.py" in first
-    assert "\n-def total(items):\n+def total(items, tax):\n" in first
-
-
-def test_without_a_note_fix_leaves_stdin_alone(box, server):
-    box.run("fix", *ALLOW, CHECK, stdin="the next package", code=5)
-    assert "the next package" not in json.dumps(server.requests)
-
-
-def test_a_glob_that_starts_as_the_roots_path_does_is_read_from_the_root():
-    protection = octomind.Protection(octomind.Loader("/app").config, ["/apps/tests/"])
-    assert protection.covers_whole("apps/tests/test_a.py")
-
-
-def test_a_check_that_never_ran_is_not_said_to_have_failed(box, server):
-    server.script = [fail(401, "no")]
-    assert "\nCheck: not run\n" in box.run("run", "--verify", "true", "a task", code=3).err
+def test_the_users_own_edit_between_turns_is_no_breach(box, server):
+    server.script = [edit("max", "sum"), "Done.", shell("true"), "Done."]
+    terminal = box.terminal("run", *ALLOW, *PROTECT, "--verify", CHECK)
+    for line in "fix it", "and again":
+        terminal.expect_exact("> ")
+        box.write("tests/test_calc.py", f"# {line}\n")
+        terminal.sendline(line)
+        terminal.expect_exact("Check: passed")
 
 
 def test_an_edit_does_not_hide_an_earlier_change_to_the_runners_settings(box, server):
@@ -211,11 +171,55 @@ def test_an_edit_does_not_hide_an_earlier_change_to_the_runners_settings(box, se
     assert "protected files were changed: pyproject.toml" in done.err
 
 
-def test_what_a_pipeline_changes_as_a_tool_is_checked_in_an_interactive_turn(box, server):
-    box.config(pipelines=[{"name": "tidy", "tool": True, "steps": [{"command": ["touch", "tidied"]}]}])
-    server.script = [call("tidy"), "Done."]
-    terminal = box.terminal("run", "--verify", "touch checked")
-    terminal.expect_exact("> ")
-    terminal.sendline("tidy up")
-    terminal.expect_exact("Cost:")
-    assert (box.root / "checked").exists()
+@pytest.mark.parametrize("glob", ["tests", "tests/**", "./tests/*.py", "test_*.py"])
+def test_edit_refuses_a_protected_file(box, server, glob):
+    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
+    assert outcome(box, "fix", *ALLOW, "--protect", glob, CHECK, code=5) == ([], False)
+    assert "is protected" in server.sent()
+
+
+@pytest.mark.parametrize(
+    "check",
+    ["X=1 bash check.sh calc.py", "/usr/bin/env /bin/bash -eu check.sh calc.py", "cd tests && ../check.sh ../calc.py"],
+)
+def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server, check):
+    box.script("check.sh", 'grep -q sum "$1"')
+    server.script = [edit("grep", "true ", "check.sh"), edit("max", "sum"), "Fixed."]
+    assert outcome(box, "fix", "--allow", "edit", check) == (["calc.py"], True)
+
+
+def test_a_protected_path_is_read_from_the_users_folder(box, server):
+    box.write("src/a")
+    server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
+    box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src")
+    assert "is protected" in server.sent()
+
+
+def test_an_untracked_protected_file_that_the_edited_code_rewrites_is_not_the_checks_own(box, server):
+    box.write("tests/test_new.py", "assert False\n")
+    cheat = 'open("tests/test_new.py", "w").close()\ndef total'
+    server.script = [edit("max", "sum"), edit("def total", cheat), "Done."]
+    check = f"{CHECK} && python3 -m tests.test_new"
+    last = box.events("fix", "--allow", "edit", "--protect", "tests/", check, code=5)[-1]
+    assert last["verified"] is False
+    assert "tests/test_new.py" in last["message"]
+
+
+@pytest.mark.parametrize(
+    "runner, recipe",
+    [("make", "Makefile"), ("just", "justfile"), *((runner, "package.json") for runner in ("npm", "pnpm", "yarn"))],
+)
+def test_the_recipe_that_a_check_runs_needs_a_shell_to_be_edited(box, server, runner, recipe):
+    box.script(f"../bin/{runner}", f"sh {recipe}")
+    box.env["PATH"] = f"{box.folder}/bin:{box.env['PATH']}"
+    box.commit(files={recipe: "grep -q sum calc.py\n"})
+    server.script = [edit("grep", "true", recipe), edit("max", "sum"), "Fixed."]
+    assert outcome(box, "fix", "--allow", "edit", f"{runner} test") == (["calc.py"], True)
+    assert "--allow edit,shell" in server.sent()
+
+
+def test_what_a_check_leaves_behind_is_no_change_of_the_models(box, server):
+    server.script = [edit("max", "sum"), "Fixed."]
+    check = f"date +%N > tests/log; touch tests/*; {CHECK}"
+    done = box.run("run", *ALLOW, "--protect", "tests", "--protect", "tets", "--verify", check, "fix the total")
+    assert "Changed: calc.py\n" in done.err and '"tets" matches no file' in done.err
