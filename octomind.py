@@ -154,10 +154,10 @@ def titled(title: str, lines: list[str]) -> list[str]:
     return [title, *lines] if lines else []
 
 
-def checksum(path: str) -> str:
+def checksum(text: str) -> str:
     from binascii import crc32
 
-    return f"{crc32(os.fsencode(path)):08x}"
+    return f"{crc32(encode(text)):08x}"
 
 
 def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
@@ -222,7 +222,7 @@ def from_json(text: str) -> Any:
     return value
 
 
-def json_object(text: str) -> dict[str, Any] | None:
+def json_object(text: str) -> Json | None:
     """Parse a JSON object. Return None for any other value, and for text that is not JSON."""
     with suppress(ValueError):
         value = from_json(text)
@@ -231,11 +231,11 @@ def json_object(text: str) -> dict[str, Any] | None:
     return None
 
 
-def without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
+def without_blanks(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value}
 
 
-class RequiredFields(dict[str, Any]):
+class RequiredFields(Json):
     """The shape of an object that must have all these fields."""
 
 
@@ -261,7 +261,7 @@ def check_shape(value: Any, shape: Any) -> None:
         raise ValueError(value)
 
 
-def check_fields(value: Any, shapes: dict[str, Any]) -> None:
+def check_fields(value: Any, shapes: Json) -> None:
     if not isinstance(value, dict):
         raise ValueError(value)
     if type(shapes) is RequiredFields:
@@ -1277,12 +1277,12 @@ def unknown_name(what: str, name: str, known: Collection[str]) -> str:
 
 
 class Parsed(NamedTuple):
-    flags: dict[str, Any]  # every known flag, with its default if it was not given
+    flags: Json  # every known flag, with its default if it was not given
     plain: list[str]  # the words that are neither flags nor their values
     error: str  # the first mistake; the flags around it are read all the same
 
 
-def parse_flags(words: Sequence[str], known: Mapping[str, Any]) -> Parsed:
+def parse_flags(words: Sequence[str], known: Json) -> Parsed:
     """Split words into flags and the rest.
 
     A flag's default in `known` gives its type: False for a switch, 0 for a number, "" for text, and () for text that
@@ -1371,7 +1371,7 @@ BOUNDS = {
     "maxProperties": ("object", operator.le, "an object of at most {} properties"),
 }
 # The keywords that are supported, each with the type of its own value.
-KEYWORDS: dict[str, Any] = {
+KEYWORDS: Json = {
     **dict.fromkeys(BOUNDS, NUMBER),
     **dict.fromkeys(("properties", "$defs", "definitions"), dict),
     **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
@@ -1706,7 +1706,7 @@ class Agent(NamedTuple):
     reasoning_effort: str = ""
     input_mode: str = "last"
     output_mode: str = "none"
-    parameters: Mapping[str, Any] = {}
+    parameters: Json = {}
     borrows: str = ""  # the role whose prompt and model a layer takes, by `command = "octomind acp ROLE"`
     schema: Json | None = None  # the JSON Schema that its answer must meet
 
@@ -1723,7 +1723,7 @@ class Config(NamedTuple):
     root: str
     here: str  # the folder in which the user stands, as "" or "packages/shop/"
     files: list[str]  # the config files that were read
-    settings: dict[str, Any]
+    settings: Json
     roles: dict[str, Agent]
     layers: dict[str, Agent]
     pipelines: dict[str, tuple[Step, ...]]
@@ -2101,36 +2101,11 @@ def line_printer(scope: Scope) -> Watch:
     return watch
 
 
-def output_thinner() -> Watch:
-    """Return a watch that lets a check print any amount. Each time the output reaches 8 MiB, it drops the middle.
-
-    The first and the last MiB stay, and so do the first lines on errors between them.
-    """
-    head_end = 0  # set at the first cut
-    kept = 0  # the bytes after the head that stand in place of the middles so far
-
-    def watch(output: bytearray) -> None:
-        nonlocal head_end, kept
-        if len(output) < 8 * MIB:
-            return
-        # Both cuts are made at a line's end, unless a whole MiB has none.
-        if not head_end:
-            head_end = output.rfind(b"\n", 0, MIB) + 1 or MIB
-        tail_start = output.find(b"\n", -MIB) + 1 or len(output) - MIB
-        middle = slice(head_end + kept, tail_start)
-        in_its_place = b"[...]\n"
-        if kept < MIB:  # after a MiB of errors, more would tell nothing new
-            in_its_place = first_errors(output[middle]) + in_its_place
-        output[middle] = in_its_place
-        kept += len(in_its_place)
-
-    return watch
-
-
-def first_errors(output: bytearray) -> bytes:
-    """Return up to 1,000 short lines on errors. For megabytes of output, this is far quicker than `error_lines`."""
-    errors = filter(re.compile(rb"rror|ERROR|FAIL|panic|^E  ").search, output.split(b"\n"))
-    return b"".join(line + b"\n" for line in islice(errors, 1000) if len(line) < 1000)
+def drop_the_middle(output: bytearray) -> None:
+    """The watch that lets a check print any amount. Its first errors and its summary stay, in whole lines."""
+    if len(output) > 12 * MIB:
+        start = output.rfind(b"\n", 0, 4 * MIB) + 1 or 4 * MIB
+        output[start : output.find(b"\n", -4 * MIB)] = b"[...]"
 
 
 # ======================================================================================================================
@@ -2684,7 +2659,6 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
 
 MAX_RANKED_FILE = 2 * MIB
 
-LONGEST_CHUNK = 2 * MIB  # see `Project.chunks`
 HISTORY_DEPTH = 1000  # commits
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
 GIT_OPTIONS = "--no-optional-locks -c core.fsmonitor=false -c protocol.allow=never -c core.quotePath=false"
@@ -2793,8 +2767,6 @@ class Project:
         self.to_top = folders_to_top(config.root)  # empty outside a repository
         self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
         self.is_listed = False  # `listing` has been worked out, so using it costs nothing
-        self.known_status: Status | None = None
-        self.known_diffs: dict[tuple[str, str, bool], str] = {}  # by the arguments of `diff_since`
         self.real_folders = {"": True}  # the answers of `is_real_folder`
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
@@ -2877,12 +2849,6 @@ class Project:
             return [path for path in paths if path in found or path.endswith(".ipynb")]
         return paths
 
-    def survives_edit(self, path: str) -> bool:
-        """Take note that one file was written. Return False if the listing may now be wrong."""
-        self.known_status = None
-        self.known_diffs.clear()
-        return self.is_listed and path in self.files and not path.endswith(".gitignore")
-
     # Reading
 
     def resolve(self, name: str) -> str:
@@ -2930,8 +2896,8 @@ class Project:
             return False
         return not rules_ignore(self, path) or path in self.files  # a tracked file is listed despite a rule
 
-    def check_access(self, path: str, limit: int) -> None:
-        """Raise Unreadable unless a file may be read and is within `limit` bytes. `read` and `chunks` call it."""
+    def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
+        """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
         self.scope.check()
         size = self.size(path)
         if size < 0 and not os.path.lexists(self.full(path)):
@@ -2940,24 +2906,9 @@ class Project:
             raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
             raise Unreadable(f"over {limit // MIB} MiB")
-
-    def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
-        self.check_access(path, limit)
         try:
             with open(self.full(path), "rb", buffering=0) as file:
                 return self.checked(path, file.readall())
-        except OSError as error:
-            raise Unreadable(error.strerror) from None
-
-    def chunks(self, path: str, limit: int) -> Iterator[bytes]:
-        """Yield a large file in chunks. Each ends with a line, unless it has reached LONGEST_CHUNK."""
-        self.check_access(path, limit)
-        try:
-            with open(self.full(path), "rb") as file:
-                self.checked(path, file.peek(8000))
-                while chunk := file.read(LONGEST_CHUNK // 2) + file.readline(LONGEST_CHUNK // 2):
-                    self.scope.check()
-                    yield chunk
         except OSError as error:
             raise Unreadable(error.strerror) from None
 
@@ -3000,15 +2951,14 @@ class Project:
             return encode(self.git("cat-file", "blob", f"{commit}:./{path}"))
         return None
 
+    @cached_property
     def status(self) -> Status:
-        if self.known_status is None:
-            self.known_status = read_status(self)
-        return self.known_status
+        return read_status(self)
 
     def uncommitted(self) -> dict[str, str]:
         """Return git's two status letters for each file that has changed or is new, except the secret ones."""
         new = {path: "??" for path in sorted(self.listing.untracked) if path in self.files}
-        changed = {path: state for path, state in self.status().states.items() if not is_secret_file(path)}
+        changed = {path: state for path, state in self.status.states.items() if not is_secret_file(path)}
         return changed | new
 
     @cached_property
@@ -3038,7 +2988,7 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
     Return the other paths, which the caller must look at.
     """
     others = meanwhile(partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
-    status = None if folder else meanwhile(project.status)  # only the root's is read
+    status = None if folder else meanwhile(lambda: project.status)  # only the root's is read
     # Each entry is "H 100644 DIGEST 0\tPATH". H is a file that is checked out, and a mode of 100... a regular one.
     entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)
     tracked = {folder + entry.partition("\t")[2]: entry for entry in entries}  # by path
@@ -4801,7 +4751,7 @@ def lines_since(project: Project, commit: str, paths: Sequence[str]) -> Iterator
     `git diff-index` would give that at once, but can take ten seconds in a huge tree. So git compares only commits, and
     we compare the files that have been edited since.
     """
-    edited = [path for path in paths if path in project.status().states]
+    edited = [path for path in paths if path in project.status.states]
     pathspecs = [f":(literal){path}" for path in paths if path not in edited]
     if pathspecs:
         patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
@@ -5338,7 +5288,7 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
             texts[path] = as_lines(data)
             room -= len(data)
 
-    def work(paths: Sequence[str]) -> dict[str, Any]:
+    def work(paths: Sequence[str]) -> Json:
         found = {}
         for path in paths:
             project.scope.check()
@@ -6356,13 +6306,13 @@ class Reader(NamedTuple):
     """Who gets a pipeline's output, and so how much code it should hold."""
 
     can_read: bool = False  # it has a tool that reads files, so the brief will do
-    chosen: Mapping[str, Any] = {}  # the user's flags, of which --brief and --tokens count
+    chosen: Json = {}  # the user's flags, of which --brief and --tokens count
     most: int = MAX_TEXT  # the most characters that it takes beside the task
     has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
     is_main_model: bool = False
     holds: Callable[[str], bool] = lambda _: False  # whether it has been given this text before
 
-    def size(self, step_flags: Mapping[str, Any]) -> dict[str, Any]:
+    def size(self, step_flags: Json) -> Json:
         """Return --brief and --tokens for this reader. Whoever sets either flag decides both."""
         if self.chosen.get("--brief") or self.chosen.get("--tokens"):
             flags = self.chosen
@@ -6388,7 +6338,6 @@ class Workspace:
         self.cached_project: Project | None = None
         self.query = lru_cache(1)(query_for)
         self.rank = lru_cache(1)(rank)
-        self.uncommitted_diff = lru_cache(1)(uncommitted_diff)
 
     def project(self, scope: Scope) -> Project:
         project = self.cached_project or Project(self.config, scope)
@@ -6407,12 +6356,6 @@ class Workspace:
         finally:
             self.forget_project()
             scope.masker.is_stale = True
-
-    def edited(self, path: str) -> None:
-        self.query.cache_clear()
-        self.uncommitted_diff.cache_clear()
-        if self.cached_project and not self.cached_project.survives_edit(path):
-            self.forget_project()
 
 
 class StepInput:
@@ -6434,7 +6377,7 @@ class StepInput:
         task = document.task.strip() or document.text.strip()
         diff = document.body(DIFF)
         if diff is None and asks_for_diff(searchable(task)):  # needed to rank, before its step has run
-            diff = self.workspace.uncommitted_diff(self.project)
+            diff = diff_text(self.project, "", False, characters_for(FULL_TOKENS))
         return self.workspace.query(self.project, task, document.body(REPORT) or "", diff or "")
 
     def ranking(self) -> Ranking:
@@ -6641,7 +6584,7 @@ def git_status(project: Project) -> list[str]:
     if len(changes) > MOST_STATUS_LINES:
         changes[MOST_STATUS_LINES:] = [f"  and {len(changes) - MOST_STATUS_LINES:,} more"]
     title = "Uncommitted changes:" if changes else "Uncommitted changes: none"
-    return [f"Branch: {project.status().branch}", title, *changes]
+    return [f"Branch: {project.status.branch}", title, *changes]
 
 
 def git_context(given: StepInput, flags: Json) -> Document:
@@ -6713,10 +6656,6 @@ def changed_since(project: Project, base: str, staged: bool) -> list[str]:
     return sorted(paths)
 
 
-def uncommitted_diff(project: Project) -> str:
-    return diff_text(project, "", False, characters_for(FULL_TOKENS))
-
-
 def how_to_fetch(project: Project) -> str:
     remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
     with suppress(Unreadable):  # this fails unless the clone is partial
@@ -6761,14 +6700,10 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     return "\n".join(parts)
 
 
+@lru_cache(1000)  # a review needs each twice: to rank the files, and to show
 def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
-    """Return one file's diff from a commit. It is kept, as a review needs it twice: to rank the files, and to show."""
-    key = base, path, staged
-    if key not in project.known_diffs:
-        is_new = path in project.listing.untracked and not staged
-        before = None if is_new else stored_version(project, base, path)
-        project.known_diffs[key] = file_diff(project, path, before, staged)
-    return project.known_diffs[key]
+    is_new = path in project.listing.untracked and not staged
+    return file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
@@ -6799,7 +6734,7 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     def shown(data: bytes | None) -> str:
         return project.shown(source_of(path, project.checked(path, data))) if data else ""
 
-    if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `check_access`
+    if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `Project.read`
         raise Unreadable("may hold secrets")
     is_there = os.path.lexists(project.full(path))
     if staged or (not is_there and is_outside_cone(project, path)):
@@ -6967,7 +6902,7 @@ class Flow:
                 raise OctomindError(timeout_message(leaf)) from None
         self.has_run_a_program = True
         with self.workspace.changing(timed):
-            watch = output_thinner() if self.kind == "check" else no_watch
+            watch = drop_the_middle if self.kind == "check" else no_watch
             return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
 
     def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
@@ -7047,7 +6982,7 @@ def placeholder_value(name: str, role: str, project: Project) -> str | None:
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
     """Expand {{NAME}} in a config's text, in one pass, so that no value is expanded again."""
-    tables: dict[str, Mapping[str, Any]] = {"ENV": os.environ, "PARAM": agent.parameters}
+    tables: dict[str, Json] = {"ENV": dict(os.environ), "PARAM": agent.parameters}
 
     def expand(match: re.Match[str]) -> str:
         value = placeholder_value(match[1], role, project)
@@ -7079,7 +7014,7 @@ class Call(NamedTuple):
     name: str
     arguments: str  # JSON as the model wrote it, perhaps invalid
 
-    def valid_arguments(self) -> dict[str, Any]:
+    def valid_arguments(self) -> Json:
         """Return the arguments, or {} if they are invalid.
 
         Sent back as they are, they would fail every later request.
@@ -7456,7 +7391,7 @@ class Responses(Protocol):
     }
 
     @classmethod
-    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> dict[str, Any]:
+    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
         return {
             "instructions": system,
             "input": [item for message in messages for item in message.replay or cls.write(message)],
@@ -8179,7 +8114,7 @@ def price_in(usage: Json) -> float | None:
     return None
 
 
-def request_options(endpoint: Endpoint, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> Json:
+def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key: str) -> Json:
     """Return all of a request but its conversation and tools. With a `cache_key`, it asks for the cache."""
     traits = endpoint.traits
     protocol = endpoint.protocol
@@ -8211,7 +8146,7 @@ def effort_options_for(endpoint: Endpoint, effort: str) -> Json:
 class Model:
     """One model as a role or a layer calls it. It remembers which options the server refused."""
 
-    def __init__(self, spec: str, agent: Agent, settings: Mapping[str, Any], cache_key: str) -> None:
+    def __init__(self, spec: str, agent: Agent, settings: Json, cache_key: str) -> None:
         self.endpoint = find_endpoint(spec)
         self.name = self.endpoint.name
         self.settings = settings
@@ -9504,7 +9439,7 @@ class Toolbox:
                 plan = self.permitted_plan(spellings, make_plan)
             self.ledger.edit(path, plan.after)
         self.actions += 1
-        self.workspace.edited(path)
+        self.workspace.forget_project()
         scope.emit("edited")
         return plan
 
@@ -9534,12 +9469,9 @@ class Toolbox:
 # ======================================================================================================================
 
 MAX_SEARCH_HITS = 60
-MAX_SEARCHED_FILE = 256 * MIB
 MOST_NAMESAKES = 10
 REGEX_SECONDS = 10
-MASKING_OVERLAP = 20_000  # characters that two chunks of a large file share; no credential is longer
 
-CUT_MARGIN = MASKING_OVERLAP // 4  # characters that are passed over on each side of a cut inside a line
 NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are not searched."
 
 
@@ -9679,10 +9611,8 @@ def search_files(project: Project, pattern: re.Pattern[str], paths: Sequence[str
     found = dict[str, tuple[list[str], str]]()
     room = MAX_SEARCH_HITS + 1
     for path in paths:
-        is_large = project.size(path) > MAX_RANKED_FILE and not path.endswith(".ipynb")
-        find_hits = large_file_hits if is_large else file_hits
         try:
-            hits = list(islice(find_hits(project, pattern, path), room))
+            hits = list(islice(file_hits(project, pattern, path), room))
         except NotText:
             continue
         except Unreadable as error:
@@ -9697,44 +9627,21 @@ def search_files(project: Project, pattern: re.Pattern[str], paths: Sequence[str
 
 
 def file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator[str]:
-    text = as_lines(project.source(path))
+    text = as_lines(project.source(path, MAX_TEXT))
     if not pattern.search(text):
         if "\ufffd" in text and not pattern.pattern.isascii():
             raise Unreadable("not UTF-8")
         return
     text = project.scope.mask(text)  # and it is searched again, so that text inside a secret is never a hit
     found = list(definitions_in(path, text))
-    for line, around in matching_lines(pattern, text, 0):
+    for line, around in matching_lines(pattern, text):
         yield hit_line(path, line + 1, around, enclosing(found, line))
 
 
-def large_file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator[str]:
-    """Search a file a chunk at a time. Each is masked with the end of the last, where a credential may start."""
-    overlap = ""
-    first_line = 0  # the file's line on which the overlap starts
-    last_hit = -1
-    for chunk in project.chunks(path, MAX_SEARCHED_FILE):
-        text = overlap + as_lines(chunk)
-        if pattern.search(text):
-            # A huge line may be cut inside a credential, whose halves the masker cannot recognise. So the text next
-            # to such a cut is passed over. The overlap has it searched with the chunk on the other side.
-            safe = project.scope.mask(text)
-            ends_inside_a_line = len(chunk) == LONGEST_CHUNK
-            if ends_inside_a_line:
-                safe = safe[:-CUT_MARGIN]
-            starts_inside_a_line = bool(overlap) and "\n" not in overlap
-            start = CUT_MARGIN if starts_inside_a_line else 0
-            for line, around in matching_lines(pattern, safe, start):
-                if line >= overlap.count("\n") and first_line + line > last_hit:
-                    last_hit = first_line + line
-                    yield hit_line(path, last_hit + 1, around, None)
-        overlap = tail(text, MASKING_OVERLAP)
-        first_line += text.count("\n") - overlap.count("\n")
-
-
-def matching_lines(pattern: re.Pattern[str], text: str, at: int) -> Iterator[tuple[int, str]]:
-    """Yield each matching line from offset `at` on: its number, from 0, and its text around the match."""
+def matching_lines(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, str]]:
+    """Yield each matching line: its number, from 0, and its text around the match."""
     cursor = LineCursor(text)
+    at = 0
     while at < len(text) and (match := pattern.search(text, at)):
         hit = match.start()
         if match[0].strip():  # ^\s*def also matches the blank lines above, which are not what is sought
@@ -9807,17 +9714,15 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
         return EditPlan(before, encode(new))
     text = decode(before or b"")
     pattern = exact_pattern(old)
-    replace = partial(with_endings_of, new=new)
     if not re.search(pattern, text):
         pattern = look_alike_pattern(old)
-        replace = partial(with_unseen_bytes_of, old=old, new=new)
     if not re.search(pattern, text):
         if MASK in old:
             raise ToolError(EDIT_AROUND_THE_MASK)
         raise ToolError(f"old was not found; copy the text exactly{nearest_text(project.shown(before or b''), old)}")
     if not everywhere:
         require_one_match(pattern, text, old)
-    after, places = re.subn(pattern, replace, text)
+    after, places = re.subn(pattern, partial(with_unseen_bytes_of, old=old, new=new), text)
     if after == text:
         raise ToolError("this changes nothing, since an edit keeps the file's line endings and unseen characters")
     return EditPlan(before, encode(after), places)
@@ -9940,34 +9845,17 @@ def nearest_ending(match: re.Match[str]) -> str:
     return nearby[0] if nearby else "\n"
 
 
-def with_endings_of(match: re.Match[str], new: str) -> str:
-    """Return `new` with the file's line endings, which may be mixed."""
-    old_lines = re.split(LINE_END, match[0])
-    new_lines = re.split(LINE_END, new)
-    old_endings = re.findall(LINE_END, match[0])
-    needed = len(new_lines) - 1  # the last line has no ending
-    # From the top, the new lines take the old endings in order. Any more take the nearest.
-    endings = old_endings[:needed]
-    endings += [nearest_ending(match)] * (needed - len(endings))
-    # If the last three lines stay the same, say, then the two endings between them stay the same too.
-    for from_the_end in range(1, count_same_last_lines(old_lines, new_lines)):
-        endings[-from_the_end] = old_endings[-from_the_end]
-    return "".join(line + ending for line, ending in zip(new_lines, [*endings, ""]))
-
-
-def count_same_last_lines(old: list[str], new: list[str]) -> int:
-    """Count the lines that two texts share at their ends. The first does not count, as it may be only part of one."""
-    return shared_start(old[1:][::-1], new[1:][::-1])
-
-
 def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
     """Return `new`, with the file's own bytes for each glyph that it has in common with `old`."""
+    ending = nearest_ending(match)
+    if match[0] == re.sub(LINE_END, ending, old):
+        return re.sub(LINE_END, ending, new)
     in_file = re.findall(GLYPH, match[0])
     in_old = re.findall(GLYPH, old)
     in_new = re.findall(GLYPH, new)
     if len(in_file) != len(in_old):
         raise ToolError(f"old was not found; copy the text exactly{unseen_difference(match[0], old)}")
-    glyphs = [re.sub(LINE_END, nearest_ending(match), glyph) for glyph in in_new]
+    glyphs = [re.sub(LINE_END, ending, glyph) for glyph in in_new]
     for old_at, new_at, size in kept_glyphs(in_old, in_new):
         glyphs[new_at : new_at + size] = in_file[old_at : old_at + size]
     text = "".join(glyphs)
@@ -10515,7 +10403,7 @@ def is_stateless(method: object, params: Json) -> bool:
 # Defaults: the settings, the prompts and the config that apply without a file
 # ======================================================================================================================
 
-SETTINGS: dict[str, Any] = {
+SETTINGS: Json = {
     "model": "",
     "max_tokens": 0,
     "max_retries": 2,
@@ -10542,7 +10430,7 @@ DEFAULT_STEPS = [
     {"name": name.replace("-", "_"), "command": f"builtin:{name}"}
     for name in ("detect-files", "excerpts", "git-context", "project-context")
 ]
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: Json = {
     "roles": [{"name": "developer", "pipeline": "context"}],
     "pipelines": [{"name": "context", "steps": DEFAULT_STEPS}],
     "workflows": [{"name": "refine", "steps": [{"name": "refine", "layer": "task_refiner"}]}],
@@ -10725,7 +10613,7 @@ def as_borrowed_role(value: Any) -> Any:
 GUARDING_KEYS = ("verify", "protect", "tools", "allowed_tools")
 # A role's keys in the Rust Octomind that have no effect here. Any other unknown key in a role or a step is an error.
 RUST_ROLE_KEYS = ("max_tokens", "enable_layers", "layer_refs")
-NAMED: dict[str, Any] = {"name": as_name, "description": as_text}
+NAMED: Json = {"name": as_name, "description": as_text}
 AGENT_KEYS = {
     **NAMED,
     "model": as_model,
@@ -10767,7 +10655,7 @@ ROLE_MCP_KEYS = {"server_refs": as_names, "allowed_tools": as_names}
 FLOW_KEYS = {**NAMED, "steps": as_tables}
 PIPELINE_KEYS = {**FLOW_KEYS, "tool": as_switch, "rewrites_task": as_switch}
 
-TOP_KEYS: dict[str, Any] = {
+TOP_KEYS: Json = {
     **dict.fromkeys(("roles", "layers", "pipelines", "workflows"), as_tables),
     **dict.fromkeys(("max_tokens", "max_retries", "max_session_tokens", "max_fix_rounds"), partial(as_count, 0)),
     "version": partial(as_count, 0),
@@ -10781,15 +10669,15 @@ TOP_KEYS: dict[str, Any] = {
 }
 # For each type of step, the keys that it needs and the keys that it may have.
 STEP_TYPES = {
-    "once": (("command",), ()),
-    "conditional": (("command", "condition_pattern"), ("on_match", "on_no_match", "branch_input")),
-    "loop": (("substeps", "exit_pattern"), ("max_iterations", "on_exhausted")),
-    "foreach": (("substeps", "parse_pattern"), ("jobs",)),
-    "parallel": ((), ("substeps", "parallel_layers", "aggregator")),
+    "once": (["command or layer"], []),
+    "conditional": (["command or layer", "condition_pattern"], ["on_match", "on_no_match", "branch_input"]),
+    "loop": (["substeps", "exit_pattern"], ["max_iterations", "on_exhausted"]),
+    "foreach": (["substeps", "parse_pattern"], ["jobs"]),
+    "parallel": (["substeps or parallel_layers"], ["aggregator"]),
 }
 
 
-def step_keys(as_branch: Callable[[Any], Any]) -> dict[str, Any]:
+def step_keys(as_branch: Callable[[Any], Any]) -> Json:
     """Return a step's keys. `as_branch` reads a branch: a command in a pipeline, and a layer's name in a workflow."""
     return {
         **NAMED,
@@ -11202,34 +11090,15 @@ def agent_from(values: Json, name: str, where: str) -> Agent:
 
 def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
     """Yield an error for each key that a step of this type lacks, and each that belongs to another type."""
-    # From each key's name in STEP_TYPES to the key that the user wrote. They differ for `layer`, a kind of `command`.
-    as_written = {"command" if key == "layer" else key: key for key in table}
-    yield from lacking_key_problems(table, as_written, kind, flow)
     if "layer" in table and (flow == "pipeline" or "command" in table):
         yield "layer: pipelines run commands, and a workflow's step runs a layer or a command; remove it"
-    for key, written in as_written.items():
-        types = types_with_key(key)
+    for choices in STEP_TYPES[kind][0]:
+        if all(table.get(key, []) == [] for key in choices.split(" or ")):
+            yield f'a step of type "{kind}" needs {choices}; add it'
+    for key in table:
+        types = [other for other, keys in STEP_TYPES.items() if key in " ".join(chain(*keys)).split()]
         if types and kind not in types:
-            yield f'{written} has no use in a step of type "{kind}"; remove it or set type = "{types[0]}"'
-
-
-def lacking_key_problems(table: Json, as_written: Mapping[str, str], kind: str, flow: str) -> Iterator[str]:
-    needed, _ = STEP_TYPES[kind]
-    for key in needed:
-        is_given = key in as_written and table[as_written[key]] != []
-        if is_given:
-            continue
-        wanted = key
-        if key == "command" and flow == "workflow":
-            wanted = "layer or command"
-        yield f'a step of type "{kind}" needs {wanted}; add it'
-    has_lanes = table.get("substeps") or table.get("parallel_layers")
-    if kind == "parallel" and not has_lanes:
-        yield 'a step of type "parallel" needs substeps or parallel_layers; add one'
-
-
-def types_with_key(key: str) -> list[str]:
-    return [kind for kind, (needed, optional) in STEP_TYPES.items() if key in needed or key in optional]
+            yield f'{key} has no use in a step of type "{kind}"; remove it or set type = "{types[0]}"'
 
 
 def find_project(cwd: str, chosen: str, discover: bool) -> tuple[str, str]:
@@ -11667,7 +11536,6 @@ class Fitter:
         self.measure = measure
         self.scope = scope
         self.words = ""  # the user's latest
-        self.compactions = 0
 
     def admit(self, words: str) -> None:
         require_room(words, self.limit, self.measure)
@@ -11682,7 +11550,6 @@ class Fitter:
         """Make and save a cut for this limit, and return its window, capped if it is still too large."""
         before = self.measure(self.log.window())
         self.log.record("compact", **cut_for(self.log, limit, self.measure)._asdict())
-        self.compactions += 1
         whole = self.log.window()
         window = fitted(whole, self.words, limit, self.measure)
         if any(message.role == "user" and not message.failed and message not in window for message in whole):
@@ -12005,32 +11872,6 @@ class Session:
                 self.log.record("forget_thinking")
 
 
-class Repeats:
-    """Counts how often a call has given the same result, since the last reason to make it again."""
-
-    def __init__(self) -> None:
-        self.counts = Counter[object]()
-        self.seen = set[object]()  # every call of the turn
-        self.latest: object = None
-        self.compactions = 0  # their number at the latest call
-
-    def count(self, call: Call, result: Message, has_acted: bool, compactions: int) -> int:
-        """Add a call, and return its count. `has_acted` says that it edited a file or ran a command."""
-        parsed = sorted(call.valid_arguments().items())
-        arguments = to_json(parsed or call.arguments)  # invalid JSON is compared as text
-        key = call.name, arguments, result.text
-        is_new_action = has_acted and key not in self.seen
-        # A compaction may have cost the model an earlier result, but it spares the latest.
-        may_have_lost_it = compactions > self.compactions and key != self.latest
-        if is_new_action or may_have_lost_it:
-            self.counts.clear()
-        self.seen.add(key)
-        self.latest = key
-        self.compactions = compactions
-        self.counts[key] += 1
-        return self.counts[key]
-
-
 class Turn:
     """From one message of the user's to its answer: the model replies, its calls run, and the check judges."""
 
@@ -12044,7 +11885,7 @@ class Turn:
         self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
         # Where no tool can edit, the answer is all the work that there is.
         self.checks_answer = ANSWER_VARIABLE in "".join(self.checker.lines) or not self.tools.can_change_files()
-        self.repeats = Repeats()
+        self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
         self.is_reminded = False  # not to write calls as text
         self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
         self.actions_at_last_check = self.tools.actions
@@ -12097,8 +11938,13 @@ class Turn:
         """Run one call and save its result. A call that keeps giving the same one gets a nudge, then ends the run."""
         actions_before = self.tools.actions
         result = self.tools.run(call, self.scope)
-        has_acted = self.tools.actions > actions_before
-        times = self.repeats.count(call, result, has_acted, self.session.fitter.compactions)
+        key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
+        is_new_action = self.tools.actions > actions_before and key not in self.repeats
+        has_lost_it = key in self.repeats and not self.log.holds(result.text)  # to a compaction
+        if is_new_action or has_lost_it:
+            self.repeats = Counter(dict.fromkeys(self.repeats, 0))
+        self.repeats[key] += 1
+        times = self.repeats[key]
         if times >= 3:
             result = result._replace(text=result.text + NUDGE)
         self.log.add(result)
@@ -12241,31 +12087,25 @@ def hook_reply(event: Json, added: str) -> Json | None:
     return None
 
 
-def digest(text: str) -> str:
-    from hashlib import blake2b
-
-    return blake2b(encode(well_formed(text.strip("\n"))), digest_size=8).hexdigest()
-
-
 class HookMemory:
     """Hashes of the parts that one session of a host has been given. Without a session's id, it keeps none."""
 
     def __init__(self, root: str, session: object) -> None:
         self.session = session
         self.folder = os.path.join(state_folder(), "hooks")
-        self.path = os.path.join(self.folder, digest(f"{root}\0{session}"))
+        self.path = os.path.join(self.folder, checksum(f"{root}\0{session}"))
         self.hashes = list[str]()  # the oldest first
         with suppress(OSError, ValueError), open(self.path, encoding="ascii") as file:
             if os.path.getmtime(self.path) > time.time() - MEMORY_SECONDS:
                 self.hashes = file.read().split()
 
     def holds(self, part: str) -> bool:
-        return digest(part) in self.hashes
+        return checksum(part) in self.hashes
 
     def keep(self, printed: str) -> None:
         if not self.session:
             return
-        self.hashes += [digest(part) for section in Document(printed).sections for part in section.parts()]
+        self.hashes += [checksum(part) for section in Document(printed).sections for part in section.parts()]
         with suppress(OSError):
             write_private(self.path, encode("\n".join(self.hashes[-MOST_HASHES:])))
             prune(self.folder, MEMORY_SECONDS, 32 * MIB)
@@ -12727,34 +12567,48 @@ class Progress:
 # Command line: the commands, the terminal, signals and exit codes
 # ======================================================================================================================
 
-# Each row: a flag as it is typed, and what it does.
-FLAG_HELP = {
-    "--config": ("--config FILE", "use this project config"),
-    "--no-config": ("--no-config", "use none"),
-    "-q": ("-q", "no progress"),
-    "-v": ("-v", "each step's sizes and stderr too"),
-    "--format": ("--format plain|jsonl", "jsonl prints JSON lines instead of text"),
-    "--brief": ("--brief", "the likeliest code, and leads to the rest"),
-    "--tokens": ("--tokens N", "so many tokens of excerpts"),
-    "--trace": ("--trace DIR", "save each step's input and output, and each request, there"),
-    "--model": ("-m, --model PROVIDER:MODEL", "with the key in PROVIDER_API_KEY"),
-    "--allow": ("--allow edit,shell,SERVER", "let the model use these tools without asking"),
-    "--verify": ('--verify "CMD"', "exit 0 only if CMD passes afterwards; a failure goes back to the model"),
-    "--protect": ("--protect GLOB", "files that the model must not change, such as the tests"),
-    "--max-fix-rounds": ("--max-fix-rounds N", "how often a failed check goes back to the model"),
-    "--revert-on-fail": ("--revert-on-fail", "save a failed attempt as a patch, and take it back"),
-    "--note": ("--note TEXT", "what you meant, in your own words; - reads them from stdin"),
-    "--schema": ("--schema FILE", "the answer is JSON that meets this JSON Schema"),
-    "--reasoning-effort": ("--reasoning-effort LEVEL", "how hard the main model thinks: none, low, medium, high, ..."),
-    "--max-turns": ("--max-turns N", "calls of the model for one message"),
-    "--workflow": ("--workflow NAME", "run this workflow, such as refine"),
-    "--no-workflow": ("--no-workflow", "run none"),
-    "--name": ("-n, --name NAME", "name the session, or go on with the one of that name"),
-    "--resume": ("-r, --resume NAME", "go on with a saved session"),
-    "--resume-recent": ("--resume-recent", "go on with the latest"),
-    "--host": ("--host NAME", f"leave out the rules that it loads by itself: {', '.join(HOSTS)}"),
-    "--root": ("--root DIR", "the project, where the host starts us elsewhere"),
+
+class Flag(NamedTuple):
+    commands: str  # that take it; "" for all
+    default: object  # which gives its type, as `parse_flags` says
+    typed: str
+    meaning: str
+    choices: Sequence[str] = ()
+
+
+ACTING = "run fix"
+GATHERING = "run fix context"
+FLAGS = {
+    "--config": Flag("", "", "--config FILE", "use this project config"),
+    "--no-config": Flag("", False, "--no-config", "use none"),
+    "-q": Flag("", False, "-q", "no progress"),
+    "-v": Flag("", False, "-v", "each step's sizes and stderr too"),
+    "--help": Flag("", False, "-h, --help", "show the commands, or one command's flags and an example"),
+    "--version": Flag("", False, "--version", "show the version"),
+    "--format": Flag(f"{GATHERING} sessions", "", "--format plain|jsonl", "text, or JSON lines", ("plain", "jsonl")),
+    "--brief": Flag(GATHERING, False, "--brief", "the likeliest code, and leads to the rest"),
+    "--tokens": Flag(GATHERING, 0, "--tokens N", "so many tokens of excerpts"),
+    "--trace": Flag(GATHERING, "", "--trace DIR", "save each step's input and output, and each request, there"),
+    "--model": Flag(ACTING, "", "-m, --model PROVIDER:MODEL", "with the key in PROVIDER_API_KEY"),
+    "--allow": Flag(ACTING, "", "--allow edit,shell,SERVER", "let the model use these tools without asking"),
+    "--verify": Flag(ACTING, (), '--verify "CMD"', "exit 0 only if CMD passes afterwards; a failure goes back"),
+    "--protect": Flag(ACTING, (), "--protect GLOB", "files that the model must not change, such as the tests"),
+    "--max-fix-rounds": Flag(ACTING, "", "--max-fix-rounds N", "how often a failed check goes back to the model"),
+    "--revert-on-fail": Flag(ACTING, False, "--revert-on-fail", "save a failed attempt as a patch, and take it back"),
+    "--note": Flag("fix", "", "--note TEXT", "what you meant, in your own words; - reads them from stdin"),
+    "--schema": Flag(ACTING, "", "--schema FILE", "the answer is JSON that meets this JSON Schema"),
+    "--reasoning-effort": Flag(ACTING, "", "--reasoning-effort LEVEL", "how hard the main model thinks", EFFORTS),
+    "--max-turns": Flag(ACTING, 0, "--max-turns N", "calls of the model for one message"),
+    "--workflow": Flag(ACTING, "", "--workflow NAME", "run this workflow, such as refine"),
+    "--no-workflow": Flag(ACTING, False, "--no-workflow", "run none"),
+    "--name": Flag(ACTING, "", "-n, --name NAME", "name the session, or go on with the one of that name"),
+    "--resume": Flag(ACTING, "", "-r, --resume NAME", "go on with a saved session"),
+    "--resume-recent": Flag(ACTING, False, "--resume-recent", "go on with the latest"),
+    "--host": Flag("hook", "", "--host NAME", f"leave out the rules that it loads: {', '.join(HOSTS)}", tuple(HOSTS)),
+    "--root": Flag("mcp", "", "--root DIR", "the project, where the host starts us elsewhere"),
 }
+
+
 PIPED_INPUT = "Piped input is the task, or is added below TASK; a last argument `-` waits for a slow pipe."
 SLASH_HELP = """\
 /pipeline TASK  gather fresh context for TASK and send both
@@ -12774,19 +12628,6 @@ HOW_TO_SET_A_MODEL = (
 NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
 DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
-COMMON_FLAGS = {"--config": "", **dict.fromkeys(("--no-config", "-q", "-v", "--help", "--version"), False)}
-CONTEXT_FLAGS = {"--format": "", "--brief": False, "--tokens": 0, "--trace": ""}
-RUN_FLAGS = {
-    **CONTEXT_FLAGS,
-    **dict.fromkeys(("--model", "--name", "--resume", "--allow", "--workflow", "--reasoning-effort"), ""),
-    **dict.fromkeys(("--no-workflow", "--resume-recent"), False),
-    **dict.fromkeys(("--verify", "--protect"), ()),
-    "--max-turns": 0,
-    "--max-fix-rounds": "",  # a number, which may be 0
-    "--revert-on-fail": False,
-    "--schema": "",
-}
-FLAG_CHOICES = {"--format": ("plain", "jsonl"), "--reasoning-effort": EFFORTS, "--host": tuple(HOSTS)}
 EXCLUSIVE_FLAGS = (
     ("--config", "--no-config"),
     ("--workflow", "--no-workflow"),
@@ -12795,7 +12636,6 @@ EXCLUSIVE_FLAGS = (
 
 
 class Command(NamedTuple):
-    flags: Json  # beside the common ones, with their defaults
     arguments: str  # as the help shows them, a word for each
     summary: str
     example: str
@@ -12803,37 +12643,30 @@ class Command(NamedTuple):
 
 COMMANDS = {
     "run": Command(
-        RUN_FLAGS,
         "[ROLE] [TASK]",
         "pipeline, workflow, then the main model; interactive without a task",
         'run --allow edit,shell --verify "pytest -x" "fix the login bug"',
     ),
     "fix": Command(
-        {**RUN_FLAGS, "--note": ""},
-        '[ROLE] "CMD"',
-        "if CMD fails, have the model change the code until it passes",
-        'fix --allow edit --protect tests/ "pytest -x"',
+        '[ROLE] "CMD"', "if CMD fails, have the model change the code until it passes", 'fix --allow edit "pytest -x"'
     ),
     "context": Command(
-        CONTEXT_FLAGS,
-        "[ROLE] [TASK]",
-        "the pipeline alone: no model, key or network",
-        'context --brief "fix the login bug"',
+        "[ROLE] [TASK]", "the pipeline alone: no model, key or network", 'context --brief "fix the login bug"'
     ),
-    "step": Command({}, "NAME", "one built-in step, from stdin to stdout", "step detect-files --top 3 < task.txt"),
-    "check": Command({}, "", "validate the config and print each role's plan", "check --config team.toml"),
-    "init": Command({}, "", "write an octomind.toml that equals the defaults", "init"),
+    "step": Command("NAME", "one built-in step, from stdin to stdout", "step detect-files --top 3 < task.txt"),
+    "check": Command("", "validate the config and print each role's plan", "check --config team.toml"),
+    "init": Command("", "write an octomind.toml that equals the defaults", "init"),
     "hook": Command(
-        {"--host": ""},
-        "[ROLE]",
-        "context for another coding agent, before each of its prompts",
-        "hook --host claude < event.json",
+        "[ROLE]", "context for another coding agent, before each of its prompts", "hook --host claude < event.json"
     ),
-    "mcp": Command(
-        {"--root": ""}, "[ROLE]", "serve `find` and the config's pipeline tools over MCP, on stdio", "mcp --root ~/shop"
-    ),
-    "sessions": Command({"--format": ""}, "", "list this project's saved sessions", "sessions --format jsonl"),
+    "mcp": Command("[ROLE]", "serve `find` and the config's pipeline tools over MCP, on stdio", "mcp --root ~/shop"),
+    "sessions": Command("", "list this project's saved sessions", "sessions --format jsonl"),
 }
+
+
+def flags_of(command: str) -> Json:
+    """Return a command's flags, with their defaults."""
+    return {name: flag.default for name, flag in FLAGS.items() if command in flag.commands.split() or not flag.commands}
 
 
 class Signalled(KeyboardInterrupt):
@@ -13040,7 +12873,7 @@ class Invocation(NamedTuple):
 
     command: str
     arguments: list[str]
-    flags: dict[str, Any]
+    flags: Json
     error: str
 
 
@@ -13053,9 +12886,7 @@ def command_meant(words: Sequence[str]) -> str:
 
 def parse_command_line(words: Sequence[str]) -> Invocation:
     # Flags may stand before the command, so it is found with those of all commands.
-    all_flags = dict(COMMON_FLAGS)
-    for command in COMMANDS.values():
-        all_flags.update(command.flags)
+    all_flags = {name: flag.default for name, flag in FLAGS.items()}
     for builtin in BUILTINS.values():
         all_flags.update(builtin.flags)
     flags, plain, first_error = parse_flags(words, all_flags)
@@ -13066,7 +12897,7 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
         if not plain:
             return Invocation("", [], flags, 'give a command, as in: context "fix the login bug"; --help lists them')
         return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
-    known = COMMON_FLAGS | COMMANDS[name].flags
+    known = flags_of(name)
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
     given, plain, error = parse_flags(words, known)
@@ -13087,9 +12918,9 @@ def misuse(flags: Json, arguments: list[str], most: int) -> str:
     for value in *flags.get("--verify", ()), *flags.get("--protect", ()):
         if not value.strip() or "\0" in value:
             return "--verify and --protect need a value that is not blank"
-    for flag, choices in FLAG_CHOICES.items():
-        if flags.get(flag) and flags[flag].lower() not in choices:
-            return unknown_name(flag.removeprefix("--"), flags[flag], choices)
+    for name, flag in FLAGS.items():
+        if flag.choices and flags.get(name) and flags[name].lower() not in flag.choices:
+            return unknown_name(name.removeprefix("--"), flags[name], flag.choices)
     for group in EXCLUSIVE_FLAGS:
         given = [flag for flag in group if flags.get(flag)]
         if len(given) > 1:
@@ -13097,8 +12928,8 @@ def misuse(flags: Json, arguments: list[str], most: int) -> str:
     return ""
 
 
-def flag_lines(flags: Collection[str]) -> list[str]:
-    return [f"  {typed:28} {meaning}" for flag, (typed, meaning) in FLAG_HELP.items() if flag in flags]
+def flag_lines(command: str) -> list[str]:
+    return [f"  {FLAGS[name].typed:28} {FLAGS[name].meaning}" for name in flags_of(command)]
 
 
 def step_lines() -> list[str]:
@@ -13114,8 +12945,7 @@ def general_help() -> str:
     lines = ["usage: python octomind.py COMMAND [FLAGS]", ""]
     for name, command in COMMANDS.items():
         lines.append(f"  {f'{name} {command.arguments}':22} {command.summary}")
-    lines += ["", "built-in steps:", *step_lines(), "", *flag_lines(COMMON_FLAGS), "  --version, -h, --help", ""]
-    return "\n".join([*lines, "`python octomind.py COMMAND --help` shows that command's flags and an example.", ""])
+    return "\n".join([*lines, "", "built-in steps:", *step_lines(), "", *flag_lines(""), ""])
 
 
 def command_help(name: str) -> str:
@@ -13125,7 +12955,7 @@ def command_help(name: str) -> str:
         lines += [PIPED_INPUT, ""]
     if "NAME" in command.arguments:
         lines += [*step_lines(), ""]
-    lines += flag_lines({*command.flags, *COMMON_FLAGS})
+    lines += flag_lines(name)
     return "\n".join([*lines, "", f"example: python octomind.py {command.example}", ""])
 
 

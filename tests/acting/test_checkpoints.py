@@ -50,7 +50,7 @@ def test_a_revert_and_its_patch_agree_with_the_tree(box, server, seed):
     chance.shuffle(work)
     server.script = [*(meanwhile(box, random_command(chance, users), reply) for reply in work), finish]
     last = box.events(*REVERT, "--max-fix-rounds", "0", "false", code=5)[-1]
-    changed = sorted(path for path in models if before.get(path) != after.get(path))
+    changed = sorted(path for path in {*before, *after} if path[0] == "m" and before.get(path) != after.get(path))
     assert last.get("reverted", []) == changed
     unchanged = {path: after[path] for path in after if path not in changed}
     assert tree(box.root) == unchanged | {path: before[path] for path in changed if path in before}

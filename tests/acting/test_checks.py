@@ -178,8 +178,9 @@ def test_a_moved_folder_is_changed_under_both_names(box, server):
 def test_a_check_may_print_any_amount(box, server):
     flood = "yes 'a line of a log that goes on and on and on' | head -c 50000000"
     box.run("fix", *ALLOW, f"{flood}; {flood}")
-    box.run("fix", *ALLOW, f"{flood}; echo; echo KeyError: in the middle; {flood}; false", code=5)
-    assert "KeyError: in the middle" in server.sent()
+    box.run("fix", *ALLOW, f"echo KeyError: first; {flood}; echo; echo 3 failed; false", code=5)
+    assert "\nKeyError: first\n" in server.sent()
+    assert "\n3 failed" in server.sent()
 
 
 def test_a_script_that_sources_a_missing_file_is_the_models_to_mend(box, server):

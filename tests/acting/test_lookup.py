@@ -2,9 +2,6 @@
 
 import pytest
 
-from support.sandbox import memory_cap
-from support.wire import call
-
 DOCSTRING = '        """Add it all up.\n\n' + "".join(f"        Remark {n}.\n" for n in range(40)) + '        """\n'
 CART = f"class Cart:\n    @cached\n    def add_up(self):\n{DOCSTRING}        return sum(self.items)\n\n    x = 1\n"
 
@@ -48,18 +45,9 @@ def test_a_hit_names_its_definition_and_the_range(use):
     assert use("search", query="self.items") == "shop/cart.py:47: return sum(self.items)  [in Cart.add_up 3-47]"
 
 
-@pytest.mark.parametrize("line_end", ["\n", " "], ids=["lines", "one line"])
-def test_a_huge_log_is_searched_in_little_memory(box, server, bare, line_end):
-    filler = f"{'nothing to see here ' * 5}{line_end}" * 10_000
-    with open(box.root / "huge.log", "w") as log:
-        for _ in range(200):
-            log.write(filler)
-        log.write("the wombat's password is ghp_" + "a1B2c3D4e5F6" * 3)
-    server.script = [call("search", query="wombat"), "Done."]
-    box.run("run", "a task", preexec_fn=memory_cap)
-    result = server.requests[-1]["messages"][-1]["content"]
-    assert result.startswith(f"huge.log:{filler.count(chr(10)) * 200 + 1}: ")
-    assert result.endswith("the wombat's password is [REDACTED by octomind]")
+def test_a_file_past_the_limit_is_named_as_not_searched(box, use):
+    box.write("huge.log", "a wombat\n" * 4_000_000)
+    assert use("search", query="wombat").endswith("[not searched: huge.log (over 32 MiB)]")
 
 
 def test_each_hit_in_a_large_file_comes_once_with_its_own_number(box, use):

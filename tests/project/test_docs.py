@@ -53,8 +53,5 @@ def test_links(page):
 
 def test_every_key_flag_event_and_signal_is_documented():
     keys = {*octomind.SETTINGS, *octomind.ROLE_KEYS, *octomind.LAYER_KEYS, *octomind.step_keys(str)}
-    names = {*keys, *octomind.COMMON_FLAGS, *octomind.RUN_FLAGS, *octomind.JSON_FIELDS, *octomind.WEIGHTS} - {
-        "--help",
-        "--version",
-    }
+    names = {*keys, *octomind.FLAGS, *octomind.JSON_FIELDS, *octomind.WEIGHTS} - {"--help", "--version"}
     assert not {name for name in names if f"`{name}" not in MANUAL}

@@ -64,7 +64,8 @@ def test_reads_and_edits_do_not_list_the_tree_again_but_see_what_a_command_made(
     edits = [call("edit", path="cart.py", old=old, new=new) for old, new in (("sum", "max"), ("max", "min"))]
     server.script = [*edits, call("read", path="cart.py"), call("search", query="min("), "Done."]
     box.run("run", "--allow", "edit", "the cart", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"})
-    assert (box.folder / "calls").read_text().count("--others") == 1 and "cart.py:2: return min" in server.sent()
+    assert (box.folder / "calls").read_text().count("--others") == 2  # for the pipeline, and for the search
+    assert "cart.py:2: return min" in server.sent()
     server.script += [call("shell", command="echo wombat > new"), call("search", query="wombat"), "Done."]
     box.run("run", "--allow", "shell", "the cart")
     assert "new:1: wombat" in server.sent()

@@ -21,7 +21,6 @@ def random_command(chance, names):
     path, other = (f"'{name}'" for name in chance.sample(names, 2))
     data = "".join(f"\\{byte:03o}" for byte in chance.choice(CONTENTS))
     write = f"test -L {path} && rm {path}; printf '{data}' > {path}"
-    action = chance.choice(
-        [write, write, f"rm {path}", f"mv -T {path} {other}", f"chmod +x {path}", f"ln -sfT no {path}"]
-    )
+    others = [f"rm {path}", f"mv -T {path} {other}", f"chmod +x {path}", f"ln -sfT no {path}"]
+    action = chance.choice([write, write, *others])
     return f'mkdir -p "$(dirname {path})" "$(dirname {other})"; {action}; true'
