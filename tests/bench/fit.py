@@ -29,7 +29,8 @@ RIDGE = 0.15
 
 
 def project_at(tree):
-    return octomind.Project(octomind.Loader(str(tree.resolve())).config, octomind.Scope(lambda *_, **__: None))
+    config = octomind.read_config(str(tree), discover=False).config
+    return octomind.Project(config, octomind.Scope(lambda *_, **__: None))
 
 
 def observe(task, tree):

@@ -6,7 +6,7 @@ import re
 from support.sandbox import PRODUCT
 
 SOURCE = PRODUCT.read_text()
-BANNERS = [(SOURCE.count("\n", 0, m.start()), m[1]) for m in re.finditer(r"# =+\n# ([\w ]+):", SOURCE)]
+BANNERS = [(SOURCE.count("\n", 0, m.start()), m[1]) for m in re.finditer(r"# -+\n# ([\w -]+):", SOURCE)]
 STATEMENTS = [node for node in ast.parse(SOURCE).body if node.lineno > BANNERS[0][0]]
 
 
@@ -36,9 +36,21 @@ def test_each_section_uses_only_those_above_it():
     assert not [(node.lineno, name) for node in STATEMENTS for name in used(node) if HOMES.get(name, 0) > section(node)]
 
 
-def test_only_the_last_two_sections_print_prompt_or_exit():
-    inner = [ast.unparse(node) for node in STATEMENTS if section(node) < len(BANNERS) - 2]
+def test_only_progress_and_the_commands_print_prompt_or_exit():
+    titles = [title for _, title in BANNERS]
+    outer = {titles.index("Progress"), *range(titles.index("Usage"), len(titles))}
+    inner = [ast.unparse(node) for node in STATEMENTS if section(node) not in outer]
     assert not re.findall(r"\b(?:print|input|exit)\(|sys\.std\w+", "\n".join(inner))
+
+
+def test_the_header_maps_the_ten_parts_by_names_that_lie_in_them():
+    parts = re.split(r"(?m)^# Part \d+\. ", SOURCE)[1:]
+    rows = re.split(r"(?m)^ +\d+ ", ast.get_docstring(ast.parse(SOURCE)).rpartition("\n\n")[0])[1:]
+    assert len(parts) == len(rows) == 10
+    for part, row in zip(parts, rows):
+        assert row.startswith(part.partition(":")[0])
+        for name in re.findall(r"`(\w+)", row):
+            assert re.search(rf"(?m)^(?:def |class )?{name}\b", part)
 
 
 def test_every_name_is_defined_once_and_used():

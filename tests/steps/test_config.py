@@ -182,7 +182,7 @@ SHAPED = st.fixed_dictionaries({"roles": TABLES, "layers": TABLES, "pipelines": 
 def test_no_document_raises_anything_but_octomind_error(tmp_path_factory, document):
     path = tmp_path_factory.getbasetemp() / "any.toml"
     path.write_bytes(document)
-    loader = octomind.Loader(str(path.parent))
+    loader = octomind.Loader(str(path.parent), "", octomind.BUILTINS, octomind.TOOLS)
     with contextlib.suppress(octomind.OctomindError):
         loader.add_file(str(path), str(path.parent))
         loader.link()
