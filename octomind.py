@@ -152,7 +152,6 @@ def within_limit(text: str, what: str, exit_code: int = STEP_FAILED) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    """Put a number before a noun, as in "1 file" and "2,000 files"."""
     if number == 1:
         return f"1 {noun}"
     return f"{number:,} {noun}s"
@@ -182,7 +181,6 @@ def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
 
 
 def any_of(*patterns: str) -> str:
-    """A regular expression for any one of these."""
     return f"(?:{'|'.join(patterns)})"
 
 
@@ -198,7 +196,6 @@ class Memo(dict[Any, Any]):
 
 
 def masked(value: Any, mask: Callable[[str], str]) -> Any:
-    """Mask every string in a JSON value."""
     if isinstance(value, dict):
         return {key: masked(item, mask) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -229,23 +226,13 @@ def json_decoder() -> Any:
     return json.JSONDecoder(strict=False)  # models put raw line breaks in strings
 
 
-def from_json(text: str) -> Any:
-    """Parse JSON as models and servers write it. Raises ValueError."""
-    try:
-        value = json_decoder().decode(text)
-        # What is nested this deeply could be read, but not written again.
-        if text.count("[") + text.count("{") > MAX_JSON_DEPTH and nesting_of(value) > MAX_JSON_DEPTH:
-            raise RecursionError
-    except RecursionError:
-        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep") from None
-    return value
-
-
 def json_object(text: str) -> Json | None:
-    """Parse a JSON object. Return None for any other value, and for text that is not JSON."""
-    with suppress(ValueError):
-        value = from_json(text)
-        if isinstance(value, dict):
+    """Parse a JSON object as models and servers write it. Return None for anything else."""
+    with suppress(ValueError, RecursionError):
+        value = json_decoder().decode(text)
+        # What is nested more deeply could be read, but not written again.
+        is_shallow = text.count("[") + text.count("{") <= MAX_JSON_DEPTH or nesting_of(value) <= MAX_JSON_DEPTH
+        if isinstance(value, dict) and is_shallow:
             return value
     return None
 
@@ -426,7 +413,6 @@ def tokens_in(text: str) -> int:
 
 
 def characters_for(tokens: int) -> int:
-    """Return about how many characters make so many tokens."""
     return tokens * TOKEN_SIZE
 
 
@@ -517,8 +503,7 @@ class LineGroup(NamedTuple):
 
 
 def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int]:
-    """Choose the numbers of the lines that fit within the limit, a group at a time."""
-    kept = set[int]()
+    kept = set()
     room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
     for group in telling_lines(lines, fills_room):
         groups_room = room * group.share
@@ -537,7 +522,6 @@ def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int
 
 
 def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[LineGroup]:
-    """Yield a report's lines in groups, the most telling first."""
     errors = error_lines(lines)
     first_error = min(errors, default=0)
     distinct_errors = first_of_each_kind(lines, errors)
@@ -734,13 +718,6 @@ class Marked(NamedTuple):
     markers: str  # plain texts, with | between them
     rest: str  # a pattern for what follows a marker; its last group is the secret
     must_look_random: bool  # if False, any value is hidden that is not a placeholder
-
-    def may_be_in(self, text: str) -> bool:
-        """A test that is far quicker than compiling the pattern, or running it."""
-        return any(marker in text for marker in self.markers.split("|"))
-
-    def pattern(self) -> str:
-        return any_of(*map(re.escape, self.markers.split("|"))) + self.rest
 
     def holds_a_secret(self, match: re.Match[str]) -> bool:
         """Whether the value in a match of the pattern is a secret, and not a placeholder or a name."""
@@ -1037,7 +1014,6 @@ class Masker:
             self.secrets.add(secret)
 
     def learn_files(self, most_folders: int) -> None:
-        """Learn every variable in the project's secret files."""
         self.is_stale = False
         self.exists.clear()  # a command may have made or deleted files since the last time
         for path in secret_files_under(self.folders, most_folders):
@@ -1055,11 +1031,14 @@ class Masker:
         """Remember a text's credentials, so that they stay hidden if an edit changes what they were known by."""
         for pattern in token_patterns_for(text):
             self.secrets.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
-        for secret in marked_secrets_in(text):
-            if looks_random(secret):
-                self.secrets.add(secret)
-            else:  # it may be a name in the code, which must not be hidden everywhere
-                self.common_secrets.add(("password", secret))
+        with_marked_secrets(text, self.learn_marked)
+
+    def learn_marked(self, secret: str) -> str:
+        if looks_random(secret):
+            self.secrets.add(secret)
+        else:  # it may be a name in the code, which must not be hidden everywhere
+            self.common_secrets.add(("password", secret))
+        return secret
 
     def mask(self, text: str) -> str:
         """Mask text as it enters. `redact = false` leaves all but API keys."""
@@ -1074,7 +1053,7 @@ class Masker:
         text = self.hide_values(text, self.api_keys | self.secrets)
         text = self.hide_common_secrets(text)
         text = self.hide_tokens(text)
-        return hide_marked(text)
+        return with_marked_secrets(text, mask_for)
 
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
@@ -1175,29 +1154,20 @@ def gives_a_secret_away(piece: str) -> bool:
     return not is_common_text(piece.strip(" _-.")) and not re.fullmatch(ISSUERS_PART, piece.lstrip("-_"))
 
 
-def marked_secrets_in(text: str) -> Iterator[str]:
-    for row in MARKED_SECRETS:
-        if row.may_be_in(text):
-            matches = filter(row.holds_a_secret, re.finditer(row.pattern(), text))
-            yield from (match.groups()[-1] for match in matches)
+def with_marked_secrets(text: str, replace: Callable[[str], str]) -> str:
+    """Replace each secret that a row of MARKED_SECRETS describes."""
 
+    def replaced(row: Marked, match: re.Match[str]) -> str:
+        start, end = match.span(match.re.groups)
+        secret = match.string[start:end]
+        before = match.string[match.start() : start]
+        return before + (replace(secret) if row.holds_a_secret(match) else secret) + match.string[end : match.end()]
 
-def hide_marked(text: str) -> str:
-    """Hide every secret that MARKED_SECRETS describes."""
     for row in MARKED_SECRETS:
-        if row.may_be_in(text):
-            text = re.sub(row.pattern(), partial(hide_marked_value, row), text)
+        markers = row.markers.split("|")
+        if any(marker in text for marker in markers):  # far quicker than compiling the pattern, or running it
+            text = re.sub(any_of(*map(re.escape, markers)) + row.rest, partial(replaced, row), text)
     return text
-
-
-def hide_marked_value(row: Marked, match: re.Match[str]) -> str:
-    """Return the match with the value in its last group masked, if that value is a secret."""
-    if not row.holds_a_secret(match):
-        return match[0]
-    last_group = match.re.groups
-    before = match.string[match.start() : match.start(last_group)]
-    after = match.string[match.end(last_group) : match.end()]
-    return before + mask_for(match[last_group]) + after
 
 
 # ======================================================================================================================
@@ -1313,7 +1283,7 @@ def parse_flags(words: Sequence[str], known: Json) -> Parsed:
     """
     flags = dict(known)
     plain = list[str]()
-    errors = list[str]()
+    errors = []
     rest = deque(words)
     while rest:
         word = rest.popleft()
@@ -1401,7 +1371,7 @@ class Leaf(NamedTuple):
     timeout: float = math.inf
     where: str = ""  # the file and entry, for errors
     ok_exit: tuple[int, ...] = (0,)  # a program's exit codes that are no failure
-    line: str = ""  # if the user typed it for a shell: that line, which runs in `folder`
+    line: str = ""  # a built-in step as it is written; or a program's line for a shell, which runs in `folder`
 
     @property
     def layer(self) -> str:
@@ -1549,7 +1519,6 @@ class Finished(NamedTuple):
         return ""
 
     def report(self) -> str:
-        """Return stdout and then stderr, as text."""
         return b"\n".join(filter(None, (self.stdout, self.stderr))).decode("utf-8", "replace")
 
 
@@ -1558,8 +1527,6 @@ class CannotStart(OctomindError):
 
 
 class StepFailed(OctomindError):
-    """A program ran, and failed."""
-
     def __init__(self, message: str, finished: Finished) -> None:
         super().__init__(message)
         self.finished = finished
@@ -1593,7 +1560,7 @@ def keeping_exit_codes(scope: Scope) -> Iterator[None]:
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
     """Put off Ctrl-C and its kin until the block has ended."""
-    held = list[int]()
+    held = []
     with signal_handler(STOP_SIGNALS, lambda number, _: held.append(number), replaces=callable):
         yield
     for number in held:
@@ -1690,7 +1657,6 @@ class Child:
         return True
 
     def alive(self) -> bool:
-        """Whether the process, or any that it started, still runs."""
         if self.process.poll() is None:
             return True
         with suppress(ChildProcessError):  # as a container's first process, orphans fall to us
@@ -1775,7 +1741,6 @@ def missing_interpreter(shebang: str) -> str:
 
 
 def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes], watch: Watch) -> str:
-    """Run a user's program as a filter, and explain any failure."""
     name, *arguments = leaf.argv
     if leaf.line:
         cwd = leaf.folder
@@ -1820,7 +1785,6 @@ def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
 
 
 def end_of_output(output: bytes, scope: Scope) -> str:
-    """Return the masked end of a program's output, for a message to the user."""
     return tail(scope.mask(decode(output[-MIB:])), STDERR_TAIL).rstrip()
 
 
@@ -1874,7 +1838,7 @@ def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
 
     The function that is returned waits for the work, and then returns its result or raises its error.
     """
-    outcome = list[Any]()
+    outcome = []
     # An event, because Thread.join can report a live thread as ended once Ctrl-C has interrupted it.
     done = threading.Event()
 
@@ -1903,7 +1867,7 @@ def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope
     scope = parent.child()
     waiting = iter(list(enumerate(lanes)))  # all threads draw their next lane from this
     results = [""] * len(lanes)
-    failures = list[BaseException]()
+    failures = []
     thread_count = min(width, len(lanes), MAX_THREADS)
     sizes = [0] * thread_count  # of each thread's results
 
@@ -2064,7 +2028,6 @@ class Document:
         self.sections = [Section(heading, body.strip("\r\n")) for heading, body in zip(pieces[::2], pieces[1::2])]
 
     def body(self, heading: str) -> str | None:
-        """Return the body of the last section with this heading, if there is one."""
         return dict(self.sections).get(heading)
 
     def adding(self, heading: str, body: str) -> Document:
@@ -2151,8 +2114,6 @@ def joined(results: Iterable[str]) -> str:
 
 
 class Outcome:
-    """How a step ended."""
-
     output: str | None = None  # None if it failed
     note: str = ""  # for its line of progress
     error: str = ""
@@ -2410,7 +2371,6 @@ dependentRequired dependentSchemas additionalItems unevaluatedItems unevaluatedP
 
 
 def read_schema(path: str) -> Json:
-    """Read a schema from a file, and check it. Raises ValueError."""
     try:
         with open(path, "rb") as file:
             data = file.read(MIB + 1)
@@ -2426,7 +2386,7 @@ def read_schema(path: str) -> Json:
 
 
 def strict_json(text: str | bytes) -> Any:
-    """Parse JSON as other programs will, without the leniency of `from_json`. Raises ValueError."""
+    """Parse JSON as other programs will, without the leniency of `json_object`. Raises ValueError."""
     import json
 
     def refuse(word: str) -> NoReturn:
@@ -2486,7 +2446,6 @@ def suits_keyword(keyword: str, value: Any) -> bool:
 
 
 def as_several(value: Any) -> list[Any]:
-    """Return a list as it is, and any other value as a list of one."""
     return value if isinstance(value, list) else [value]
 
 
@@ -2604,7 +2563,6 @@ def unmet_bounds(value: Any, schema: Json) -> Iterator[str]:
 
 
 def combined_mismatches(value: Any, schema: Json, root: Json, place: str) -> Iterator[str]:
-    """Yield the mismatches that come from $ref, allOf, not, anyOf and oneOf."""
 
     def first_mismatch(inner: Any) -> str:
         return next(mismatches(value, inner, root, place), "")
@@ -2960,7 +2918,7 @@ def builtin_leaf(name: str, words: Sequence[str], builtins: Mapping[str, Builtin
     flags, extra, error = parse_flags(words, builtins[name].flags)
     if error or extra:
         usage_error(error or f'{name} reads its task from stdin; drop "{extra[0]}"')
-    return Leaf(name, builtin=builtins[name], flags=flags)
+    return Leaf(name, builtin=builtins[name], flags=flags, line=" ".join([f"builtin:{name}", *words]))
 
 
 def split_command(command: str, folder: str) -> list[str]:
@@ -3184,7 +3142,6 @@ class Loader:
         return steps
 
     def flow(self, kind: str, table: Json, keys: Json, where: str) -> tuple[tuple[Step, ...], Json]:
-        """Return the steps of a pipeline or a workflow, and its other values."""
         values = self.values(table, keys, where)
         if not table.get("steps"):
             self.problems.append(f"{where}: has no steps; add [[{kind}s.steps]] below it")
@@ -3322,7 +3279,6 @@ class Loader:
         yield from self.notices
 
     def finish(self, scope: Scope) -> Config:
-        """Report what is wrong, and return the config."""
         for warning in self.warnings():
             scope.warn(warning)
         if self.problems:
@@ -3366,16 +3322,13 @@ class Trace:
         self.count: int | None = None  # the last number used; None until the folder is opened, for the first file
 
     def open(self) -> int:
-        """Make the folder, and return the last number that an earlier run has used in it."""
-        folder = self.folder
+        """Return the last number that an earlier run has used in the folder."""
         try:
-            os.makedirs(folder, 0o700, exist_ok=True)
-            names = os.listdir(folder)
-            if not names:  # in a project, its files must not be ranked, or pass for changes
-                write_private(os.path.join(folder, ".gitignore"), b"*\n")
+            if not os.path.exists(self.folder) or not os.listdir(self.folder):
+                self.write(".gitignore", "*\n")  # in a project, its files must not be ranked, or pass for changes
+            return max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(os.listdir(self.folder)))), default=0)
         except OSError as error:
-            usage_error(f"--trace: cannot write to {folder}: {error.strerror}")
-        return max(map(int, re.findall(r"(?m)^(\d+)-", "\n".join(names))), default=0)
+            usage_error(f"--trace: cannot write to {self.folder}: {error.strerror}")
 
     def note(self, kind: str, fields: Json) -> None:
         steps = self.running[threading.get_ident()]
@@ -3782,11 +3735,9 @@ class Progress:
         self.warned = set()
 
     def say_outcome(self) -> None:
-        changed = self.outcome.get("changed", [])
-        if len(changed) > 20:
-            self.console.say(f"Changed: {', '.join(changed[:20])} and {len(changed) - 20:,} more")
-        elif changed:
-            self.console.say(f"Changed: {', '.join(changed)}")
+        changed = self.outcome.get("changed")
+        if changed:
+            self.console.say(one_line(f"Changed: {', '.join(changed)}", 1000))
         # The answer may have been written before these ran.
         for command in self.commands[-3:]:
             self.console.say(f"Ran: {command}")
@@ -4006,7 +3957,6 @@ class Project:
         self.in_utf16: set[str] = set()  # files that were skipped for that
 
     def full(self, path: str) -> bytes:
-        """Return the absolute path behind a root-relative one."""
         return self.root + b"/" + encode(path)
 
     def relative(self, path: bytes) -> str:
@@ -4032,7 +3982,6 @@ class Project:
         return decode(done.stdout)
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
-        """Run a git command that has -z, and return its entries."""
         return self.git(*args, folder=folder).split("\0")[:-1]
 
     # Which files there are
@@ -4180,12 +4129,6 @@ class Project:
         self.git("rev-parse", "--git-dir")  # raises outside a repository, where the next command would still succeed
         return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
 
-    def at_commit(self, commit: str, path: str) -> bytes | None:
-        """Return a file's contents at a commit or, for "", in the index. Return None if git has none."""
-        with suppress(Unreadable):
-            return encode(self.git("cat-file", "blob", f"{commit}:./{path}"))
-        return None
-
     @cached_property
     def status(self) -> Status:
         return read_status(self)
@@ -4202,7 +4145,6 @@ class Project:
 
 
 def list_folder(project: Project, folder: str, listing: Listing) -> None:
-    """Add to the listing the files of the root, or of a repository inside it."""
     try:
         doubtful = list_with_git(project, folder, listing)
     except Unreadable as error:
@@ -4437,31 +4379,17 @@ def same_runs(old: list[str], new: list[str]) -> list[Run]:
 
     Large texts are first split at their `anchors`, so that difflib only gets the short stretches between those.
     """
-    if len(old) * len(new) <= MOST_COMPARISONS:
-        return runs_between(old, new)
+    is_large = len(old) * len(new) > MOST_COMPARISONS
+    bounds = [(0, 0), *(anchors(old, new) if is_large else ()), (len(old), len(new))]
     runs = list[Run]()
-    old_start = new_start = 0  # of the open run, which grows for as long as the stretches are equal
-    old_at = new_at = 0  # the start of the next stretch
-    end_of_both = len(old), len(new)  # closes the last stretch, as an anchor would
-    for old_anchor, new_anchor in [*anchors(old, new), end_of_both]:
-        old_stretch = old[old_at:old_anchor]
-        new_stretch = new[new_at:new_anchor]
-        if old_stretch != new_stretch:
-            add_run(runs, Run(old_start, new_start, old_at - old_start))
-            for run in runs_between(old_stretch, new_stretch):
-                add_run(runs, Run(old_at + run.old_start, new_at + run.new_start, run.size))
-            old_start = old_anchor
-            new_start = new_anchor
-        old_at = old_anchor + 1
-        new_at = new_anchor + 1
-    add_run(runs, Run(old_start, new_start, len(old) - old_start))
+    for (old_at, new_at), (old_end, new_end) in pairs(bounds):
+        for run in runs_between(old[old_at:old_end], new[new_at:new_end]):
+            add_run(runs, Run(old_at + run.old_start, new_at + run.new_start, run.size))
     return runs
 
 
 def add_run(runs: list[Run], run: Run) -> None:
     """Add a run, or lengthen the last one if this follows it directly in both texts."""
-    if not run.size:
-        return
     if runs:
         last = runs[-1]
         if last.old_start + last.size == run.old_start and last.new_start + last.size == run.new_start:
@@ -4715,7 +4643,6 @@ def is_in_comment_or_string(line_so_far: str, quotes: Quotes) -> bool:
 
 
 def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
-    """Return the offset of the next quote that no backslash escapes, or -1."""
     end = text.find(quote, start)
     while has_escapes and end > 0 and is_escaped(text, end):
         end = text.find(quote, end + 1)
@@ -4723,7 +4650,6 @@ def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
 
 
 def is_escaped(text: str, offset: int) -> bool:
-    """Whether an odd number of backslashes stands before an offset."""
     first = offset
     while first > 0 and text[first - 1] == "\\":
         first -= 1
@@ -4776,7 +4702,6 @@ def folds_in(comments: Iterable[range]) -> list[range]:
 
 
 def folded_between(folds: Iterable[range], start: int, end: int) -> int:
-    """Count the folded lines from `start` up to `end`."""
     return sum(len(range(max(start, fold.start), min(end, fold.stop))) for fold in folds)
 
 
@@ -4883,7 +4808,6 @@ def forms_for(path: str) -> Forms:
 
 
 def enclosing(found: Iterable[Definition], line: int) -> Definition | None:
-    """Return the innermost definition that holds a line, if any does."""
     holders = [definition for definition in found if definition.start <= line < definition.end]
     return holders[-1] if holders else None
 
@@ -5014,66 +4938,50 @@ KINDS = {
 }
 
 
-# Each language, followed by its files' endings.
-LANGUAGES = (
+# Each language, with its files' endings.
+LANGUAGE_ROWS = (
     "Python py,JavaScript js jsx mjs cjs,TypeScript ts tsx,Go go,Rust rs,C c,C++ cc cpp cxx hpp,"
     "C# cs,Java java,Kotlin kt,Ruby rb,PHP php,Swift swift,Scala scala,Elixir ex exs,Dart dart,"
     "Lua lua,Perl pl pm,Haskell hs,Zig zig,Shell sh bash,SQL sql,Vue vue,HTML html,CSS css scss"
 )
-
-
-@cache
-def languages_by_ending() -> dict[str, str]:
-    rows = [row.split() for row in LANGUAGES.split(",")]
-    return {ending: language for language, *endings in rows for ending in endings}
+LANGUAGES = {ending: row[0] for row in map(str.split, LANGUAGE_ROWS.split(",")) for ending in row[1:]}
 
 
 def language_of(path: str) -> str:
     _, dot, ending = path.rpartition(".")
-    return languages_by_ending().get(ending, "") if dot else ""
+    return LANGUAGES.get(ending, "") if dot else ""
 
 
 def is_code(path: str) -> bool:
     return language_of(path) not in ("", "HTML", "CSS")
 
 
-def kinds_of(project: Project, paths: Iterable[str]) -> dict[str, str]:
-    """Return each file's kind: the first in KINDS that fits its name or any of its folders, or else "source".
-
-    Results are cached by folder and by name, since a large tree has far fewer of those than files.
-    """
-    kind_names = [*KINDS, "source"]  # below, a kind is its place in this list
-    source = len(KINDS)
-    folder_fits = re.compile("|".join(f"({kind.folders})$" for kind in KINDS.values())).match  # a group for each kind
-    name_fits = [re.compile(kind.names).search for kind in KINDS.values()]
-
-    def folder_kind(folder: str) -> int:
-        parent, slash, _ = folder.rpartition("/")
-        kind: int = by_folder[parent] if slash else source
-        found = folder_fits(folder, len(parent + slash))
-        if found and found.lastindex:
-            return min(kind, found.lastindex - 1)
-        return kind
-
-    by_folder = Memo(folder_kind)
-
-    def file_kind(file: tuple[int, str]) -> str:
-        of_folder, name = file
-        for kind in range(of_folder):  # only an earlier kind can beat the folder's
-            if name_fits[kind](name):
-                return kind_names[kind]
-        return kind_names[of_folder]
-
-    by_file = Memo(file_kind)
-    kinds = {}
-    for path in paths:
-        folder, name = project.files.get(path) or os.path.split(path)
-        kinds[path] = by_file[by_folder[folder], name]
-    return kinds
+@cache
+def folder_kind(folder: str) -> int:
+    """Return the place in KINDS of the first kind that fits a folder, or one above it. Source comes after them all."""
+    parent, slash, _ = folder.rpartition("/")
+    inherited = folder_kind(parent) if slash else len(KINDS)
+    for place, kind in enumerate(islice(KINDS.values(), inherited)):
+        if re.compile(f"(?:{kind.folders})$").match(folder, len(parent + slash)):
+            return place
+    return inherited
 
 
-def kind_of(project: Project, path: str) -> str:
-    return kinds_of(project, [path])[path]
+@cache  # a large tree has far fewer names than files
+def name_kind(name: str, of_folder: int) -> str:
+    for place, (label, kind) in enumerate(KINDS.items()):
+        if place == of_folder or re.search(kind.names, name):
+            return label
+    return "source"
+
+
+def kind_of(path: str) -> str:
+    folder, _, name = path.rpartition("/")
+    return name_kind(name, folder_kind(folder))
+
+
+def kinds_of(paths: Iterable[str]) -> dict[str, str]:
+    return {path: kind_of(path) for path in paths}
 
 
 def looks_generated(data: bytes) -> bool:
@@ -5134,11 +5042,10 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
 
     Small files are served first, and generated ones last.
     """
-    kinds = kinds_of(project, paths)
     uncommitted = project.uncommitted()
     diffs = dict.fromkeys(paths, "")
     notes = {}
-    for path in sorted(paths, key=lambda path: (kinds[path] == "generated", project.size(path))):
+    for path in sorted(paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
         try:
             if room < 100:
                 raise Unreadable("no room")
@@ -5169,16 +5076,15 @@ def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
-    """Return a file's contents at a commit or, for "", in the index. Return None if it is not there.
-
-    Raises Unreadable if it is there, but git cannot give its contents.
-    """
-    data = project.at_commit(commit, path)
-    if data is None:
+    """Return a file's contents at a commit or, for "", in the index. Return None if it is not there."""
+    try:
+        data = encode(project.git("cat-file", "blob", f"{commit}:./{path}"))
+    except Unreadable:
         listing = ("ls-tree", commit) if commit else ("ls-files", "--stage")
-        if project.git(*listing, "--", f":(literal){path}").startswith("100"):  # the mode of a regular file
-            raise Unreadable("this partial clone lacks a version of it, which `git diff` with the same base fetches")
-    elif data.startswith(b"version https://git-lfs."):
+        if not project.git(*listing, "--", f":(literal){path}").startswith("100"):  # the mode of a regular file
+            return None
+        raise Unreadable("this partial clone lacks a version of it, which `git diff` with that base fetches") from None
+    if data.startswith(b"version https://git-lfs."):
         raise Unreadable("changed, and stored in Git LFS")
     return data
 
@@ -5286,7 +5192,6 @@ ONE_FILE_COMMANDS = (
 
 
 def first_text(project: Project, names: Iterable[str]) -> str:
-    """Return the text of the first of these files that can be read, or ""."""
     for name in names:
         with suppress(Unreadable):
             return project.text(project.resolve(name)).strip()
@@ -5294,11 +5199,8 @@ def first_text(project: Project, names: Iterable[str]) -> str:
 
 
 def languages(project: Project) -> str:
-    names = Counter(name for path, (_, name) in project.files.items() if path != project.itself)
-    files = Counter[str]()
-    for name, count in names.items():
-        if language := language_of(name):
-            files[language] += count
+    files = Counter(language_of(path) for path in project.files if path != project.itself)
+    del files[""]
     return ", ".join(f"{language} ({counted(count, 'file')})" for language, count in files.most_common(4))
 
 
@@ -5354,7 +5256,6 @@ def commands_in(project: Project, folder: str) -> Iterator[str]:
 
 
 def command_for_test(project: Project, test: str) -> str:
-    """Return a command that runs only this file of tests, or "" if none is known."""
     for row in ONE_FILE_COMMANDS:
         if not re.search(row.files, test):
             continue
@@ -5590,7 +5491,6 @@ class Query:
         return self.split(encode(word))[-1]
 
     def task_terms(self, text: str) -> list[str]:
-        """Return all terms of some of the task's text, without filler words."""
 
         terms = []
         for word in words_in(text):
@@ -5640,7 +5540,6 @@ class Query:
         return self.word_pairs.intersection(pairs(words))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
-        """Add up the rarity of the words in one of the task's pairs."""
         worth = 0.0
         for word in pair:
             if terms := self.terms_of[word]:  # filler has none
@@ -5850,11 +5749,9 @@ def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
 
 def failing_tests(project: Project, report: str) -> list[Passage]:
     """Return the first three tests that a report cites, each from its first line to the one that failed."""
-    cited = cited_lines(project, report)
-    kinds = kinds_of(project, (path for path, _ in cited))
     passages = list[Passage]()
-    for path, line in cited:
-        if kinds[path] == "test" and len(passages) < 3:
+    for path, line in cited_lines(project, report):
+        if kind_of(path) == "test" and len(passages) < 3:
             with suppress(Unreadable):
                 back = lines_back_to_test(project.text(path).split("\n")[:line])
                 passages.append(Passage(path, max(0, line - 1 - back), line + 1))
@@ -5923,8 +5820,6 @@ def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Itera
 
 
 class Located(NamedTuple):
-    """A definition, with the file that it is in."""
-
     path: str
     definition: Definition
 
@@ -5944,10 +5839,8 @@ def sources(project: Project, paths: Iterable[str]) -> Iterator[tuple[str, bytes
             yield path, project.source(path)
 
 
-def source_first(project: Project, paths: Iterable[str]) -> list[str]:
-    """Sort paths so that source comes first and generated files last."""
-    kinds = kinds_of(project, paths)
-    return sorted(kinds, key=lambda path: (kinds[path] != "source", kinds[path] == "generated"))
+def source_first(paths: Iterable[str]) -> list[str]:
+    return sorted(paths, key=lambda path: (kind_of(path) != "source", kind_of(path) == "generated"))
 
 
 def files_holding(project: Project, text: str, place: str = ".") -> list[str]:
@@ -5956,11 +5849,10 @@ def files_holding(project: Project, text: str, place: str = ".") -> list[str]:
     octomind.py is left out, unless it is itself the place.
     """
     paths = project.may_hold(text, place) if text and text.isascii() else project.under(place)
-    return source_first(project, (path for path in paths if path != project.itself or path == place))
+    return source_first(path for path in paths if path != project.itself or path == place)
 
 
 def named_in(path: str, text: str, found: Iterable[Definition], name: str) -> list[Definition]:
-    """Return those of a file's definitions that a dotted name stands for."""
     *owners, last = name.split(".")
     namesakes = [definition for definition in found if definition.name.rpartition(".")[2] == last]
     if not owners or not namesakes:
@@ -5990,23 +5882,21 @@ def definitions_named(project: Project, name: str, place: str) -> list[Located]:
     If Cart.add finds nothing, any `add` will do, since Cart may inherit it.
     """
     last = name.rpartition(".")[2]
-    exact = list[Located]()
-    namesakes = list[Located]()
+    exact = []
+    namesakes = []
     for path, data in sources(project, files_holding(project, last, place)):
         text = as_lines(data)
         if last in text and may_define(path, text, last):
             found = list(definitions_in(path, text))
             exact += [Located(path, definition) for definition in named_in(path, text, found, name)]
             namesakes += [Located(path, definition) for definition in named_in(path, text, found, last)]
-    places = exact or namesakes
-    kinds = kinds_of(project, (path for path, _ in places))
 
     def merit(place: Located) -> tuple[bool, ...]:
         path, (start, end, full_name, _, _) = place
         is_stub = end - start < 2  # an overload, or an alias
-        return kinds[path] == "source", not is_stub, path.startswith(project.config.here), full_name == name
+        return kind_of(path) == "source", not is_stub, path.startswith(project.config.here), full_name == name
 
-    return sorted(places, key=merit, reverse=True)
+    return sorted(exact or namesakes, key=merit, reverse=True)
 
 
 def describe_definition(definition: Definition) -> str:
@@ -6095,9 +5985,8 @@ def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Loc
 
 
 def named_in_title(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    """Return the definitions of every name in the title, from any of the files."""
     names = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
-    places = list[Located]()
+    places = []
     for name in dict.fromkeys(filter(None, names)):
         places += definitions_for(dotted(name), readings)
     return places
@@ -6133,7 +6022,7 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
 
     A message may be declared as a constant or an error class. Then the functions that use that name count instead.
     """
-    uses = list[Use]()
+    uses = []
     aliases = dict[str, None]()  # the names under which such a message is declared
     for path, line in islice(quoted_lines(query, readings), 2 * MOST_USERS):
         reading = readings[path]
@@ -6221,7 +6110,7 @@ def functions_using(project: Project, name: str) -> list[Use]:
     """Return one use of a name for each function in a source file, or none if too many use it."""
     uses = {}
     for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
-        if kind_of(project, use.path) != "source":  # source files come first, so there are no more
+        if kind_of(use.path) != "source":  # source files come first, so there are no more
             break
         if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
             uses[use.path, use.holder] = use
@@ -6236,7 +6125,7 @@ def changed_places(project: Project, diff: str) -> dict[str, list[Use]]:
     for name, body in re.findall(r"(?ms)^--- a/[^\n]*\n\+\+\+ b/([^\n]*)(.*?)(?=^--- a/|\Z)", diff):
         for path, data in sources(project, [name]):
             found = list(definitions_in(path, as_lines(data)))
-            one_each = dict[object, Use]()
+            one_each = {}
             for line in touched_lines(body):
                 holder = enclosing(found, line)
                 one_each[holder or line // 10] = Use(path, line, holder)  # outside definitions, one for ten lines
@@ -6264,9 +6153,10 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     callers = []
     for name in function_names(changed)[:MOST_CHANGED_NAMES]:
         by_kind = defaultdict[str, list[Use]](list)
-        for use in calling_functions(project, name):
+        for use in islice(calls_of(project, name), MOST_CALLS):
             if (use.path, use.holder) not in known:
-                by_kind[kind_of(project, use.path)].append(use)
+                known.add((use.path, use.holder))
+                by_kind[kind_of(use.path)].append(use)
         if len(by_kind["source"]) <= 2 * MOST_USERS:  # or else the name is too common to tell
             callers += by_kind["source"][:MOST_POINTED] + by_kind["test"][:1]
     return callers
@@ -6281,55 +6171,23 @@ def function_names(uses: Iterable[Use]) -> list[str]:
     return list(names)
 
 
-def calling_functions(project: Project, name: str) -> list[Use]:
-    """Return one call of a name for each function that calls it."""
-    by_function = {}
-    for use in islice(uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *\("), MOST_CALLS):
-        if not is_own_head(use, name):
-            by_function[use.path, use.holder] = use
-    return list(by_function.values())
+def calls_of(project: Project, name: str) -> Iterator[Use]:
+    uses = uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *(?:<[^<>()\n]*>)?\(")
+    return (use for use in uses if not is_own_head(use, name))
 
 
 def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
-    """For each file, return the lines that changed in the last 5 commits, and those in the last 30.
-
-    Uncommitted changes count in both.
-    """
+    """For each file, return the lines, from 0, that changed in the last 5 commits, and those in the last 30."""
     changed = defaultdict[str, list[set[int]]](list)
     if paths and project.history:
         oldest = len(project.history) - 1
+        pathspecs = [f":(literal){path}" for path in paths]
         for commit in dict.fromkeys(project.history[min(back, oldest)].digest for back in (5, 30)):
             with suppress(Unreadable):
-                for path, lines in lines_since(project, commit, paths):
-                    changed[path].append(lines)
+                patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
+                for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
+                    changed[path].append(set(touched_lines(body)))
     return changed
-
-
-def lines_since(project: Project, commit: str, paths: Sequence[str]) -> Iterator[tuple[str, set[int]]]:
-    """Yield each file with its lines, from 0, that differ from a commit.
-
-    `git diff-index` would give that at once, but can take ten seconds in a huge tree. So git compares only commits, and
-    we compare the files that have been edited since.
-    """
-    edited = [path for path in paths if path in project.status.states]
-    pathspecs = [f":(literal){path}" for path in paths if path not in edited]
-    if pathspecs:
-        patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
-        for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-            yield path, lines_in_headers(body)
-    for path, data in sources(project, edited):
-        before = source_of(path, project.at_commit(commit, path) or data)
-        hunks = show_diff("", as_lines(before), as_lines(data)).partition("\n@@")[2]
-        yield path, set(touched_lines("@@" + hunks))
-
-
-def lines_in_headers(hunks: str) -> set[int]:
-    """Return the lines, from 0, that the @@ lines of a diff without context name. That spares reading its text."""
-    lines = set[int]()
-    for start, size in re.findall(r"\n@@ \S+ \+(\d+),?(\d*)", hunks):
-        first = int(start) - 1
-        lines.update(range(first, first + max(1, int(size or 1))))
-    return lines
 
 
 def is_own_head(use: Use, name: str) -> bool:
@@ -6394,8 +6252,6 @@ def totals(signals: Signals, weights: Worth) -> dict[str, float]:
 
 
 class Scan(NamedTuple):
-    """What was found in the files that were read."""
-
     counts: dict[str, Worth]  # for each file, how often it holds each of the task's terms
     sizes: dict[str, int]
     generated: list[str]  # the files whose text shows that they are generated
@@ -6403,8 +6259,7 @@ class Scan(NamedTuple):
 
 
 def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> Scan:
-    """Count the task's terms in the files that are worth reading."""
-    found = dict[str, tuple[Worth, int, bool]]()
+    found = {}
 
     def count(paths: Sequence[str], only_with: Sequence[str], is_large: bool) -> None:
         work = partial(count_terms, project, query, only_with)
@@ -6469,7 +6324,7 @@ def sieve(
     It counts the weightiest terms as plain substrings, which is rough, but far quicker than splitting words.
     """
     weightiest = sorted(query.weights, key=query.weights.__getitem__, reverse=True)[:12]
-    counts = dict[str, Worth]()
+    counts = {}
     for part in in_workers(partial(count_substrings, project, weightiest), list(sizes), True, project.scope):
         counts.update(part)
     rare = rarity(counts.values())
@@ -6492,7 +6347,6 @@ def near_the_user(project: Project, paths: Iterable[str]) -> Worth:
 
 
 def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Worth) -> dict[str, float]:
-    """Score each file's text by BM25, as a share of the best."""
     usual = sum(sizes.values()) / max(1, len(sizes)) or 1
     return scaled({path: bm25(terms, worth, sizes[path] / usual) for path, terms in counts.items()})
 
@@ -6537,7 +6391,7 @@ def lines_holding(needles: Sequence[bytes], data: bytes, strips_accents: bool) -
     if len(needles) > 16:
         return data
     plain = folded(in_ascii(data) if strips_accents else data) + b"\n"
-    ends = set[int]()  # the offset in `plain` of the end of each line that holds a needle
+    ends = set()  # the offset in `plain` of the end of each line that holds a needle
     for needle in needles:
         end = 0
         while (at := plain.find(needle, end)) >= 0:
@@ -6550,7 +6404,7 @@ def lines_holding(needles: Sequence[bytes], data: bytes, strips_accents: bool) -
         return b""
     lines = data.split(b"\n")
     # Folding moves offsets but keeps lines, so the lines are taken from the data by their numbers.
-    numbers = set[int]()
+    numbers = set()
     number = 0
     for previous_end, end in pairs([0, *sorted(ends)]):
         number += plain.count(b"\n", previous_end, end)
@@ -6596,7 +6450,7 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
     Such a word holds the first four letters or the last four, since one typo cannot spoil both ends.
     """
     ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
-    seen = set[bytes]()
+    seen = set()
     for _, data in sources(project, paths):
         seen.update(lines_holding(ends, data, strips_accents=False).translate(WORD_BYTES).split())
     vocabulary = set[str]()
@@ -6679,7 +6533,8 @@ def rank(project: Project, task: Query) -> Ranking:
     readings = read_closely(project, query, shortlist)
     signals |= block_signals(query, readings, scanned)
     signals |= name_signals(query, readings, scanned.rare)
-    signals |= order_signals(query, readings, scanned.rare)
+    signals["terms together"] = terms_together(query, readings)
+    signals["word pairs"] = word_pair_scores(query, readings, scanned.rare)
     signals |= history_signals(query, shortlist, wait_for_history())
     scores = totals(signals, WEIGHTS)
 
@@ -6698,8 +6553,6 @@ def of_kinds(readings: Iterable[tuple[str, Reading]], kinds: Mapping[str, str], 
 
 
 class Review(NamedTuple):
-    """What a diff touches."""
-
     places: list[Use]  # its changed lines, source first, and then the calls of its changed functions
     changed_files: list[str]
     calling_files: set[str]  # the other files that hold those calls, or are named as a changed file's test
@@ -6709,7 +6562,7 @@ def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
     if not diff:
         return Review([], [], set())
     by_file = changed_places(project, diff)
-    paths = source_first(project, (path for path in by_file if path in kinds))
+    paths = source_first(path for path in by_file if path in kinds)
     # For a lock file the diff says all. Its code is shown only if there is no other.
     worth_showing = [path for path in paths if kinds[path] != "generated"] or paths
     changed = [use for path in worth_showing for use in by_file[path]]
@@ -6735,7 +6588,7 @@ def survey(project: Project, query: Query) -> Survey:
     for ours in CONFIG_NAME, project.itself, *configs:
         if os.path.basename(ours) not in query.text:
             files.pop(ours, None)
-    kinds = kinds_of(project, files)
+    kinds = kinds_of(files)
     signals = path_signals(project, query, files)
     scanned = scan(project, query, kinds, signals)
     kinds.update(dict.fromkeys(scanned.generated, "generated"))
@@ -6749,7 +6602,7 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
     for a person's mention: a stack passes through many innocent files, and a file that a person names is rarely one.
     """
     mentioned = quoted_paths(query.text, files, modules_too=True)
-    named = dict[str, float]()
+    named = {}
     if project.config.here:  # "index.js" fits many files, but a user in a subfolder means the one there
         named = {passage.path: 1.0 for passage in asked_for(project, query) if passage.path in files}
     if mentioned and not named:
@@ -6758,7 +6611,6 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
 
 
 def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
-    """Score each file by the task's terms in its path, by BM25."""
     terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
     terms_by_path = {}
     for path in paths_holding(query, files):
@@ -6783,7 +6635,6 @@ def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
-    """Yield the files that a task points at beyond doubt."""
     for passage in asked_for(project, query):
         has_line_range = passage.end > 0  # cart.py:40-60
         if has_line_range:
@@ -6935,7 +6786,6 @@ def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> 
 
 
 def name_worth(query: Query, worth: Worth, name: str) -> float:
-    """Return what it is worth to define a name that the task has exactly."""
     terms = query.terms_of[encode(name)]
     if not terms:
         return 0
@@ -6943,11 +6793,6 @@ def name_worth(query: Query, worth: Worth, name: str) -> float:
     if len(terms) == 1:  # the task may mean "total" as a plain word, unlike "add_up"
         return whole_name_worth * 0.5
     return whole_name_worth
-
-
-def order_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
-    """Score each file by how much of the task it holds in the task's own order."""
-    return {"terms together": terms_together(query, readings), "word pairs": word_pair_scores(query, readings, rare)}
 
 
 def terms_together(query: Query, readings: Mapping[str, Reading]) -> Worth:
@@ -6994,7 +6839,6 @@ def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Co
 
 
 def subject_likeness(query: Query, history: Sequence[Commit]) -> list[float]:
-    """Score each commit's subject by BM25, as a share of the best."""
     subjects = [dict.fromkeys(query.terms(encode(commit.subject)), 1) for commit in history]
     worth = weighted(query.weights, rarity(subjects))
     scores = []
@@ -7038,9 +6882,7 @@ GAP_MARK_SIZE = 30  # characters for "... in Cart.add"
 HEADING_SIZE = 46  # characters in a file's heading, beside its path
 EXCERPT_HEADING = r"(?m)^--- (.+) \([\w ]+\) ---\r?$"
 CITED_MARGIN = 2  # lines on each side of one that a report cites
-HELPER_TOKENS = 250  # the largest function that is shown because a named definition calls it
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
-HELPERS_CHANCE = 0.1  # the chance that a named definition's fault lies in one of those functions
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
     r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
@@ -7096,6 +6938,10 @@ def cut_line(line: str, focus: int, width: int) -> str:
     return f"...{line[start : start + width]}... [line cut]"
 
 
+GUESSED_TOKENS = 2500  # the most in a brief for code that the task does not point at
+LEAST_DENSITY = 0.17  # the chance for each 1,000 tokens that earns a piece its place in a brief
+
+
 class Piece(NamedTuple):
     """Lines that may be shown or pointed at, and the chance that they hold the fix."""
 
@@ -7135,9 +6981,6 @@ class Sheet:
                 del lines[max(0, fold.start - start) : fold.stop - start]
         size = min(len("\n".join(lines)), MAX_LINE * len(lines)) + LINE_NUMBER_SIZE * len(lines) + GAP_MARK_SIZE
         return Piece(self.path, start, end, name, size, chance)
-
-    def whole(self, definition: Definition) -> Piece:
-        return self.piece(head_start(self.lines, definition.start), definition.end, definition.name)
 
     @cached_property
     def idle(self) -> set[int]:
@@ -7211,7 +7054,7 @@ def own_features(sheet: Sheet, query: Query, changed_by_period: Sequence[set[int
     """
     path = sheet.path
     words = set(re.findall(r"\w+", query.text))
-    cited = dict[int, int]()  # the lines that the task cites, as cart.py:9 or "cart.py", line 9, and what each is worth
+    cited = {}  # the lines that the task cites, as cart.py:9 or "cart.py", line 9, and what each is worth
     for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
         cited[int(line)] = CITED_IN_TITLE if f":{line}" in query.headline else 1
     features = defaultdict[str, dict[int, float]](dict)
@@ -7282,11 +7125,9 @@ class Page:
         return path in self.sheets and bool(self.sheets[path].chosen)
 
     def has(self, piece: Piece) -> bool:
-        """Whether any line of a piece is on the page."""
         return any(map(piece.overlaps, self.sheets[piece.path].chosen))
 
     def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
-        """Cut these files into pieces, each with its share of its file's chance."""
         listed = [path for path in chances if path in self.project.files]
         changed = meanwhile(partial(lately_changed_lines, self.project, listed))
         pieces = []
@@ -7362,21 +7203,15 @@ class Page:
         if not sheet.chosen:
             del self.sheets[path]  # nothing fitted, so it is read again and excerpted like any ranked file
 
-    def add_definition(self, place: Located, most_tokens: int) -> bool:
-        sheet = self.sheet(place.path)
-        if not sheet:
-            return False
-        piece = sheet.whole(place.definition)
-        return piece.size <= characters_for(most_tokens) and self.add(piece)
-
-    def add_around(self, use: Use) -> None:
+    def add_around(self, use: Use, most_tokens: int) -> None:
         """Add the outermost function around a line that is short enough or, failing that, the nearby lines."""
         sheet = self.sheet(use.path)
         if not sheet:
             return
         for found in sheet.outline.definitions:
             if found.start <= use.line < found.end and (found.is_function or found == use.holder):
-                if self.add_definition(Located(use.path, found), AROUND_TOKENS):
+                piece = sheet.piece(head_start(sheet.lines, found.start), found.end, found.name)
+                if piece.size <= characters_for(most_tokens) and self.add(piece):
                     return
         start, end, name, _, _ = use.holder or Definition(0, len(sheet.lines), "", False)
         start = max(start, use.line - 8)
@@ -7384,51 +7219,23 @@ class Page:
         if start < end:
             self.add(sheet.piece(start, end, name))
 
-    def fill(self, pieces: Sequence[Piece], least: float) -> None:
-        """Add the densest pieces that fit, down to a density of `least`."""
+    def fill(self, pieces: Sequence[Piece], is_brief: bool, room: int) -> None:
+        """Spend this much room on the densest pieces. A page that would stay empty gets the likeliest."""
+        reserve = self.room - (min(room, characters_for(GUESSED_TOKENS)) if is_brief else room)
+        self.room -= reserve
         for piece in sorted(pieces, key=Piece.density, reverse=True):
-            if piece.density() >= least and self.sheets[piece.path].is_worth_showing(piece):
+            if (piece.density() >= LEAST_DENSITY or not is_brief) and self.sheets[piece.path].is_worth_showing(piece):
                 self.add(piece)
-
-    def add_likeliest(self, pieces: Sequence[Piece]) -> None:
-        """Add the likeliest piece that fits, preferring one that holds code."""
-        by_chance = sorted(pieces, key=operator.attrgetter("chance"), reverse=True)
-        worthy = (piece for piece in by_chance if self.sheets[piece.path].is_worth_showing(piece))
-        for piece in chain(worthy, by_chance):
-            if self.add(piece):
-                return
+        for piece in sorted(pieces, key=lambda piece: -piece.chance):
+            if self.is_empty():
+                self.add(piece)
+        self.room += reserve
 
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
 
     def draw(self, first: Iterable[str]) -> str:
-        """Write the page, with these files first."""
         return "".join(self.sheets[path].draw() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path))
-
-
-def helpers_of(place: Located, page: Page, pieces: Sequence[Piece]) -> list[Piece]:
-    """Return the short functions that a definition calls, with their chances raised for that."""
-    path, definition = place
-    body = "\n".join(page.sheets[path].lines[definition.start + 1 : definition.end])
-    called = set(re.findall(r"([\w$]+)[?!]?\(", body)) - {definition.name.rpartition(".")[2]}
-    by_name = defaultdict[str, list[Piece]](list)
-    for piece in pieces:
-        name = piece.name.rpartition(".")[2]
-        if name in called and piece.size <= characters_for(HELPER_TOKENS):
-            by_name[name].append(piece)
-    helpers = []
-    for namesakes in by_name.values():
-        namesakes = [piece for piece in namesakes if piece.path == path] or namesakes
-        if len(namesakes) == 1 and is_whole_function(namesakes[0], page):
-            helpers += namesakes
-    return [piece._replace(chance=piece.chance + HELPERS_CHANCE / len(helpers)) for piece in helpers]
-
-
-def is_whole_function(piece: Piece, page: Page) -> bool:
-    for start, end, name, is_function, _ in page.sheets[piece.path].outline.definitions:
-        if name == piece.name and piece.start <= start and end <= piece.end:
-            return is_function
-    return False
 
 
 def statement_end(lines: Sequence[str], start: int) -> int:
@@ -7473,7 +7280,6 @@ TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|
 
 
 def draw_leads(pieces: Sequence[Piece], page: Page) -> str:
-    """Write the leads to the likeliest pieces that are not shown."""
     leads = dict[str, None]()
     for piece in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
         if len(leads) < LEADS and not page.has(piece):
@@ -7502,18 +7308,15 @@ def leads_for(excerpt: str) -> str:
 def draw_calls(project: Project, name: str) -> str:
     """List the lines that call a function or, if none does, those that name it."""
     word = name.rpartition(".")[2]
-    alone = rf"(?<![\w$]){re.escape(word)}(?![\w$])"
+    if not word:
+        return ""
+    mentions = (use for use in uses_of(project, word, rf"\b{re.escape(word)}\b") if not is_own_head(use, word))
+    uses = list(islice(calls_of(project, word), MOST_CALLS + 1)) or islice(mentions, MOST_CALLS + 1)
     lines_of = Memo(lambda path: project.text(path).split("\n"))
-    for pattern in rf"{alone}[?!]? *(?:<[^<>()\n]*>)?\(", alone:
-        uses = (use for use in uses_of(project, word, pattern) if not is_own_head(use, word))
-        calls = []
-        for path, line, holder in islice(uses, MOST_CALLS + 1):
-            calls.append(hit_line(path, line + 1, one_line(lines_of[path][line], MAX_LINE // 2), holder))
-        if len(calls) > MOST_CALLS:
-            calls[-1] = "[more calls are left out]"
-        if calls:
-            return f"Calls of {word}:\n" + "".join(f"{call}\n" for call in calls)
-    return ""
+    calls = [hit_line(path, at + 1, one_line(lines_of[path][at], MAX_LINE // 2), holder) for path, at, holder in uses]
+    if len(calls) > MOST_CALLS:
+        calls[-1] = "[more calls are left out]"
+    return "".join(f"{line}\n" for line in titled(f"Calls of {word}:", calls))
 
 
 def nearest_test(project: Project, ranking: Ranking, path: str) -> str:
@@ -7670,17 +7473,10 @@ class Reader(NamedTuple):
 
     def size(self, step_flags: Json) -> Json:
         """Return --brief and --tokens for this reader. Whoever sets either flag decides both."""
-        if self.chosen.get("--brief") or self.chosen.get("--tokens"):
-            flags = self.chosen
-        elif step_flags.get("--brief") or step_flags.get("--tokens"):
-            flags = step_flags
-        else:
-            flags = {"--brief": self.can_read}
-        most_tokens = self.most * 4 // 7 // TOKEN_SIZE  # four sevenths; the other sections need the rest
-        return {
-            "--brief": bool(flags.get("--brief")),
-            "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens),
-        }
+        setters = (flags for flags in (self.chosen, step_flags) if flags.get("--brief") or flags.get("--tokens"))
+        flags = next(setters, {"--brief": self.can_read})
+        most_tokens = self.most // 7  # four sevenths of the characters; the other sections need the rest
+        return {"--brief": flags.get("--brief"), "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens)}
 
 
 class Workspace:
@@ -7754,7 +7550,6 @@ class StepInput:
         return self.workspace.rank(self.project, self.query)
 
     def listed(self) -> list[str]:
-        """Return the lines of the Detected Files section."""
         lines = (self.document.body(FILES) or "").replace("\r\n", "\n").split("\n")
         return [line for line in lines if line.strip() and line != NO_MATCH]
 
@@ -7781,99 +7576,50 @@ def detect_files(given: StepInput, flags: Json) -> Document:
     return given.document.adding(FILES, "\n".join(map(show_path, paths)) or NO_MATCH)
 
 
-class Policy(NamedTuple):
-    """How the code for one kind of reader is chosen."""
-
-    most_tokens: int  # for code that the task does not point at
-    least_density: float  # the chance for each 1,000 tokens that makes a piece worth showing
-    hedge: float  # from 0 to 1: how much of a file's chance goes by its place in the list, and not its score
-    is_brief: bool  # definitions are whole, docstrings are folded, and leads stand for the rest
-
-
-BRIEF = Policy(most_tokens=2500, least_density=0.17, hedge=0, is_brief=True)
-FULL = Policy(most_tokens=MAX_TEXT, least_density=0, hedge=0.5, is_brief=False)
 NAMED_TOKENS = 3000  # the most for a definition that the task names
 
 
 def excerpts(given: StepInput, flags: Json) -> Document:
     """The step that shows code: first what the task asks for, then what it points at, then our best guesses."""
     flags = given.reader.size(flags)
-    policy = BRIEF if flags["--brief"] else FULL
+    is_brief = flags["--brief"]
     project = given.project
     ranking = given.ranking()
-    listed = given.listed()
-    if given.document.body(FILES) is None:
-        listed = list(map(show_path, islice(ranking.scores, 10)))
-    chances = listed_chances(project, listed, ranking, policy)
     report = given.query.report
     passages = failing_tests(project, report) if report else asked_for(project, given.query)
     asked = dict.fromkeys(passage.path for passage in passages)
+    chances = file_chances(given, is_brief)
     paths = list({**asked, **chances})
     cited = cited_places(project, report)
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
-    calls = whole_lines(calls_asked_for(project, ranking.query), budget // 2)
-    is_lean = policy.is_brief and "docs" not in ranking.query.asks
-    page = Page(project, ranking, budget - len(calls) - room_for_notes(paths, budget), is_lean)
+    calls = whole_lines(draw_calls(project, callers_asked(ranking.query)), budget // 2)
+    room_for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
+    page = Page(project, ranking, budget - len(calls) - room_for_notes, is_brief and "docs" not in ranking.query.asks)
     for path in asked:
         page.add_asked(path, passages)
-
-    names_unshown = False  # whether to list the files that got no room; the brief has leads instead
-    if not passages and sum(map(len, cited.values())) > MANY_ERRORS:
-        notes = add_error_list(page, cited)
-    elif ranking.reviewed or (calls and policy.is_brief):  # a diff's places, or the calls, are all that was asked
-        add_pointed(page, ranking, list(chances))
-        notes = add_cited(page, cited)
-    else:
-        notes = add_guesses(page, ranking, paths, chances, cited, policy)
-        names_unshown = not policy.is_brief
+    is_error_list = not passages and sum(map(len, cited.values())) > MANY_ERRORS
+    # A list of errors, a diff's places or a function's calls are all that was asked.
+    guesses = not (is_error_list or ranking.reviewed or (calls and is_brief))
+    pieces = page.pieces({path: chances.get(path, 1) for path in paths if guesses and not page.shows(path)}, is_brief)
+    if not is_error_list:
+        add_pointed(page, ranking, chances)
+    page.fill(pieces, is_brief, page.room // 2 if cited else page.room)
+    notes = add_cited(page, cited, is_error_list)
+    if is_brief:
+        notes += draw_leads(pieces, page)
 
     warn_of_missing(project, page.unreadable)
     body = calls + page.draw([*paths, *cited]) + notes
-    if left := list(left_out(page, paths, len(listed), names_unshown)):
+    if left := list(left_out(page, paths, len(given.listed()), names_unshown=guesses and not is_brief)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
-
-
-def room_for_notes(paths: Iterable[str], budget: int) -> int:
-    """Return enough characters to name each file as left out."""
-    return min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
-
-
-def add_error_list(page: Page, cited: Mapping[str, list[int]]) -> str:
-    """Show the places of a long list of errors, and no guesses. Return the notes for below the code."""
-    notes = add_cited(page, cited)
-    for path in filter(page.shows, cited):
-        page.add_imports(path)
-    return notes
-
-
-def add_guesses(
-    page: Page, ranking: Ranking, paths: Sequence[str], chances: Worth, cited: Mapping[str, list[int]], policy: Policy
-) -> str:
-    """Show what the task points at, then the likeliest of the rest. Return the notes for below the code."""
-    unshown = {path: chances.get(path, 1) for path in paths if not page.shows(path)}
-    pieces = page.pieces(unshown, policy.is_brief)
-    named = add_pointed(page, ranking, list(chances))
-    add_likely(page, pieces, named, policy, spare=bool(cited))
-    notes = add_cited(page, cited)
-    if policy.is_brief:
-        notes += draw_leads(pieces, page)
-    return notes
 
 
 def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
     if missing := [path for path in paths if "\0" not in path and not os.path.lexists(project.full(path))]:
         names = one_line(", ".join(missing), 200)
         project.scope.warn(f"an earlier step listed files that do not exist: {names}; paths start at the root")
-
-
-def listed_chances(project: Project, listed: list[str], ranking: Ranking, policy: Policy) -> Worth:
-    """Return each listed file's chance of holding the fix. The brief passes over lock files and the like."""
-    chances = file_chances(paths_in(project, listed[:MAX_EXCERPTED_FILES]), ranking.scores, policy.hedge)
-    if not policy.is_brief:
-        return chances
-    return {path: chances[path] for path in chances if not is_seldom_fixed(path, ranking.query)} or chances
 
 
 def cited_places(project: Project, report: str) -> dict[str, list[int]]:
@@ -7884,37 +7630,24 @@ def cited_places(project: Project, report: str) -> dict[str, list[int]]:
     return places
 
 
-def add_cited(page: Page, cited: Mapping[str, list[int]]) -> str:
+def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool) -> str:
     """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
+    for path in filter(page.shows, cited if with_imports else ()):
+        page.add_imports(path)
     if not left:
         return ""
     places = sum(len(cited[path]) for path in left)
     return f"No room for {counted(places, 'more cited place')}, in {counted(len(left), 'file')}\n"
 
 
-def calls_asked_for(project: Project, query: Query) -> str:
-    name = callers_asked(query)
-    return draw_calls(project, name) if name else ""
-
-
-def add_pointed(page: Page, ranking: Ranking, paths: Sequence[str]) -> list[Located]:
-    """Show whole what the task points at. Return the named definitions that are shown."""
-    named = [place for place in ranking.named if place.path in paths and page.add_definition(place, NAMED_TOKENS)]
+def add_pointed(page: Page, ranking: Ranking, paths: Collection[str]) -> None:
+    """Show whole what the task points at."""
+    for path, definition in ranking.named:
+        if path in paths:
+            page.add_around(Use(path, definition.start, definition), NAMED_TOKENS)
     for use in *ranking.reviewed, *ranking.emitting[:MOST_POINTED]:
-        page.add_around(use)
-    return named
-
-
-def add_likely(page: Page, pieces: Sequence[Piece], named: Sequence[Located], policy: Policy, spare: bool) -> None:
-    """Fill the page with guesses, up to the policy's limit. With `spare`, keep half the room for what follows."""
-    reserve = max(page.room // 2 if spare else 0, page.room - characters_for(policy.most_tokens))
-    page.room -= reserve
-    helpers = [helper for place in named for helper in helpers_of(place, page, pieces)]
-    page.fill([*helpers, *pieces], policy.least_density)
-    if page.is_empty():
-        page.add_likeliest(pieces)
-    page.room += reserve
+        page.add_around(use, AROUND_TOKENS)
 
 
 def left_out(page: Page, paths: Sequence[str], listed: int, names_unshown: bool) -> Iterator[str]:
@@ -7927,13 +7660,21 @@ def left_out(page: Page, paths: Sequence[str], listed: int, names_unshown: bool)
             yield f"{show_path(path)} (no room)"
 
 
-def file_chances(paths: list[str], scores: Worth, hedge: float) -> dict[str, float]:
-    """Share a chance of 1 among files by their order and, if the list is the ranking's own, by their scores."""
-    by_order = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])  # in step with 1 / place^1.5
-    if paths != list(islice(scores, len(paths))):
-        return dict(zip(paths, by_order))
-    by_score = softmax([scores[path] for path in paths])
-    return {path: (1 - hedge) * by_score[at] + hedge * by_order[at] for at, path in enumerate(paths)}
+def file_chances(given: StepInput, is_brief: bool) -> Worth:
+    """Share a chance of 1 among the listed files by their order and, if the list is the ranking's, by their scores.
+
+    The brief goes by the scores alone, and passes over lock files and the like.
+    """
+    ranking = given.ranking()
+    paths = paths_in(given.project, given.listed()[:MAX_EXCERPTED_FILES])
+    if given.document.body(FILES) is None:
+        paths = list(ranking.scores)[:10]
+    shares = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])  # in step with 1 / place^1.5
+    if paths == list(islice(ranking.scores, len(paths))):
+        by_score = softmax([ranking.scores[path] for path in paths])
+        shares = by_score if is_brief else [(one + other) / 2 for one, other in zip(shares, by_score)]
+    chances = dict(zip(paths, shares))
+    return {path: chances[path] for path in paths if not (is_brief and is_seldom_fixed(path, ranking.query))} or chances
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -8147,7 +7888,6 @@ class Flow:
         return "\n".join(filter(None, parts))
 
     def command(self, leaf: Leaf, text: str, place: Place) -> str:
-        """Run a built-in step or a program."""
         timed = place.scope.child(leaf.timeout)
         if leaf.builtin:
             try:
@@ -8297,7 +8037,6 @@ class Protocol:
         return call_id
 
     def add(self, pieces: list[str], piece: str | None) -> None:
-        """Append a piece of streamed text to a list, and count its bytes."""
         if piece:
             pieces.append(piece)
             self.size += len(encode(well_formed(piece)))
@@ -8812,7 +8551,6 @@ def local_url(host: str) -> str:
 
 
 def headers_for(provider: str, protocol: type[Protocol]) -> dict[str, str]:
-    """Return a request's headers. The user's custom ones replace ours of the same name."""
     custom = custom_headers(provider_variable(provider, "CUSTOM_HEADERS"))
     replaced = {name.lower() for name in custom}
     brings_key = bool(replaced & {"authorization", "api-key", "x-api-key"})
@@ -8944,7 +8682,7 @@ def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
     It works on bytes, since Python would take a U+2028 in text for a line break.
     """
     pending = bytearray()  # of a line that has not ended
-    data = list[bytes]()  # of an event that has not ended
+    data = []  # of an event that has not ended
     data_size = 0
     for chunk in chain(chunks, [b"\n\n"]):  # the blank line ends a last event that the server left open
         pending += chunk
@@ -9005,8 +8743,6 @@ SHRINK = "set context_tokens below the model's context window"
 
 
 class CallError(OctomindError):
-    """A failed request."""
-
     def __init__(self, message: str, wait: float | None = None, status: int = 0, said: str = "") -> None:
         super().__init__(message, MODEL_FAILED)
         self.wait = wait  # the seconds to wait before another try; 0 leaves that to us, and None means not to try
@@ -9033,7 +8769,6 @@ def retry_after(headers: Mapping[str, str], body: str) -> float:
 
 
 def provider_words(body: str) -> str:
-    """Return the message in an error's body, whichever provider shaped it."""
     found = json_object(body.strip().removeprefix("[").removesuffix("]")) or {}
     error = found.get("error") or found
     if not isinstance(error, dict):
@@ -9320,7 +9055,6 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
 
 
 def effort_options_for(endpoint: Endpoint, effort: str) -> Json:
-    """Return the options that ask for a reasoning effort, in this provider's words."""
     traits = endpoint.traits
     protocol = endpoint.protocol
     names = protocol.efforts if traits.efforts is None else traits.efforts
@@ -9436,7 +9170,6 @@ class Model:
         return bool(re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said))
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
-        """Wait before a retry, or raise if there should be none."""
         if error.wait is None or retry > self.settings["max_retries"]:
             raise error
         jitter = 1 - os.urandom(1)[0] / 1024  # so that parallel layers do not come back together
@@ -9569,7 +9302,6 @@ class Protection:
         return list(glob_rules([sign + glob], folder.split("/")[:-1]))
 
     def runner_file(self, path: str) -> RunnerFile | None:
-        """Return the row of RUNNER_FILES that protects a path, if any does."""
         if not self.is_on:
             return None
         found = runner_file_pattern().search("/" + path)
@@ -9588,7 +9320,6 @@ class Protection:
         return False
 
     def covers_whole(self, path: str) -> bool:
-        """Whether a glob protects this file, all of it."""
         return any_rule_covers(self.rules, path)
 
     def covers(self, path: str) -> bool:
@@ -9612,12 +9343,10 @@ class Protection:
 
 @cache
 def runner_file_pattern() -> re.Pattern[str]:
-    """Return one pattern for all RUNNER_FILES, with a group for each row."""
     return re.compile("/" + any_of(*(f"({row.paths})" for row in RUNNER_FILES)) + "$")
 
 
 def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
-    """Whether the rules name a file, or one of its folders."""
     names = path.split("/")
     return any(is_ignored(rules, names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
 
@@ -9861,7 +9590,6 @@ class Ledger:
         self.breaches: set[str] = set()  # the protected files that have changed, and were not put back
 
     def changed(self) -> list[str]:
-        """Return the files that the model has changed in this turn."""
         return [path for path in models_changes([self.checkpoint]) if not path.endswith("/")]
 
     @contextmanager
@@ -9963,10 +9691,10 @@ class Ledger:
         room = KEPT_AT_ONCE
         for path, status in sorted(statuses.items(), key=lambda item: item[1].st_size):
             digest, size = in_git.get(path, ("", -1))
-            if self.is_untouched(path, status):
-                tree[path] = self.tree[path]
-            elif size == status.st_size and status.st_ctime_ns < started:  # a filter, as for CRLF, changes the size
+            if size == status.st_size and status.st_ctime_ns < started:  # a filter, as for CRLF, changes the size
                 tree[path] = Version(status.st_mode, digest)
+            elif self.is_untouched(path, status):
+                tree[path] = self.tree[path]
             else:
                 tree[path] = self.store.present(path, min(room, MAX_KEPT_FILE))
                 room -= status.st_size
@@ -10367,7 +10095,6 @@ class Tool(NamedTuple):
 
 
 def parameters(required: Mapping[str, str], **optional: str) -> Json:
-    """Build a tool's JSON Schema from its parameters' names and types."""
     properties = {name: {"type": kind} for name, kind in {**required, **optional}.items()}
     return {"type": "object", "properties": properties, "required": list(required)}
 
@@ -10408,7 +10135,6 @@ def tool_arguments(call: Call, tool: Tool) -> Json:
 
 
 def subject_of(call: Call, tool: Tool) -> str:
-    """Return what the user is shown of a call, such as the path that is read."""
     if tool.is_foreign:
         return call.arguments
     arguments = call.valid_arguments()
@@ -10431,12 +10157,8 @@ def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -
     config = project.config
     files = [__file__, *config.files, *check_scripts]
     for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
-        if leaf.argv:
-            files.append(locate(leaf.argv[0], leaf.folder))
         # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
-        words_inside = [word for argument in leaf.argv for word in argument.split()]
-        for word in [*leaf.argv, *words_inside]:
-            files += [os.path.join(leaf.folder, word), os.path.join(config.root, word)]
+        files += [os.path.join(config.root, word) for word in (*leaf.argv, *" ".join(leaf.argv).split())]
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
     paths = {project.relative(os.fsencode(file)).lower() for file in files}
     return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
@@ -10640,17 +10362,10 @@ def read_tool(box: Toolbox, scope: Scope, path: str = "", name: str = "", start:
 
 
 def list_entries(project: Project, folder: str) -> str:
-    entries = dict[str, None]()
-    for path in project.under(folder):
-        name, slash, _ = path.removeprefix(folder + "/").partition("/")
-        entries[name + slash] = None
-    lines = list(map(show_path, entries))
-    if folder != ".":
-        # A name may also be a password. The masker spares it only as a path from the root.
-        masked_lines = project.scope.mask("\n".join(lines)).split("\n")
-        for at, entry in enumerate(entries):
-            if masked_lines[at] != lines[at]:
-                lines[at] = show_path(f"{folder}/{entry}")
+    """List a folder by paths from the root, as other tools take them."""
+    prefix = "" if folder == "." else folder + "/"
+    entries = ("".join(path.removeprefix(prefix).partition("/")[:2]) for path in project.under(folder))
+    lines = [show_path(prefix + entry) for entry in dict.fromkeys(entries)]
     return clip("\n".join(lines), MAX_TOOL_OUTPUT) or "(no files)"
 
 
@@ -10678,7 +10393,7 @@ def read_definition(project: Project, name: str, place: str) -> str:
     if not found and place != ".":  # a wrong guess need not cost another call
         found = definitions_named(project, name, ".")
     if not found:
-        hits = describe_hits(search(project, literal(name), files_holding(project, name), False), 10)
+        hits = search(project, name, False, ".", 10)
         raise ToolError(f"no definition is called {name}. Lines with that name:\n{hits}")
     (path, definition), *others = found
     text = project.text(path)
@@ -10693,87 +10408,56 @@ def read_definition(project: Project, name: str, place: str) -> str:
     return result
 
 
-class Findings(NamedTuple):
-    hits: list[str]
-    skipped: list[str]  # the text files that could not be searched, each with the reason
-
-
-def literal(text: str) -> re.Pattern[str]:
-    return re.compile(re.escape(text), re.IGNORECASE)
-
-
 def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: bool = False) -> str:
-    pattern = search_pattern(query, regex)
+    if not query.strip() or ("\n" in query.strip("\n") and not regex):
+        raise ToolError("give text from one line as the query")
     project = box.workspace.project(scope)
     place = project.resolve(path)
-    is_missing = not os.path.lexists(project.full(place))
-    if is_missing:  # a wrong guess need not cost another call
-        place = "."
-    findings = search(project, pattern, files_holding(project, "" if regex else query.strip("\n"), place), regex)
-    if is_missing and not findings.hits:
-        raise ToolError(f"there is no {path}, and no line elsewhere holds that text")
-    result = describe_hits(findings, MAX_SEARCH_HITS)
-    if is_missing:
-        result += f"\n[there is no {path}, so the whole project was searched]"
-    return result
+    if os.path.lexists(project.full(place)):
+        return search(project, query, regex, place, MAX_SEARCH_HITS)
+    hits = search(project, query, regex, ".", MAX_SEARCH_HITS)  # a wrong guess need not cost another call
+    return f"{hits}\n[there is no {path}, so the whole project was searched]"
 
 
-def search_pattern(query: str, is_regex: bool) -> re.Pattern[str]:
-    if not query.strip() or ("\n" in query.strip("\n") and not is_regex):
-        raise ToolError("give text from one line as the query")
-    if not is_regex:
-        return literal(query.strip("\n"))
+def search(project: Project, query: str, is_regex: bool, place: str, most: int) -> str:
+    text = "" if is_regex else query.strip("\n")
     try:
-        return re.compile(query, re.IGNORECASE | re.MULTILINE)
+        pattern = re.compile(re.escape(text) or query, re.IGNORECASE | re.MULTILINE)
     except BAD_PATTERN as error:
         raise ToolError(f"not a valid Python regex: {error}") from None
-
-
-def describe_hits(findings: Findings, most: int) -> str:
-    lines = findings.hits[:most] or [NO_LINE]
-    if len(findings.hits) > most:
-        lines.append("[more matches are left out; narrow the query]")
-    if findings.skipped:
-        lines.append(f"[not searched: {one_line(', '.join(findings.skipped), 500)}]")
+    paths = files_holding(project, text, place)
+    patience = project.scope.child(REGEX_SECONDS if is_regex else math.inf)
+    hits = {}
+    skipped = []
+    try:
+        for part in in_workers(partial(search_files, project, pattern), paths, len(paths) > 500, patience, is_regex):
+            hits.update(part[0])
+            skipped += part[1]
+    except Expired:
+        raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
+    lines = [line for path in paths for line in hits.get(path, ())] or [NO_LINE]
+    if len(lines) > most:
+        lines[most:] = ["[more matches are left out; narrow the query]"]
+    if skipped:
+        lines.append(f"[not searched: {one_line(', '.join(sorted(skipped)), 500)}]")
     return "\n".join(lines)
 
 
-def search(project: Project, pattern: re.Pattern[str], paths: Sequence[str], may_run_away: bool) -> Findings:
-    patience = project.scope.child(REGEX_SECONDS if may_run_away else math.inf)
-    work = partial(search_files, project, pattern)
-    by_path = {}
-    try:
-        for part in in_workers(work, paths, len(paths) > 500, patience, may_run_away):
-            by_path.update(part)
-    except Expired:
-        raise ToolError(f"the regex was stopped after {REGEX_SECONDS}s; simplify it, or give a path") from None
-    findings = Findings([], [])
-    for path in filter(by_path.__contains__, paths):
-        hits, why_skipped = by_path[path]
-        findings.hits.extend(hits)
-        if why_skipped:
-            findings.skipped.append(f"{show_path(path)} ({why_skipped})")
-    return findings
-
-
-def search_files(project: Project, pattern: re.Pattern[str], paths: Sequence[str]) -> dict[str, tuple[list[str], str]]:
-    """Return each file's hits, and why it could not be searched or "". Stop once there are more than can be shown."""
-    found = dict[str, tuple[list[str], str]]()
+def search_files(project: Project, pattern: re.Pattern[str], paths: Sequence[str]) -> tuple[Json, list[str]]:
+    """Return each file's hits, and the files that could not be searched. Stop once there are more than can be shown."""
+    hits = {}
+    skipped = []
     room = MAX_SEARCH_HITS + 1
     for path in paths:
-        try:
-            hits = list(islice(file_hits(project, pattern, path), room))
-        except NotText:
-            continue
-        except Unreadable as error:
-            found[path] = [], str(error)
-            continue
-        if hits:
-            found[path] = hits, ""
-            room -= len(hits)
         if not room:
             break
-    return found
+        try:
+            hits[path] = list(islice(file_hits(project, pattern, path), room))
+            room -= len(hits[path])
+        except Unreadable as error:
+            if not isinstance(error, NotText):
+                skipped.append(f"{show_path(path)} ({error})")
+    return hits, skipped
 
 
 def file_hits(project: Project, pattern: re.Pattern[str], path: str) -> Iterator[str]:
@@ -10971,19 +10655,14 @@ def code_point_name(character: str) -> str:
 def nearest_text(text: str, old: str) -> str:
     """Return words for an error that show the part of a file that is most like `old`, or ""."""
     lines = text.split("\n")
-    wanted = [" ".join(line.split()).lower() for line in old.split("\n")]
-    numbers_by_text = defaultdict[str, list[int]](list)
-    for number_in_file, line in enumerate(lines[:20_000]):
-        numbers_by_text[" ".join(line[:100].split()).lower()].append(number_in_file)
-    # The four longest lines of `old` each vote for the line of the file at which `old` starts.
-    longest_first = sorted(range(len(wanted)), key=lambda number: -len(wanted[number]))
-    votes = Counter[int]()
-    for number_in_old in longest_first[:4]:
-        if alike := closest_word(wanted[number_in_old], numbers_by_text, 0.5):
-            votes.update(max(0, number_in_file - number_in_old) for number_in_file in numbers_by_text[alike])
-    if not votes:
+    plain = [line[:100].strip().lower() for line in lines[:20_000]]
+    wanted = [line.strip().lower() for line in old.split("\n")]
+    longest = max(wanted, key=len)
+    alike = closest_word(longest, plain, 0.5)
+    if not alike:
         return ""
-    [(start, _)] = votes.most_common(1)
+    starts = [max(0, at - wanted.index(longest)) for at, line in enumerate(plain) if line == alike]
+    start = max(starts, key=lambda at: sum(map(operator.eq, wanted, plain[at : at + len(wanted)])))
     unseen = unseen_difference("\n".join(lines[start : start + len(wanted)]), old)
     shown = "\n".join(lines[start : start + min(len(wanted) + 1, 40)])
     return f"{unseen}. The nearest is:\n{numbered(start + 1, shown)}"
@@ -11150,7 +10829,6 @@ DONE = Tool(
 
 
 def pipeline_tools(config: Config) -> dict[str, Tool]:
-    """Return a tool for each pipeline with `tool = true`."""
     return {
         name: Tool(description, parameters({}, input="string"), partial(pipeline_tool, name), subject="input")
         for name, description in config.pipeline_tools.items()
@@ -11466,16 +11144,13 @@ PLACEHOLDERS: dict[str, Callable[[Project], str]] = {
 
 
 def placeholder_value(name: str, role: str, project: Project) -> str | None:
-    """Return the value of a plain placeholder, or None if there is none of that name."""
     if name == "SYSTEM":
-        return "\n".join(f"{part}: {placeholder_value(part, role, project)}" for part in SYSTEM_PARTS)
+        return "\n".join(f"{part}: {PLACEHOLDERS[part](project)}" for part in SYSTEM_PARTS)
     if name == "CONTEXT":
-        return "\n\n".join(str(placeholder_value(part, role, project)) for part in CONTEXT_PARTS)
+        return "\n\n".join(PLACEHOLDERS[part](project) for part in CONTEXT_PARTS)
     if name == "ROLE":
         return role
-    if name in PLACEHOLDERS:
-        return PLACEHOLDERS[name](project)
-    return None
+    return PLACEHOLDERS[name](project) if name in PLACEHOLDERS else None
 
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
@@ -11517,7 +11192,6 @@ LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", 
 
 
 def saved_sessions(root: str) -> list[str]:
-    """Return the paths of a project's sessions, newest first."""
     found = []
     with suppress(OSError):
         for entry in os.scandir(sessions_folder(root)):
@@ -11742,7 +11416,6 @@ class Log(History):
             self.give_up(error)
 
     def record(self, kind: str, **fields: Any) -> None:
-        """Mask a record, save it and apply it."""
         record = {"v": SESSION_FORMAT, "type": kind, **fields}
         for name in fields.keys() - SETTING_FIELDS:
             record[name] = masked(fields[name], self.scope.mask)
@@ -11767,7 +11440,6 @@ class Log(History):
             self.messages[-1] = message
 
     def take_back(self) -> None:
-        """Remove the last message."""
         self.record("rewind", keep=len(self.messages) - 1)
 
 
@@ -11893,7 +11565,6 @@ class Fitter:
         self.words = words
 
     def window(self) -> list[Message]:
-        """Return the messages for the next request."""
         whole = self.log.window()
         return whole if self.measure(whole) <= self.limit else self.compact(self.limit)
 
@@ -12319,7 +11990,6 @@ class Turn:
         return answer if self.session.role.schema is None else without_fence(answer)
 
     def check_schema(self, answer: str) -> str | None:
-        """Return what to send back if the answer does not meet the role's schema."""
         schema = self.session.role.schema
         mismatch = "" if schema is None else answer_mismatch(answer, schema)
         if not mismatch:
@@ -12418,7 +12088,6 @@ def host_forgets(event: Json) -> bool:
 
 
 def hook_context(event: Json, memory: HookMemory, host: Host, config: Config, role: Agent, scope: Scope) -> str:
-    """Return what to add to the event's prompt, which may be nothing."""
     prompt = scope.mask(well_formed(require_task(event["prompt"])))
     if event.get("source") == "system" or prompt.lstrip().startswith("<task-notification>"):  # no person typed it
         return ""
@@ -12704,7 +12373,6 @@ COMMANDS = {
 
 
 def flags_of(command: str) -> Json:
-    """Return a command's flags, with their defaults."""
     return {name: flag.default for name, flag in FLAGS.items() if command in flag.commands.split() or not flag.commands}
 
 
@@ -12733,13 +12401,6 @@ class Invocation(NamedTuple):
     error: str
 
 
-def command_meant(words: Sequence[str]) -> str:
-    """Find the command behind flags that could not be read, as in `--hots codex hook`. Return "" if there is none."""
-    if not words[0].startswith("-"):  # the first word is the command, and is mistyped
-        return ""
-    return next((word for word in words if word in COMMANDS), "")
-
-
 def parse_command_line(words: Sequence[str]) -> Invocation:
     # Flags may stand before the command, so it is found with those of all commands.
     all_flags = {name: flag.default for name, flag in FLAGS.items()}
@@ -12749,7 +12410,8 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     name = plain[0] if plain else ""
     if name not in COMMANDS:
         if first_error:
-            return Invocation(command_meant(words), [], flags, first_error)
+            meant = next((word for word in words if word in COMMANDS), "")  # as in `--hots codex hook`
+            return Invocation(meant if words[0].startswith("-") else "", [], flags, first_error)
         if not plain:
             return Invocation("", [], flags, 'give a command, as in: context "fix the login bug"; --help lists them')
         return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
@@ -12765,7 +12427,6 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
 
 
 def misuse(flags: Json, arguments: list[str], most: int) -> str:
-    """Say what is wrong with how valid flags and arguments are combined, or return ""."""
     if arguments[-1:] == ["-"]:
         arguments = arguments[:-1]
     if len(arguments) > most:
@@ -12881,15 +12542,7 @@ def configured_model(config: Config, role: Agent) -> str:
 
 
 def describe_leaf(leaf: Leaf) -> str:
-    if leaf.layer:
-        return f"layer {leaf.layer}"
-    if not leaf.builtin:
-        return " ".join(" ".join(leaf.argv).split())
-    words = [f"builtin:{leaf.name}"]
-    for flag, value in leaf.flags.items():
-        if value != leaf.builtin.flags[flag]:
-            words.append(flag if value is True else f"{flag} {value}")
-    return " ".join(words)
+    return " ".join((" ".join(leaf.argv) or leaf.line or f"layer {leaf.name}").split())
 
 
 def step_title(step: Step) -> str:
@@ -13245,7 +12898,6 @@ class Commands:
         return is_terminal(sys.stdin) and not self.waits
 
     def full_task(self, task: str | None) -> str:
-        """Return the task's argument, with whatever is piped in below it."""
         typed = tidy_task(task or "")
         if self.can_prompt():
             return typed
@@ -13344,7 +12996,6 @@ class Commands:
         return session
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
-        """Return the role to run, with the changes that the flags make to it."""
         if not name:
             name = log.role if log.role in config.roles else DEFAULT_ROLE
         role = config.role(name)

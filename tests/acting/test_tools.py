@@ -33,7 +33,7 @@ def test_read_edit_and_a_test_run_turn_a_repository_green(box, server, protocol)
         (b"a\r\nb\r\n", "\nb", "\nz", b"a\r\nz\r\n"),
         (b"a\nb\r\nc\n", "b", "x\ny", b"a\nx\r\ny\r\nc\n"),
         (b"\xef\xbb\xbfcaf\xe9 = 1\n", "= 1", r"= '\1\g<0>'", b"\xef\xbb\xbfcaf\xe9 = '\\1\\g<0>'\n"),
-        (b"a\nb\nc\r\nd\n", "b\nc\nd", "b\nnew\nc\nd", b"a\nb\nnew\r\nc\r\nd\n"),
+        (b"a\nb\nc\r\nd\n", "b\nc\nd", "b\nnew\nc\nd", b"a\nb\nnew\nc\r\nd\n"),
         (b"keep (.*) drop", " drop", "", b"keep (.*)"),
     ],
 )
@@ -210,7 +210,7 @@ def test_read_lists_folders_and_counts_from_the_end(box, use):
             "a/.env": "",
         }
     )
-    assert use("read", path="a") == "b/\nn.ipynb" and use("read", path=".") == "a/\noctomind.toml"
+    assert use("read", path="a") == "a/b/\na/n.ipynb" and use("read", path=".") == "a/\noctomind.toml"
     assert use("read", path="a/b/c.py", start=-2) == "2:     pass\n3: last()\n"
     assert use("read", path="a/n.ipynb") == "1: # %% [code]\n2: x = 1\n"
 

@@ -19,10 +19,10 @@ CART = (
 
 
 @pytest.mark.parametrize("name", ["Cart.add_up", "add_up()", "`add_up`"])
-def test_a_named_definition_is_whole_with_its_docstring_folded_and_its_helper(box, name):
+def test_a_named_definition_is_whole_with_its_docstring_folded(box, name):
     box.commit(files=NOISE | {"shop/cart.py": CART})
     code = code_for(box, "--brief", f"the cart total is wrong in {name}")
-    assert set(shown_lines(code, "shop/cart.py")) >= {4, 5, 20, 21, 22, 23, *range(52, 143)}
+    assert set(shown_lines(code, "shop/cart.py")) >= {20, 21, 22, 23, *range(52, 143)}
     assert "\n[lines 24-51: more of the docstring]\n" in code
 
 

@@ -34,7 +34,7 @@ def test_within_a_session_only_what_has_changed_is_printed_again(box):
 
 def test_only_hashes_are_kept_and_they_expire(box):
     hook(box, "fix the login", session_id="a")
-    [memory] = box.home.glob(".local/state/octomind/hooks/*")
+    [memory] = box.home.glob(".local/state/octomind/hooks/[!.]*")
     assert set(memory.read_text()) <= set("0123456789abcdef\n")
     os.utime(memory, (0, 0))
     assert "1: def login" in hook(box, "fix the login", session_id="a")

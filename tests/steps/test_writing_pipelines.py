@@ -5,7 +5,7 @@ import stat
 
 import pytest
 
-from octomind import COMMANDS, MASK
+from octomind import COMMANDS, MASK, flags_of
 from support.samples import function, shown_lines
 from support.sandbox import section
 
@@ -75,8 +75,8 @@ def test_check_warns_of_a_placeholder_in_a_command(box):
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_commands_help_has_its_own_flags_and_an_example(box, name):
     text = box.run(name, "--help").out
-    for flag in COMMANDS["fix"].flags:
-        assert (f" {flag} " in text) == (flag in COMMANDS[name].flags)
+    for flag in flags_of("fix"):
+        assert (f" {flag} " in text) == (flag in flags_of(name))
     assert f"\nexample: python octomind.py {name}" in text
 
 

@@ -90,7 +90,7 @@ def test_a_path_that_holds_a_password_stays_a_path(box):
 
 def test_a_folder_whose_name_is_a_password_is_listed(box, use):
     box.commit(files={".env": "POSTGRES_PASSWORD=acme-shop\n", "packages/acme-shop/a.py": "", "packages/web/a.py": ""})
-    assert use("read", path="packages") == "packages/acme-shop/\nweb/"
+    assert use("read", path="packages") == "packages/acme-shop/\npackages/web/"
 
 
 @pytest.mark.parametrize(
