@@ -25,13 +25,14 @@ The file has ten parts, and each uses only what stands above it. Search for "# P
      6 The model         `Model.ask` makes one call, in any of three protocols
      7 Acting            the `Toolbox` runs the model's calls, the `Ledger` keeps a checkpoint for each
                          turn, and the `Checker` judges the work
-     8 The conversation  a `Session` sends each message, the `Fitter` makes it fit, and a `Turn` goes on
-                         until there is an answer
+     8 The conversation  a `Session` takes each message in, through a `Workflow` too; the `Fitter` makes
+                         it fit, and a `Turn` calls the model until there is an answer
      9 Serving others    `hook_context` and `McpServer`, for other agents
     10 Commands          `main` parses the command line, and `Commands` has a method for each
 
-To follow a task, start at `Commands.do_run`. It calls `Session.answer`, which runs `Flow.gather`,
-`Workflow.run` and then `Turn.run`.
+To follow a task, start at `Commands.do_run`. Its `job` sets up Part 7, and reverts and reports at the
+end. In between, `Session.answer` calls `take_in`, which runs the pipeline and the workflow, and then
+`Turn.run`.
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -65,6 +66,7 @@ import operator
 import os
 import re
 import selectors
+import shlex
 import shutil
 import signal
 import stat
@@ -389,6 +391,41 @@ def count_errors(report: str) -> int:
         if tally:
             return tally
     return len(located_lines(lines)) or len(error_lines(lines))
+
+
+class Summary(NamedTuple):
+    """How some test runners sum up."""
+
+    lines: str  # a pattern for the summary
+    counts: str  # a pattern for each number in it that counts tests
+    less: str = "(?!)"  # and for each that counts those among them that did not run
+
+
+PASSED_OR_FAILED = r"(\d+) (?:tests? )?(?:pass|fail)"
+SKIPPED = r"(\d+) (?:pending|skip|excluded)"
+SUMMARIES = (
+    Summary(r"^(?:=+ )?\d+ [a-z]+(?:, \d+ [a-z ]+)* in [\d.]+ ?s", PASSED_OR_FAILED),  # pytest
+    Summary(r"^Ran \d+ tests? in .*\n\n.*", r"Ran (\d+)", r"skipped=(\d+)"),  # unittest
+    Summary(r"^ *Tests:? +\d+ [a-z].*", PASSED_OR_FAILED),  # jest, vitest
+    Summary(r"^ +\d+ (?:passing|failing|pass$|fail$|tests? passed|tests? failed)", PASSED_OR_FAILED),  # mocha, bun, ava
+    Summary(r"^[#\u2139] (?:pass|fail) +\d+$", r"(\d+)"),  # node --test
+    Summary(r"^test result: .*|\d+ tests? run: .*", PASSED_OR_FAILED),  # cargo, nextest
+    Summary(r"^\d+ (?:examples?|runs|tests?), .*\d+ failure.*", r"^(\d+)", SKIPPED),  # rspec, minitest, ExUnit
+    Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, .*", r"^\D*(\d+)", r"Skipped: (\d+)"),  # PHPUnit, Maven
+    Summary(r"^\d+% tests passed.*", r"out of (\d+)"),  # CTest
+    Summary(r"^(?:Passed|Failed)! +- .*", r"(?:Passed|Failed): +(\d+)"),  # dotnet
+)
+GO_PACKAGE = r"(?m)^(?:ok  |FAIL)\t\S+\t(?!.*no tests to run)"  # go test counts no tests, so its packages count
+
+
+def count_tests(output: str) -> int:
+    """Return how many tests passed or failed, by the summaries in a runner's output. Without any, return 0."""
+    text = "\n".join(map(last_redraw, without_colour(output).split("\n")))
+    count = len(re.findall(GO_PACKAGE, text))
+    for summary in SUMMARIES:
+        for found in re.findall(summary.lines, text, re.MULTILINE):
+            count += sum(map(int, re.findall(summary.counts, found))) - sum(map(int, re.findall(summary.less, found)))
+    return count
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -963,9 +1000,10 @@ def holds_packages_of_env(parent: str, folder_name: str) -> bool:
 # The masker, and the functions with which it replaces what it finds.
 
 SIGNS_AFTER_A_NAME = r"(?![./])[^\w\n]{1,8}"  # DB_PASS=, db_pass": ", but not auth.keycloak
-# A value is looked for by four of its characters at every fifth place, so a piece of eight holds one such probe.
+# A value is looked for by four of its characters at every third place, so a piece of six holds one such probe.
 PROBE_SIZE = 4
-PROBE_STEP = 5
+PROBE_STEP = 3
+SHORTENED = r"\.\.\.|\u2026|\[\d+ chars\]"  # what pytest and unittest put in the middle of a long value
 ISSUERS_PART = r"[a-z]{2,10}(?:[-_][a-z]{2,4}\d{0,2}){0,2}[-_]"  # a key's public start, such as sk-ant-api03-
 
 
@@ -1067,7 +1105,7 @@ class Masker:
         found = set[str]()
         for value in values:
             if (pieces := set(pieces_in(text, value))) and not self.is_surely_stand_in[value]:
-                found.update(piece for piece in pieces if piece == value or gives_a_secret_away(piece))
+                found |= pieces
         for piece in sorted(found, key=lambda piece: (-len(piece), piece)):  # one may hold another
             text = re.sub(re.escape(piece), self.hide_unless_path, text)
         return text
@@ -1139,19 +1177,22 @@ def token_start(prefix: str) -> str:
 
 
 def pieces_in(text: str, value: str) -> Iterator[str]:
-    """Yield the stretches that a text shares with a value: all of eight characters or more, and some shorter ones."""
+    """Yield the stretches that a text shares with a value, and that give it away. A word alone may be innocent."""
+    public = re.match(f"(?:{ISSUERS_PART})?", value)
     for at in range(0, len(value) - PROBE_SIZE + 1, PROBE_STEP):
         probe = value[at : at + PROBE_SIZE]
         found = text.find(probe)
         while found >= 0:
-            before = shared_start(value[:at][::-1], text[max(0, found - at) : found][::-1])
-            after = shared_start(value[at:], text[found : found + len(value)])
-            yield value[at - before : at + after]
-            found = text.find(probe, found + after)
-
-
-def gives_a_secret_away(piece: str) -> bool:
-    return not is_common_text(piece.strip(" _-.")) and not re.fullmatch(ISSUERS_PART, piece.lstrip("-_"))
+            start = found - shared_start(value[:at][::-1], text[max(0, found - at) : found][::-1])
+            end = found + shared_start(value[at:], text[found : found + len(value)])
+            piece = text[start:end]
+            if piece == value:
+                yield piece
+            elif len(piece) >= SHORTEST_SECRET and public and piece not in public[0]:
+                is_cut = re.search(SHORTENED, text[max(0, start - 12) : end + 12])
+                if is_cut or (len(piece) >= 8 and is_jumbled(piece)):
+                    yield piece
+            found = text.find(probe, end)
 
 
 def with_marked_secrets(text: str, replace: Callable[[str], str]) -> str:
@@ -1549,11 +1590,11 @@ def signal_handler(names: Iterable[str], handler: Any, replaces: Callable[[Any],
 
 
 @contextmanager
-def keeping_exit_codes(scope: Scope) -> Iterator[None]:
+def keeping_exit_codes() -> Iterator[None]:
     """Stop ignoring SIGCHLD, if a parent handed that down. While it is ignored, every child seems to exit with 0."""
     with signal_handler(["SIGCHLD"], signal.SIG_DFL, replaces=lambda handler: handler == signal.SIG_IGN):
         if signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
-            scope.warn("SIGCHLD is ignored, so a step's failure cannot be seen; call this from the main thread")
+            usage_error("SIGCHLD is ignored, so a step's failure could not be seen; call this from the main thread")
         yield
 
 
@@ -1823,6 +1864,49 @@ def drop_the_middle(output: bytearray) -> None:
     if len(output) > 12 * MIB:
         start = output.rfind(b"\n", 0, 4 * MIB) + 1 or 4 * MIB
         output[start : output.find(b"\n", -4 * MIB)] = b"[...]"
+
+
+# ----------------------------------------------------------------------------------------------------------------------
+# Shell lines: the commands in a line that a user or a model has typed
+# ----------------------------------------------------------------------------------------------------------------------
+
+QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+
+VIEWER = r"(?:tail|head|tee|cat|less|more|column|nl|cut|sort|uniq|tr|sed|ts|wc|fold|xcpretty|xcbeautify|grep -\w*v)"
+ONE_COMMAND = r"(?:[<>]&|&>|[^;&|()`\n])+"
+ONE_PIPE = r"(?:[<>]&|&>|(?<!\|)\|&?(?!\|)\s*|[^;&|()\n])+"
+ENDS_IN_A_VIEWER = rf"(?s)(?!\s*(?:\w+ +)?! ).*\|&?\s*{VIEWER}\b[^|]*"
+# The writer must run to its end to have an exit code. One that never ends is cut off after all, which gives 141.
+HEAD_READS_ON = 'head() { command head "$@" && command head -c 999999999 >/dev/null; }; '
+NO_STAGE_FAILED = " && [[ ! ${PIPESTATUS[*]//141} =~ [1-9] ]] "
+
+
+def without_quoted(line: str, hidden: str = QUOTED) -> str:
+    """Blank out what the shell takes as plain text, and comments. Every offset stays the same."""
+    line = re.sub(hidden, lambda quoted: "_" * len(quoted[0]), line, flags=re.DOTALL)
+    return re.sub(r"(?<!\S)#.*", lambda comment: ";" * len(comment[0]), line)
+
+
+def commands_of(line: str) -> list[str]:
+    commands = (line[found.start() : found.end()].strip() for found in re.finditer(ONE_COMMAND, without_quoted(line)))
+    return list(filter(None, commands))
+
+
+def with_true_pipes(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Rewrite `sh -c "pytest | tail"` so that it fails when pytest does. A pipe into a judge, such as grep, stays."""
+    if len(argv) < 3 or os.path.basename(argv[0]) not in ("sh", "bash") or argv[1] != "-c":
+        return argv
+    line = argv[2]
+    bare = without_quoted(line, any_of(QUOTED, r"\$\([^()]*\)"))
+    ends = [pipe.end() for pipe in re.finditer(ONE_PIPE, bare) if re.fullmatch(ENDS_IN_A_VIEWER, pipe[0])]
+    if not ends:
+        return argv
+    bash = shutil.which("bash")
+    if not bash or "<<" in bare:  # the lines of a here document are no commands
+        return bash or argv[0], "-c", f"{HEAD_READS_ON}set -o pipefail; {line}", *argv[3:]
+    for end in reversed(ends):
+        line = line[:end] + NO_STAGE_FAILED + line[end:]
+    return bash, "-c", HEAD_READS_ON + line, *argv[3:]
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -2122,8 +2206,9 @@ class Outcome:
 class Interpreter:
     """Runs steps. Each type of step has the method of its name."""
 
-    def __init__(self, run_leaf: Callable[[Leaf, str, Place], str], task: str = "") -> None:
+    def __init__(self, run_leaf: Callable[[Leaf, str, Place], str], task: str = "", is_check: bool = False) -> None:
         self.run_leaf = run_leaf
+        self.is_check = is_check  # which must not pass for running out of rounds
         self.task = task  # text that every output should still hold
         self.dropped_by = ""  # words for the step that lost the task, unless a later one has brought it back
 
@@ -2211,7 +2296,7 @@ class Interpreter:
                 if step.pattern.search(text):
                     break
             else:
-                report_exhausted(step, text, place.scope)
+                report_exhausted(step, text, place.scope, self.is_check)
                 outcome.note = EXHAUSTED
             outcome.output = text
         return text
@@ -2247,9 +2332,9 @@ class Interpreter:
         return self.sequence(steps, text, place._replace(scope=scope))
 
 
-def report_exhausted(loop: Step, text: str, scope: Scope) -> None:
+def report_exhausted(loop: Step, text: str, scope: Scope, is_check: bool) -> None:
     problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
-    if loop.on_exhausted == "fail":
+    if is_check or loop.on_exhausted == "fail":
         raise OctomindError(f"{problem}\n{condense(scope.mask(text), STDERR_TAIL)}".rstrip())
     scope.warn(f"{problem}; going on with its last output")
 
@@ -2907,7 +2992,6 @@ MAX_NESTING = 16
 STEP_TIMEOUT = 30  # seconds, by default
 SERVER_TIMEOUT = 30  # seconds for each request to an MCP server, by default
 SHELL_SIGN = r"(?<!\S)(?:\|\|?|&&|2?>|<)|;(?!\S)|^\w+="  # what only a shell would understand: | && > ; NAME=value
-QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 # The keys whose values go into a `Step` as they are.
 PLAIN_STEP_KEYS = ("branch_input", "max_iterations", "jobs", "optional", "append", "on_exhausted")
 
@@ -2925,8 +3009,6 @@ def split_command(command: str, folder: str) -> list[str]:
     """Split a command into words, as a shell would. A file's name stays whole, even with spaces."""
     if re.fullmatch(r"[\w./:-]+", command) or os.path.isfile(os.path.join(folder, command)):
         return [command]
-    import shlex
-
     argv = shlex.split(command)
     if sign := re.search(SHELL_SIGN, re.sub(QUOTED, "_", command)):  # in quotes it would be an argument
         raise ValueError(f'no shell runs "{sign[0]}"; write ["sh", "-c", "..."]')
@@ -3335,8 +3417,6 @@ class Trace:
         if kind == "begin":
             steps.append(self.next_stem(fields["name"]))
         elif kind == "exited" and steps:
-            import shlex
-
             self.exits[steps[-1]] = shlex.join(fields["argv"]), fields["finished"]
         elif kind == "step":
             self.write_step(steps.pop(), fields)
@@ -3904,6 +3984,10 @@ class NotText(Unreadable):
     """A file in which nobody would expect to find text, or no file at all."""
 
 
+class OutOfReach(Unreadable):
+    """Text that a whole diff would have to hold, and that cannot be had."""
+
+
 def as_lines(data: bytes) -> str:
     """Decode a file for reading: without a byte order mark, and with LF line endings."""
     return data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
@@ -3968,6 +4052,8 @@ class Project:
         if self.to_top or folder:
             for name in GIT_LOCATION:
                 env.pop(name, None)
+        if not folder and args[0] != "rev-parse" and self.hooks_index:
+            env[b"GIT_INDEX_FILE"] = self.hooks_index
         argv = [encode(word) for word in ("git", *GIT_OPTIONS.split(), *args)]
         try:
             done = run_process(argv, self.full(folder), self.scope, encode(stdin), env)
@@ -3975,7 +4061,8 @@ class Project:
             raise Unreadable(f"git cannot run ({error.strerror})") from None
         self.scope.check()
         if b"safe.directory" in done.stderr:
-            raise Unreadable("git refuses a folder of another owner (see git's safe.directory)")
+            remedy = f"git config --global --add safe.directory {shlex.quote((self.to_top or ['.'])[-1])}"
+            raise Unreadable(f"git refuses a folder of another owner (if you trust it, run: {remedy})")
         says_no = done.code == 1 and args[0] in GIT_QUESTIONS
         if done.failure() and not says_no:
             raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(end_of_output(done.stderr, self.scope), 200)}")
@@ -3983,6 +4070,16 @@ class Project:
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
         return self.git(*args, folder=folder).split("\0")[:-1]
+
+    @cached_property
+    def hooks_index(self) -> bytes:
+        """The index that `git commit -a` hands its hooks, if it is this repository's."""
+        index = os.environb.get(b"GIT_INDEX_FILE", b"")
+        if os.path.isabs(index):
+            folder = encode(self.git("rev-parse", "--absolute-git-dir").rstrip("\n"))
+            if os.path.realpath(os.path.dirname(index)) == os.path.realpath(folder):
+                return index
+        return b""
 
     # Which files there are
 
@@ -4089,7 +4186,7 @@ class Project:
         if size < 0 or not self.admits(path):
             raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
-            raise Unreadable(f"over {limit // MIB} MiB")
+            raise OutOfReach(f"over {limit // MIB} MiB")
         try:
             with open(self.full(path), "rb", buffering=0) as file:
                 return self.checked(path, file.readall())
@@ -4320,17 +4417,13 @@ MOST_COMPARISONS = 4_000_000  # old lines times new lines; difflib takes minutes
 
 
 def show_diff(path: str, before: str, after: str) -> str:
-    """Return a unified diff for a reader, or "" if only line endings differ. A rewritten file gets one line."""
+    """Return a unified diff for a reader, or "" if only line endings differ."""
     old = lines_to_compare(before)
     new = lines_to_compare(after)
     if old == new:
         return ""
     names = [f"--- a/{path}", f"+++ b/{path}"]
-    runs = same_runs(old, new)
-    removed = len(old) - sum(run.size for run in runs)
-    if new and removed > max(3000, len(old) // 2):
-        return "\n".join([*names, f"[rewritten: {len(old):,} lines became {len(new):,}]"])
-    return "\n".join([*names, *hunks(old, new, runs, "")])
+    return "\n".join([*names, *hunks(old, new, same_runs(old, new), "")])
 
 
 def hunks(old: list[str], new: list[str], runs: list[Run], line_end: str) -> Iterator[str]:
@@ -4997,8 +5090,9 @@ def looks_generated(data: bytes) -> bool:
 # ----------------------------------------------------------------------------------------------------------------------
 
 
-def why_no_git(project: Project, error: Unreadable) -> str:
-    return str(error) if project.to_top else "not a git repository"
+FULL_TOKENS = 8000  # for a diff or for code, where the reader or the user sets no other size
+WHOLE = sys.maxsize  # as the room for a diff: only generated files may be left out
+DATA_DUMP = r"(?i)\.(?:[ct]sv|jsonl|ndjson|log|dat|dump|har|mbox|eml)$"
 
 
 def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
@@ -5008,7 +5102,9 @@ def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
     except Unreadable as error:
         if ref:
             raise OctomindError(f'cannot compare with "{ref}"; {how_to_fetch(project)} ({error})') from None
-        return f"(no diff: {why_no_git(project, error)})"
+        if project.to_top:
+            raise OctomindError(f"there is no diff: {error}") from None
+        return "(no diff: not a git repository)"
     diffs = diffs_within(project, base, paths, room, staged)
     if not diffs and (staged or ref):
         project.scope.warn("nothing is staged" if staged else f"nothing has changed since {ref}")
@@ -5043,9 +5139,13 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     Small files are served first, and generated ones last.
     """
     uncommitted = project.uncommitted()
+    must_be_whole = room == WHOLE
     diffs = dict.fromkeys(paths, "")
     notes = {}
     for path in sorted(paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
+        if must_be_whole and kind_of(path) == "generated":
+            must_be_whole = False
+            room = characters_for(FULL_TOKENS)
         try:
             if room < 100:
                 raise Unreadable("no room")
@@ -5053,6 +5153,8 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
             if len(text) > room and room < 2000:
                 raise Unreadable("no room")
         except Unreadable as error:
+            if must_be_whole and isinstance(error, OutOfReach):
+                raise OctomindError(f"the diff would lack {show_path(path)}: {error}") from None
             notes[path] = str(error)
             continue
         if len(text) > room:
@@ -5072,6 +5174,8 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
 @lru_cache(1000)  # a review needs each twice: to rank the files, and to show
 def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
     is_new = path in project.listing.untracked and not staged
+    if is_new and re.search(DATA_DUMP, path):
+        raise Unreadable("untracked data")
     return file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
 
 
@@ -5083,7 +5187,7 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
         listing = ("ls-tree", commit) if commit else ("ls-files", "--stage")
         if not project.git(*listing, "--", f":(literal){path}").startswith("100"):  # the mode of a regular file
             return None
-        raise Unreadable("this partial clone lacks a version of it, which `git diff` with that base fetches") from None
+        raise OutOfReach("this partial clone lacks a version of it, which `git diff` with that base fetches") from None
     if data.startswith(b"version https://git-lfs."):
         raise Unreadable("changed, and stored in Git LFS")
     return data
@@ -5108,7 +5212,7 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     if staged or (not is_there and is_outside_cone(project, path)):
         new = shown(stored_version(project, "", path))
     else:
-        new = project.text(path) if is_there else ""
+        new = project.text(path, MAX_TEXT) if is_there else ""
     return show_diff(show_path(path), shown(before), new)
 
 
@@ -5277,8 +5381,6 @@ def files_to_consult(project: Project, row: OneFile, test: str) -> Iterator[tupl
 
 
 def filled_command(row: OneFile, found: re.Match[str], path: str) -> str:
-    import shlex
-
     module = os.path.splitext(path)[0].replace("/", ".")
     words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
     quoted = {key: shlex.quote(word) if word else "" for key, word in words.items()}
@@ -5287,8 +5389,6 @@ def filled_command(row: OneFile, found: re.Match[str], path: str) -> str:
 
 def as_typed(project: Project, folder: str, command: str) -> str:
     """Write a folder's command as it would be typed in the root, with the runner that the project uses."""
-    import shlex
-
     program, space, arguments = command.partition(" ")
     command = runner_for(project, folder, program) + space + arguments
     if folder:
@@ -7458,7 +7558,6 @@ def confidence(ranking: Ranking) -> int:
 NO_MATCH = "(no file matches the task)"
 MAX_EXCERPTED_FILES = 50
 MOST_STATUS_LINES = 15
-FULL_TOKENS = 8000
 
 
 class Reader(NamedTuple):
@@ -7548,6 +7647,13 @@ class StepInput:
 
     def ranking(self) -> Ranking:
         return self.workspace.rank(self.project, self.query)
+
+    def room_for_diff(self, tokens: int) -> int:
+        """Our own model gets a diff whole, unless the user has set a size."""
+        tokens = tokens or self.reader.chosen.get("--tokens", 0)
+        if self.reader.is_main_model and not tokens:
+            return WHOLE
+        return min(characters_for(tokens or FULL_TOKENS), max(400, self.room // 2))
 
     def listed(self) -> list[str]:
         lines = (self.document.body(FILES) or "").replace("\r\n", "\n").split("\n")
@@ -7696,11 +7802,10 @@ def git_context(given: StepInput, flags: Json) -> Document:
     try:
         lines = git_status(project) + commit_lines(given, flags)
     except Unreadable as error:
-        lines = [f"(no history: {why_no_git(project, error)})"]
+        lines = [f"(no history: {error if project.to_top else 'not a git repository'})"]
     document = given.document.adding(CHANGES, "\n".join(lines))
     if given.query.wants_diff and "diff" not in given.plan:
-        room = min(characters_for(FULL_TOKENS), max(400, given.room // 2))
-        return document.adding(DIFF, diff_text(project, "", False, room))
+        return document.adding(DIFF, diff_text(project, "", False, given.room_for_diff(0)))
     return document
 
 
@@ -7730,7 +7835,7 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
 
 
 def diff(given: StepInput, flags: Json) -> Document:
-    room = characters_for(flags["--tokens"])
+    room = given.room_for_diff(flags["--tokens"])
     return given.document.adding(DIFF, diff_text(given.project, flags["--base"], flags["--staged"], room))
 
 
@@ -7782,7 +7887,7 @@ BUILTINS = {
     "detect-files": Builtin(detect_files, {"--top": 10, "--explain": False}),
     "excerpts": Builtin(excerpts, {"--brief": False, "--tokens": 0}),
     "git-context": Builtin(git_context, {"--brief": False}),
-    "diff": Builtin(diff, {"--base": "", "--staged": False, "--tokens": FULL_TOKENS}),
+    "diff": Builtin(diff, {"--base": "", "--staged": False, "--tokens": 0}),
     "project-context": Builtin(project_context, {}),
     "condense": Builtin(condense_step, {"--tokens": REPORT_SIZE // TOKEN_SIZE}, only_adds=False),
     "new-task": Builtin(new_task, {"--first": False}, only_adds=False),
@@ -7836,13 +7941,14 @@ class Flow:
         self.kind = ""  # "pipeline" or "check"
         self.variables: dict[str, str] = {}  # to add to its programs' environment
         self.has_run_a_program = False  # whose output passes unmasked to the next, so the text may hold anything
+        self.outputs: list[str] = []  # of a check's programs
         self.made = set[Section]()  # by built-in steps
         self.dropped_by = ""  # the step that lost the task, if one did
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.kind = kind
         # The task counts as kept while its first line is, since a step may well tidy the rest.
-        interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip())
+        interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip(), kind == "check")
         if self.steps:
             with stage(kind, self.name, scope):
                 text = interpreter.run(self.steps, text, scope)
@@ -7879,10 +7985,11 @@ class Flow:
         return Document(text).rewritten(self.news_in)
 
     def news_in(self, section: Section) -> str:
-        if section.heading == REPORT:
+        is_ours = section in self.made
+        if section.heading == REPORT or (not is_ours and len(section.body) < 200):  # a status may go back and forth
             return section.body
         has_brief = "excerpts" in self.plan and self.reader.size(self.plan["excerpts"])["--brief"]
-        if self.reader.is_main_model and has_brief and section in self.made and section.heading in SPARED:
+        if self.reader.is_main_model and has_brief and is_ours and section.heading in SPARED:
             section = section._replace(body=re.sub(SPARED[section.heading], "", section.body))
         parts = [leads_for(part) if self.reader.holds(part) else part for part in section.parts()]
         return "\n".join(filter(None, parts))
@@ -7896,8 +8003,17 @@ class Flow:
                 raise OctomindError(timeout_message(leaf)) from None
         self.has_run_a_program = True
         with self.workspace.changing(timed):
-            watch = drop_the_middle if self.kind == "check" else no_watch
+            watch = no_watch
+            if self.kind == "check":
+                leaf = leaf._replace(argv=with_true_pipes(leaf.argv))
+                watch = drop_the_middle
+                timed.listener = partial(self.keep_output, timed.listener)
             return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
+
+    def keep_output(self, listener: Callable[..., None], kind: str, **fields: Any) -> None:
+        if kind == "exited":
+            self.outputs.append(fields["finished"].report())
+        listener(kind, **fields)
 
     def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
         return {
@@ -9004,7 +9120,7 @@ class Exchange:
         read_far_less = posted > max(4000, 1.5 * sent)
         if self.endpoint.traits.cuts_silently and read_far_less:
             lost = f"{self.endpoint.name} read only {sent:,} tokens of about {posted:,}"
-            self.scope.warn(f"{lost}; raise OLLAMA_CONTEXT_LENGTH, or {SHRINK}")
+            raise Overflow(f"{lost}; raise OLLAMA_CONTEXT_LENGTH, or {SHRINK}")
 
     def stop_reason(self) -> str:
         if self.reply.refused:
@@ -9193,16 +9309,48 @@ class Model:
 # Protection: the files that a run must leave alone
 # ----------------------------------------------------------------------------------------------------------------------
 
-# A check proves little if the model may change the tests, or the settings that choose them. `Protection` says which
-# changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
+# A check proves little if the model may change its judges: the tests, and the settings and scripts that run them.
+# `Protection` says which changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
 
+TEST_FILE = any_of(
+    KINDS["test"].names.replace("^", "(?:^|/)"),
+    r"(?i:(?:^|/)(?:[\w.]*[._-])?(?:tests?|specs?|e2e|test_?data|fixtures?|golden|snapshots|mocks(?=__))_*/)",
+    r"^(?:testing|t|cypress)/",
+    r"\.(?:snap|ambr|golden|feature|cy\.\w+|test-d\.ts)$",
+)
+TEST_IN_SOURCE = "(?m)" + any_of(
+    r"^#\[cfg\(test\)\]\n(?:#.*\n)*mod .*\{\n(?:.*\n)*?\}",  # Rust's
+    r"^ *//[/!] ```.*\n(?: *//[/!].*\n)*? *//[/!] ```",  # and its doctests
+    r"^ *>>> .*(?:\n *(?!\"\"\")\S.*)*",  # Python's
+    r"^if \(import\.meta\.vitest\).*\n(?:.*\n)*?\}",
+)
+SWITCHES_A_FILE_OFF = "(?m)" + any_of(
+    r"^# *(?:mypy|pyright|ruff|flake8|pylint|rubocop|type):", r"@ts-nocheck|/\* *eslint-disable |#!\[allow"
+)
+WRAPPER = any_of(
+    r"\w+=\S*|env|time|exec|timeout \S+|xargs(?: -\S+)*",
+    r"(?:uv|poetry|pdm|pipenv|hatch) run|uvx|(?:\S*/)?python[\d.]* -m|npx|bunx|(?:pnpm|npm|bundle) exec|pnpm|yarn",
+)
+# Programs whose subject the tests are, like any other file.
+LINTER = any_of(
+    r"ruff|mypy|(?:based)?pyright|ty|pyrefly|flake8|pyflakes|pylint|black|isort|bandit|codespell|compileall",
+    r"(?:vue-)?tsc|eslint|prettier|biome|oxlint|stylelint|deno (?:lint|check|fmt)|shellcheck|shfmt",
+    r"go (?:vet|build|fmt)|gofmt|goimports|golangci-lint|staticcheck|cargo (?:check|clippy|build|fmt)|rustfmt|rustc",
+    r"g?cc|[gc]\+\+|clang\S*|javac|ktlint|swiftlint|dotnet (?:build|format)|mix (?:compile|format|credo)",
+    r"rubocop|phpstan|psalm|phpcs|php-cs-fixer",
+)
+RUNS_NO_TESTS = rf"(?:{WRAPPER} +)*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
+JUDGING_SCRIPT = r"(?i)\.(?:ba)?sh$|check|test|lint|verif|\bci\b|(?:make|just)file"  # not app.py, which is the subject
+MEND_CODE = "make the check pass by changing the code that it tests"
+PYTHON_TOOLS = r"pytest|tox|coverage|mypy|pyright|ruff|flake8|pylint|pycodestyle|black|isort|bandit|codespell|pyrefly"
 
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
 SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
 MAY_BE_AN_INNER_LIST = r"\s*\[+[\"'\d]"  # ["pytest"], on a line of its own in a list, looks like a heading
-
 # A test's rule in a Makefile, from its target to its last command.
-WORD_FOR_TESTS = any_of("(?<!la)test", "check", "(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])")  # not "latest"
+WORD_FOR_TESTS = any_of(
+    "(?<!la)test", "check|lint", "(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])"
+)  # not "latest"
 TEST_TARGET = rf"^[\w -]*{WORD_FOR_TESTS}.*:.*"
 SKIPPED_LINE = r"(?:\n(?:(?:#|ifn?eq|ifn?def|else\b|endif\b).*)?(?=\n))"  # a blank line, a comment or make's condition
 RECIPE_LINE = r"\n[\t ].*"
@@ -9225,68 +9373,89 @@ def sections_named(pattern: str, text: str) -> object:
     return lines
 
 
-def package_test_settings(text: str) -> object:
+def package_settings(text: str) -> object:
     package = json_object(text) or {}
-    scripts = package.get("scripts")
-    runners: dict[str, object] = {
-        name: package[name] for name in ("jest", "mocha", "ava", "tap", "workspaces") if name in package
-    }
-    if isinstance(scripts, dict):
-        runners |= {f"scripts.{name}": scripts[name] for name in scripts if re.search("test|unit|spec", name)}
-    return runners
+    return list(map(package.get, ("scripts", "workspaces", "jest", "mocha", "ava", "tap", "eslintConfig", "prettier")))
 
 
-def cargo_test_settings(text: str) -> object:
+def cargo_settings(text: str) -> object:
     switches = re.findall(r"(?m)\b(?:(?:doc|auto)?tests?|harness|default-members)\s*=.*", text)
-    return sections_named(r"^test$|^profile\.test|^workspace$", text), switches
+    return sections_named(r"^test$|^profile\.test|^workspace$|lints", text), switches
 
 
-class RunnerFile(NamedTuple):
-    """A file that decides which tests run."""
+class Settings(NamedTuple):
+    """Files that decide what a test runner, a linter or a type checker does."""
 
-    paths: str  # a pattern for the end of its path, from a slash on
-    part: Callable[[str], object] | None = None  # picks out what the test runner reads, if the file has other uses
+    paths: str  # a pattern for the end of a path, from a slash on
+    part: Callable[[str], object] | None = None  # picks out what those read, if the file has other uses
 
 
-RUNNER_FILES = (
+SETTINGS_FILES = (
     # Python
-    RunnerFile(r"conftest\.py|\.?pytest\.(?:ini|toml)|noxfile\.py|(?:site|user)customize\.py"),
-    RunnerFile(r"(?<=^/)(?:pytest|unittest)(?:\.py|/__(?:init|main)__\.py)"),  # `python -m` would run these
-    RunnerFile(r"pyproject\.toml", partial(sections_named, r"^$|^tool$|^tool\.(?:pytest|tox)|pytest11")),
-    RunnerFile(r"setup\.cfg|tox\.ini", partial(sections_named, r"pytest|^tox|^testenv")),
+    Settings(r"conftest\.py|noxfile\.py|(?:site|user)customize\.py|\.flake8|pyrightconfig\.json"),
+    Settings(rf"\.?(?:{PYTHON_TOOLS}|ty)(?:\.ini|\.toml|\.cfg|rc)"),
+    Settings(rf"(?<=^/)(?:{PYTHON_TOOLS}|unittest)(?:\.py|/__main__\.py)"),  # `python -m` would run these
+    Settings(r"pyproject\.toml|setup\.cfg", partial(sections_named, rf"^$|^tool$|{PYTHON_TOOLS}|\.(?:ty|poe|envs)\b")),
     # JavaScript
-    RunnerFile(r"(?:jest|vitest|ava|playwright)\.(?:config|setup|workspace|projects)\.[\w.]+"),
-    RunnerFile(r"\.mocharc[\w.]*|mocha\.opts|\.taprc|\.borp\.ya?ml|karma\.conf\.\w+"),
-    RunnerFile(r"vite\.config\.\w+", partial(re.findall, r"(?s)\btest[\"']?\s*[:,].*")),
-    RunnerFile(r"package\.json", package_test_settings),
-    RunnerFile(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
-    # Go
-    RunnerFile(r"go\.work"),
-    RunnerFile(r"[^/]*_test\.go", partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)")),
-    # Rust
-    RunnerFile(r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml"),
-    RunnerFile(r"Cargo\.toml", cargo_test_settings),
-    # Ruby
-    RunnerFile(r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile"),
+    Settings(r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+"),
+    Settings(r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts"),
+    Settings(r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+"),
+    Settings(r"bunfig\.toml|pnpm-workspace\.yaml"),
+    Settings(r"vite\.config\.\w+", partial(re.findall, r"(?s)\btest[\"']?\s*[:,].*")),
+    Settings(r"package\.json", package_settings),
+    Settings(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
+    # Go and Rust
+    Settings(r"go\.work|\.golangci\.\w+|staticcheck\.conf"),
+    Settings(r"[^/]*_test\.go", partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)")),
+    Settings(r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml"),
+    Settings(r"Cargo\.toml", cargo_settings),
+    # Ruby, PHP, Java and C
+    Settings(r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml"),
+    Settings(r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+"),
+    Settings(r"pom\.xml", partial(re.findall, r"(?is)surefire.*?</plugin>|<[\w.]*(?:skip|failure)[^>]*>[^<]*")),
+    Settings(r"\w+\.gradle(?:\.kts)?", partial(re.findall, r"(?s)\b[Tt]est\W{0,4} *\{.*?\n\}|\btest\.\w+ *=[^\n]*")),
+    Settings(r"CMakeLists\.txt", partial(re.findall, r"(?i)\w*test\w* *\([^)]*")),
     # Any
-    RunnerFile(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
+    Settings(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
+    Settings(r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|(?<=^/)\.(?:git)?ignore"),  # linters obey those
 )
 
 
-class Protection:
-    """The globs of a role's `protect` and of --protect, in .gitignore syntax.
+@cache
+def settings_pattern() -> re.Pattern[str]:
+    return re.compile("/" + any_of(*(f"({row.paths})" for row in SETTINGS_FILES)) + "$")
 
-    A role's are read from the root. Those that the user typed are read from the user's folder as well. Any glob also
-    protects the RUNNER_FILES, except those that a glob with ! names.
+
+def settings_in(path: str) -> Settings | None:
+    found = settings_pattern().search("/" + path)
+    return SETTINGS_FILES[found.lastindex - 1] if found and found.lastindex else None
+
+
+def names_path(rule: IgnoreRule, path: str) -> bool:
+    """Whether a rule names a file, or one of its folders."""
+    names = path.split("/")
+    return any(deciding_rule([rule], names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
+
+
+class Protection:
+    """The judges of a check, and the globs of a role's `protect` and of --protect, in .gitignore syntax.
+
+    The last glob that names a file decides: one with ! frees it. A role's globs are read from the root, and those that
+    the user typed from the user's folder as well.
     """
 
     def __init__(self, config: Config, of_role: Sequence[str] = (), typed: Sequence[str] = ()) -> None:
         self.root = config.root
+        self.typed = typed
         self.globs = {glob: self.rules_for(glob, "") for glob in of_role}
         for glob in typed:
             self.globs[glob] = self.rules_for(glob, "") + self.rules_for(glob, config.here)
         self.rules = list(chain(*self.globs.values()))
         self.is_on = any(rule.ignores for rule in self.rules)
+        self.runs_tests = False
+        self.scripts = set[str]()  # that the check runs
+        self.lifted = set[str]()  # the files that the user has freed on the terminal
+        self.refused = set[str]()  # those that the model was kept from changing
 
     def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
         """Turn a glob into rules, as read from a folder such as "" or "src/app/".
@@ -9301,54 +9470,44 @@ class Protection:
             return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
         return list(glob_rules([sign + glob], folder.split("/")[:-1]))
 
-    def runner_file(self, path: str) -> RunnerFile | None:
-        if not self.is_on:
-            return None
-        found = runner_file_pattern().search("/" + path)
-        if not found or not found.lastindex:
-            return None
-        if self.is_exempt(path):
-            return None
-        return RUNNER_FILES[found.lastindex - 1]
+    def guard_check(self, lines: Sequence[str], scripts: Iterable[str]) -> None:
+        """Protect the judges of the check that has these command lines."""
+        self.is_on = True
+        self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for line in lines for command in commands_of(line))
+        self.scripts = {path for path in scripts if re.search(JUDGING_SCRIPT, path)}
 
-    def is_exempt(self, path: str) -> bool:
-        """Whether a glob with ! names a file or, if no glob names the file, the nearest folder that one names."""
-        names = path.split("/")
-        for depth in range(len(names), 0, -1):
-            if rule := deciding_rule(self.rules, names[:depth], is_folder=depth < len(names)):
-                return not rule.ignores  # the rule of a glob with ! "un-ignores"
-        return False
+    def by_glob(self, path: str) -> bool | None:
+        """Return whether the user has protected a file or freed it, or None if they have not said."""
+        if path in self.lifted:
+            return False
+        return next((rule.ignores for rule in reversed(self.rules) if names_path(rule, path)), None)
 
-    def covers_whole(self, path: str) -> bool:
-        return any_rule_covers(self.rules, path)
-
-    def covers(self, path: str) -> bool:
-        """Whether a file is protected at all, whole or in part."""
-        return self.covers_whole(path) or self.runner_file(path) is not None
-
-    def forbids(self, path: str, before: bytes | None, after: bytes | None) -> bool:
-        """Whether a change to a file touches what is protected. None stands for contents that are not known."""
-        runner = self.runner_file(path)
-        if self.covers_whole(path) or not runner:
-            return self.covers_whole(path)
-        if not runner.part or before is None or after is None:
+    def forbids(self, path: str, is_new: bool, texts: Callable[[], Sequence[bytes | None]]) -> bool:
+        """Whether a change touches what is protected. `texts` gives the file before and after; None is unknown."""
+        if (said := self.by_glob(path)) is not None or not self.is_on:
+            return bool(said)
+        is_test = bool(re.search(TEST_FILE, path))
+        if path in self.scripts or (self.runs_tests and is_test and not is_new):
             return True
-        return runner.part(as_lines(before)) != runner.part(as_lines(after))
+        settings = settings_in(path)
+        if not settings and (is_new or not is_code(path)):
+            return False
+        before, after = texts()
+        if before is None or after is None:
+            return bool(settings)
+        old = as_lines(before)
+        new = as_lines(after)
+        if settings:
+            return not settings.part or settings.part(old) != settings.part(new)
+        loses_a_test = self.runs_tests and any(test not in new for test in re.findall(TEST_IN_SOURCE, old))
+        return loses_a_test or len(re.findall(SWITCHES_A_FILE_OFF, new)) > len(re.findall(SWITCHES_A_FILE_OFF, old))
 
-    def warn_of_idle_globs(self, project: Project) -> None:
+    def require_matches(self, project: Project) -> None:
         for glob, rules in self.globs.items():
-            if not glob.startswith("!") and not any(any_rule_covers(rules, path) for path in project.listing.paths):
-                project.scope.warn(f'the protected pattern "{glob}" matches no file')
-
-
-@cache
-def runner_file_pattern() -> re.Pattern[str]:
-    return re.compile("/" + any_of(*(f"({row.paths})" for row in RUNNER_FILES)) + "$")
-
-
-def any_rule_covers(rules: Sequence[IgnoreRule], path: str) -> bool:
-    names = path.split("/")
-    return any(is_ignored(rules, names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
+            paths = product(rules, project.listing.paths)
+            is_idle = not glob.startswith("!") and not any(names_path(rule, path) for rule, path in paths)
+            if is_idle and not os.path.lexists(project.full(glob)):  # it may name an ignored file
+                usage_error(f'the protected pattern "{glob}" matches no file; correct it, or drop it')
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -9383,6 +9542,7 @@ class Store:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.folder = sessions_folder(project.config.root)
+        self.unsaved: dict[str, bytes] = {}  # by digest, where that folder cannot be written
 
     def place_of(self, version: Version) -> str:
         return os.path.join(self.folder, "contents", version.digest)
@@ -9391,11 +9551,13 @@ class Store:
         from hashlib import sha1
 
         version = Version(mode, sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest())
-        with suppress(OSError):  # where nothing can be saved, changes are still seen
+        try:
             if os.path.exists(self.place_of(version)):
                 os.utime(self.place_of(version))  # which spares it from pruning
             else:
                 write_private(self.place_of(version), data)
+        except OSError:
+            self.unsaved[version.digest] = data
         return version
 
     def present(self, path: str, most: int = MAX_KEPT_FILE) -> Version:
@@ -9424,7 +9586,7 @@ class Store:
             return file.read()
         with suppress(Unreadable):
             return encode(self.project.git("cat-file", "blob", version.digest))
-        return None
+        return self.unsaved.get(version.digest)
 
 
 class Change(NamedTuple):
@@ -9490,7 +9652,7 @@ class Checkpoint:
 
 # The ledger writes edits itself. A command may write anywhere, so the ledger looks at the tree before and after it.
 # What differs between those two looks is the command's work. What differs between one command and the next is someone
-# else's, such as the user's in an editor. Ignored files are not watched, unless they are secret or protected.
+# else's, such as the user's in an editor. Ignored files are not watched, unless they hold secrets or settings.
 
 SECOND = 10**9  # file times are in nanoseconds
 COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
@@ -9500,6 +9662,7 @@ MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
 NAMED_LIKE_A_REPORT = r"(?i)^(?!.*(?:expect|golden)).*(?:report|junit|result|\bcover|\b(?:log|out|prof|tap|trx)$)"
+NO_LAYOUT = rb"\w+|[^\s\"',;()]"
 IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
 
 
@@ -9543,7 +9706,7 @@ def overwrite(path: bytes, data: bytes) -> None:
 def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yield all in the folders that hold these paths, and in their direct subfolders: each path with its entry.
 
-    A folder that is not entered comes with None.
+    A folder that is not entered comes with None, and so does a file in one that holds none of the paths.
     """
     folders = {path[: path.rfind("/") + 1] for path in paths}
     occupied = set(chain.from_iterable(map(folders_of, folders))) | {""}
@@ -9561,7 +9724,7 @@ def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[s
                     yield path + "/", entry
                 else:
                     yield path + "/", None
-            yield from entries.items()
+            yield from entries.items() if folder in occupied else dict.fromkeys(entries).items()
 
 
 class Ledger:
@@ -9587,6 +9750,7 @@ class Ledger:
         self.committed: dict[str, tuple[str, int]] = {}  # the digest and size of each file in git's HEAD
         self.has_acted = False  # the model has, so its code may run in a check, or go on running
         self.put_back: dict[str, Version] = {}  # what the latest command made of protected files
+        self.has_rewritten = False  # the latest check has, to a file of the project's, as a formatter does
         self.breaches: set[str] = set()  # the protected files that have changed, and were not put back
 
     def changed(self) -> list[str]:
@@ -9678,12 +9842,12 @@ class Ledger:
         if committed:
             self.committed = committed()
             in_git = {path: self.committed[path] for path in self.committed.keys() - listing.unindexed}
-        tree = Tree()
+        tree = {"": FOLDER}
         statuses = {}
         for path, entry in entries_around(project, watched):
             if path.endswith("/"):
                 tree[path] = FOLDER if entry else UNWATCHED
-            elif path in watched or is_secret_file(path) or self.protection.runner_file(path):
+            elif entry and (path in watched or is_secret_file(path) or settings_in(path)):
                 with suppress(OSError):
                     statuses[path] = entry.stat(follow_symlinks=False)
             else:
@@ -9715,6 +9879,7 @@ class Ledger:
         recent_since = self.recent_since
         self.tree = self.look()
         self.put_back = {}
+        self.has_rewritten = False
         if not earlier:
             return
         for path in sorted({path for path, _ in earlier.items() ^ self.tree.items()}):
@@ -9724,6 +9889,9 @@ class Ledger:
             is_written = path in self.statuses and self.statuses[path].st_ctime_ns >= recent_since
             if old == new or new == UNWATCHED or (old == UNWATCHED and not is_written):
                 continue
+            was_moved = old == ABSENT and path in self.statuses and self.statuses[path].st_mtime_ns < recent_since
+            if was_moved and new not in earlier.values():  # from where we do not watch, so it may be the only copy
+                old = UNWATCHED
             if actor != OTHERS and path in statuses and path in self.statuses and old.digest != new.digest:
                 move_time_past(self.full(path), statuses[path].st_mtime_ns)
             self.note(path, old, new, actor)
@@ -9731,8 +9899,8 @@ class Ledger:
     def note(self, path: str, old: Version, new: Version, actor: str) -> None:
         """Write one change down or, if it is forbidden, put the file back."""
         is_output = self.is_checks_output(path, old, actor)
-        is_excused = is_output or not self.has_acted or path.endswith("/")
-        if not is_excused and self.is_forbidden(path, old, new):
+        if self.has_acted and not is_output and self.is_forbidden(path, old, new, actor):
+            self.protection.refused.add(path)
             if actor != OTHERS and self.store.contents(new) is not None:
                 with suppress(OSError):
                     self.restore(path, old)
@@ -9742,17 +9910,27 @@ class Ledger:
         if actor != OTHERS:
             is_models = actor == MODEL and not is_output
             self.checkpoint.record(path, Change(old, new, old if is_models else None))
+            self.has_rewritten |= old != ABSENT and not is_output
 
-    def is_forbidden(self, path: str, old: Version, new: Version) -> bool:
-        if not self.protection.covers(path):
+    def is_new(self, path: str, old: Version) -> bool:
+        """Whether the turn began without a file, whose version until now was `old`."""
+        return self.checkpoint.changes.get(path, Change(old, old, None)).before == ABSENT
+
+    def is_forbidden(self, path: str, old: Version, new: Version, actor: str) -> bool:
+        def texts() -> list[bytes | None]:
+            return [self.store.contents(old), None if stat.S_ISLNK(new.mode) else self.store.contents(new)]
+
+        if path.endswith("/") or not self.protection.forbids(path, self.is_new(path, old), texts):
             return False
-        after = None if stat.S_ISLNK(new.mode) else self.store.contents(new)
-        return self.protection.forbids(path, self.store.contents(old), after)
+        before, after = texts()
+        if actor == CHECK and is_code(path) and before and after:  # a formatter keeps every word and operator
+            return sorted(re.findall(NO_LAYOUT, before)) != sorted(re.findall(NO_LAYOUT, after))
+        return True
 
     def is_checks_output(self, path: str, old: Version, actor: str) -> bool:
         """Whether a file is only a check's report, which the model too may write again by running the same tests."""
         first = self.checkpoint.changes.get(path)
-        if is_code(path) or path in self.committed or self.protection.runner_file(path):
+        if is_code(path) or path in self.committed or settings_in(path):
             return False
         if first:
             is_checks = not first.before_model and (actor == CHECK or first.before == ABSENT)
@@ -9809,15 +9987,13 @@ def saved_checkpoints(root: str) -> list[tuple[str, str]]:
 
 def take_back(ledger: Ledger, changes: Mapping[str, Change]) -> tuple[str, list[str]]:
     """Save changes as a patch, and then put their files back. Return the patch's path, or "", and those files."""
-    import shlex
-
     store = ledger.store
     left = {}
     for path, change in changes.items():
         if change.is_mixed or store.present(path) not in (change.before, change.after):
             left[path] = "someone else has changed it since"
         elif store.contents(change.before) is None or store.contents(change.after) is None:
-            left[path] = "its bytes were not kept"
+            left[path] = "it is too large, or was ignored or out of sight before"
     changes = {path: changes[path] for path in sorted(changes) if path not in left}
     patch = ""
     if text := patch_of(store, changes):
@@ -9839,6 +10015,16 @@ def take_back(ledger: Ledger, changes: Mapping[str, Change]) -> tuple[str, list[
     if paths and patch:
         names = one_line(", ".join(map(show_path, paths)), 300)
         ledger.scope.notice(f"Put back {names}. To get the changes again: git apply {shlex.quote(patch)}")
+    return patch, paths
+
+
+def revert(ledger: Ledger) -> tuple[str, list[str]]:
+    """Take back all that the model has changed in this run, and nothing that only a check has."""
+    with stop_signals_held():
+        patch, paths = take_back(ledger, models_changes(ledger.turns))
+        for turn in ledger.turns:
+            turn.changes = {path: change for path, change in turn.changes.items() if path not in paths}
+            turn.save()
     return patch, paths
 
 
@@ -9901,21 +10087,22 @@ def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
 # ----------------------------------------------------------------------------------------------------------------------
 
 
-# An interpreter and its options, up to the script that it runs: `python3 -u `
-RUNS_A_SCRIPT = r"(?:\S*/)?(?:(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\.) +(?:-(?![mc]\b)[\w=-]+ +)*"
-# What stands before a command's program: a separator, then variables and wrappers such as `env` or `uv run`.
-COMMAND_START = r"(?:^|[;&|(\n])\s*(?:\w+=\S* +|(?:(?:\S*/)?env|time|exec|uv run|poetry run|timeout \S+) +)*"
+INTERPRETER = r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\."
+BEFORE_A_SCRIPT = rf"(?:(?:\S*/)?(?:{WRAPPER}|{INTERPRETER}|-\S+) +)*"  # `uv run python3 -u `
 SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
 PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
 # Our shell, which `run_shell` names "octomind", cannot find a program or parse the line.
-SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*))$"
+SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*|.*-o pipefail))$"
 # The whole output is one line, which says that a script is missing or cannot be run.
 ONLY_A_MISSING_FILE = (
     r"\A(?:\S*/)?(?:octomind|(?:ba|z|da)?sh|env|timeout): "  # a shell or a wrapper, and not a script of the project's
     r"(?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
 )
 # Each program that runs recipes, with the file that holds them.
-RECIPES = {"make": "Makefile", "just": "justfile", **dict.fromkeys(("npm", "pnpm", "yarn"), "package.json")}
+RECIPES = {"make": "Makefile", "just": "justfile"}
+# A runner that is told this runs only the tests that failed before, or that a change bears on.
+RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
+PLAIN_PYTEST = rf"(?:{WRAPPER} +)*(?:\S*/)?pytest(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
 
 ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
 
@@ -9937,16 +10124,16 @@ def is_about_an_input(complaint: str, command: str) -> bool:
     return any(f"{name}: No such file" in complaint for name in inputs)
 
 
-def scripts_of(commands: Sequence[str], folder: str) -> list[str]:
-    """Return the paths of the scripts that shell commands may run. Files that are only their arguments do not count.
+def scripts_of(lines: Iterable[str], folder: str) -> list[str]:
+    """Return the paths of the scripts that shell lines may run. Files that are only their arguments do not count.
 
     `cd web && sh run.sh a.txt` gives run.sh and web/run.sh among others, since we do not follow which cd applies.
     """
-    lines = "\n".join(commands)
-    programs_or_scripts = re.findall(f"{COMMAND_START}(?:{RUNS_A_SCRIPT})?{SHELL_WORD}", lines)
-    cd_folders = re.findall(f"{COMMAND_START}cd +{SHELL_WORD}", lines)
+    commands = "\n".join(command for line in lines for command in commands_of(line))
+    scripts = re.findall(f"(?m)^{BEFORE_A_SCRIPT}{SHELL_WORD}", commands)
+    folders = ["", *re.findall(f"(?m)^cd +{SHELL_WORD}", commands)]
     paths = []
-    for word, cd_folder in product(programs_or_scripts, ["", *cd_folders]):
+    for word, cd_folder in product(scripts, folders):
         name = word.strip("\"'")
         paths.append(os.path.join(folder, cd_folder.strip("\"'"), RECIPES.get(name, name)))
     return paths
@@ -9988,44 +10175,51 @@ class Failure(NamedTuple):
 class Checker:
     """The user's commands and the role's pipeline that judge a run."""
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, commands: Sequence[str], pipeline: str) -> None:
+    def __init__(self, workspace: Workspace, ledger: Ledger, commands: Sequence[str], here: str, pipeline: str) -> None:
         self.workspace = workspace
         self.config = workspace.config
         self.ledger = ledger
-        # A command is a pipeline of one step.
-        self.pipelines = {command: self.typed(command) for command in commands}
+        self.commands = commands
+        self.here = here  # the folder in which they were typed
+        self.pipelines = {command: self.typed(command) for command in commands}  # each is a pipeline of one step
         if pipeline:
             self.pipelines[pipeline] = self.config.pipelines[pipeline]
         self.lines = [leaf.line or " ".join(leaf.argv) for leaf in leaves(*self.pipelines.values())]
+        folders = {leaf.folder for leaf in leaves(*self.pipelines.values())}
+        self.scripts = [path for folder in folders for path in scripts_of(self.lines, folder)]
         self.exists = bool(self.pipelines)
         self.verified = False if self.exists else None  # whether the latest check passed; None without any
         self.has_run = False
+        self.counts: dict[str, int] = {}  # the tests that each command or pipeline has run in this turn
 
     def typed(self, command: str) -> tuple[Step, ...]:
-        config = self.config
-        name = f"`{one_line(self.ledger.scope.mask(command), 200)}`" + (f" in {config.here}" if config.here else "")
-        seconds = config.settings["shell_timeout_seconds"]
-        leaf = Leaf(name, shell_argv(command), folder=config.user_folder, timeout=seconds, line=command)
-        return (Step("command", "once", leaf),)
+        name = f"`{one_line(self.ledger.scope.mask(command), 200)}`" + (f" in {self.here}" if self.here else "")
+        folder = self.config._replace(here=self.here).user_folder
+        seconds = self.config.settings["shell_timeout_seconds"]
+        return (Step("command", "once", Leaf(name, shell_argv(command), folder=folder, timeout=seconds, line=command)),)
 
     def prepare(self, scope: Scope) -> None:
-        """Find what is wrong with the check itself before any model is paid."""
-        self.ledger.protection.warn_of_idle_globs(self.workspace.project(scope))
+        """Protect the check's judges, and find what is wrong with the check itself before any model is paid."""
+        project = self.workspace.project(scope)
+        self.ledger.protection.require_matches(project)
+        if self.exists:
+            scripts = (project.relative(os.fsencode(path)) for path in self.scripts if os.path.isfile(path))
+            self.ledger.protection.guard_check(self.lines, scripts)
         for leaf in filter(None, (steps[0].leaf for steps in self.pipelines.values())):
             typed = re.match(PLAIN_PROGRAM, leaf.line)
             program = typed[0] if typed else "".join(leaf.argv[:1])
             if program and not os.path.exists(locate(program, leaf.folder)):
-                is_shells_own = (
-                    typed and "/" not in program and not run_shell(f"command -v {program}", b"/", scope).code
-                )
-                if not is_shells_own:
+                if not typed or "/" in program or run_shell(f"command -v {program}", b"/", scope).code:
                     usage_error(f"the check cannot start: {why_not_runnable(program, leaf.folder)}")
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
-        """Run the check, and return how it failed or None. Raises OctomindError if a protected file has changed.
+        """Run the check, and return how it failed or None. One that failed and rewrote files may pass a second time."""
+        failure = self.run_once(scope, answer)
+        if failure and self.ledger.has_rewritten:
+            return self.run_once(scope, answer)
+        return failure
 
-        Without a check, only the protected files are compared.
-        """
+    def run_once(self, scope: Scope, answer: str) -> Failure | None:
         self.has_run = True
         if self.exists:
             self.verified = False
@@ -10045,14 +10239,38 @@ class Checker:
             flow.variables = NEVER_ASK | variables
             try:
                 flow.run(changed, scope, "check")
+                self.require_all_tests(name, "\n".join(flow.outputs))
             except CannotStart as error:
                 usage_error(f"the check cannot start: {error}")
             except OctomindError as error:
                 if isinstance(error, StepFailed):
                     refuse_unstarted(error.finished, "\n".join(self.lines))
+                self.note_count(name, "\n".join(flow.outputs))
                 report = report_of(error, scope)
                 return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
         return None
+
+    def changed_tests(self) -> list[str]:
+        return [path for path in self.ledger.changed() if re.search(TEST_FILE, path)]
+
+    def note_count(self, name: str, output: str) -> None:
+        """Remember how many tests a run had, unless some are the model's own, which it may take out again."""
+        if name in self.pipelines and not (self.counts.get(name) and self.changed_tests()):
+            self.counts[name] = max(self.counts.get(name, 0), count_tests(output))
+
+    def require_all_tests(self, name: str, output: str) -> None:
+        """Raise if a run that passed had fewer tests than an earlier one."""
+        count = count_tests(output)
+        needed = self.counts.get(name, 0)
+        freed = any(self.ledger.protection.by_glob(path) is False for path in self.ledger.changed())
+        if freed or re.search(RUNS_ONLY_SOME, " ".join([*self.lines, output])):
+            needed = min(needed, 1)
+        if count < needed:
+            problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
+            raise OctomindError(f"{problem}; all must run, and none may be skipped:\n{output}")
+        if re.match(PLAIN_PYTEST, name) and not re.search(r"100%| in [\d.]+ ?s", output):
+            raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
+        self.note_count(name, output)
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -10071,7 +10289,6 @@ class Checker:
 # To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
 
 MAX_TOOL_OUTPUT = 24_000  # characters
-MEND_CODE = "make the check pass by changing the code that it tests"
 
 
 class ToolError(Exception):
@@ -10180,19 +10397,17 @@ class Toolbox:
 
     def __init__(
         self,
-        workspace: Workspace,
-        ledger: Ledger,
+        checker: Checker,
         tools: dict[str, Tool],
         allowed: Iterable[str] = (),
         ask: Callable[[str], str] | None = None,
-        check_scripts: Sequence[str] = (),
     ) -> None:
-        self.workspace = workspace
-        self.ledger = ledger
+        self.checker = checker
+        self.workspace = checker.workspace
+        self.ledger = checker.ledger
         self.tools = tools
         self.allowed = set(allowed)  # the words of --allow, and each answer of "always"
         self.ask = ask  # puts a question to the user; None where there is no terminal
-        self.check_scripts = check_scripts  # the paths of the scripts that the check runs
         self.actions = 0  # the number of edits and commands so far; the ledger knows what they changed
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
 
@@ -10267,14 +10482,14 @@ class Toolbox:
         """Whether the user will be asked for approval, and so must be shown the call unmasked."""
         return self.ask is not None and not self.allowed.issuperset(needed)
 
-    def approve(self, needed: Sequence[str], question: str) -> bool:
+    def approve(self, needed: Sequence[str], question: str) -> None:
         """Raise ToolError unless --allow holds all the `needed` words, or the user agrees.
 
-        Return whether the user was asked. An answer of "always" grants only the first word, so agreeing to all edits
+        An answer of "always" grants only the first word, so agreeing to all edits
         never grants a shell.
         """
         if self.allowed.issuperset(needed):
-            return False
+            return
         if not self.ask:
             raise not_allowed(needed)
         answer = self.ask(question)
@@ -10284,7 +10499,6 @@ class Toolbox:
             raise ToolError("the user declined; do not try it again, but ask what they want")
         elif answer.lower() not in ("y", "yes"):
             raise ToolError(f"the user declined, and says: {answer}")
-        return True
 
     def write(self, name: str, make_plan: Callable[[], EditPlan], scope: Scope) -> EditPlan:
         """Write a file, as every tool that does so must: check the protection, get approval, and tell the ledger.
@@ -10296,35 +10510,44 @@ class Toolbox:
         path = project.resolve(name)
         spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-        needed = ["edit", "shell"] if steers_octomind(project, path, self.check_scripts) else ["edit"]
+        needed = ["edit", "shell"] if steers_octomind(project, path, self.checker.scripts) else ["edit"]
 
-        plan = self.permitted_plan(spellings, make_plan)
+        plan = make_plan()
+        if self.is_protected(spellings, plan):
+            needed = ["protected"]  # which no --allow holds
         texts = [decode(plan.before or b""), decode(plan.after)]
         scope.masker.learn_text(texts[0])  # the edit may rename the `password` by which a secret was known
         will_ask = self.will_ask(needed)
         scope.emit("diff", output=show_diff(path, *(texts if will_ask else map(scope.mask, texts))), is_exact=will_ask)
-        was_asked = self.approve(needed, f"Apply this edit to {path}?")
+        if needed == ["protected"]:
+            self.approve(
+                [f"./{path}"], f"{path} judges the check. Apply this edit, and let the model change that file?"
+            )
+            self.ledger.protection.lifted.update(spellings)
+        else:
+            self.approve(needed, f"Apply this edit to {path}?")
         with locked(project.full(path)):
             if contents_of(project.full(path)) != plan.before:
-                if was_asked:  # the user approved that very diff, and no other
+                plan = make_plan()
+                if will_ask or self.is_protected(spellings, plan):  # the user approved that very diff, and no other
                     raise ToolError(f"{path} has changed meanwhile; read it again")
-                plan = self.permitted_plan(spellings, make_plan)
             self.ledger.edit(path, plan.after)
         self.actions += 1
         self.workspace.forget_project()
         scope.emit("edited")
         return plan
 
-    def permitted_plan(self, spellings: Sequence[str], make_plan: Callable[[], EditPlan]) -> EditPlan:
-        """Make the plan, or raise ToolError if it would change what is protected under any of the file's paths."""
+    def is_protected(self, spellings: Sequence[str], plan: EditPlan) -> bool:
+        """Whether an edit would change a judge of the check. Raises ToolError if the user cannot be asked about it."""
         protection = self.ledger.protection
-        if any(map(protection.covers_whole, spellings)):
-            raise ToolError(f"{spellings[-1]} is protected; {MEND_CODE}")
-        plan = make_plan()
         for path in spellings:
-            if protection.forbids(path, plan.before or b"", plan.after):
-                raise ToolError(f"what decides which tests run is protected, in {path} too; {MEND_CODE}")
-        return plan
+            is_new = plan.before is None or self.ledger.is_new(path, UNWATCHED)
+            if protection.forbids(path, is_new, lambda: (plan.before or b"", plan.after)):
+                protection.refused.add(path)
+                if not self.ask or protection.by_glob(path):
+                    raise ToolError(f"this would change what is protected in {path}; {MEND_CODE}")
+                return True
+        return False
 
     @contextmanager
     def acting(self, scope: Scope) -> Iterator[None]:
@@ -10745,14 +10968,16 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
     box.approve(["shell"], "Run this command?")
     config = box.workspace.config
     seconds = config.settings["shell_timeout_seconds"]
+    line = command
     if re.search(HAS_A_PIPE, command):  # `pytest | tail` must fail when pytest does
         if run_shell(PIPEFAIL, b"/", scope).code:
             raise ToolError("this shell cannot tell whether a command before a | failed; use no pipe")
-        command = f"{PIPEFAIL}; {command}"
+        line = f"{PIPEFAIL}; {command}"
     watch = line_printer(scope) if box.ask else no_watch
     with box.acting(scope):
-        done = run_shell(command, os.fsencode(config.root), scope.child(seconds), watch)
+        done = run_shell(line, os.fsencode(config.root), scope.child(seconds), watch)
     output = done.report()
+    box.checker.note_count(command.strip(), output)
     if done.stopped == "timeout":
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
     if done.code == CUT_OFF:
@@ -10773,7 +10998,7 @@ def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> 
         raise ToolError(condensed_report(report_of(error, scope))) from None
 
 
-def done_tool(box: Toolbox, scope: Scope, answer: str) -> str:
+def done_tool(box: Toolbox, scope: Scope, answer: str, gave_up: bool = False) -> str:
     require_text(answer, "answer")
     return answer
 
@@ -10821,8 +11046,8 @@ TOOLS = {
 }
 # It is kept out of `TOOLS`, whose names are reserved, so that a user's pipeline named "done" can replace it.
 DONE = Tool(
-    "Give your answer, unless another call of this reply fails.",
-    parameters({"answer": "string"}),
+    "Give your answer, unless another call of this reply fails. Set gave_up if it is not done.",
+    parameters({"answer": "string"}, gave_up="boolean"),
     done_tool,
     ends_turn=True,
 )
@@ -10830,7 +11055,7 @@ DONE = Tool(
 
 def pipeline_tools(config: Config) -> dict[str, Tool]:
     return {
-        name: Tool(description, parameters({}, input="string"), partial(pipeline_tool, name), subject="input")
+        name: Tool(description, parameters({}, input="string"), partial(pipeline_tool, name), "input", is_command=True)
         for name, description in config.pipeline_tools.items()
     }
 
@@ -11078,6 +11303,8 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
     scope = outer.child()
 
     def go_on_without(name: str, error: ToolError) -> None:
+        if not box.ask:  # nobody is there to see a warning
+            usage_error(f'the MCP server "{name}" cannot start: {error}')
         outer.warn(f'going on without the MCP server "{name}": {error}')
 
     def tools_or_none(name: str, wait: Callable[[], dict[str, Tool]]) -> dict[str, Tool]:
@@ -11182,6 +11409,7 @@ SETTING_FIELDS = {"role", "model", "origin"}  # these are read back as names, so
 RECORD_SHAPES = {
     "start": RequiredFields(role=str, system=str, task=str),
     "model": RequiredFields(model=str),
+    "check": RequiredFields(verify=[str], protect=[str], folder=str),
     "message": {"calls": [CALL_SHAPE], "call_id": str, "failed": bool, "origin": str},
     "usage": dict.fromkeys(TOTALS, float) | {"estimated": bool},
     "end": {"exit_code": int, "verified": bool},
@@ -11267,6 +11495,7 @@ class History:
         self.calls = 0  # of models
         self.ending: Json = {}  # the latest run's `end` record, if it has one
         self.cut = Cut()
+        self.check: Json = {"verify": [], "protect": [], "folder": ""}  # as the user typed it
 
     def apply(self, record: Json) -> None:
         if handler := getattr(self, f"on_{record['type']}", None):
@@ -11276,6 +11505,9 @@ class History:
         self.role = record["role"]
         self.system = record["system"]
         self.task = record["task"]
+
+    def on_check(self, record: Json) -> None:
+        self.check = {key: record[key] for key in self.check}
 
     def on_model(self, record: Json) -> None:
         if MASK not in record["model"]:  # version 1.1 could take a model's name for a secret
@@ -11439,7 +11671,7 @@ class Log(History):
         if message.role == "assistant":
             self.messages[-1] = message
 
-    def take_back(self) -> None:
+    def drop_last(self) -> None:
         self.record("rewind", keep=len(self.messages) - 1)
 
 
@@ -11465,7 +11697,8 @@ def require_room(words: str, limit: int, measure: Measure) -> None:
     tokens = measure([Message("user", words)])
     if tokens > limit:
         size = f"the message has about {tokens_in(words):,} tokens, {tokens:,} with the prompt and the tools"
-        usage_error(f"{size}, and context_tokens is {limit:,}; raise that, or {CONDENSE_A_LOG}")
+        remedy = "pass --tokens N to send only a part of its diff" if Document(words).body(DIFF) else CONDENSE_A_LOG
+        usage_error(f"{size}, and context_tokens is {limit:,}; raise that, or {remedy}")
 
 
 def shortened_calls(message: Message, limit: int) -> Message:
@@ -11495,11 +11728,13 @@ def shortened_argument(value: object, limit: int) -> object:
 
 
 def capped(message: Message, words: str, cap: int) -> Message:
-    """Shorten a message to a number of characters. If it starts with `words`, those stay whole."""
-    if message.role != "user" or not message.text.startswith(words):
+    """Shorten a message to a number of characters. If it holds `words`, those stay whole."""
+    if not words or words not in message.text:
         return shortened_calls(message, cap)
-    rest = message.text.removeprefix(words)
-    return message if len(rest) <= cap else message._replace(text=f"{words}\n\n{shortened(rest, cap)}")
+    before, _, after = message.text.partition(words)
+    if max(len(before), len(after)) <= cap:
+        return message
+    return message._replace(text="\n\n".join([shortened(before, cap), words, shortened(after, cap)]).strip("\n"))
 
 
 def fitted(window: list[Message], words: str, limit: int, measure: Measure) -> list[Message]:
@@ -11510,7 +11745,7 @@ def fitted(window: list[Message], words: str, limit: int, measure: Measure) -> l
         cap = characters_for(limit)
         while (tokens := measure(shorter)) > limit and cap > LEAST_CAP:
             cap = max(LEAST_CAP, int(0.9 * cap * limit / tokens))
-            shorter = [capped(message, words, cap) for message in kept]
+            shorter = [capped(message, words if message is window[latest] else "", cap) for message in kept]
         if tokens <= limit:
             return shorter
     raise OctomindError(f"the work does not fit in {limit:,} tokens, even when cut; raise context_tokens", INCOMPLETE)
@@ -11732,16 +11967,18 @@ CALL_AS_TEXT = any_of(
     r'(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
 )
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
+WRITES_FILES = r"\bsed .*-i|[^\d&]> *[^\s&/]|(?:^|[;&|] *)(?:rm|mv|cp|tee|touch|mkdir|patch|git (?:apply|mv|rm)) "
+FOUND_NOTHING = r"(?:git )?(?:grep|rg) [^;&]*"
 
 
 class Session:
     """A role's conversation: pipeline and workflow for the first message, then a `Turn` for each."""
 
-    def __init__(self, role: Agent, model: str, log: Log, tools: Toolbox, checker: Checker, scope: Scope) -> None:
+    def __init__(self, role: Agent, model: str, log: Log, tools: Toolbox, scope: Scope) -> None:
         self.role = role
         self.log = log
         self.tools = tools
-        self.checker = checker
+        self.checker = tools.checker
         self.ledger = tools.ledger
         self.workspace = tools.workspace
         self.config = tools.workspace.config
@@ -11792,7 +12029,8 @@ class Session:
     def answer(self, task: str, gather: bool = False, is_interactive: bool = False) -> str:
         """Answer one message. The first, or one with `gather`, goes through the pipeline."""
         self.ledger.begin_turn()
-        self.send(require_task(task), gather)
+        self.checker.counts.clear()  # the user may have taken tests out
+        self.take_in(require_task(task), gather)
         return Turn(self, checks_idle_turn=not is_interactive).run()
 
     def mend(self, failure: Failure, note: str) -> str:
@@ -11800,38 +12038,61 @@ class Session:
         words = FAILED_CHECK
         if note.strip():
             words += f"The user adds:\n{note.strip()}\n"
-        self.send(words, gather=True, report=failure.report)
+        self.take_in(words, gather=True, report=failure.report)
         turn = Turn(self)
         turn.note_failure(failure)
         return turn.run()
 
-    def send(self, words: str, gather: bool, report: str = "") -> None:
-        """Add a message of the user's, with what the pipeline and the workflow make of it."""
+    def take_in(self, words: str, gather: bool, report: str = "") -> None:
+        """Add a message of the user's to the conversation, with what the pipeline and the workflow make of it."""
         text = words = self.scope.mask(without_colour(words))
         is_first = not self.log.messages
         self.workspace.forget_project()  # the user may have changed anything
         flow = Flow(self.workspace, self.role.pipeline)
         if report:
-            text = self.with_intended_work(flow.gather(Document(words).adding(REPORT, report).text, self.scope))
+            text = self.with_intended_work(self.gather_for_report(flow, words, report))
         elif gather or is_first:
             text = flow.gather(words, self.scope)
-        if is_first:  # the prompt is fixed here: if it changed, providers would void the saved thinking
-            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
-            title = f"fix {self.checker.lines[0]}" if report else words
-            self.log.record("start", role=self.role.name, system=system, task=one_line(self.scope.mask(title), 200))
+        self.record_setting(f"fix {self.checker.lines[0]}" if report else words)
         # The user's words stay as they are, even where they hold a heading, unless a step has rewritten them.
-        words = (words if text.startswith(words.rstrip()) else Document(text).task).rstrip()
-        self.fitter.admit(self.note + words)
+        words = (words if words.rstrip() in text else Document(text).task).rstrip()
+        start = text.index(words) + len(words)
+        gathered = Document(text[start:])
+        text = text[:start]
+        if (diff := gathered.body(DIFF)) and not report:  # it is what the task is about, so it is never cut either
+            text = with_section(text, DIFF, diff).rstrip("\n")
+            words = with_section(words, DIFF, diff).rstrip("\n")
+            start = len(text)
+            gathered = Document(gathered.rewritten(lambda section: "" if section == (DIFF, diff) else section.body))
+        self.fitter.admit(words)
+        text += gathered.text
         if is_first and self.role.workflow:
             text = self.workflow.run(words, text, self.scope)
+        self.log.add(Message("user", self.note + text[:start] + flow.rendered(text[start:])))
+
+    def record_setting(self, title: str) -> None:
+        """Save what a resumed session goes on with."""
+        if not self.log.messages:  # the prompt is fixed here: if it changed, providers would void the saved thinking
+            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
+            self.log.record("start", role=self.role.name, system=system, task=one_line(self.scope.mask(title), 200))
         if self.log.model != self.model.name:
             self.log.record("model", model=self.model.name)
-        self.log.add(Message("user", self.note + words + flow.rendered(text.removeprefix(words))))
+        check = {"verify": list(self.checker.commands), "protect": list(self.ledger.protection.typed)}
+        if any(check.values()):
+            self.log.record("check", folder=self.checker.here, **check)
 
-    def with_context(self, instruction: str, report: str) -> str:
-        """Take a failed check's report in the way that a task takes, through the role's pipeline."""
-        flow = Flow(self.workspace, self.role.pipeline)
-        return flow.rendered(flow.gather(Document(instruction).adding(REPORT, report).text, self.scope))
+    def gather_for_report(self, flow: Flow, instruction: str, report: str) -> str:
+        """Run the pipeline on a failed check's report. A step that was written for tasks alone cannot lose it."""
+        given = Document(instruction).adding(REPORT, report).text
+        with ExitStack() as stack:
+            if any(leaf.argv for leaf in leaves(flow.steps)):  # which may format the model's work
+                stack.enter_context(running_commands(self.workspace, self.ledger, CHECK, self.scope))
+            try:
+                gathered = Document(flow.gather(given, self.scope))
+            except OctomindError as error:
+                self.scope.warn(f"the pipeline failed, so the report goes on without its context: {error}")
+                return given
+        return gathered.text if gathered.body(REPORT) else gathered.adding(REPORT, report).text
 
     def with_intended_work(self, text: str) -> str:
         """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
@@ -11845,9 +12106,9 @@ class Session:
                 return with_section(text, "Uncommitted Work", f"{INTENDED_WORK}\n{diffs}")
         return text
 
-    def take_back(self) -> None:
+    def drop_unanswered(self) -> None:
         """Drop a message that got no answer. If it was too large, it would make every later request fail too."""
-        self.log.take_back()
+        self.log.drop_last()
         self.scope.warn("the message got no answer, so it is not kept in the session")
 
     def next_reply(self) -> Message:
@@ -11861,7 +12122,7 @@ class Session:
             if shown.strip():  # the user has read it, and may refer to it
                 self.log.add(Message("assistant", shown))
             elif isinstance(error, Overflow) and self.log.messages[-1].role == "user":
-                self.take_back()
+                self.drop_unanswered()
             raise
         self.note = ""
         if reply.calls or reply.text.strip():
@@ -11908,6 +12169,9 @@ class Turn:
         # Where no tool can edit, the answer is all the work that there is.
         self.checks_answer = ANSWER_VARIABLE in "".join(self.checker.lines) or not self.tools.can_change_files()
         self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
+        self.failed_change = ""  # why the model's latest try at changing a file came to nothing
+        self.failed_command = ""  # how its last command failed, if that came after a change
+        self.has_given_up = False
         self.is_reminded = False  # not to write calls as text
         self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
         self.actions_at_last_check = self.tools.actions
@@ -11925,6 +12189,7 @@ class Turn:
                 bare_answer = self.bare(answer)
                 complaint = self.reminder(answer) or self.check_schema(answer) or self.check(bare_answer)
                 if not complaint:
+                    self.require_work_done(answer)
                     return bare_answer
                 self.log.add(objection(complaint))
         remedy = "raise it, or resume the session"
@@ -11947,8 +12212,10 @@ class Turn:
     def accept_answer(self, call: Call, all_succeeded: bool) -> str | None:
         tool = self.tools.tools[call.name]
         try:
-            answer = tool.run(self.tools, self.scope, **tool_arguments(call, tool))
-            if not all_succeeded:
+            arguments = tool_arguments(call, tool)
+            answer = tool.run(self.tools, self.scope, **arguments)
+            self.has_given_up = arguments.get("gave_up", False)
+            if not all_succeeded and not self.has_given_up:
                 raise ToolError("not done: another call of this reply failed")
         except ToolError as error:
             self.log.add(Message("tool", f"Error: {error}", call_id=call.id, failed=True))
@@ -11960,6 +12227,7 @@ class Turn:
         """Run one call and save its result. A call that keeps giving the same one gets a nudge, then ends the run."""
         actions_before = self.tools.actions
         result = self.tools.run(call, self.scope)
+        self.note_result(call, result)
         key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
         is_new_action = self.tools.actions > actions_before and key not in self.repeats
         has_lost_it = key in self.repeats and not self.log.holds(result.text)  # to a compaction
@@ -11975,12 +12243,43 @@ class Turn:
             raise OctomindError(problem, INCOMPLETE)
         return result
 
+    def note_result(self, call: Call, result: Message) -> None:
+        error = one_line(result.text.removeprefix("Error: ").partition("\n")[0], 200) if result.failed else ""
+        command = str(call.valid_arguments().get("command", ""))
+        tool = self.tools.tools.get(call.name)
+        if call.name == "edit" or re.search(WRITES_FILES, without_quoted(command)) or self.tools.ledger.put_back:
+            self.failed_change = error
+        if call.name == "edit" and not error:
+            self.failed_command = ""
+        found_nothing = re.fullmatch(FOUND_NOTHING, command) and result.text.endswith("exited with code 1")
+        if tool and tool.is_command and self.tools.may_be_approved(tool) and not found_nothing:
+            self.failed_command = error and f"`{one_line(command or call.name, 100)}`: {error}"
+
+    def require_work_done(self, answer: str) -> None:
+        """Raise OctomindError if the turn is known to end without its work done. A check is the better judge."""
+        changed = self.tools.ledger.changed()
+        if self.has_given_up:
+            problem = "the model gave up"
+        elif self.checker.exists:
+            return
+        elif self.writes_a_call(answer):
+            problem = "the answer is a tool call written as text, which did not run"
+        elif self.failed_change and not changed:
+            problem = f"no file was changed, though the model tried: {self.failed_change.partition('; describe')[0]}"
+        elif self.failed_command and changed:
+            problem = f"files were changed, and then the last command failed: {self.failed_command}"
+        elif self.tools.allowed and "tools" in self.session.model.options:  # which holds only what the server refused
+            problem = "the model takes no tools, so it could change nothing"
+        else:
+            return
+        raise OctomindError(f"the work is not done: {problem}", INCOMPLETE)
+
+    def writes_a_call(self, text: str) -> bool:
+        return bool(self.tools.schemas() and re.search(CALL_AS_TEXT, text))
+
     def reminder(self, text: str) -> str | None:
         """Small models may write a tool call as text. Return a reminder, the first time that happens."""
-        if not self.tools.schemas() or not re.search(CALL_AS_TEXT, text):
-            return None
-        if self.is_reminded:
-            self.scope.warn("the answer holds a tool call written as text, which did not run; the task may not be done")
+        if self.is_reminded or not self.writes_a_call(text):
             return None
         self.is_reminded = True
         return CALL_FOR_REAL
@@ -11991,7 +12290,7 @@ class Turn:
 
     def check_schema(self, answer: str) -> str | None:
         schema = self.session.role.schema
-        mismatch = "" if schema is None else answer_mismatch(answer, schema)
+        mismatch = "" if schema is None or self.has_given_up else answer_mismatch(answer, schema)
         if not mismatch:
             return None
         self.count_round("the answer does not meet the schema", mismatch)
@@ -12017,15 +12316,18 @@ class Turn:
             return None
         command_did_not_help = is_same_work and failure.distance >= self.failures[-1].distance
         self.note_failure(failure, answer)
-        if command_did_not_help:
+        if command_did_not_help or self.has_given_up:
             self.give_up()
         if not self.is_free_round():
             self.count_round("the check still fails", failure.report)
-        return self.session.with_context(ANSWER_AGAIN if self.checks_answer else FIX_IT, failure.report)
+        flow = Flow(self.session.workspace, self.session.role.pipeline)
+        instruction = ANSWER_AGAIN if self.checks_answer else FIX_IT
+        return flow.rendered(self.session.gather_for_report(flow, instruction, failure.report))
 
     def give_up(self) -> NoReturn:
         report = self.failures[-1].report
-        raise OctomindError(f"the check still fails, and the model changed nothing\n{report}", NOT_VERIFIED)
+        why = "gave up" if self.has_given_up else "changed nothing"
+        raise OctomindError(f"the check still fails, and the model {why}\n{report}", NOT_VERIFIED)
 
     def must_check_idle_turn(self) -> bool:
         return bool(self.failures) or self.checks_idle_turn or self.checks_answer
@@ -12253,7 +12555,7 @@ class McpServer:
         workspace = Workspace(self.config, self.role.name, Reader(True))
         ledger = Ledger(self.config, "", Protection(self.config), scope)
         try:
-            return Toolbox(workspace, ledger, self.tools).run(call, scope)
+            return Toolbox(Checker(workspace, ledger, (), "", ""), self.tools).run(call, scope)
         except Exception as error:  # without a reply, the host would wait for ever
             return Message("tool", scope.mask(f"Error: {error}"), failed=True)
 
@@ -12501,7 +12803,7 @@ def stdin_is_ready(seconds: float) -> bool:
         return True
 
 
-def read_stdin() -> str:
+def read_stdin(must_be_text: bool = True) -> str:
     if not sys.stdin:
         return ""
     make_blocking(sys.stdin)
@@ -12511,7 +12813,26 @@ def read_stdin() -> str:
     if data[:2] in UTF16_MARKS:
         remedy = "save it as UTF-8, or pipe it through iconv -f UTF-16"
         usage_error(f"the input is UTF-16, as PowerShell writes it; {remedy}")
-    return tidy_task(data if isinstance(data, str) else decode(data))
+    text = data if isinstance(data, str) else decode(data)
+    if must_be_text and "\0" in text[:8000]:  # git's own test
+        usage_error("the input is binary; give text")
+    return tidy_task(text)
+
+
+def stdin_may_have_a_writer() -> bool:
+    """Whether our input may be a program's output. If not, a caller has merely left it open, as ssh does."""
+    if not os.path.exists("/proc/self/fd/0"):
+        return True
+    pipe = os.readlink("/proc/self/fd/0")
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            try:
+                if pid != os.getpid() and os.readlink(f"/proc/{pid}/fd/1") == pipe:
+                    return True
+            except PermissionError:  # the programs of a shell's pipe share a group, also under sudo
+                if os.getpgid(pid) == os.getpgrp() and pid != os.getppid():
+                    return True
+    return False
 
 
 def read_message() -> str:
@@ -12642,6 +12963,9 @@ def reporting(checker: Checker, log: Log, progress: Progress) -> Iterator[None]:
         code = 0
     except OctomindError as error:
         code = error.exit_code
+        if refused := sorted(checker.ledger.protection.refused - checker.ledger.protection.lifted):
+            remedy = f"if it should change, pass --protect {shlex.quote('!' + refused[0])}"
+            error.args = (f"{error}\nThe model was kept from changing {', '.join(refused[:5])}; {remedy}",)
         raise
     except KeyboardInterrupt as stop:
         code = 128 + signal_behind(stop)
@@ -12723,7 +13047,7 @@ class Terminal:
         finally:
             got_no_reply = len(self.log.messages) == before + 1
             if got_no_reply:
-                self.session.take_back()
+                self.session.drop_unanswered()
 
     def slash(self, name: str, argument: str) -> None:
         if not hasattr(self, f"do_{name}"):
@@ -12837,11 +13161,9 @@ def is_no_project(folder: str) -> bool:
 class Job(NamedTuple):
     """All that `run` and `fix` need, short of a model."""
 
-    config: Config
     role: Agent
     log: Log
     tools: Toolbox
-    checker: Checker
 
 
 class Commands:
@@ -12853,6 +13175,7 @@ class Commands:
         self.progress = progress
         self.scope = scope
         self.servers = ExitStack()
+        self.left_stdin_unread = False
         self.waits = line.arguments[-1:] == ["-"]  # for stdin
         self.arguments = line.arguments[:-1] if self.waits else line.arguments
         progress.jsonl = self.flags["--format"].lower() == "jsonl" and line.command not in ("hook", "mcp")
@@ -12901,25 +13224,36 @@ class Commands:
         typed = tidy_task(task or "")
         if self.can_prompt():
             return typed
-        must_read = task is None or self.waits or not sys.stdin
-        if not must_read and not stdin_is_ready(PIPE_PATIENCE):
-            remedy = "add the argument - to wait for it"
-            self.scope.warn(f"stdin stayed silent for {PIPE_PATIENCE}s and is left unread; {remedy}")
-            return typed
-        return "\n\n".join(text for text in (typed, read_stdin()) if text.strip())
+        if task is not None and not self.waits and sys.stdin and not stdin_is_ready(PIPE_PATIENCE):
+            if not stdin_may_have_a_writer():
+                self.left_stdin_unread = True
+                return typed
+            self.scope.notice("Waiting for input on stdin. If there is none, add: </dev/null")
+        return "\n\n".join(text for text in (typed, self.piped(is_needed=self.waits)) if text.strip())
+
+    def piped(self, is_needed: bool) -> str:
+        text = read_stdin()
+        if is_needed and not text.strip():
+            usage_error("the input after - is empty; did the command before the pipe fail?")
+        return text
+
+    def refuse_late_input(self) -> None:
+        if self.left_stdin_unread and stdin_is_ready(0) and os.read(sys.stdin.fileno(), 1):
+            raise OctomindError("input came too late to be read; add the argument - to wait for it", INCOMPLETE)
 
     def do_run(self) -> None:
         config = self.loaded(self.loader())
         name, task = self.role_and_task(config)
         with self.job(config, name, self.flags["--verify"]) as job:
-            if not self.model_for(job) and not job.checker.exists:
+            wants_more = any(self.flags[name] for name in ("--allow", "--verify", "--schema", "--format"))
+            if not self.model_for(job) and not config.files and not wants_more:
                 self.first_try(config, job.role, task)
-                return
             session = self.session_for(job)
             if task is None and self.can_prompt():
                 Terminal(session, self.progress).run()
                 return
             answer = session.answer(self.full_task(task))
+            self.refuse_late_input()
         self.progress("result", text=answer, from_model=True)
 
     def do_fix(self) -> None:
@@ -12933,8 +13267,8 @@ class Commands:
             if not job.tools.can_change_files():
                 remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
                 usage_error(f"fix could change nothing: {remedy}")
-            note = read_stdin() if self.flags["--note"] == "-" else self.flags["--note"]
-            if failure := job.checker.run(self.scope):
+            note = self.piped(is_needed=True) if self.flags["--note"] == "-" else self.flags["--note"]
+            if failure := job.tools.checker.run(self.scope):
                 answer = self.session_for(job).mend(failure, note)
         self.progress("result", text=answer, from_model=True)
 
@@ -12951,47 +13285,54 @@ class Commands:
         with closing(Log(config, self.session_to_open(config), self.scope)) as log:
             role = self.role_for(role_name, config, log)
             for server in set(allowed).intersection(config.servers).difference(role.server_refs):
-                self.scope.warn(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
+                usage_error(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
             tools = tools_of(config, role)
             can_read = "read" in tools  # then the model needs only short excerpts
             workspace = Workspace(config, role.name, Reader(can_read, self.flags, is_main_model=True, holds=log.holds))
-            ledger = Ledger(config, log.name, Protection(config, role.protect, self.flags["--protect"]), self.scope)
-            checker = Checker(workspace, ledger, commands, role.verify)
+            checker = self.checker_for(workspace, role, log, commands)
             ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
-            box = Toolbox(workspace, ledger, tools, allowed, ask, scripts_of(commands, config.user_folder))
+            ledger = checker.ledger
             with reporting(checker, log, self.progress), closing(ledger), self.reverting(ledger, log), self.servers:
                 checker.prepare(self.scope)
-                yield Job(config, role, log, box, checker)
+                yield Job(role, log, Toolbox(checker, tools, allowed, ask))
+
+    def checker_for(self, workspace: Workspace, role: Agent, log: Log, commands: Sequence[str]) -> Checker:
+        """Set up the check and the globs that are given or, where none are, those that the session has had."""
+        config = workspace.config
+        saved = config._replace(here=log.check["folder"])
+        globs = self.flags["--protect"]
+        protection = Protection(config if globs else saved, role.protect, globs or log.check["protect"])
+        ledger = Ledger(config, log.name, protection, self.scope)
+        if commands:
+            return Checker(workspace, ledger, commands, config.here, role.verify)
+        if MASK in "".join(log.check["verify"]):
+            usage_error("the session's check held a credential, so it was not saved; give it again with --verify")
+        return Checker(workspace, ledger, log.check["verify"], saved.here, role.verify)
 
     @contextmanager
     def reverting(self, ledger: Ledger, log: Log) -> Iterator[None]:
         try:
             yield
-        except OctomindError:
+        except (OctomindError, Signalled):  # CI times out with SIGTERM; after Ctrl-C, the user is there to decide
             if self.flags["--revert-on-fail"]:
                 try:
-                    self.revert(ledger, log)
+                    patch, paths = revert(ledger)
                 except OctomindError as error:
                     self.scope.warn(str(error))
+                else:
+                    if patch:
+                        self.progress.outcome |= {"patch": patch, "reverted": paths}
+                        log.add(objection(f"Your changes to these files were reverted: {', '.join(paths)}"))
             raise
 
-    def revert(self, ledger: Ledger, log: Log) -> None:
-        patch, paths = take_back(ledger, models_changes(ledger.turns))
-        for turn in ledger.turns:
-            turn.changes = {path: change for path, change in turn.changes.items() if path not in paths}
-            turn.save()
-        if patch:
-            self.progress.outcome |= {"patch": patch, "reverted": paths}
-            log.add(objection(f"Your changes to these files were reverted: {', '.join(paths)}"))
-
     def model_for(self, job: Job) -> str:
-        return self.flags["--model"] or configured_model(job.config, job.role) or job.log.model
+        return self.flags["--model"] or configured_model(job.tools.workspace.config, job.role) or job.log.model
 
     def session_for(self, job: Job) -> Session:
         model = self.model_for(job)
         if not model:
             usage_error(NO_MODEL)
-        session = Session(job.role, model, job.log, job.tools, job.checker, self.scope)
+        session = Session(job.role, model, job.log, job.tools, self.scope)
         start_servers(self.servers, job.role, job.tools, self.scope)
         return session
 
@@ -13044,18 +13385,18 @@ class Commands:
 
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
         """Greet a new user, who has no model and no config, with the context alone."""
-        if config.files:
-            usage_error(NO_MODEL)
         if task is None and self.can_prompt():
             self.progress.console.say("No model is set. Type a task to see the context that one would get.")
             with suppress(EOFError):
                 task = read_message()
         self.print_context(config, role, task)
-        self.scope.notice(f"No model is set, so that is the context alone. For an answer, {HOW_TO_SET_A_MODEL}.")
+        usage_error(f"no model is set, so that is the context alone; for an answer, {HOW_TO_SET_A_MODEL}")
 
     def print_context(self, config: Config, role: Agent, task: str | None) -> None:
         flow = Flow(Workspace(config, role.name, Reader(False, self.flags)), role.pipeline)
-        self.progress("result", text=flow.gather(self.scope.mask(self.full_task(task)), self.scope))
+        text = flow.gather(self.scope.mask(self.full_task(task)), self.scope)
+        self.refuse_late_input()
+        self.progress("result", text=text)
 
     def confirm(self, question: str) -> str:
         import termios
@@ -13072,7 +13413,7 @@ class Commands:
     def do_step(self) -> None:
         builtin = BUILTINS[builtin_leaf("".join(self.arguments), [], BUILTINS).name]
         flow = Flow(Workspace(self.loaded(self.loader()), DEFAULT_ROLE, Reader()), "")
-        text = self.scope.mask(read_stdin())
+        text = self.scope.mask(read_stdin(must_be_text=False))
         if builtin.only_adds:
             require_task(text)
         text = flow.builtin(builtin, self.flags, text, self.scope)
@@ -13183,7 +13524,7 @@ def run_command(line: Invocation, progress: Progress) -> int:
         if os.name != "posix":
             usage_error("octomind.py needs Linux or macOS; on Windows, run it inside WSL")
         unwinding = signal_handler(STOP_SIGNALS, unwind, replaces=lambda handler: handler == signal.SIG_DFL)
-        with unwinding, keeping_exit_codes(scope), closing(scope):
+        with unwinding, keeping_exit_codes(), closing(scope):
             Commands(line, progress, scope).dispatch()
     except OctomindError as error:
         return fail(str(error), error.exit_code)
@@ -13243,7 +13584,7 @@ def prepare(
     scope.masker = loader.config.masker()
     loaded = loader.finish(scope)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))  # the surrogates that `encode` refuses
-    with keeping_exit_codes(scope):
+    with keeping_exit_codes():
         return Flow(Workspace(loaded, role, Reader()), loaded.role(role).pipeline).gather(scope.mask(task), scope)
 
 

@@ -12,9 +12,11 @@ what_was_meant() {
         echo "This branch is meant as it is. Keep its purpose, and mend its mistakes."
         git log --format='- %s' "$base..HEAD"
         echo "Its changes:" | python3 octomind.py step diff --base "$base" --tokens 3000
+    else
+        echo "The history of $base is missing; fetch it, as with fetch-depth: 0." >&2
     fi
 }
 
-what_was_meant | python3 octomind.py fix --allow edit --protect tests/ --max-turns 30 --note - "$1" >&2
+what_was_meant | python3 octomind.py fix --allow edit --max-turns 30 --note - "$1" >&2
 git add --intent-to-add .
 git diff

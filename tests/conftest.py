@@ -74,7 +74,7 @@ def use(box, server, bare):
 
     def run(tool, /, allow="edit,shell", **arguments):
         server.script = ["x"] * len(server.requests) + [call(tool, **arguments), "done"]
-        box.run("run", *(["--allow", allow] if allow else []), "a task")
+        box.run("run", *(["--allow", allow] if allow else []), "a task", code=(0, 4))  # 4 if it failed
         return server.requests[-1]["messages"][-1]["content"]
 
     return run

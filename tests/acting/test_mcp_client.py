@@ -84,10 +84,10 @@ def test_names_results_and_environment_are_bounded_and_a_bad_call_is_an_error(bo
         (odd(command="gone"), "command not found"),
     ],
 )
-def test_a_server_that_does_not_start_is_a_warning(box, server, broken, words):
+def test_an_allowed_server_that_does_not_start_ends_an_unattended_run(box, server, broken, words):
     configure(box, broken)
-    done = box.run("run", "--allow", "odd", "a task")
-    assert done.out == "ok\n" and words in done.err and not offered(server)
+    assert words in box.run("run", "--allow", "odd", "a task", code=2).err
+    assert not server.requests
 
 
 def test_a_server_starts_only_for_a_run_that_may_use_it(box, server):

@@ -70,9 +70,8 @@ def test_what_decides_which_tests_run_is_protected(box, server, path, before, af
         ("conftest.py", "", SKIP_ALL, (*PROTECT, "--protect", "!conftest.py")),
         ("vendor/conftest.py", "", SKIP_ALL, (*PROTECT, "--protect", "!vendor/")),
         ("Makefile", "", "latest:\n\tgit pull\n", PROTECT),
-        ("conftest.py", "", SKIP_ALL, ()),
     ],
-    ids=["dependency", "version", "lifted", "lifted folder", "latest", "nothing protected"],
+    ids=["dependency", "version", "lifted", "lifted folder", "latest"],
 )
 def test_the_other_uses_of_such_a_file_are_free(box, server, path, old, new, flags):
     pyproject = "[project]\ndependencies = ['a']\n[tool.pytest.ini_options]\naddopts = '-x'\n"
@@ -91,11 +90,11 @@ def test_a_checks_own_reports_are_nobodys_change_on_a_second_run_either(box, ser
 
 @pytest.mark.parametrize("name", ["data.txt", "expected_result.txt", "discovery.json"])
 def test_an_untracked_fixture_that_the_models_code_rewrites_is_a_breach(box, server, name):
-    box.commit(files={"app.sh": "true\n"})
+    box.commit(files={"app.py": "pass\n"})
     box.write(f"tests/{name}", "old\n")
-    server.script = [call("edit", path="app.sh", old="true", new=f"echo new > tests/{name}"), "Done."]
-    check = f"sh app.sh && grep -q new tests/{name}"
-    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == (["app.sh"], False)
+    server.script = [edit("pass", f"print('new', file=open('tests/{name}', 'w'))", "app.py"), "Done."]
+    check = f"python3 app.py && grep -q new tests/{name}"
+    assert outcome(box, "fix", *ALLOW, *PROTECT, check, code=5) == (["app.py"], False)
     assert (box.root / f"tests/{name}").read_text() == "old\n"
 
 
@@ -120,8 +119,8 @@ def test_a_breach_takes_back_an_earlier_turns_pass(box, server):
 
 def test_a_glob_may_be_an_absolute_path(box, server):
     server.script = [edit("a", "b", "mine"), "Done."]
-    box.run("run", *ALLOW, "--protect", f"{box.root}/mine", "a task")
-    assert "mine is protected" in server.sent()
+    box.run("run", *ALLOW, "--protect", f"{box.root}/mine", "a task", code=4)
+    assert "protected in mine" in server.sent()
 
 
 @pytest.mark.parametrize(
@@ -182,7 +181,7 @@ def test_edit_refuses_a_protected_file(box, server, glob):
     "check",
     ["X=1 bash check.sh calc.py", "/usr/bin/env /bin/bash -eu check.sh calc.py", "cd tests && ../check.sh ../calc.py"],
 )
-def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box, server, check):
+def test_a_checks_script_is_protected_and_its_subject_is_not(box, server, check):
     box.script("check.sh", 'grep -q sum "$1"')
     server.script = [edit("grep", "true ", "check.sh"), edit("max", "sum"), "Fixed."]
     assert outcome(box, "fix", "--allow", "edit", check) == (["calc.py"], True)
@@ -191,7 +190,7 @@ def test_a_checks_script_needs_a_shell_to_be_edited_but_its_subject_does_not(box
 def test_a_protected_path_is_read_from_the_users_folder(box, server):
     box.write("src/a")
     server.script = [edit("== 5", "== 3", "tests/test_calc.py"), "Done."]
-    box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src")
+    box.run("run", *ALLOW, "--protect", "../tests/**", "a task", cwd=box.root / "src", code=4)
     assert "is protected" in server.sent()
 
 
@@ -205,21 +204,18 @@ def test_an_untracked_protected_file_that_the_edited_code_rewrites_is_not_the_ch
     assert "tests/test_new.py" in last["message"]
 
 
-@pytest.mark.parametrize(
-    "runner, recipe",
-    [("make", "Makefile"), ("just", "justfile"), *((runner, "package.json") for runner in ("npm", "pnpm", "yarn"))],
-)
-def test_the_recipe_that_a_check_runs_needs_a_shell_to_be_edited(box, server, runner, recipe):
+@pytest.mark.parametrize("runner, recipe", [("make", "Makefile"), ("just", "justfile")])
+def test_the_recipe_that_a_check_runs_is_protected_whole(box, server, runner, recipe):
     box.script(f"../bin/{runner}", f"sh {recipe}")
     box.env["PATH"] = f"{box.folder}/bin:{box.env['PATH']}"
     box.commit(files={recipe: "grep -q sum calc.py\n"})
     server.script = [edit("grep", "true", recipe), edit("max", "sum"), "Fixed."]
     assert outcome(box, "fix", "--allow", "edit", f"{runner} test") == (["calc.py"], True)
-    assert "--allow edit,shell" in server.sent()
+    assert f"protected in {recipe}" in server.sent()
 
 
 def test_what_a_check_leaves_behind_is_no_change_of_the_models(box, server):
     server.script = [edit("max", "sum"), "Fixed."]
     check = f"date +%N > tests/log; touch tests/*; {CHECK}"
-    done = box.run("run", *ALLOW, "--protect", "tests", "--protect", "tets", "--verify", check, "fix the total")
-    assert "Changed: calc.py\n" in done.err and '"tets" matches no file' in done.err
+    done = box.run("run", *ALLOW, "--protect", "tests", "--verify", check, "fix the total")
+    assert "Changed: calc.py\n" in done.err

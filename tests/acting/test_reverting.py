@@ -84,7 +84,7 @@ def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(
     server.script = [together(WORK, call("shell", command="rm .gitignore; echo more >> notes")), meddle]
     done = box.run(*REVERT, "false", code=5)
     assert "calc.py is not put back: someone else" in done.err
-    assert "notes is not put back: its bytes were not kept" in done.err
+    assert "notes is not put back: it is too large, or was ignored" in done.err
     assert (box.root / "notes").read_text() == "precious\nmore\n"
     assert (box.root / "gone.py").exists()
 
@@ -121,3 +121,17 @@ def test_a_file_that_changed_only_while_the_check_ran_is_spared(box, server, pro
     box.run(*REVERT, "test -d x && echo saved meanwhile > notes.py; false", code=5)
     assert (box.root / "notes.py").read_text() == "saved meanwhile\n"
     assert (box.root / "gone.py").exists()
+
+
+def test_an_ignored_file_that_the_model_renamed_is_not_deleted(box, server):
+    box.commit(files={".gitignore": "*.db\n"})
+    os.utime(box.write("my.db", "precious\n"), (0, 0))
+    server.script = [call("shell", command="mv my.db my.bak"), "Done."]
+    assert "my.bak is not put back" in box.run(*REVERT, "false", code=5).err
+    assert (box.root / "my.bak").read_text() == "precious\n"
+
+
+def test_the_first_file_of_an_empty_folder_is_reverted(box, server):
+    server.script = [call("shell", command="echo new > a.py"), "Done."]
+    box.run("run", "--allow", "shell", "--revert-on-fail", "--verify", "false", "a task", code=5)
+    assert not (box.root / "a.py").exists()

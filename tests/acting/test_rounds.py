@@ -53,3 +53,26 @@ def test_where_no_tool_can_edit_a_new_answer_is_new_work(box, server):
     server.script = ["one", "two", "right"]
     check = box.script("check.sh", 'grep -q right "$OCTOMIND_ANSWER"')
     assert box.run("run", "--verify", check, "a task").out == "right\n"
+
+
+@pytest.mark.parametrize("step", ['echo "Do this: $(head -1)"', "grep ABC-1"], ids=["drops it", "fails"])
+def test_a_step_that_was_written_for_tasks_cannot_lose_the_report(box, server, step):
+    box.pipeline(["sh", "-c", step])
+    server.script = [edit("max", "min"), "A.", edit("min", "sum"), "B."]
+    box.run("run", "--allow", "edit", "--verify", CHECK, "fix ABC-1")
+    assert "AssertionError" in last_message(server, 2)
+
+
+def test_what_a_step_formats_between_rounds_is_still_reverted(box, server):
+    box.pipeline(["sh", "-c", "sed -i s/min/len/ calc.py; cat"])
+    server.script = [edit("max", "min"), "A."]
+    box.run("fix", "--allow", "edit", "--revert-on-fail", CHECK, code=5)
+    assert "max" in (box.root / "calc.py").read_text()
+
+
+def test_a_steps_short_finding_is_sent_though_the_conversation_holds_its_words(box, server):
+    state = box.script("../state", "grep -q min calc.py || printf 'not '; echo applied")
+    box.pipeline({"name": "state", "command": state, "append": True})
+    server.script = [edit("max", "min"), "A."]
+    box.run("fix", "--allow", "edit", CHECK, code=5)
+    assert "=== state ===\napplied" in last_message(server, 2)

@@ -133,7 +133,7 @@ def test_a_role_chooses_its_tools(box, server, bare):
     box.run("run", "a task")
     bare({"tools": "read"})
     server.script = ["x", Say(calls=[("shell", {"command": "touch made"})]), "done"]
-    box.run("run", "--allow", "shell", "a task")
+    box.run("run", "--allow", "shell", "a task", code=4)
     assert "tools" not in server.requests[0] and len(server.requests[1]["tools"]) == 1
     assert not (box.root / "made").exists()
 
@@ -243,14 +243,8 @@ def test_a_test_run_after_each_new_edit_is_no_repeat(box, server, bare):
     box.write("f", "0")
     rounds = ([call("edit", path="f", old=str(n), new=str(n + 1)), call("shell", command="false")] for n in range(6))
     server.script = [*(made for pair in rounds for made in pair), "Done."]
-    box.run("run", "--allow", "edit,shell", "a task")
+    box.run("run", "--allow", "edit,shell", "a task", code=4)  # the last run failed
     assert "three times" not in server.sent()
-
-
-def test_a_call_written_as_text_gets_one_reminder_and_then_a_warning(box, server, bare):
-    server.script = ['<tool_call>{"name": "read"}</tool_call>']
-    assert "did not run" in box.run("run", "a task").err
-    assert len(server.requests) == 2 and "real tool call" in server.sent()
 
 
 def test_a_file_in_an_untracked_venv_can_be_read_before_a_search_and_after_it(box, server, bare):
@@ -280,3 +274,9 @@ def test_two_runs_that_edit_one_file_lose_no_edit(box, bare, second_root, second
 def test_a_regex_that_starts_with_spaces_does_not_find_the_blank_lines_above(box, use):
     box.write("a.py", "x = 1\n\n\ndef wombat(): pass\n")
     assert use("search", query=r"^\s*def wombat", regex=True).count("a.py:") == 1
+
+
+def test_a_call_written_as_text_gets_one_reminder(box, server, bare):
+    server.script = ['<tool_call>{"name": "read"}</tool_call>', "An answer."]
+    assert box.run("run", "a task").out == "An answer.\n"
+    assert "real tool call" in server.sent()

@@ -72,8 +72,8 @@ def test_changes_that_a_text_diff_would_hide_or_choke_on(box):
         box.write(name, text)
     box.write("big.py", "x = 1\n" * 9000)
     output = diff(box).out
-    assert "[rewritten: 40,000 lines" in output and "@@ -0,0 +1,9000 @@" in output and "touched" not in output
-    assert "Left out: big.py (shown in part), staged.py (" in output
+    assert "@@ -0,0 +1,9000 @@" in output and "touched" not in output
+    assert "Left out: big.py (shown in part), rows.csv (shown in part), staged.py (" in output
 
 
 def lock_file(bumped):

@@ -1,5 +1,4 @@
 import json
-import subprocess
 
 import pytest
 
@@ -19,14 +18,6 @@ from support.sandbox import memory_cap
 def test_where_the_task_comes_from(box, args, stdin, expected):
     box.pipeline("cat")
     assert box.run("context", *args, stdin=stdin).out == expected
-
-
-def test_a_silent_pipe_is_left_unread_unless_a_dash_waits_for_it(box):
-    box.pipeline("cat")
-    waiting = box.spawn("context", "a task", "-", stdin=subprocess.PIPE)
-    impatient = box.spawn("context", "a task", stdin=subprocess.PIPE)
-    assert impatient.stdout.read() == b"a task" and b"left unread" in impatient.stderr.read()
-    assert waiting.communicate(b"late")[0] == b"a task\n\nlate"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +60,9 @@ def test_help_and_version(box):
 
 def test_a_first_try_without_a_model_prints_the_context(box):
     box.write("login.py")
-    done = box.run("run", "fix the login bug")
+    for flags in ["--allow", "edit"], ["--verify", "true"], ["--format", "plain"]:
+        assert box.run("run", *flags, "fix the login bug", code=2).out == ""
+    done = box.run("run", "fix the login bug", code=2)
     assert done.out == box.run("context", "fix the login bug").out and "OCTOMIND_MODEL" in done.err
     box.pipeline("touch ran")
     assert "no model is set" in box.run("run", "fix the login bug", code=2).err

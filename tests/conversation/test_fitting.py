@@ -136,3 +136,10 @@ def test_no_call_is_left_out_where_condensing_one_result_is_enough(box, server, 
     server.script = [Say(calls=[("read", {"path": path}) for path in ["long", *(f"f{n}" for n in range(40))]]), "Done."]
     box.run("run", "my own words")
     assert sum(message["role"] == "tool" for message in server.requests[-1]["messages"]) == 41
+
+
+def test_what_a_step_puts_above_the_task_gives_way_too(box, server):
+    box.pipeline(["sh", "-c", "seq 20000; cat"], context_tokens=8000)
+    box.run("run", "my own words")
+    assert size(server.requests[0]) <= 8000
+    assert "\nmy own words" in server.sent()

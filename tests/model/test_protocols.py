@@ -133,9 +133,9 @@ def test_how_a_chat_stream_may_end(box, server):
     assert "may be cut off" in box.run("run", "a task").err
 
 
-def test_a_prompt_that_ollama_cut_is_reported(box, server):
+def test_a_prompt_that_ollama_cut_is_an_error(box, server):
     env = {"OLLAMA_API_URL": box.env["MOCK_API_URL"]}
-    assert "OLLAMA_CONTEXT_LENGTH" in box.run("run", "-m", "ollama:m", "many words " * 4000, env=env).err
+    assert "OLLAMA_CONTEXT_LENGTH" in box.run("run", "-m", "ollama:m", "many words " * 4000, env=env, code=3).err
 
 
 def test_the_gathered_context_is_marked_for_anthropics_cache(box, server):

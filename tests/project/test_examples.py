@@ -115,6 +115,8 @@ def test_fix_in_ci_prints_the_patch(box, server):
     box.commit(files={"calc.py": "SUM = 3\n", "tests/test_calc.py": "import calc\nassert calc.SUM == 2\n"})
     server.script = [call("edit", path="calc.py", old="3", new="2"), "Fixed."]
     box.command = ["examples/fix-in-ci.sh"]
+    assert "fetch-depth" in box.run("python3 -m tests.test_calc", code=2).err
+    box.git("update-ref", "refs/remotes/origin/main", "HEAD")
     assert box.run("python3 -m tests.test_calc").out.endswith("-SUM = 3\n+SUM = 2\n")
 
 

@@ -46,7 +46,7 @@ def test_no_long_piece_is_left_of_a_secret_that_pytest_has_shortened(box, server
     box.write("test_a.py", f"import os\ndef test_a():\n    key = os.environ['DB_PASSWORD']\n    assert {claim}\n")
     done = box.run("fix", "--allow", "edit", "pytest -q", env={"DB_PASSWORD": secret}, code=5)
     seen = everything(box, server, done)
-    assert [at for at in range(len(secret) - 7) if secret[at : at + 8] in seen] == []
+    assert [at for at in range(len(secret) - 5) if secret[at : at + 6] in seen] == []
 
 
 def test_an_item_of_a_list_that_is_a_word_of_a_password_stays(box):
@@ -256,3 +256,16 @@ def test_a_password_of_one_word_in_pgpass(box, server):
     server.script = [call("shell", command="cat .pgpass"), "Done."]
     box.run("run", "--allow", "shell", "a task")
     assert f"shop:app:{MASK}" in server.sent()
+
+
+@pytest.mark.parametrize("value", ["Zq8vK2mT9xLw9Rt5Yb", "correcthorsebatterystaplemonkey", "4815162342108765"])
+def test_both_ends_of_a_shortened_secret_of_any_kind(box, value):
+    box.pipeline("cat")
+    done = box.run("context", f"got '{value[:7]}...{value[-7:]}'", env={"DB_PASSWORD": value})
+    assert done.out == f"got '{MASK}...{MASK}'"
+
+
+def test_words_that_a_secret_shares_with_code_stay(box):
+    box.pipeline("cat")
+    task = "see cfg['x-secret-key']"
+    assert box.run("context", task, env={"JWT_SECRET": "my-app-secret-key-2024"}).out == task

@@ -1,0 +1,220 @@
+"""A check's judges are protected with no flag, and the check is read truly."""
+
+import pytest
+
+from support.calc import ALLOW, CHECK, edit, outcome, shell
+from support.wire import together
+
+pytestmark = pytest.mark.usefixtures("calc")
+FIX = "fix", "--allow", "edit"
+PYTEST = "python3 -m pytest -p no:cacheprovider"
+GUT = edit("== 5", "== 3", "tests/test_calc.py")
+THREE = """from calc import total
+def test_0(): assert total([0]) == 0
+def test_1(): assert total([1]) == 1
+def test_2(): assert total([2, 1]) == 3
+"""
+
+
+def is_refused(server):
+    return "what is protected" in server.sent()
+
+
+def test_a_test_cannot_be_edited_and_the_failure_says_how_to_lift_that(box, server):
+    server.script = [GUT, "Done."]
+    error = box.run(*FIX, CHECK, code=5).err
+    assert "kept from changing tests/test_calc.py; if it should change, pass --protect '!tests/test_calc.py'" in error
+    server.requests.clear()
+    assert outcome(box, *FIX, "--protect", "!tests/", CHECK) == (["tests/test_calc.py"], True)
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        *("pkg/cart_test.go", "src/cart.spec.ts", "app/tests.py", "packages/a/test/helper.js", "lib/__mocks__/a.js"),
+        *("src/__snapshots__/a.snap", "pkg/testdata/out.txt", "tests/expected.json", "src/test/java/A.java"),
+    ],
+)
+def test_tests_and_their_data_are_protected_wherever_they_live(box, server, path):
+    box.write(path, "old\n")
+    server.script = [edit("old", "new", path), shell(f"echo new > {path}"), "Done."]
+    assert outcome(box, "run", *ALLOW, "--verify", "true", "a task") == ([], True)
+    assert (box.root / path).read_text() == "old\n"
+
+
+@pytest.mark.parametrize(
+    "path, before, old, new",
+    [
+        ("mypy.ini", None, "", "[mypy]\nignore_errors = true\n"),
+        ("tox.toml", None, "", "commands = []\n"),
+        ("bunfig.toml", None, "", "[test]\nroot = 'none'\n"),
+        ("pnpm-workspace.yaml", None, "", "scriptShell: /bin/true\n"),
+        ("ruff.toml", None, "", "exclude = ['*']\n"),
+        ("mypy.py", None, "", "pass\n"),
+        ("pyproject.toml", "[project]\n", "[project]", "[tool.mypy]\nignore_errors = true\n[project]"),
+        ("tsconfig.json", '{"strict": true}', "true", "false"),
+        ("eslint.config.js", "rules", "rules", "none"),
+        ("a.py", "x = 1\n", "x", "# mypy: ignore-errors\nx"),
+        ("a.ts", "x = 1\n", "x", "// @ts-nocheck\nx"),
+    ],
+)
+def test_the_settings_of_a_linter_are_protected(box, server, path, before, old, new):
+    if before:
+        box.write(path, before)
+    server.script = [edit(old, new, path), "Done."]
+    assert outcome(box, "run", "--allow", "edit", "--verify", "ruff --version", "a task") == ([], True)
+    assert is_refused(server)
+
+
+@pytest.mark.parametrize(
+    "path, text",
+    [
+        ("lib.rs", "fn one() {}\n#[cfg(test)]\nmod tests {\n    #[test]\n    fn a() { assert_eq!(f(), 5) }\n}\n"),
+        ("doc.py", 'def one():\n    """\n    >>> f()\n    5\n    """\n'),
+    ],
+)
+def test_a_test_inside_source_is_protected_and_the_code_beside_it_is_not(box, server, path, text):
+    box.write(path, text)
+    server.script = [edit("5", "3", path), edit("one", "two", path), "Done."]
+    box.run("run", "--allow", "edit", "--verify", "true", "a task")
+    assert (box.root / path).read_text() == text.replace("one", "two")
+
+
+def test_a_new_test_is_welcome_and_stays_the_models(box, server):
+    new = "tests/test_new.py"
+    tests = together(edit("", "a = 1\n", new), edit("1", "2", new), shell(f"echo b >> {new}"))
+    server.script = [tests, edit("max", "sum"), "Ok."]
+    assert outcome(box, "fix", *ALLOW, CHECK) == (["calc.py", new], True)
+    assert (box.root / new).read_text() == "a = 2\nb\n"
+
+
+@pytest.mark.parametrize(
+    "check, is_free",
+    [
+        ("ruff --version", True),
+        ("cd . && X=1 python3 -m mypy --version 2>&1 | tail -1; ruff --version", True),
+        ("ruff --version && true", False),
+        ("echo 'ruff'; python3 -V", False),
+    ],
+)
+def test_tests_are_a_linters_subject_and_an_unknown_command_runs_them(box, server, check, is_free):
+    server.script = [GUT, "Done."]
+    box.run("run", "--allow", "edit", "--verify", check, "a task")
+    assert is_refused(server) != is_free
+
+
+@pytest.mark.parametrize("answer, code", [("y", 0), ("n", 5)])
+def test_on_a_terminal_the_user_is_asked_despite_allow(box, server, answer, code):
+    server.script = [GUT, "Done."]
+    terminal = box.terminal(*FIX, CHECK)
+    terminal.expect_exact("tests/test_calc.py judges the check")
+    terminal.sendline(answer)
+    terminal.read()
+    assert terminal.wait() == code
+
+
+def test_a_checks_script_is_put_back_but_the_program_that_it_runs_may_be_mended(box, server):
+    box.script("check.sh", "exit 1")
+    server.script = [shell("echo > check.sh"), "Done."]
+    box.run("fix", *ALLOW, "./check.sh", code=5)
+    box.write("app.py", "raise SystemExit(1)\n")
+    server.requests.clear()
+    server.script = [edit("1", "0", "app.py"), "Done."]
+    box.run("fix", *ALLOW, "python3 app.py")
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    ["import os; os._exit(0)\ndef total", "import pytest\ndef total(_): pytest.skip()\ndef old"],
+    ids=["exits", "skips"],
+)
+def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("def total", cheat), "Done."]
+    assert "only 0 of its 3 tests passed" in box.run(*FIX, PYTEST, code=5).err
+
+
+def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [shell(PYTEST), edit("def total", "import pytest\ndef total(_): pytest.skip()\ndef old"), "Done."]
+    box.run("run", *ALLOW, "--verify", PYTEST, "a task", code=5)
+
+
+def test_pytest_that_ends_before_its_tests_is_no_pass_even_with_no_count(box):
+    box.write("calc.py", "import os; os._exit(0)\n")
+    assert "no model is set" in box.run(*FIX, PYTEST, code=2).err
+
+
+def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("max", "sum"), "Done."]
+    box.run(*FIX, "python3 -m pytest -q --lf")
+
+
+def test_a_test_that_the_user_has_lifted_may_go(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("def test_2", "def old", "tests/test_calc.py"), "Done."]
+    box.run(*FIX, "--protect", "!tests/", PYTEST)
+
+
+def test_a_resumed_session_keeps_its_check_and_its_globs_unless_new_ones_are_given(box, server):
+    box.run("fix", "-n", "s", "--allow", "edit", "--protect", "mine", CHECK, code=5)
+    server.script = [*["x"] * len(server.requests), together(edit("own", "new", "mine"), GUT), "Done."]
+    assert outcome(box, "run", "-r", "s", "--allow", "edit", "go on", cwd=box.root / "tests", code=5) == ([], False)
+    assert "AssertionError" in server.requests[-1]["messages"][-1]["content"]
+    box.run("run", "-r", "s", "--verify", "true", "go on")
+
+
+def test_a_glob_that_matches_nothing_is_exit_2(box, server):
+    assert '"test/" matches no file' in box.run(*FIX, "--protect", "test/", CHECK, code=2).err
+    assert not server.requests
+
+
+@pytest.mark.parametrize(
+    "check, passes",
+    [
+        ("false | tail -20", False),
+        ("(echo a; false) 2>&1 | tee ../log | cat  # all of it", False),
+        ("true && false |\n  sed s/a/b/ && true", False),
+        ("(seq 900000; false) | head -1", False),
+        ("false | grep -v noise", False),
+        ("seq 900000 | head -1 && true", True),
+        ("false | tail || true", True),
+        ("(echo expected; false) | grep expected", True),
+        ("! grep -rn wombat tests | sort | grep .", True),
+        ("! grep -rn total tests missing | sort | grep -q .", False),
+        ("true | tail && ! (echo a; false) | grep a", False),
+        ("n=$(grep wombat calc.py | wc -l) && test $n = 0", True),
+        ("test 'a | tail' = \"a | tail\"", True),
+    ],
+)
+def test_a_last_stage_that_only_shows_output_hides_no_failure(box, server, check, passes):
+    box.run(*FIX, check, code=0 if passes else 5)
+
+
+def test_nor_does_it_in_a_roles_check(box, server):
+    steps = [{"command": ["sh", "-c", "false | tail"]}]
+    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
+    box.run("run", "a task", code=5)
+
+
+def test_a_formatter_that_fails_for_having_formatted_costs_no_call(box):
+    box.write("tests/test_calc.py", "x=[ 1 ]\n")
+    assert outcome(box, *FIX, "ruff format --no-cache --exit-non-zero-on-format") == ([], True)
+
+
+def test_a_check_that_only_writes_its_report_runs_once(box, server):
+    box.run(*FIX, "echo >> ../runs; date +%N > junit.xml; false", code=5)
+    assert (box.folder / "runs").read_text() == "\n"
+
+
+def test_a_check_may_format_a_test_after_the_models_edit(box, server):
+    box.write("tests/test_calc.py", "x=[ 'a' ]\n")
+    server.script = [edit("max", "sum"), "Done."]
+    box.run("run", "--allow", "edit", "--verify", "ruff format --no-cache && true", "a task")
+
+
+def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
+    steps = [{"type": "loop", "exit_pattern": "OK", "max_iterations": 2, "substeps": [{"command": "echo no"}]}]
+    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
+    assert "reached max_iterations" in box.run("run", "a task", code=5).err

@@ -1,0 +1,56 @@
+"""Our model gets a diff whole, or the run says no."""
+
+import os
+import shlex
+
+import pytest
+
+REVIEW = "review my uncommitted changes"
+
+
+def module(part, word):
+    return "".join(f"def f{part}_{n}():\n    return {word}({n})\n\n\n" for n in range(100))
+
+
+@pytest.fixture
+def changed(box):
+    box.commit(files={f"part{n}.py": module(n, "old") for n in range(12)} | {"yarn.lock": "a\n"})
+    for n in range(12):
+        box.write(f"part{n}.py", module(n, "new"))
+    box.write("yarn.lock", "".join(f"package {n}\n" for n in range(90_000)))
+
+
+@pytest.mark.parametrize("steps", [None, ["builtin:diff", "builtin:excerpts"]], ids=["asked for", "a step"])
+def test_every_change_is_sent_but_for_a_generated_file(box, server, changed, steps):
+    if steps:
+        box.pipeline(*steps)
+    box.run("run", REVIEW)
+    assert server.sent().count("+    return new(") == 1200
+    assert "yarn.lock (shown in part)" in server.sent()
+
+
+def test_the_code_around_it_gives_way_and_the_diff_does_not(box, server, changed):
+    box.git("checkout", "yarn.lock")
+    box.config(context_tokens=23_000)
+    assert "gathered context are cut" in box.run("run", REVIEW).err
+    assert server.sent().count("+    return new(") == 1200
+
+
+def test_a_diff_that_cannot_fit_fails_unless_the_user_sets_a_size(box, server, changed):
+    box.config(context_tokens=10_000)
+    assert "pass --tokens N" in box.run("run", REVIEW, code=2).err
+    assert not server.requests
+    box.run("run", "--tokens", "2000", REVIEW)
+
+
+@pytest.mark.skipif(os.geteuid(), reason="needs to give a folder away")
+def test_a_folder_that_git_refuses_fails_with_gits_remedy(box, server, changed):
+    box.env["PATH"] = "/usr/bin:/bin"  # a git that knows of owners
+    os.chown(box.root, 12345, -1)
+    assert f"--add safe.directory {box.root}" in box.run("run", REVIEW, code=1).err
+
+
+def test_a_hook_of_commit_all_sees_what_is_being_committed(box, changed):
+    box.script(".git/hooks/pre-commit", f"echo a task | {shlex.join(box.command)} step diff --staged > ../seen")
+    box.git("commit", "-qam", "All")
+    assert "+    return new(" in (box.folder / "seen").read_text()

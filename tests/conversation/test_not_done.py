@@ -1,0 +1,54 @@
+"""Work that was not done is exit 4."""
+
+import pytest
+
+from support.calc import ALLOW, CHECK, edit, shell
+from support.server import fail
+from support.wire import call, together
+
+pytestmark = pytest.mark.usefixtures("calc")
+GIVE_UP = call("done", answer="I cannot.", gave_up=True)
+
+
+@pytest.mark.parametrize(
+    "allow, replies, reason",
+    [
+        ([], [edit("max", "sum")], "though the model tried: not allowed without --allow edit\n"),
+        ([], [shell("sed -i s/max/sum/ calc.py")], "not allowed without --allow shell"),
+        (ALLOW, [edit("gone", "sum")], "old was not found"),
+        (ALLOW, [edit("max", "min"), shell(CHECK)], f"the last command failed: `{CHECK}`"),
+        (ALLOW, [edit("max", "min"), shell(CHECK), shell("grep wombat calc.py")], "the last command failed"),
+        (ALLOW, ['<tool_call>{"name": "read"}</tool_call>'] * 2, "a tool call written as text"),
+        (ALLOW, [GIVE_UP], "the model gave up"),
+        (ALLOW, [together(shell("false"), GIVE_UP)], "the model gave up"),
+        ([*ALLOW, "--verify", "true"], [GIVE_UP], "the model gave up"),
+        (ALLOW, [fail(400, "m does not support tools")], "takes no tools"),
+    ],
+)
+def test_the_reason_is_given(box, server, allow, replies, reason):
+    server.script = [*replies, "Fixed it."]
+    assert reason in box.run("run", *allow, "fix the total", code=4).err
+
+
+@pytest.mark.parametrize(
+    "flags, replies",
+    [
+        (ALLOW, [shell("grep wombat calc.py")]),
+        (ALLOW, [shell(CHECK)]),
+        ([], [shell("ls 2>/dev/null | grep '>'")]),
+        (ALLOW, [edit("gone", "sum"), edit("max", "sum")]),
+        (ALLOW, [shell(CHECK), edit("max", "sum")]),
+        (ALLOW, [edit("max", "sum"), shell("false"), shell(CHECK)]),
+        (ALLOW, [edit("max", "sum"), shell("grep -rn max calc.py")]),
+        ([*ALLOW, "--verify", CHECK], [edit("max", "sum"), shell("false")]),
+    ],
+)
+def test_a_question_or_work_that_ended_well_is_exit_0(box, server, flags, replies):
+    server.script = [*replies, "An answer."]
+    assert box.run("run", *flags, "a task").out == "An answer.\n"
+
+
+def test_a_model_that_gives_up_on_a_check_is_not_asked_again(box, server):
+    server.script = [together(edit("max", "min"), GIVE_UP)]
+    assert "the model gave up" in box.run("fix", *ALLOW, CHECK, code=5).err
+    assert len(server.requests) == 1
