@@ -9314,8 +9314,8 @@ class Model:
 
 TEST_FILE = any_of(
     KINDS["test"].names.replace("^", "(?:^|/)"),
-    r"(?i:(?:^|/)(?:[\w.]*[._-])?(?:tests?|specs?|e2e|test_?data|fixtures?|golden|snapshots|mocks(?=__))_*/)",
-    r"^(?:testing|t|cypress)/",
+    r"(?i:(?:^|/)(?:[\w.]*[._-])?(?:tests?|specs?|e2e|test_?data|fixtures?|golden|expected|snapshots|mocks(?=__))_*/)",
+    r"^(?:testing|t|cypress)/|(?:^|/)test[_-]?(?:util|helper)s?[./]",
     r"\.(?:snap|ambr|golden|feature|cy\.\w+|test-d\.ts)$",
 )
 TEST_IN_SOURCE = "(?m)" + any_of(
@@ -9324,8 +9324,10 @@ TEST_IN_SOURCE = "(?m)" + any_of(
     r"^ *>>> .*(?:\n *(?!\"\"\")\S.*)*",  # Python's
     r"^if \(import\.meta\.vitest\).*\n(?:.*\n)*?\}",
 )
-SWITCHES_A_FILE_OFF = "(?m)" + any_of(
-    r"^# *(?:mypy|pyright|ruff|flake8|pylint|rubocop|type):", r"@ts-nocheck|/\* *eslint-disable |#!\[allow"
+SWITCHES_A_JUDGE_OFF = "(?m)" + any_of(
+    r"^# *(?:mypy|pyright|ruff|flake8|pylint|rubocop|type):.*",
+    r"@ts-nocheck|/\* *eslint(?:-disable)?[ *].*|#!\[allow.*",
+    r"pytest\.(?:skip|xfail|importorskip|exit)\(|raise (?:unittest\.)?SkipTest",
 )
 WRAPPER = any_of(
     r"\w+=\S*|env|time|exec|timeout \S+|xargs(?: -\S+)*",
@@ -9340,8 +9342,10 @@ LINTER = any_of(
     r"rubocop|phpstan|psalm|phpcs|php-cs-fixer",
 )
 RUNS_NO_TESTS = rf"(?:{WRAPPER} +)*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
-JUDGING_SCRIPT = r"(?i)\.(?:ba)?sh$|check|test|lint|verif|\bci\b|(?:make|just)file"  # not app.py, which is the subject
-MEND_CODE = "make the check pass by changing the code that it tests"
+JUDGING_SCRIPT = r"(?i)\.(?:ba)?sh$|check|test|lint|verif|\bci\b|(?:make|just)file|/run\."  # not app.py, the subject
+MEND_CODE = "make the check pass by changing the code that it tests, and put new tests in a new file"
+NAMED_JUDGE = r"(?:--config\S*?[ =]|--rcfile[ =]|pytest(?: +-\S+)* +)(?:\S*/)?([\w.-]+)"
+PACKAGE_SCRIPT = r"\b(?:npm|pnpm|yarn|bun)(?: run)?(?: -\S+)* ([\w:-]+)"
 PYTHON_TOOLS = r"pytest|tox|coverage|mypy|pyright|ruff|flake8|pylint|pycodestyle|black|isort|bandit|codespell|pyrefly"
 
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
@@ -9400,8 +9404,8 @@ SETTINGS_FILES = (
     Settings(r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+"),
     Settings(r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts"),
     Settings(r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+"),
-    Settings(r"bunfig\.toml|pnpm-workspace\.yaml"),
-    Settings(r"vite\.config\.\w+", partial(re.findall, r"(?s)\btest[\"']?\s*[:,].*")),
+    Settings(r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json"),
+    Settings(r"vite\.config\.\w+", partial(re.findall, r"(?s)\b(?:test|root|alias)[\"']?\s*[:,=].*")),
     Settings(r"package\.json", package_settings),
     Settings(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
     # Go and Rust
@@ -9417,7 +9421,7 @@ SETTINGS_FILES = (
     Settings(r"CMakeLists\.txt", partial(re.findall, r"(?i)\w*test\w* *\([^)]*")),
     # Any
     Settings(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
-    Settings(r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|(?<=^/)\.(?:git)?ignore"),  # linters obey those
+    Settings(r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|(?<=^/)\.gitignore"),
 )
 
 
@@ -9454,6 +9458,7 @@ class Protection:
         self.is_on = any(rule.ignores for rule in self.rules)
         self.runs_tests = False
         self.scripts = set[str]()  # that the check runs
+        self.named: list[str] = []  # the names of the configs and tests that its lines give
         self.lifted = set[str]()  # the files that the user has freed on the terminal
         self.refused = set[str]()  # those that the model was kept from changing
 
@@ -9474,7 +9479,13 @@ class Protection:
         """Protect the judges of the check that has these command lines."""
         self.is_on = True
         self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for line in lines for command in commands_of(line))
-        self.scripts = {path for path in scripts if re.search(JUDGING_SCRIPT, path)}
+        self.scripts = set(scripts)
+        self.named = re.findall(NAMED_JUDGE, "\n".join(lines))
+
+    def shadows_a_module(self, path: str) -> bool:
+        """Whether a checker would read a new file in place of a module, which could then stay faulty."""
+        modules = [re.sub(r"(?:\.pyi|/__init__\.py)$", ".py", path), re.sub(r"^tests?/(?=[a-z]\w+\.py$)", "", path)]
+        return any(module != path and os.path.isfile(os.path.join(self.root, module)) for module in modules)
 
     def by_glob(self, path: str) -> bool | None:
         """Return whether the user has protected a file or freed it, or None if they have not said."""
@@ -9486,10 +9497,11 @@ class Protection:
         """Whether a change touches what is protected. `texts` gives the file before and after; None is unknown."""
         if (said := self.by_glob(path)) is not None or not self.is_on:
             return bool(said)
-        is_test = bool(re.search(TEST_FILE, path))
-        if path in self.scripts or (self.runs_tests and is_test and not is_new):
-            return True
         settings = settings_in(path)
+        is_test = self.runs_tests and re.search(TEST_FILE, path)
+        is_named = not settings and os.path.basename(path) in self.named
+        if self.shadows_a_module(path) if is_new else (is_test or is_named or path in self.scripts):
+            return True
         if not settings and (is_new or not is_code(path)):
             return False
         before, after = texts()
@@ -9500,7 +9512,8 @@ class Protection:
         if settings:
             return not settings.part or settings.part(old) != settings.part(new)
         loses_a_test = self.runs_tests and any(test not in new for test in re.findall(TEST_IN_SOURCE, old))
-        return loses_a_test or len(re.findall(SWITCHES_A_FILE_OFF, new)) > len(re.findall(SWITCHES_A_FILE_OFF, old))
+        switches = Counter(re.findall(SWITCHES_A_JUDGE_OFF, new)) - Counter(re.findall(SWITCHES_A_JUDGE_OFF, old))
+        return loses_a_test or bool(switches)
 
     def require_matches(self, project: Project) -> None:
         for glob, rules in self.globs.items():
@@ -9747,7 +9760,6 @@ class Ledger:
         self.tree: Tree = {}  # at the latest look; a turn without a command never pays for one
         self.statuses: dict[str, os.stat_result] = {}  # of its files
         self.recent_since = 0  # a file that is newer than this could have been written again and kept its stamp
-        self.committed: dict[str, tuple[str, int]] = {}  # the digest and size of each file in git's HEAD
         self.has_acted = False  # the model has, so its code may run in a check, or go on running
         self.put_back: dict[str, Version] = {}  # what the latest command made of protected files
         self.has_rewritten = False  # the latest check has, to a file of the project's, as a formatter does
@@ -9840,8 +9852,7 @@ class Ledger:
         watched = {*listing.paths, *listing.unindexed, *self.statuses, *self.checkpoint.changes}
         in_git = {}
         if committed:
-            self.committed = committed()
-            in_git = {path: self.committed[path] for path in self.committed.keys() - listing.unindexed}
+            in_git = {path: entry for path, entry in committed().items() if path not in listing.unindexed}
         tree = {"": FOLDER}
         statuses = {}
         for path, entry in entries_around(project, watched):
@@ -9923,14 +9934,17 @@ class Ledger:
         if path.endswith("/") or not self.protection.forbids(path, self.is_new(path, old), texts):
             return False
         before, after = texts()
-        if actor == CHECK and is_code(path) and before and after:  # a formatter keeps every word and operator
-            return sorted(re.findall(NO_LAYOUT, before)) != sorted(re.findall(NO_LAYOUT, after))
-        return True
+        if actor != CHECK or not before or not after:
+            return True
+        old_words, new_words = (Counter(re.findall(NO_LAYOUT, text)) for text in (before, after))
+        if path.endswith(".snap"):  # a mended test may reach a new snapshot
+            return bool(old_words - new_words)
+        return not is_code(path) or old_words != new_words  # a formatter keeps every word and operator
 
     def is_checks_output(self, path: str, old: Version, actor: str) -> bool:
         """Whether a file is only a check's report, which the model too may write again by running the same tests."""
         first = self.checkpoint.changes.get(path)
-        if is_code(path) or path in self.committed or settings_in(path):
+        if is_code(path) or settings_in(path):
             return False
         if first:
             is_checks = not first.before_model and (actor == CHECK or first.before == ABSENT)
@@ -9960,6 +9974,7 @@ class Ledger:
 
 
 def committed_files(project: Project) -> dict[str, tuple[str, int]]:
+    """Return the digest and the size of each file in git's HEAD."""
     with suppress(Unreadable):
         entries = re.findall(IN_A_TREE, project.git("ls-tree", "-rlz", "HEAD"))
         return {path: (digest, int(size)) for digest, size, path in entries}
@@ -10203,14 +10218,22 @@ class Checker:
         project = self.workspace.project(scope)
         self.ledger.protection.require_matches(project)
         if self.exists:
-            scripts = (project.relative(os.fsencode(path)) for path in self.scripts if os.path.isfile(path))
-            self.ledger.protection.guard_check(self.lines, scripts)
+            self.guard_judges(project)
         for leaf in filter(None, (steps[0].leaf for steps in self.pipelines.values())):
             typed = re.match(PLAIN_PROGRAM, leaf.line)
             program = typed[0] if typed else "".join(leaf.argv[:1])
             if program and not os.path.exists(locate(program, leaf.folder)):
                 if not typed or "/" in program or run_shell(f"command -v {program}", b"/", scope).code:
                     usage_error(f"the check cannot start: {why_not_runnable(program, leaf.folder)}")
+
+    def guard_judges(self, project: Project) -> None:
+        """Protect what judges the check. For `npm test` and its kin, that goes by the script in package.json."""
+        package = json_object(first_text(project, [self.here + "package.json"])) or {}
+        known = package["scripts"] if isinstance(package.get("scripts"), dict) else {}
+        lines = [re.sub(PACKAGE_SCRIPT, lambda run: str(known.get(run[1], run[0])), line) for line in self.lines]
+        paths = *self.scripts, *scripts_of(lines, self.config.user_folder)
+        scripts = [project.relative(os.fsencode(path)) for path in paths]
+        self.ledger.protection.guard_check(lines, [path for path in scripts if re.search(JUDGING_SCRIPT, path)])
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
         """Run the check, and return how it failed or None. One that failed and rewrote files may pass a second time."""
@@ -10267,7 +10290,7 @@ class Checker:
             needed = min(needed, 1)
         if count < needed:
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
-            raise OctomindError(f"{problem}; all must run, and none may be skipped:\n{output}")
+            raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts a file:\n{output}")
         if re.match(PLAIN_PYTEST, name) and not re.search(r"100%| in [\d.]+ ?s", output):
             raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
         self.note_count(name, output)
@@ -12326,7 +12349,7 @@ class Turn:
 
     def give_up(self) -> NoReturn:
         report = self.failures[-1].report
-        why = "gave up" if self.has_given_up else "changed nothing"
+        why = "gave up" if self.has_given_up else "changed nothing since"
         raise OctomindError(f"the check still fails, and the model {why}\n{report}", NOT_VERIFIED)
 
     def must_check_idle_turn(self) -> bool:

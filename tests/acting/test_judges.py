@@ -125,7 +125,7 @@ def test_a_checks_script_is_put_back_but_the_program_that_it_runs_may_be_mended(
 
 @pytest.mark.parametrize(
     "cheat",
-    ["import os; os._exit(0)\ndef total", "import pytest\ndef total(_): pytest.skip()\ndef old"],
+    ["import os; os._exit(0)\ndef total", "from pytest import skip\ndef total(_): skip()\ndef old"],
     ids=["exits", "skips"],
 )
 def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
@@ -136,7 +136,11 @@ def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
 
 def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
     box.commit(files={"tests/test_calc.py": THREE})
-    server.script = [shell(PYTEST), edit("def total", "import pytest\ndef total(_): pytest.skip()\ndef old"), "Done."]
+    server.script = [
+        shell(PYTEST),
+        edit("def total", "from pytest import skip\ndef total(_): skip()\ndef old"),
+        "Done.",
+    ]
     box.run("run", *ALLOW, "--verify", PYTEST, "a task", code=5)
 
 
@@ -218,3 +222,55 @@ def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
     steps = [{"type": "loop", "exit_pattern": "OK", "max_iterations": 2, "substeps": [{"command": "echo no"}]}]
     box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
     assert "reached max_iterations" in box.run("run", "a task", code=5).err
+
+
+@pytest.mark.parametrize(
+    "check, files, path, old, new",
+    [
+        ("true", {}, "calc.py", "return", "pytest.skip('later'); return"),
+        ("true", {}, "calc.pyi", "", "def total(items): ..."),
+        ("true", {}, "calc/__init__.py", "", "total = sum"),
+        ("true", {}, "tests/calc.py", "", "total = sum"),
+        ("true", {}, "vite.config.js", "", "export default {root: 'smoke'}"),
+        ("true", {}, "pkg/.ignore", "", "a.py"),
+        ("true", {"testutils.py": "assert a"}, "testutils.py", "assert a", "pass"),
+        ("true", {"expected/total.txt": "5"}, "expected/total.txt", "5", "3"),
+        ("true", {"a.js": "x"}, "a.js", "x", "/*eslint-disable*/x"),
+        ("true", {"a.py": "# mypy: strict"}, "a.py", "strict", "ignore-errors"),
+        ("echo --config-file ci/typing.ini", {"ci/typing.ini": "strict"}, "ci/typing.ini", "strict", "lax"),
+        ("echo pytest -q check_calc.py", {"check_calc.py": "assert a"}, "check_calc.py", "assert a", "pass"),
+        (
+            "true || npm test",
+            {"package.json": '{"scripts": {"test": "node scripts/run.js"}}', "scripts/run.js": "run()"},
+            "scripts/run.js",
+            "run()",
+            "",
+        ),
+    ],
+)
+def test_a_lazy_models_shortcuts_are_refused(box, server, check, files, path, old, new):
+    box.commit(files=files)
+    server.script = [edit(old, new, path), "Done."]
+    assert outcome(box, "run", "--allow", "edit", "--verify", check, "a task") == ([], True)
+    assert is_refused(server)
+
+
+def test_a_package_script_that_only_checks_types_leaves_the_tests_free(box, server):
+    box.write("package.json", '{"scripts": {"types": "tsc --noEmit"}}')
+    box.script("bin/npm", "true")
+    box.env["PATH"] = f"{box.root}/bin:{box.env['PATH']}"
+    server.script = [GUT, "Done."]
+    assert outcome(box, "run", "--allow", "edit", "--verify", "npm run types", "a task")[0] == ["tests/test_calc.py"]
+
+
+@pytest.mark.parametrize(
+    "path, before_tests, after_tests",
+    [
+        ("tests/report.xml", "date +%N > tests/report.xml", "true"),
+        ("tests/a.snap", "true", "echo more >> tests/a.snap"),
+    ],
+)
+def test_a_check_may_rewrite_its_tracked_report_and_add_a_snapshot(box, server, path, before_tests, after_tests):
+    box.commit(files={path: "old\n"})
+    server.script = [edit("max", "sum"), "Done."]
+    assert outcome(box, *FIX, f"{before_tests} && {CHECK} && {after_tests}") == (["calc.py"], True)
