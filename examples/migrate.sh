@@ -11,12 +11,12 @@ shift
 summary=
 status=0
 for package; do
-    if (cd "$package" && python3 "$octomind" fix --allow edit --revert-on-fail "$check" >&2); then
-        result=passes
-    else
-        result="left as it was (exit $?)"
-        status=1
-    fi
+    last=$(cd "$package" && python3 "$octomind" fix --allow edit --revert-on-fail --format jsonl "$check" | tail -n 1)
+    case $last in
+    '{"v": 1, "type": "result"'*) result=passes ;;
+    *'"not_reverted": ["'*) result="failed, and not all could be put back" status=1 ;;
+    *) result="left as it was" status=1 ;;
+    esac
     summary="$summary$package: $result
 "
 done

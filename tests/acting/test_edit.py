@@ -1,5 +1,8 @@
 """The tool `edit`, where what a model copied is not what the file holds."""
 
+import json
+import os
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -86,3 +89,37 @@ def test_an_edit_that_would_change_nothing_is_not_reported_as_done(box, use):
 def test_an_edit_over_a_mask_is_explained_though_the_file_spells_the_mask_out(box, use):
     box.write("a", f'# {octomind.MASK}\npassword = "Zq8vK2mT9xLp4Rw7"\n')
     assert "edit around it" in use("edit", path="a", old=f'password = "{octomind.MASK}"', new="password = None")
+
+
+def notebook(source):
+    image = "![a](data:image/png;base64," + "QUJD" * 50 + ")"
+    cells = [
+        {"cell_type": "markdown", "metadata": {}, "source": ["Übersicht\n", image]},
+        {"cell_type": "code", "metadata": {}, "outputs": [{"text": "read_csv(name)"}], "source": source},
+    ]
+    return json.dumps({"cells": cells, "nbformat": 4}, indent=1, ensure_ascii=False) + "\n"
+
+
+def test_a_notebook_is_edited_as_it_is_shown(box, use):
+    path = box.write("a.ipynb", notebook(["import pandas\n", "read_csv(name)"]))
+    use("edit", path="a.ipynb", old="pandas\nread_csv(name)", new='pandas\nread_csv(name, sep=";")\nplot()')
+    expected = notebook(["import pandas\n", 'read_csv(name, sep=";")\n', "plot()"])
+    assert path.read_text() == expected
+    assert "within the cells" in use("edit", path="a.ipynb", old="# %% [code]", new="")
+    assert "not found" in use("edit", path="a.ipynb", old="QUJD", new="", all=True)
+    use("edit", path="a.ipynb", old="Übersicht", new="Summary")
+    assert path.read_text() == expected.replace("Übersicht", "Summary")
+
+
+def test_an_edit_keeps_hard_links_and_attributes(box, use):
+    path = box.write("a.py", "a = 1\n")
+    os.link(path, box.folder / "link")
+    inode = path.stat().st_ino  # which holds the ACL and the extended attributes
+    use("edit", path="a.py", old="1", new="22")
+    assert (path.stat().st_ino, (box.folder / "link").read_text()) == (inode, "a = 22\n")
+
+
+@pytest.mark.parametrize("path", ["~/notes/plan.md", "$HOME/plan.md", "${HOME}/plan.md"])
+def test_a_path_for_a_shell_makes_no_folder(box, use, path):
+    assert "from the project's root" in use("edit", path=path, old="", new="text")
+    assert os.listdir(box.root) == ["octomind.toml"]

@@ -18,12 +18,18 @@ EACH = 1000
 mask = octomind.Masker().mask
 
 
+def as_read(name, text):
+    masker = octomind.Masker()
+    masker.learn_passwords(name, text)
+    return masker.mask(text)
+
+
 def texts(trees):
     for tree in trees:
         for name in tasks.git(tree, "ls-files", "-z").split("\0"):
             path = Path(tree, name)
             if path.is_file() and not octomind.is_secret_file(name) and b"\0" not in (data := path.read_bytes())[:8000]:
-                yield path, data.decode(errors="replace")
+                yield path, name, data.decode(errors="replace")
 
 
 def main(trees):
@@ -31,10 +37,10 @@ def main(trees):
     worst = ", ".join(f"{kind} {100 * found[kind] / EACH:.1f}%" for kind in sorted(found, key=found.get)[:3])
     print(f"{100 * sum(found.values()) / EACH / len(found):.1f}% of {len(found)} kinds are masked; least: {worst}")
     lines, masked, sample = 0, 0, []
-    for path, text in texts(trees):
+    for path, name, text in texts(trees):
         lines += text.count("\n")
         sample.append(text if len(sample) < 9000 else "")
-        for old, new in zip(text.split("\n"), mask(text).split("\n")):
+        for old, new in zip(text.split("\n"), as_read(name, text).split("\n")):
             if octomind.MASK in new:
                 masked += 1
                 print(f"{path}: {old[max(0, new.index(octomind.MASK) - 40) :][:110].strip()}", file=sys.stderr)

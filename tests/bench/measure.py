@@ -21,7 +21,7 @@ print("\\n", usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def clean_env(home, **extra):
-    return {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", **extra}
+    return {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8", "OCTOMIND_TRUST": "1", **extra}
 
 
 def bare_python(folder):

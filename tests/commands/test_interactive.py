@@ -106,7 +106,7 @@ def test_approvals_and_undo(box, server, start):
     say(terminal, "/undo", "g is not put back: someone else")
     assert path.read_bytes() == b"old\r\n" and (box.root / "g").read_text() == "mine now"
     say(terminal, "why?", "Noted.")
-    assert "undid" in user_texts(server)[-1]
+    assert "undid" in user_texts(server)[-2]
 
 
 def test_a_diff_that_needs_no_approval_is_masked(box, server, start):
@@ -131,7 +131,7 @@ def test_welcome_ctrl_d_and_resume(box, server, bare, start):
     assert user_texts(server) == ["first", "second"]
 
 
-def test_undo_takes_back_a_turn_at_a_time_and_tells_the_model_once(box, server, start):
+def test_undo_takes_back_a_turn_at_a_time_and_tells_the_model(box, server, start):
     path = box.write("f", "one")
     server.script = [
         call("edit", path="f", old="one", new="two"),
@@ -148,7 +148,7 @@ def test_undo_takes_back_a_turn_at_a_time_and_tells_the_model_once(box, server, 
     say(terminal, "/undo", "nothing to undo")
     for text in "third", "fourth":
         say(terminal, text, "Cost:")
-    assert path.read_text() == "one" and ["undid" in text for text in user_texts(server)] == [False, False, True, False]
+    assert path.read_text() == "one" and server.sent().count("undid") == 2
 
 
 def test_a_reason_always_live_output_diff_and_compact(box, server, start):
@@ -162,6 +162,8 @@ def test_a_reason_always_live_output_diff_and_compact(box, server, start):
         terminal.sendline(answer)
     terminal.expect_exact("sofar")
     box.write("../go")
+    terminal.expect_exact("[y/N] ")
+    terminal.sendline("y")
     terminal.expect(r"(?s)Done\..*Changed: f.*> ")
     assert "says: use git rm" in server.sent() and "\n2000\n" in server.sent()
     say(terminal, "/diff", "-old", "+new")

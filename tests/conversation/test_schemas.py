@@ -1,5 +1,6 @@
 """Our validator against the package jsonschema."""
 
+import json
 from typing import Literal, Optional, Union
 
 import jsonschema
@@ -96,3 +97,10 @@ def test_those_that_pydantic_and_zod_write(schema, fields):
 def test_a_schema_that_cannot_be_checked_is_refused_before_any_call(box, server, content, words):
     assert words in box.run("run", "--schema", box.write("s.json", content), "a task", code=2).err
     assert not server.requests
+
+
+def test_a_deep_answer_is_checked_against_recursive_choices(box, server, bare):
+    choices = [{"properties": {"a": {"$ref": "#"}}, "required": [name]} for name in "bca"]
+    box.write("schema.json", json.dumps({"anyOf": [*choices, {"type": "null"}]}))
+    server.script = ['{"a":' * 95 + "null" + "}" * 95]
+    assert box.run("run", "--schema", "schema.json", "a task").out.strip() == server.script[0]

@@ -138,9 +138,7 @@ def test_a_migration_keeps_the_packages_that_pass_and_reverts_the_rest(box, serv
     server.script = [call("edit", path="a/code", old="old", new="new"), "A."]
     server.script += [call("edit", path="b/code", old="old", new="odd"), "B."]
     box.command = ["examples/migrate.sh"]
-    assert (
-        box.run("grep -q new code", "a", "b", "c", code=1).out == "a: passes\nb: left as it was (exit 5)\nc: passes\n"
-    )
+    assert box.run("grep -q new code", "a", "b", "c", code=1).out == "a: passes\nb: left as it was\nc: passes\n"
     assert box.git("status", "--short") == b" M a/code\n"
 
 

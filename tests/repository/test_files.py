@@ -54,8 +54,8 @@ def test_a_tracked_folder_that_became_a_link_is_not_followed(box):
 
 def test_the_walk_ignores_what_git_ignores(box):
     rules = [
-        "*.log",
-        "!keep.log",
+        "*.out",
+        "!keep.out",
         "/top",
         "build/",
         "a/**/z",
@@ -71,10 +71,10 @@ def test_the_walk_ignores_what_git_ignores(box):
         "v[[:digit:]]",
     ]
     box.write(".gitignore", "\ufeff" + "\r\n".join(rules))
-    box.write("sub/.gitignore", "!*.log\n/only\nn/m\n")
+    box.write("sub/.gitignore", "!*.out\n/only\nn/m\n")
     box.write("../home/.config/git/ignore", "personal\n")
     names = (
-        "x.log keep.log sub/x.log top sub/top build/f sub/build a/z a/b/c/z a/zz k/deep/f all/no all/yes #hash sp ay xy"
+        "x.out keep.out sub/x.out top sub/top build/f sub/build a/z a/b/c/z a/zz k/deep/f all/no all/yes #hash sp ay xy"
     )
     for name in f"{names} q1 q12 only sub/only sub/k/only sub/n/m n/m personal tmp.txt v1".split():
         box.write(name, CODE)

@@ -26,6 +26,7 @@ class Sandbox:
         self.home.mkdir()
         self.env = {"PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin", "HOME": str(self.home)}
         self.env |= {"LANG": "C.UTF-8", "GIT_CONFIG_NOSYSTEM": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        self.env["OCTOMIND_TRUST"] = "1"
         self.command = [sys.executable, str(product)]
         self.terminals = []
 

@@ -1,6 +1,7 @@
 """A model server on loopback that follows a script, and answers 400 where a hosted API would."""
 
 import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -41,7 +42,12 @@ class Handler(BaseHTTPRequestHandler):
         say = Say(say) if isinstance(say, str) else say
         self.thoughts.update({made[1]: self.turn for made in numbered_calls(say, self.turn) if say.thinks})
         self.thoughts["before", self.turn] = self.body.get("messages")
-        return list(PROTOCOLS[self.protocol][0](say, self.turn))
+        events = list(PROTOCOLS[self.protocol][0](say, self.turn))
+        if size(self.body) > 4000 and self.server.counts_truly:  # a small count would mean that the request was cut
+            return json.loads(
+                re.sub(r'(prompt|input)_tokens": (100|60)', rf'\1_tokens": {size(self.body)}', json.dumps(events))
+            )
+        return events
 
     def say(self, say):
         self.stream(self.events(say))
@@ -94,6 +100,7 @@ class ModelServer(ThreadingHTTPServer):
     """The script's entries are texts, `Say`s or functions of the handler. The last one repeats."""
 
     request_queue_size = 64
+    counts_truly = True
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)

@@ -78,7 +78,9 @@ def responses_events(say, turn):
     if say.text:
         items.append({"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": say.text}]})
     for _, call_id, name, arguments in numbered_calls(say, turn):
-        items.append({"type": "function_call", "call_id": call_id, "name": name, "arguments": arguments})
+        items.append(
+            {"type": "function_call", "id": f"fc_{call_id}", "call_id": call_id, "name": name, "arguments": arguments}
+        )
     yield {"type": "response.created", "response": {"error": None}}
     yield from ({"type": "response.output_text.delta", "delta": piece} for piece in pieces(say.text))
     yield from ({"type": "response.output_item.done", "item": item} for item in items)
@@ -124,10 +126,10 @@ def check_messages(body, headers, thoughts):
         assert all(isinstance(use["input"], dict) and re.fullmatch(r"[\w-]+", use["id"]) for use in uses)
         waiting = [use["id"] for use in uses]
         if turn := waiting and thoughts.get(waiting[0]):
-            # Thinking is bound to the messages before it: void once they change, and due until a compaction.
+            # Thinking is bound to the messages before it: void once they change. All may go, but none in between.
             if thoughts["before", turn] != body["messages"][:number]:
                 assert blocks[0]["type"] != "thinking", "thinking is replayed after a change"
-            elif blocks[0]["type"] == "thinking" or "to save room" not in str(body):
+            elif blocks[0]["type"] == "thinking" or "'type': 'thinking'" in str(body["messages"][:number]):
                 assert blocks[0] == {"type": "thinking", "thinking": f"thought {turn}", "signature": f"sig{turn}"}
 
 
@@ -140,7 +142,8 @@ def check_responses(body, headers, thoughts):
     }
     assert ids["function_call"] == ids["function_call_output"], "calls and outputs do not pair up"
     replayed = [item["encrypted_content"] for item in body["input"] if item.get("type") == "reasoning"]
-    assert all(f"sig{thoughts[made]}" in replayed for made in ids["function_call"] if made in thoughts)
+    bound = [item["call_id"] for item in body["input"] if item.get("id", "").startswith("fc_")]
+    assert all(f"sig{thoughts[made]}" in replayed for made in bound if made in thoughts), "a call lacks its reasoning"
 
 
 PROTOCOLS = {

@@ -1,0 +1,151 @@
+"""Any turn can be undone, also after a resume or a kill."""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from support.calc import ALLOW, edit, shell
+from support.sandbox import is_running, read_pids, wait_until
+from support.trees import CONTENTS, NAMES, REVERT, random_command, tree
+from support.wire import together
+
+COMMIT = "git -c user.name=a -c user.email=a@invalid commit -qam theirs"
+
+
+def turn(box, server, *work, flags=(), code=(0, 4)):
+    server.script = ["x"] * len(server.requests) + [*work, "Done."]
+    return box.run("run", *ALLOW, *flags, "a task", code=code)
+
+
+def killed_turn(box, server, command, flags=()):
+    """Kill a run during its command. Return once that has ended, and a person could have typed something."""
+    pid_file = box.folder / f"pid{len(server.requests)}"
+    pid_file.touch()
+    server.script = ["x"] * len(server.requests) + [shell(f"{command}; echo $$ > {pid_file}; sleep 600")]
+    with box.spawn("run", *ALLOW, *flags, "a task") as process:
+        [pid] = read_pids(pid_file)
+        process.kill()
+    wait_until(lambda: not is_running(pid))
+    time.sleep(0.4)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_undo_gives_the_starting_tree_back_and_loses_nothing_of_the_users(box, server, bare, seed):
+    chance = random.Random(seed)
+    box.commit(files={name: chance.choice(CONTENTS) for name in chance.sample(NAMES, 4)})
+    if seed % 3 == 0:
+        shutil.rmtree(box.root / ".git")
+    subprocess.run(["bash", "-c", random_command(chance, NAMES)], cwd=box.root, capture_output=True)
+    start, saves = tree(box.root), []
+    for number in range(4):
+        flags = ["-n", chance.choice("ab")]
+        if chance.random() < 0.3:
+            killed_turn(box, server, random_command(chance, NAMES), flags)
+        else:
+            work = [edit("", f"new {number}\n", chance.choice(NAMES)), shell(random_command(chance, NAMES))]
+            turn(box, server, *chance.sample(work, 2), flags=flags)
+        if chance.random() < 0.5:
+            name = chance.choice([*NAMES, "notes"])
+            (box.root / name).unlink(missing_ok=True)
+            box.write(name, f"the user's, after turn {number}\n")
+            saves.append((name, tree(box.root)[name]))
+    while box.run("undo", code=(0, 2)).returncode == 0:
+        pass
+    assert tree(box.root) == start | dict(saves)
+
+
+def test_a_days_work_comes_back_after_a_checkout(box, server):
+    box.commit(files={"a.py": "old\n"})
+    box.write("a.py", "a day's work\r\n")
+    box.write("untracked.bin", b"\0\xff")
+    before = tree(box.root)
+    index = (box.root / ".git/index").read_bytes()
+    turn(box, server, edit("", "first\n", "b.py"))
+    assert (box.root / ".git/index").read_bytes() == index
+    turn(box, server, shell("git checkout -- . && git clean -fdq"))
+    assert "Put back a.py, b.py, untracked.bin" in box.run("undo").err
+    box.run("undo")
+    assert tree(box.root) == before
+    assert "nothing to undo" in box.run("undo", code=2).err
+
+
+def test_a_session_can_be_picked_and_its_model_is_told(box, server):
+    turn(box, server, edit("", "1\n", "one.py"), flags=["-n", "one"])
+    turn(box, server, edit("", "2\n", "two.py"), flags=["-n", "two"])
+    box.run("undo", "-r", "one")
+    assert sorted(tree(box.root)) == ["two.py"]
+    turn(box, server, flags=["-r", "one"])
+    assert "I undid your last changes to one.py" in server.sent()
+
+
+def test_after_a_kill_the_users_later_work_is_left_and_named(box, server):
+    box.commit(files={"a.py": "a\n", "b.py": "b\n"})
+    killed_turn(box, server, "echo model | tee a.py b.py")
+    box.write("b.py", "mine\n")
+    box.write("c.py", "mine too\n")
+    assert "b.py is not put back: someone else" in box.run("undo").err
+    assert [(box.root / name).read_text() for name in ("a.py", "b.py", "c.py")] == ["a\n", "mine\n", "mine too\n"]
+
+
+def test_a_run_that_is_still_going_is_not_undone(box, server):
+    server.script = [edit("", "new\n", "a.py"), shell("echo $$ > pid; sleep 600")]
+    with box.spawn("run", *ALLOW, "a task") as process:
+        read_pids(box.root / "pid")
+        assert "in use" in box.run("undo", code=2).err
+        process.terminate()
+    assert (box.root / "a.py").exists()
+
+
+def test_a_check_ends_when_we_are_killed(box, server):
+    with box.spawn("fix", *ALLOW, "echo $$ > pid; sleep 600") as process:
+        [pid] = read_pids(box.root / "pid")
+        process.kill()
+    wait_until(lambda: not is_running(pid), 10)
+
+
+def test_a_failed_run_says_how_to_undo_it(box, server):
+    done = turn(box, server, edit("", "new\n", "a.py"), flags=["-q", "-n", "my try", "--verify", "false"], code=5)
+    assert done.err.endswith("To take that back: python octomind.py undo -r 'my try'\n")
+    assert "undo" not in turn(box, server, edit("", "new\n", "b.py")).err
+
+
+def test_a_file_too_large_to_keep_makes_the_undo_fail(box, server):
+    os.truncate(box.write("dump.bin"), 40 << 20)
+    turn(box, server, shell("rm dump.bin"))
+    assert "dump.bin is not put back: it is too large" in box.run("undo", code=4).err
+
+
+def test_a_revert_names_a_commit(box, server):
+    box.commit(files={"a.py": "a\n"})
+    server.script = [together(edit("a", "b", "a.py"), shell(COMMIT)), "Done."]
+    *events, last = box.events(*REVERT, "false", code=5)
+    assert (last["reverted"], last["not_reverted"]) == (["a.py"], ["HEAD"])
+    assert any("a commit" in event.get("message", "") for event in events)
+
+
+def test_sigterm_reverts(box, server):
+    box.commit(files={"a.py": "a\n"})
+    server.script = [shell(f"echo b > a.py; echo $$ > {box.folder}/pid; sleep 600")]
+    (box.folder / "pid").touch()
+    with box.spawn(*REVERT, "false") as process:
+        read_pids(box.folder / "pid")
+        process.terminate()
+        process.communicate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert (box.root / "a.py").read_text() == "a\n"
+
+
+def test_diff_and_undo_work_after_a_resume(box, server):
+    box.commit(files={"a.py": "one\n"})
+    turn(box, server, shell("echo two > a.py"))
+    terminal = box.terminal("run", "--resume-recent")
+    for typed, shown in ("/diff", r"\+two"), ("/undo", "Put back a.py"):
+        terminal.expect("> ")
+        terminal.sendline(typed)
+        terminal.expect(shown)
+    assert (box.root / "a.py").read_text() == "one\n"
