@@ -6739,7 +6739,7 @@ class Survey(NamedTuple):
 
 def rank(project: Project, task: Query) -> Ranking:
     if not project.files:
-        return Ranking({}, {}, [], {}, task)
+        return Ranking({}, defaultdict(dict), [], {}, task)
     wait_for_history = meanwhile(lambda: project.history)
 
     # The first pass. `task` is as the user gave it, and `query` as it is searched for.
@@ -8196,6 +8196,7 @@ class Flow:
 
 
 ROOM_TO_THINK = 32_000  # the limit on a reply's tokens where a protocol needs one and the user set none
+LONG_IMAGE = r'("(?:data:image/\w+;base64,)?(?:iVBOR|/9j/|R0lG|UklG)[\w+/]{6400})[\w+/=]+(?=")'
 
 
 class Call(NamedTuple):
@@ -8240,9 +8241,7 @@ class StreamError(Exception):
 
 def request_tokens(body: Json) -> int:
     """Estimate a request's tokens. An image costs about 1,600, however long its data is."""
-    return tokens_in(
-        re.sub(r'((?:"(?:url|image_url|data)": |"images": \[|", )"[\w+/:;,]{6400})[\w+/]+', r"\1", to_json(body))
-    )
+    return tokens_in(re.sub(LONG_IMAGE, r"\1", to_json(body)))
 
 
 class Protocol:
@@ -13586,9 +13585,10 @@ def role_plan(role: Agent, config: Config) -> Iterator[str]:
     yield from plan_lines(config.workflows.get(role.workflow, ()), "    ")
     yield f"  model: {configured_model(config, role) or 'not set'}"
     yield f"  tools: {', '.join(tools_of(config, role)) or 'none'}"
-    for key in *ROLE_SCRIPTS, "protect", "pass_env", "server_refs":
-        if value := getattr(role, key):
-            yield f"  {key}: {value if key in ROLE_SCRIPTS else ', '.join(value)}"
+    optional = {key: getattr(role, key) for key in ROLE_SCRIPTS}
+    optional |= {"protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
+    for key, value in without_blanks(optional).items():
+        yield f"  {key}: {value}"
 
 
 def whole_plan(config: Config) -> Iterator[str]:

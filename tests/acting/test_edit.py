@@ -11,10 +11,10 @@ import octomind
 
 
 def test_all_replaces_every_match_and_says_how_many(box, use):
-    box.write("a.py", "old(1)\r\nold(2)\r\nold(3)\r\n")
-    assert "all=true" in use("edit", path="a.py", old="old(", new="new(")
-    assert use("edit", path="a.py", old="old(", new="new\\1(", all=True) == "Edited a.py in 3 places"
-    assert (box.root / "a.py").read_bytes() == b"new\\1(1)\r\nnew\\1(2)\r\nnew\\1(3)\r\n"
+    box.write("a.txt", "old(1)\r\nold(2)\r\nold(3)\r\n")
+    assert "all=true" in use("edit", path="a.txt", old="old(", new="new(")
+    assert use("edit", path="a.txt", old="old(", new="new\\1(", all=True) == "Edited a.txt in 3 places"
+    assert (box.root / "a.txt").read_bytes() == b"new\\1(1)\r\nnew\\1(2)\r\nnew\\1(3)\r\n"
 
 
 @pytest.mark.parametrize(

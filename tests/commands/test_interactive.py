@@ -34,7 +34,7 @@ def user_texts(server):
     return [message["content"] for message in server.requests[-1]["messages"] if message["role"] == "user"]
 
 
-def test_the_pipeline_runs_on_a_first_message_only(box, server, start):
+def test_the_pipeline_does_not_run_on_a_follow_up(box, server, start):
     box.pipeline(box.script("s", "test -e ready && tr a-z A-Z"))
     terminal = start()
     say(terminal, "fails", "exited with code 1")
@@ -170,3 +170,41 @@ def test_a_reason_always_live_output_diff_and_compact(box, server, start):
     say(terminal, "/compact", "Compacted")
     say(terminal, "go on", "Cost:")
     assert "\n2000\n" not in server.sent()
+
+
+def test_a_command_of_the_users_goes_with_the_next_message_only(box, server, start):
+    terminal = start()
+    say(terminal, "!echo out$((1 + 1)); false", "out2")
+    say(terminal, "why?", "Cost:")
+    say(terminal, "thanks", "Cost:")
+    assert user_texts(server) == [
+        "why?\n\nMy command `echo out$((1 + 1)); false` exited with code 1:\nout2\n",
+        "thanks",
+    ]
+
+
+def test_tab_completes_commands_and_paths(box, server, start):
+    box.write("src/timeout.ts")
+    terminal = start()
+    say(terminal, "/inf\t", "Session:")
+    say(terminal, "see @s\tt\t", "Cost:")
+    assert user_texts(server)[0].strip() == "see @src/timeout.ts"
+
+
+def test_history_lasts_across_runs_masked(box, server, start):
+    terminal = start()
+    say(terminal, "use ghp_" + "a1B2c3D4e5F6" * 3, "Cost:")
+    terminal.sendeof()
+    ends_with(terminal)
+    later = start()
+    later.send("\x1b[A")
+    later.expect_exact("use [REDACTED")
+
+
+def test_a_question_after_an_edit_says_nothing_of_commands(box, server, start):
+    server.script = [call("edit", path="a", old="", new="x"), "Done."]
+    terminal = start("--allow", "edit")
+    say(terminal, "add a", "Ran: no command")
+    terminal.sendline("why?")
+    terminal.expect_exact("Cost:")
+    assert "Ran:" not in terminal.before

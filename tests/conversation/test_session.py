@@ -179,7 +179,7 @@ def test_name_resume_and_list(box, server):
         "ok",
         "third task",
     ]
-    assert (box.root / "piped").read_text() == "other task first task"
+    assert (box.root / "piped").read_text() == "other task first taskthird task"
     assert [line.split("\t")[::2] for line in box.run("sessions").out.splitlines()] == [
         ["work", "6 messages"],
         ["other", "2 messages"],

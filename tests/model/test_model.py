@@ -235,7 +235,7 @@ def test_by_default_only_silence_times_out(box, server):
 
 @pytest.mark.parametrize("host, url", [("a:80/b", "http://a:80/b"), ("a/b", "http://a:11434/b")])
 def test_ollamas_host_may_have_a_path(host, url):
-    assert octomind.local_url(host) == url + "/v1/chat/completions"
+    assert octomind.local_url(host) == url + "/api/chat"
 
 
 def test_ollamas_host_and_anthropics_token(box, server):

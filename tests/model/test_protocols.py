@@ -133,11 +133,6 @@ def test_how_a_chat_stream_may_end(box, server):
     assert "may be cut off" in box.run("run", "a task").err
 
 
-def test_a_prompt_that_ollama_cut_is_an_error(box, server):
-    env = {"OLLAMA_API_URL": box.env["MOCK_API_URL"]}
-    assert "OLLAMA_CONTEXT_LENGTH" in box.run("run", "-m", "ollama:m", "many words " * 4000, env=env, code=3).err
-
-
 def test_the_gathered_context_is_marked_for_anthropics_cache(box, server):
     box.run("run", "a task", env=server.env("messages"))
     assert server.requests[0]["messages"][0]["content"][0]["cache_control"] == {"type": "ephemeral"}
@@ -202,7 +197,7 @@ def test_two_calls_with_one_id_each_get_their_own_result(box, server, protocol):
     two = Say(calls=[("read", {"path": "a"}), ("read", {"path": "b"})])
     server.script = [lambda h: h.stream(json.loads(json.dumps(h.events(two)).replace("call_1_1", "call_1_0"))), "done"]
     box.run("run", "a task")
-    assert server.sent().index("1: alpha") < server.sent().index("1: beta") and server.sent().count("call_1_0") == 2
+    assert server.sent().index("1: alpha") < server.sent().index("1: beta") and server.sent().count('"call_1_0') == 2
 
 
 def piece(index=None, id=None, name=None, arguments=""):

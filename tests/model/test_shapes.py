@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import octomind
 from support.sandbox import ROOT
-from support.wire import PROTOCOLS, Say
+from support.wire import WIRES, Say
 
 SEEDED = settings(max_examples=600, deadline=None, derandomize=True, database=None)
 ODD = st.sampled_from([None, True, -1, 0, 1.5, 1e999, 10**400, "", "many", [], [1], [[]], [{}], {}, {"a": 1}])
@@ -40,10 +40,10 @@ def send_again(history):
 @SEEDED
 @given(st.sampled_from(octomind.PROTOCOLS), st.data())
 def test_a_spoilt_event_is_a_failed_call_or_a_reply_that_can_be_saved_and_sent(protocol, data):
-    events = list(PROTOCOLS[protocol.path[1:]][0](Say("Hi", [("read", {"path": "a"})], thinks=True), 1))
+    events = list(WIRES[protocol.path[1:]][0](Say("Hi", [("read", {"path": "a"})], thinks=True), 1))
     records = [{"type": "message", "role": "user", "text": "a task"}]
     scope = octomind.Scope(lambda kind, **fields: records.append({"type": kind, **fields}))
-    exchange = octomind.Exchange(octomind.Endpoint("p", "m", "", "", "", protocol), {}, scope, False)
+    exchange = octomind.Exchange(octomind.Endpoint("p", "m", "", "", "", protocol), {}, "", scope, False)
     exchange.batches = lambda: [[json.dumps(event).encode() for event in spoil(data, events)]]
     with suppress(octomind.CallError):
         reply = exchange.run()[0]

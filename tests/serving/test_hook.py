@@ -26,7 +26,7 @@ def test_within_a_session_only_what_has_changed_is_printed_again(box):
     assert "Use spaces." in hook(box, "fix the login", session_id="a")
     again = hook(box, "the login session is lost", session_id="a")
     assert "=== Code ===\nlogin.py:1-9\n" in again
-    assert "Use spaces." not in again
+    assert "Use spaces." not in again and "\nAGENTS.md\n" in again
     box.write("login.py", LOGIN.replace("compute(7", "changed(7"))
     assert "9:     session = changed(7" in hook(box, "fix the login", session_id="a")
     assert "1: def login" in hook(box, "fix the login", session_id="b")
@@ -161,3 +161,13 @@ def test_started_at_home_the_server_needs_to_be_told_the_project(box, way, words
 def test_telling_a_new_task_from_a_follow_up_is_a_step(box):
     assert box.run("step", "new-task", stdin="fix the login").out == "fix the login"
     assert box.run("step", "new-task", stdin="no, do it the other way").out == ""
+
+
+def test_the_limit_is_in_bytes(box):
+    box.write("login.py", "".join(f"def login{n}():\n    return '{'登录会话' * 18}'\n" for n in range(40)))
+    assert 5000 < len(hook(box, "fix login.py", "--host", "codex").encode()) <= 9000
+
+
+def test_an_empty_project_gets_nothing(box):
+    (box.home / "empty").mkdir()
+    assert hook(box, "fix the login", cwd=str(box.home / "empty")) == ""

@@ -6,7 +6,7 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from support.wire import PROTOCOLS, Say, numbered_calls
+from support.wire import WIRES, Say, numbered_calls
 
 KEY = "key-for-tests-0123456789"
 
@@ -21,7 +21,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, self.close_connection = self.server, True
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
-        self.protocol = next(name for name in PROTOCOLS if self.path.endswith(name))
+        self.protocol = next(name for name in WIRES if self.path.endswith(name))
         with server.lock:
             server.requests.append(self.body)
             server.headers.append(self.headers)
@@ -31,7 +31,7 @@ class Handler(BaseHTTPRequestHandler):
         try:
             assert self.headers["Content-Type"] == "application/json" and self.body["stream"] is True
             assert "Python-urllib" not in self.headers["User-Agent"]
-            PROTOCOLS[self.protocol][1](self.body, self.headers, self.thoughts)
+            WIRES[self.protocol][1](self.body, self.headers, self.thoughts)
         except (AssertionError, KeyError, ValueError) as error:
             server.violations.append(repr(error))
             reply = fail(400, repr(error))
@@ -42,10 +42,14 @@ class Handler(BaseHTTPRequestHandler):
         say = Say(say) if isinstance(say, str) else say
         self.thoughts.update({made[1]: self.turn for made in numbered_calls(say, self.turn) if say.thinks})
         self.thoughts["before", self.turn] = self.body.get("messages")
-        events = list(PROTOCOLS[self.protocol][0](say, self.turn))
+        events = list(WIRES[self.protocol][0](say, self.turn))
         if size(self.body) > 4000 and self.server.counts_truly:  # a small count would mean that the request was cut
             return json.loads(
-                re.sub(r'(prompt|input)_tokens": (100|60)', rf'\1_tokens": {size(self.body)}', json.dumps(events))
+                re.sub(
+                    r'(prompt_tokens|input_tokens|eval_count)": (100|60)',
+                    rf'\1": {size(self.body)}',
+                    json.dumps(events),
+                )
             )
         return events
 
@@ -64,7 +68,7 @@ class Handler(BaseHTTPRequestHandler):
     def stream(self, events, end=True):
         self.begin()
         for event in events:
-            self.chunk(frame(event))
+            self.chunk(json.dumps(event).encode() + b"\n" if self.protocol == "api/chat" else frame(event))
         if end:
             self.chunk(b"")
 

@@ -92,6 +92,26 @@ def responses_events(say, turn):
     yield {"type": "response.incomplete" if reason else "response.completed", "response": response}
 
 
+def ollama_events(say, turn):
+    def chunk(**message):
+        return {"message": {"role": "assistant", "content": "", **message}, "done": False}
+
+    if say.thinks:
+        yield chunk(thinking=f"thought {turn}")
+    yield from (chunk(content=piece) for piece in pieces(say.text))
+    for index, call_id, name, arguments in numbered_calls(say, turn):
+        function = {"index": index, "name": name, "arguments": json.loads(arguments)}
+        yield chunk(tool_calls=[{"id": call_id, "function": function}])
+    yield chunk() | {"done": True, "done_reason": "stop", "prompt_eval_count": 100, "eval_count": 10}
+
+
+def check_ollama(body, headers, thoughts):
+    assert body["truncate"] is body["shift"] is False and body["options"]["num_ctx"] > len(str(body)) / 4
+    for message in body["messages"]:
+        assert isinstance(message["content"], str)
+        assert all(isinstance(made["function"]["arguments"], dict) for made in message.get("tool_calls", ()))
+
+
 def check_chat(body, headers, thoughts):
     waiting = []
     for message in body["messages"]:
@@ -107,6 +127,8 @@ def check_chat(body, headers, thoughts):
             turn = thoughts.get(made["id"])
             assert not turn or message.get("reasoning_content") == f"thought {turn}", "reasoning is not replayed"
     assert not waiting, "a call without a result"
+    roles = " ".join(message["role"] for message in body["messages"])
+    assert not re.search("(tool|user) user", roles), "Mistral's older rule: roles must alternate"
     assert body.get("tools") != [], "an empty list of tools"
 
 
@@ -151,3 +173,6 @@ PROTOCOLS = {
     "messages": (messages_events, check_messages),
     "responses": (responses_events, check_responses),
 }
+
+
+WIRES = PROTOCOLS | {"api/chat": (ollama_events, check_ollama)}

@@ -1,0 +1,50 @@
+"""@shot.png in a task sends the image, in the form that each official SDK's types describe."""
+
+import base64
+import random
+
+import anthropic.types
+import openai.types.chat
+import openai.types.responses
+import pytest
+from pydantic import TypeAdapter
+
+from support.server import fail
+
+PNG = b"\x89PNG\r\n\x1a\n" + random.Random(0).randbytes(900_000)
+TYPES = {
+    "chat/completions": ("messages", openai.types.chat.ChatCompletionContentPartParam),
+    "messages": ("messages", anthropic.types.ContentBlockParam),
+    "responses": ("input", openai.types.responses.ResponseInputContentParam),
+}
+
+
+def test_an_image_is_sent_and_survives_a_resume(box, server, bare, protocol):
+    box.write("my shot.png", PNG)
+    box.run("run", "-n", "s", r"why is @my\ shot.png red?")
+    (box.root / "my shot.png").unlink()
+    box.run("run", "-r", "s", "and now?")
+    key, kind = TYPES[protocol]
+    for request in server.requests:
+        parts = next(message["content"] for message in request[key] if message["role"] == "user")
+        assert len([TypeAdapter(kind).validate_python(part) for part in parts]) == 2
+        assert base64.b64encode(PNG).decode() in str(parts) and "image/png" in str(parts)
+
+
+@pytest.mark.parametrize(
+    "data, words", [(None, "no image"), (b"text", "must be a PNG"), (PNG * 5, "3.5 MiB")], ids=range(3)
+)
+def test_a_bad_image_is_refused_before_any_call(box, server, data, words):
+    if data:
+        box.write("shot.png", data)
+    assert words in box.run("run", "look at @shot.png.", code=2).err
+    assert not server.requests
+
+
+def test_a_model_that_takes_none_gives_a_clear_error_and_the_session_goes_on(box, server, bare):
+    box.write("shot.png", PNG)
+    server.script = ["Hello.", fail(400, "unknown variant `image_url`, expected `text`"), "Fine."]
+    box.run("run", "-n", "s", "a task")
+    assert "takes no images" in box.run("run", "-r", "s", "look at @shot.png", code=3).err
+    box.run("run", "-r", "s", "it is red")
+    assert "image_url" not in server.sent()

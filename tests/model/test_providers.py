@@ -1,0 +1,136 @@
+"""Where single providers differ from their protocol."""
+
+import json
+import sys
+import time
+
+import pytest
+
+from support.sandbox import PRODUCT
+from support.server import KEY, fail, frame
+from support.wire import Say, call
+
+
+@pytest.fixture(autouse=True)
+def task_goes_straight_to_the_model(bare):
+    pass
+
+
+def ending(finish, **fields):
+    return lambda handler: handler.stream([{"choices": [{"delta": {}, "finish_reason": finish}], **fields}, "[DONE]"])
+
+
+def test_ollama_is_asked_through_its_own_api_for_a_window_that_fits(box, server, bare):
+    bare({"temperature": 0.2, "reasoning_effort": "none"}, max_tokens=50)
+    box.write("a.txt", "alpha")
+    server.script = [call("read", path="a.txt"), "Found."]
+    done = box.run("run", "-m", "ollama:m", "many words " * 9000, env={"OLLAMA_HOST": server.url})
+    assert done.out == "Found.\n"
+    assert server.requests[1]["options"] == {"temperature": 0.2, "num_predict": 50, "num_ctx": 65536}
+    assert server.requests[1]["think"] is False and server.requests[1]["messages"][2]["thinking"] == "thought 1"
+
+
+def test_a_count_far_below_what_was_sent_is_an_overflow(box, server, protocol):
+    server.counts_truly = False
+    assert "read only 100 tokens" in box.run("run", "many words " * 4000, code=3).err
+
+
+def test_text_that_takes_few_tokens_is_no_overflow(box, server):
+    usage = {"prompt_tokens": 3000, "completion_tokens": 1}
+    server.script = [lambda handler: handler.stream([*handler.events("Fine.")[:-2], {"usage": usage}, "[DONE]"])]
+    box.run("run", stdin=(" " * 60 + "x\n") * 1000)
+
+
+def test_commentary_is_no_part_of_the_answer(box, server):
+    def reply(handler):
+        events = []
+        for phase, text in ("commentary", "Let me see."), ("final_answer", '{"a": 1}'):
+            item = {"type": "message", "phase": phase, "content": [{"type": "output_text", "text": text}]}
+            events += [{"type": "response.output_text.delta", "delta": text}]
+            events += [{"type": "response.output_item.done", "item": item}]
+        handler.stream([*events, {"type": "response.completed", "response": {}}])
+
+    server.script = [reply]
+    for _ in range(2):
+        assert box.run("run", "-n", "s", "a task", env=server.env("responses")).out == '{"a": 1}\n'
+    assert '"phase": "commentary"' in server.sent()
+
+
+def test_thinking_that_misses_its_earlier_content_is_dropped(box, server):
+    words = "messages.1.content.0: the thinking block's earlier content is missing from this request"
+    server.script = [call("search", query="a"), fail(400, words), "Fine."]
+    box.run("run", "a task", env=server.env("messages"))
+    assert "thought 1" not in server.sent()
+
+
+def test_anthropic_gets_a_schema_without_bounds_and_we_still_check_them(box, server):
+    tags = {"type": "array", "maxItems": 1, "items": {"type": "string", "maxLength": 9}}
+    box.write("s.json", json.dumps({"type": "object", "properties": {"maxItems": tags}}))
+    server.script = ['{"maxItems": ["a", "b"]}', '{"maxItems": ["a"]}']
+    assert box.run("run", "--schema", "s.json", "a task", env=server.env("messages")).out == '{"maxItems": ["a"]}\n'
+    properties = {"maxItems": {"type": "array", "items": {"type": "string"}}}
+    sent = server.requests[0]["output_config"]["format"]["schema"]
+    assert sent == {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+def test_a_refusals_reason_is_told(box, server):
+    def refuse(handler):
+        events = handler.events(Say(stop="refused"))
+        events[-2]["delta"]["stop_details"] = {"category": "cyber", "explanation": "It asks for malware"}
+        handler.stream(events)
+
+    server.script = [refuse]
+    assert "It asks for malware" in box.run("run", "a task", env=server.env("messages"), code=4).err
+
+
+@pytest.mark.parametrize("pings, code", [(15, 0), (10_000, 3)])
+def test_pings_are_signs_of_life_up_to_a_bound(box, server, pings, code):
+    def reply(handler):
+        handler.begin()
+        for _ in range(pings):
+            handler.chunk(frame({"type": "ping"}))
+            time.sleep(0.1)
+        handler.chunk(b"".join(map(frame, handler.events("Fine."))))
+
+    server.script = [reply]
+    box.command = [sys.executable, "-c", "import octomind as o; o.LONGEST_SILENCE = 1; exit(o.main())"]
+    box.run("run", "a task", env=server.env("messages") | {"PYTHONPATH": str(PRODUCT.parent)}, code=code)
+
+
+def test_a_call_that_gemini_botched_is_asked_for_again(box, server):
+    server.script = [ending("function_call_filter: MALFORMED_FUNCTION_CALL"), "Fine."]
+    assert box.run("run", "a task").out == "Fine.\n"
+
+
+def test_geminis_thinking_is_counted(box, server):
+    usage = {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 400}
+    server.script = [lambda handler: handler.stream([*handler.events("Fine.")[:-2], {"usage": usage}, "[DONE]"])]
+    assert "100 in + 300 out" in box.run("run", "a task").err
+
+
+def test_a_refused_thinking_level_is_dropped(box, server):
+    server.script = [fail(400, "Thinking level MINIMAL is not supported for this model."), "Fine."]
+    box.run("run", "--reasoning-effort", "minimal", "a task")
+    assert "reasoning_effort" not in server.requests[1]
+
+
+@pytest.mark.parametrize("model, keeps", [("deepseek/v4", True), ("anthropic/claude", False)])
+def test_openrouter_has_max_and_only_claude_loses_its_reasoning_to_a_compaction(box, server, bare, model, keeps):
+    bare(context_tokens=3000)
+    box.write("a.txt", "some words here\n" * 400)
+    details = {"choices": [{"delta": {"reasoning_details": [{"type": "reasoning.text", "text": "hm"}]}}]}
+    read = Say(calls=[("read", {"path": "a.txt"})])
+    server.script = [lambda handler: handler.stream([details, *handler.events(read)])] * 2 + ["Fine."]
+    env = {"OPENROUTER_API_URL": box.env["MOCK_API_URL"], "OPENROUTER_API_KEY": KEY}
+    assert (
+        "Compacted" in box.run("run", "-m", f"openrouter:{model}", "--reasoning-effort", "max", "a task", env=env).err
+    )
+    assert server.requests[0]["reasoning"] == {"effort": "max"}
+    assert ("reasoning_details" in server.sent()) == keeps
+
+
+def test_a_session_that_stopped_after_a_result_resumes_where_roles_must_alternate(box, server):
+    server.script = [call("search", query="a"), "Fine."]
+    box.run("run", "-n", "s", "--max-turns", "1", "a task", code=4)
+    box.run("run", "-r", "s", "go on")
+    assert [message["role"] for message in server.requests[-1]["messages"][-3:]] == ["tool", "assistant", "user"]
