@@ -312,7 +312,8 @@ SUMMARY_LINE = "(?i)" + any_of(
 
 TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|offenses?)\b"  # 3 problems
 TALLY_LINES = 29  # at a report's end, in which the tally is looked for
-ERROR_PLACE = any_of(r"\s*--> \S+:\d+", r"[^\s:(]+\.\w+(?::\d+|\(\d+,\d+\))")  # --> a.rs:9, a.py:9, a.ts(9,1)
+ERROR_PLACE = any_of(r"\s*--> \S+:\d+", r"[^\s:]+\.\w+(?::\d+|\(\d+,\d+\))")  # --> a.rs:9, a.py:9, a.ts(9,1)
+PLACES_BELOW_A_PATH = r"(?m)^(\S.*\.\w+)\n((?: +\d+:\d+ .*\n)+)"  # as ESLint lists them
 LOCATED_LINE = rf"^{ERROR_PLACE}(?!.*\bnote: )"
 MANY_ERRORS = 10  # more than this, each with its place, are a list to work through
 # Lines that say nothing about a failure.
@@ -364,6 +365,15 @@ def without_noise(report: str) -> str:
             kept = [left_out_note(kept)]
         lines += kept
     return "\n".join(lines)
+
+
+def with_whole_places(report: str) -> str:
+    """Give each error its file, where a report names that once above them."""
+
+    def repeat(found: re.Match[str]) -> str:
+        return "".join(f"{found[1]}:{' '.join(line.split())}\n" for line in found[2].splitlines())
+
+    return re.sub(PLACES_BELOW_A_PATH, repeat, report)
 
 
 def error_lines(lines: Sequence[str]) -> list[int]:
@@ -611,7 +621,7 @@ def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterato
 
 def condensed_report(output: str, limit: int = REPORT_SIZE) -> str:
     """Shorten a report to its errors. If a long list of them does not fit, it ends with each file's count."""
-    text = without_noise(without_colour(output))
+    text = without_noise(with_whole_places(without_colour(output)))
     lines = text.split("\n")
     if len(text) <= limit or len(located := located_lines(lines)) <= MANY_ERRORS:
         return condense(text, limit)
@@ -4916,14 +4926,10 @@ def is_docstring(text: str, start: int) -> bool:
     return is_at_top_level or follows_a_colon
 
 
-def folds_in(comments: Iterable[range]) -> list[range]:
-    """Return the lines to leave out of these comments: the middle of each long one."""
-    middles = [comment[DOCSTRING_LINES:-1] for comment in comments]
-    return [middle for middle in middles if len(middle) >= FOLDED_LINES]
-
-
-def folded_between(folds: Iterable[range], start: int, end: int) -> int:
-    return sum(len(range(max(start, fold.start), min(end, fold.stop))) for fold in folds)
+def folds_in(path: str, text: str) -> set[int]:
+    """Return the lines to leave out of a file: the middle of each long docstring or comment."""
+    middles = [comment[DOCSTRING_LINES:-1] for comment in doc_comments(path, text)]
+    return {line for middle in middles if len(middle) >= FOLDED_LINES for line in middle}
 
 
 def import_lines(text: str) -> set[int]:
@@ -5058,7 +5064,7 @@ def head_start(lines: Sequence[str], line: int) -> int:
 NO_UNIT = -1  # for a line that lies in no short definition
 
 
-def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: Sequence[range]) -> list[tuple[str, int]]:
+def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: set[int]) -> list[tuple[str, int]]:
     """For each line, return the name of its innermost definition and its unit.
 
     A unit is the outermost definition that is short enough to show whole. It goes by the number of its first line.
@@ -5080,12 +5086,9 @@ def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: Sequen
     return owners
 
 
-def is_short(definition: Definition, folds: Sequence[range]) -> bool:
+def is_short(definition: Definition, folds: set[int]) -> bool:
     most = WHOLE_LINES if definition.is_function else BLOCK_LINES
-    length = definition.end - definition.start
-    if length <= most:  # which spares most definitions the look at every fold
-        return True
-    return length - folded_between(folds, definition.start, definition.end) <= most
+    return len(set(range(definition.start, definition.end)) - folds) <= most
 
 
 def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Block]:
@@ -5093,7 +5096,7 @@ def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Bloc
     lines = text.removesuffix("\n").split("\n")
     blocks = list[Block]()
     last = 0
-    for (name, unit), run in groupby(line_owners(lines, found, folds_in(doc_comments(path, text)))):
+    for (name, unit), run in groupby(line_owners(lines, found, folds_in(path, text))):
         first = last
         last += len(list(run))
         has_words = re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last]))
@@ -5349,21 +5352,25 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
 # ----------------------------------------------------------------------------------------------------------------------
 
 MAX_RULES = 32 * 1024
+JUST_RECIPE = r"(?m)^@?test(?: [^:\n]*)?:(?!=)"
+CMAKE_TESTS = "cmake -B build && cmake --build build && ctest --test-dir build --no-tests=error"
 # Each row: a manifest, a pattern that it must hold, and the command that this implies.
 TEST_COMMANDS = (
     ("Makefile", r"(?m)^test *:(?!=)", "make test"),
-    ("justfile", r"(?m)^test\b", "just test"),
+    ("justfile", JUST_RECIPE, "just test"),
+    ("Justfile", JUST_RECIPE, "just test"),
     ("package.json", r'"test"\s*:\s*"(?!tests?/?"|.{0,20}no test specified)', "npm test"),
     ("Cargo.toml", "", "cargo test"),
     ("go.mod", "", "go test ./..."),
     ("pyproject.toml", "pytest", "pytest"),
     ("setup.cfg", "pytest", "pytest"),
     ("pytest.ini", "", "pytest"),
+    ("pytest.toml", "", "pytest"),
     ("tox.ini", r"\[testenv", "tox"),
     ("manage.py", "django", "python manage.py test"),
     ("pom.xml", "", "mvn test"),
     ("gradlew", "", "./gradlew test"),
-    ("CMakeLists.txt", "enable_testing|CTest", "ctest"),
+    ("CMakeLists.txt", "enable_testing|CTest", CMAKE_TESTS),
     (".rspec", "", "bundle exec rspec"),
     ("Rakefile", "test", "bundle exec rake test"),
     ("composer.json", "phpunit", "vendor/bin/phpunit"),
@@ -5402,7 +5409,7 @@ SCRIPTS = r"\.[cm]?[jt]sx?$"
 ONE_FILE_COMMANDS = (
     OneFile(r"\.py$", "runtests.py", "django", "python runtests.py {module}"),
     *(OneFile(r"\.py$", name, "pytest", "pytest {path}") for name in ("pyproject.toml", "setup.cfg", "tox.ini")),
-    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "conftest.py")),
+    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "pytest.toml", "conftest.py")),
     OneFile(r"\.py$", "manage.py", "django", "python manage.py test {module}"),
     OneFile(r"\.py$", "", r"\A(?![\s\S]*pytest)[\s\S]*TestCase", "python -m unittest {path}"),
     OneFile(r"\.py$", "", "", "pytest {path}"),
@@ -5647,7 +5654,7 @@ def searchable(task: str) -> str:
     task = re.sub(r"\r\n?", "\n", task)
     if not task.isascii():
         task = re.sub(ODD_SPACE, " ", task)
-    return re.sub(ISSUE_TEMPLATE, "", without_colour(task)).strip() or task
+    return re.sub(ISSUE_TEMPLATE, "", with_whole_places(without_colour(task) + "\n")).strip() or task
 
 
 def asks_for_diff(task: str) -> bool:
@@ -5849,7 +5856,9 @@ BARE_PATH = r"(?:[\w@$./\\+-]|(?<=/)[(\[][\w.-]{1,40}[)\]])+"  # app/[id]/page.t
 LINE_RANGE = r"(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?"  # :40, :40-60, #L40C2-L60
 MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"  # its groups are the path, the first line and the last
 LOOKS_LIKE_A_FILE = r"[./]\w|^[A-Z]\w+file$|^README$"
-CITED_LINE = r"([\w@./\\+-]{1,300}\.\w{1,5})(?::|\(|\", line )(\d{1,7})"  # a.c:9, a.ts(9,1), "a.py", line 9
+# a.c:9, a.ts(9,1), "a.py", line 9, A.java:[9,1], a.php on line 9
+CITED_PATH = r"(?<![\w@$./\\+-])((?:[\w@$./\\+-]|(?<=/)[(\[]+[\w.-]{1,40}[)\]]+){1,300}\.\w{1,5})"
+CITED_LINE = CITED_PATH + r"(?::\[?|\(|\", line |:line | on line )(\d{1,7})"
 # The first line of a test.
 TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
 # Words that any test or report holds, whatever has failed.
@@ -6337,7 +6346,7 @@ def with_deeper_lines(lines: Sequence[str]) -> list[str]:
 def functions_using(project: Project, name: str) -> list[Use]:
     """Return one use of a name for each function in a source file, or none if too many use it."""
     uses = {}
-    for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
+    for use in mentions_of(project, name):
         if kind_of(use.path) != "source":  # source files come first, so there are no more
             break
         if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
@@ -6404,18 +6413,9 @@ def calls_of(project: Project, name: str) -> Iterator[Use]:
     return (use for use in uses if not is_own_head(use, name))
 
 
-def lately_changed_lines(project: Project, paths: Sequence[str]) -> dict[str, list[set[int]]]:
-    """For each file, return the lines, from 0, that changed in the last 5 commits, and those in the last 30."""
-    changed = defaultdict[str, list[set[int]]](list)
-    if paths and project.history:
-        oldest = len(project.history) - 1
-        pathspecs = [f":(literal){path}" for path in paths]
-        for commit in dict.fromkeys(project.history[min(back, oldest)].digest for back in (5, 30)):
-            with suppress(Unreadable):
-                patch = project.git("diff-tree", "-r", "-U0", "--relative", commit, "HEAD", "--", *pathspecs)
-                for path, body in re.findall(r"\n\+\+\+ b/([^\t\n]*)((?:.*\n(?!diff ))*)", patch):
-                    changed[path].append(set(touched_lines(body)))
-    return changed
+def mentions_of(project: Project, word: str) -> Iterator[Use]:
+    uses = uses_of(project, word, rf"(?:(?<![\w-])|(?=\.)){re.escape(word)}(?![\w-])")
+    return (use for use in uses if not is_own_head(use, word))
 
 
 def is_own_head(use: Use, name: str) -> bool:
@@ -6527,7 +6527,11 @@ def worth_reading(
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
-        if kind == "source" or signals["file named"].get(path, 0) > 0.2:
+        if (
+            kind == "source"
+            or signals["file named"].get(path, 0) > 0.2
+            or signals["module or frame"].get(path, 0) > 0.4
+        ):
             chosen[path] = project.size(path)
         else:
             is_near = bool(here) and path.startswith(here)
@@ -6748,7 +6752,7 @@ def rank(project: Project, task: Query) -> Ranking:
         signals["under test"] = dict.fromkeys(under_test(project, task.report, kinds), 1)
     signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title_weights, scanned.rare))
     signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
-    signals |= kind_signals(query, scanned.counts, kinds, signals)
+    signals |= kind_signals(query, scanned.counts, kinds, signals, dict(cited_lines(project, query.text)))
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
     signals["near the user"] = near_the_user(project, signals["task in text"])
     review = review_of(project, task.diff, kinds)
@@ -6885,8 +6889,10 @@ def files_defining_the_task(project: Project, query: Query, counts: Mapping[str,
             yield path
 
 
-def kind_signals(query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, str], signals: Signals) -> Signals:
-    """Penalise each file that is not source, unless the title asks for its kind or names the file.
+def kind_signals(
+    query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, str], signals: Signals, cited: Collection[str]
+) -> Signals:
+    """Penalise each file that is not source, unless the title asks for its kind or names it, or a line of it is cited.
 
     A kind's signal has a weight below 0. Where a file is wanted, that much of its value goes to "kind asked for".
     """
@@ -6898,7 +6904,8 @@ def kind_signals(query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, 
     for path in scored_files:
         kind = kinds[path]
         if kind != "source":
-            wanted = max(asked[kind], named_in_title.get(path, 0))
+            # A trace passes through tests and vendored code on its way to the fault.
+            wanted = max(asked[kind], named_in_title.get(path, 0), path in cited and kind in ("docs", "data"))
             found["kind asked for"][path] = wanted
             found[kind][path] = 1 - wanted
     return dict(found)
@@ -7086,17 +7093,13 @@ def subject_likeness(query: Query, history: Sequence[Commit]) -> list[float]:
 
 # What makes a block the likeliest in its file. tests/bench/fit_blocks.py fits these.
 BLOCK_WEIGHTS = {
-    "task": 2.7,
-    "name": 1.0,
-    "own name": 0.9,
-    "word pairs": 1.9,
-    "neighbour": 0.8,
-    "definition": 0.5,
-    "line cited": 1.4,
-    "size": 0.3,
-    "lines of code": 0.5,
-    "branches": 0.3,
-    "changed lately": 0.9,
+    "task": 3.1,
+    "name": 1.1,
+    "own name": 1.0,
+    "word pairs": 1.7,
+    "neighbour": 0.9,
+    "line cited": 1.2,
+    "lines of code": 1.4,
 }
 
 # Unlike a file's signals, a block's features may pass 1. These two are meant to outweigh all that is fitted.
@@ -7105,11 +7108,11 @@ IS_THE_TASK = 10  # "own name", where the task is nothing but the block's name
 MAX_LINE = 240  # characters that are shown of a line that we chose
 LONG_LINE = 2000  # characters that are shown of a line that was asked for
 
-LINE_NUMBER_SIZE = 5  # characters, about
+LINE_NUMBER_SIZE = 6  # characters, about
 GAP_MARK_SIZE = 30  # characters for "... in Cart.add"
 HEADING_SIZE = 46  # characters in a file's heading, beside its path
 EXCERPT_HEADING = r"(?m)^--- (.+) \([\w ]+\) ---\r?$"
-CITED_MARGIN = 2  # lines on each side of one that a report cites
+MARGIN = 2  # lines on each side of one that a report cites, or that may have to change
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
@@ -7122,24 +7125,20 @@ SELDOM_FIXED = {
 
 
 def numbered(
-    first: int, text: str, focus: Query | None = None, width: int = MAX_LINE, folds: Iterable[range] = ()
+    lines: Sequence[str], numbers: Iterable[int], width: int, folds: Collection[int] = (), focus: Query | None = None
 ) -> str:
-    """Put numbers before lines, from `first`. A note stands for the lines in `folds`, which count from 0.
+    """Write some lines, which count from 0, each after its number. A note stands for those in `folds`.
 
     A line longer than `width` is cut around its first term of the query `focus`.
     """
-    lines = []
-    for number, line in enumerate(text.split("\n"), first):
-        if len(line) > width:
-            line = cut_line(line, first_term_at(line, focus), width)
-        lines.append(f"{number}: {line}\n" if line else f"{number}:\n")
-    last = first + len(lines) - 1
-    for fold in sorted(folds, key=operator.attrgetter("start"), reverse=True):
-        start = max(fold.start + 1, first)  # the first folded line and the last, from 1
-        end = min(fold.stop, last)
-        if start <= end:
-            lines[start - first : end - first + 1] = [f"[lines {start}-{end}: more of the docstring]\n"]
-    return "".join(lines)
+    written = []
+    for is_folded, group in groupby(numbers, folds.__contains__):
+        run = list(group)
+        if is_folded:
+            written.append(f"[lines {run[0] + 1}-{run[-1] + 1}: more of the docstring]\n")
+        else:
+            written += [f"{at + 1}:{lines[at] and ' '}{cut_line(lines[at], width, focus)}\n" for at in run]
+    return "".join(written)
 
 
 def hit_line(path: str, number: int, text: str, holder: Definition | None) -> str:
@@ -7150,24 +7149,22 @@ def hit_line(path: str, number: int, text: str, holder: Definition | None) -> st
     return hit
 
 
-def first_term_at(line: str, query: Query | None) -> int:
-    """Return the offset of a line's first word that holds a term of the task, or 0."""
-    if query:
-        for word in re.finditer(r"\w+", line):
-            if query.terms_of[encode(word[0])]:
-                return word.start()
-    return 0
-
-
-def cut_line(line: str, focus: int, width: int) -> str:
-    start = focus - width // 3
+def cut_line(line: str, width: int, focus: Query | None) -> str:
+    if len(line) <= width:
+        return line
+    terms = (word.start() for word in re.finditer(r"\w+", line) if focus and focus.terms_of[encode(word[0])])
+    start = next(terms, 0) - width // 3
     if start <= 0:
         return f"{line[:width]}... [line cut]"
     return f"...{line[start : start + width]}... [line cut]"
 
 
 GUESSED_TOKENS = 2500  # the most in a brief for code that the task does not point at
-LEAST_DENSITY = 0.17  # the chance for each 1,000 tokens that earns a piece its place in a brief
+LIKELY = 0.2  # a chance of holding the fix, from which a file's imports are shown
+SURE = 0.6  # and from which a function is shown whole, with all that an edit of it needs
+SURE_TOKENS = 900  # the most for such a function
+HELPER_LINES = 6  # the most in a constant or a helper that is shown with it
+IMPORTS_SIZE = 600  # characters; more are not shown
 
 
 class Piece(NamedTuple):
@@ -7177,76 +7174,43 @@ class Piece(NamedTuple):
     start: int  # lines, from 0
     end: int
     name: str
-    size: int = 0  # about how many characters it takes, with its line numbers and the mark above it
-    chance: float = 0
-
-    def density(self) -> float:
-        """Return its chance for each 1,000 tokens, rounded so that ties do not depend on the last bit."""
-        return round(characters_for(1000) * self.chance / self.size, 12)
-
-    def overlaps(self, other: Piece) -> bool:
-        return self.path == other.path and self.start < other.end and other.start < self.end
+    chance: float
 
 
 class Sheet:
-    """One file on a page: its text, and the pieces of it that are chosen."""
+    """One file on a page: its text, and the lines of it that are shown."""
 
-    def __init__(self, path: str, text: str, outline: Outline, is_lean: bool) -> None:
+    def __init__(self, path: str, text: str, query: Query, is_lean: bool) -> None:
         self.path = path
         self.text = text
+        self.query = query
         self.lines = text.removesuffix("\n").split("\n")
-        self.outline = outline
-        self.is_lean = is_lean  # long docstrings are folded, and a piece must hold code
-        self.comments = doc_comments(path, text) if is_lean else []
-        self.folds = folds_in(self.comments)
-        self.chosen: dict[Piece, str] = {}  # each with its numbered text
+        self.outline: Outline = query.outlines[path, text]
+        self.folds = folds_in(path, text) if is_lean else set[int]()
+        self.width = MAX_LINE
+        self.shown = set[int]()
 
-    def piece(self, start: int, end: int, name: str, chance: float = 0) -> Piece:
-        """Make a piece of these lines, and estimate its size without the lines that will be folded."""
-        lines = self.lines[start:end]
-        for fold in self.folds[::-1]:
-            if fold.start < end and start < fold.stop:
-                del lines[max(0, fold.start - start) : fold.stop - start]
-        size = min(len("\n".join(lines)), MAX_LINE * len(lines)) + LINE_NUMBER_SIZE * len(lines) + GAP_MARK_SIZE
-        return Piece(self.path, start, end, name, size, chance)
+    def size(self, start: int, end: int) -> int:
+        """Estimate the characters that some lines take, with their numbers and the mark above them."""
+        lines = [self.lines[at] for at in range(start, end) if at not in self.folds]
+        return min(len("".join(lines)), MAX_LINE * len(lines)) + LINE_NUMBER_SIZE * len(lines) + GAP_MARK_SIZE
 
-    @cached_property
-    def idle(self) -> set[int]:
-        return idle_lines(self.path, self.text)
-
-    def is_worth_showing(self, piece: Piece) -> bool:
-        """Whether a piece holds code, or adjoins one that is shown. Only a lean sheet is so choosy."""
-        if not self.is_lean or not is_code(self.path):
-            return True
-        if any(piece.end == other.start or piece.start == other.end for other in self.chosen):
-            return True
-        filled = [number for number in range(piece.start, piece.end) if self.lines[number].strip()]
-        if self.idle.issuperset(filled):
-            return False
-        ends_in_comment = any(filled[-1] in comment for comment in self.comments)
-        is_only_a_head = self.path.endswith(".py") and ends_in_comment  # a signature and its docstring
-        return not is_only_a_head
+    def drawn(self, numbers: Iterable[int]) -> str:
+        parts = []
+        for start, end in runs_of(numbers):
+            if start:
+                name = next(block.name for block in self.outline.blocks if block.end > min(start + MARGIN, end - 1))
+                parts.append(f"... in {tail(name, 120)}\n" if name else "...\n")
+            parts.append(numbered(self.lines, range(start, end), self.width, self.folds, self.query))
+        return "".join(parts)
 
     def draw(self) -> str:
-        missing = len(self.lines)
-        for piece in self.chosen:
-            missing -= piece.end - piece.start - folded_between(self.folds, piece.start, piece.end)
+        missing = len(self.lines) - len(self.shown - self.folds)
         extent = f"{missing} of {len(self.lines)} lines left out" if missing else "whole"
-        parts = [f"--- {show_path(self.path)} ({extent}) ---\n"]
-        end = 0
-        for piece in sorted(self.chosen):
-            if piece.start > end:
-                parts.append(gap_mark(piece))
-            parts.append(self.chosen[piece])
-            end = piece.end
-        return "".join(parts)
+        return f"--- {show_path(self.path)} ({extent}) ---\n{self.drawn(self.shown)}"
 
 
 Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, each block's value by its index
-
-
-def block_features(sheet: Sheet, query: Query, rare: Worth, changed: Sequence[set[int]]) -> Features:
-    return match_features(sheet.outline, query, rare) | own_features(sheet, query, changed)
 
 
 def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Features:
@@ -7261,80 +7225,63 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
     worth = weighted(query.weights, rare)
     lengths = [len(block.text) / USUAL_BLOCK for block in blocks]
     by_text = scaled({at: bm25(counts[at], worth, lengths[at], slope=0.4) for at in range(len(blocks))})
-    best_in = defaultdict[str, float](float)  # each definition's best block
-    for at, score in by_text.items():
-        if blocks[at].name:
-            best_in[blocks[at].name] = max(best_in[blocks[at].name], score)
     shared_pairs = {at: query.shared_pairs(blocks[at].text) for at in by_text}
     return {
         "task": by_text,
         "name": scaled({at: bm25(terms, worth) for at, terms in enumerate(name_counts)}),
         "word pairs": saturated(shared_out(shared_pairs, partial(query.pair_worth, rare)), half=10),
         "neighbour": {at: max(by_text.get(at - 1, 0), by_text.get(at + 1, 0)) for at in range(len(blocks))},
-        "definition": {at: best_in[block.name] for at, block in enumerate(blocks)},
     }
 
 
-def own_features(sheet: Sheet, query: Query, changed_by_period: Sequence[set[int]]) -> Features:
-    """Score what each block is by itself: named, cited, lately changed, large, or full of branches.
-
-    `changed_by_period` has a set for each recent period, with the file's lines that changed in it.
-    """
-    path = sheet.path
+def own_features(sheet: Sheet) -> Features:
+    """Score what each block is by itself: named, cited, or full of code."""
+    query = sheet.query
     words = set(re.findall(r"\w+", query.text))
+    idle = idle_lines(sheet.path, sheet.text)
     cited = {}  # the lines that the task cites, as cart.py:9 or "cart.py", line 9, and what each is worth
-    for line in re.findall(re.escape(path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
+    for line in re.findall(re.escape(sheet.path.rpartition("/")[2]) + r"\W{1,3}(?:line |L)?(\d{1,7})", query.text):
         cited[int(line)] = CITED_IN_TITLE if f":{line}" in query.headline else 1
     features = defaultdict[str, dict[int, float]](dict)
-    for at, (start, end, name, text, _) in enumerate(sheet.outline.blocks):
-        features["own name"][at] = 0
-        if name.rpartition(".")[2] in words:
-            features["own name"][at] += 1
-        if query.is_named(path, name):
-            features["own name"][at] += IS_THE_TASK
+    for at, (start, end, name, _, _) in enumerate(sheet.outline.blocks):
+        own_name = name.rpartition(".")[2]
+        parts = query.split(encode(own_name))[:-1] if sheet.outline.name_terms[at] else []
+        if query.is_named(sheet.path, name):
+            features["own name"][at] = IS_THE_TASK
+        elif own_name in words or (parts and query.title_weights.keys() >= set(parts)):
+            features["own name"][at] = 1
         features["line cited"][at] = max((cited[line] for line in cited if start < line <= end), default=0)
-        features["changed lately"][at] = sum(not lines.isdisjoint(range(start, end)) for lines in changed_by_period)
-        features["size"][at] = math.log(1 + min(len(text), MAX_LINE * BLOCK_LINES))
-        features["branches"][at] = math.sqrt(text.count("if ") + text.count("return "))
-        features["lines of code"][at] = math.log(1 + len(set(range(start, end)) - sheet.idle))
+        features["lines of code"][at] = math.log(1 + len(set(range(start, end)) - idle))
     return dict(features)
 
 
-def pieces_of(sheet: Sheet, features: Features, chance: float, whole: bool) -> list[Piece]:
+def pieces_of(sheet: Sheet, rare: Worth, chance: float, whole: bool) -> list[Piece]:
     """Share a file's chance among its blocks. With `whole`, the blocks of a short definition make one piece."""
     blocks = sheet.outline.blocks
     scores = [0.0] * len(blocks)
-    for name, values in features.items():
+    for name, values in (match_features(sheet.outline, sheet.query, rare) | own_features(sheet)).items():
         for at, value in values.items():
             scores[at] += BLOCK_WEIGHTS[name] * value
-    shares = softmax(scores)
-    groups = list[list[int]]()  # of the blocks' places
-    for at, block in enumerate(blocks):
-        if whole and at > 0 and block.unit == blocks[at - 1].unit:
-            groups[-1].append(at)
+    pieces = list[Piece]()
+    last_unit = NO_UNIT
+    for block, share in zip(blocks, softmax(scores)):
+        if whole and block.unit == last_unit:
+            pieces[-1] = pieces[-1]._replace(end=block.end, chance=pieces[-1].chance + chance * share)
         else:
-            groups.append([at])
-    pieces = []
-    for group in groups:
-        first = blocks[group[0]]
-        share = sum(shares[at] for at in group)
-        pieces.append(sheet.piece(first.start, blocks[group[-1]].end, first.name, chance * share))
+            pieces.append(Piece(sheet.path, block.start, block.end, block.name, chance * share))
+        last_unit = block.unit
     return pieces
-
-
-def gap_mark(piece: Piece) -> str:
-    return f"... in {tail(piece.name, 120)}\n" if piece.name else "...\n"
 
 
 class Page:
     """The lines that are chosen from some files, within a number of characters."""
 
-    def __init__(self, project: Project, ranking: Ranking, room: int, is_lean: bool) -> None:
+    def __init__(self, project: Project, query: Query, room: int, is_lean: bool, margin: int) -> None:
         self.project = project
-        self.query = ranking.query
-        self.rare = ranking.rare
+        self.query = query
         self.room = room  # the characters that are left
-        self.is_lean = is_lean  # as a sheet is
+        self.is_lean = is_lean  # long docstrings are folded
+        self.margin = margin  # the lines that are shown on each side of a place
         self.sheets: dict[str, Sheet] = {}
         self.unreadable: dict[str, str] = {}  # each path with the reason
 
@@ -7346,40 +7293,31 @@ class Page:
             except Unreadable as error:
                 self.unreadable[path] = str(error)
                 return None
-            self.sheets[path] = Sheet(path, text, self.query.outlines[path, text], self.is_lean and not is_asked_for)
+            self.sheets[path] = Sheet(path, text, self.query, self.is_lean and not is_asked_for)
         return self.sheets[path]
 
     def shows(self, path: str) -> bool:
-        return path in self.sheets and bool(self.sheets[path].chosen)
+        return path in self.sheets and bool(self.sheets[path].shown)
 
-    def has(self, piece: Piece) -> bool:
-        return any(map(piece.overlaps, self.sheets[piece.path].chosen))
-
-    def pieces(self, chances: Worth, whole: bool) -> list[Piece]:
-        listed = [path for path in chances if path in self.project.files]
-        changed = meanwhile(partial(lately_changed_lines, self.project, listed))
-        pieces = []
-        for sheet in list(filter(None, map(self.sheet, chances))):
-            features = block_features(sheet, self.query, self.rare, changed().get(sheet.path, ()))
-            pieces += pieces_of(sheet, features, chances[sheet.path], whole)
-        return pieces
-
-    def add(self, piece: Piece, width: int = MAX_LINE) -> bool:
-        """Add a piece if there is room, and none of its lines is there yet. Return whether it was added."""
-        sheet = self.sheets[piece.path]
-        framing = len(gap_mark(piece))
-        if not sheet.chosen:
-            framing += len(show_path(piece.path)) + HEADING_SIZE
-        is_far_too_large = piece.size // 2 > self.room  # by its estimate, which spares drawing it to find out
-        if is_far_too_large or self.has(piece):
+    def add(self, sheet: Sheet, numbers: Iterable[int], most: int = MAX_TEXT) -> bool:
+        """Add some lines if they all fit in the room, and in `most` characters. Return whether they do."""
+        new = {at for at in numbers if 0 <= at < len(sheet.lines)} - sheet.shown
+        cost = len(sheet.drawn(new))
+        if not sheet.shown:
+            cost += len(show_path(sheet.path)) + HEADING_SIZE
+        if cost > min(self.room, most):
             return False
-        lines = sheet.lines[piece.start : piece.end]
-        text = numbered(piece.start + 1, "\n".join(lines), self.query, width, sheet.folds)
-        if len(text) + framing > self.room:
-            return False
-        self.room -= len(text) + framing
-        sheet.chosen[piece] = text
+        self.room -= cost
+        sheet.shown |= new
         return True
+
+    def add_place(self, sheet: Sheet, start: int, end: int, most: int = MAX_TEXT) -> bool:
+        """Add some lines with their margin, which goes on to the code below a last comment."""
+        end += self.margin
+        while self.margin and end < len(sheet.lines) and re.match(r"\s+(?:#|//)", sheet.lines[end - 1]):
+            end += 1
+        lines = [at for at in range(max(0, start - self.margin), min(end, len(sheet.lines))) if at not in sheet.folds]
+        return bool(lines) and self.add(sheet, range(lines[0], lines[-1] + 1), most)
 
     def add_cited(self, path: str, numbers: Iterable[int]) -> bool:
         """Add a few lines around each of these, which count from 1. Return whether all were added.
@@ -7389,47 +7327,29 @@ class Page:
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return False
-        wanted = set[int]()
-        for number in numbers:
-            end = max(number + CITED_MARGIN, statement_end(sheet.lines, number - 1))
-            wanted.update(range(number - 1 - CITED_MARGIN, end))
-        wanted.intersection_update(range(len(sheet.lines)))
-        for piece in sheet.chosen:
-            wanted.difference_update(range(piece.start, piece.end))
-        pieces = []
-        for start, end in runs_of(wanted):
-            holder = enclosing(sheet.outline.definitions, min(start + CITED_MARGIN, end - 1))
-            pieces.append(sheet.piece(start, end, holder.name if holder else ""))
-        if sum(piece.size for piece in pieces) + len(path) + HEADING_SIZE > self.room and not self.is_empty():
-            return False
-        for piece in pieces:
-            if not self.add(piece):
-                return False
-        return True
+        places = [range(at - 1 - MARGIN, max(at + MARGIN, statement_end(sheet.lines, at - 1))) for at in numbers]
+        if self.is_empty():
+            return all(self.add(sheet, place) for place in places)
+        return self.add(sheet, chain(*places))
 
-    def add_imports(self, path: str) -> None:
-        """Add a file's imports, if they are few. Mending a list of errors often takes another import."""
-        sheet = self.sheets[path]
-        lines = [line for line in import_lines(sheet.text) if line < 60]
-        if lines and max(lines) - min(lines) < 30:
-            self.add(sheet.piece(min(lines), max(lines) + 1, ""))
+    def add_imports(self, sheet: Sheet) -> None:
+        if lines := [line for line in import_lines(sheet.text) if line < 80]:
+            self.add_place(sheet, min(lines), max(lines) + 1, IMPORTS_SIZE)
 
-    def add_asked(self, path: str, passages: Iterable[Passage]) -> None:
+    def add_asked(self, passage: Passage) -> None:
         """Add exactly what the task asks for: a whole file only if it fits, and of a range as much as fits."""
-        sheet = self.sheet(path, is_asked_for=True)
+        sheet = self.sheet(passage.path, is_asked_for=True)
         if not sheet:
             return
-        wanted = set[int]()
-        for passage in passages:
-            if passage.path == path:
-                wanted.update(range(passage.start, min(passage.end, len(sheet.lines))))
-        if not wanted:
-            self.add(sheet.piece(0, len(sheet.lines), ""), LONG_LINE)
-        for block in sheet.outline.blocks:
-            for start, end in runs_of(wanted.intersection(range(block.start, block.end))):
-                self.add(sheet.piece(start, end, block.name), LONG_LINE)
-        if not sheet.chosen:
-            del self.sheets[path]  # nothing fitted, so it is read again and excerpted like any ranked file
+        sheet.width = LONG_LINE
+        lines = range(len(sheet.lines))
+        if passage.end and passage.start < len(lines):
+            for start in lines[passage.start : passage.end : BLOCK_LINES]:
+                self.add(sheet, range(start, min(start + BLOCK_LINES, passage.end)))
+        elif len(lines) < self.room:  # or else drawing it is a waste of time
+            self.add(sheet, lines)
+        if not sheet.shown:
+            del self.sheets[sheet.path]  # nothing fitted, so it is read again and excerpted like any ranked file
 
     def add_around(self, use: Use, most_tokens: int) -> None:
         """Add the outermost function around a line that is short enough or, failing that, the nearby lines."""
@@ -7438,26 +7358,39 @@ class Page:
             return
         for found in sheet.outline.definitions:
             if found.start <= use.line < found.end and (found.is_function or found == use.holder):
-                piece = sheet.piece(head_start(sheet.lines, found.start), found.end, found.name)
-                if piece.size <= characters_for(most_tokens) and self.add(piece):
+                if self.add_place(sheet, head_start(sheet.lines, found.start), found.end, characters_for(most_tokens)):
                     return
-        start, end, name, _, _ = use.holder or Definition(0, len(sheet.lines), "", False)
-        start = max(start, use.line - 8)
-        end = min(end, use.line + 5, len(sheet.lines))
-        if start < end:
-            self.add(sheet.piece(start, end, name))
+        start, end, _, _, _ = use.holder or Definition(0, len(sheet.lines), "", False)
+        self.add(sheet, range(max(start, use.line - 8), min(end, use.line + 5)))
 
-    def fill(self, pieces: Sequence[Piece], is_brief: bool, room: int) -> None:
-        """Spend this much room on the densest pieces. A page that would stay empty gets the likeliest."""
-        reserve = self.room - (min(room, characters_for(GUESSED_TOKENS)) if is_brief else room)
-        self.room -= reserve
-        for piece in sorted(pieces, key=Piece.density, reverse=True):
-            if (piece.density() >= LEAST_DENSITY or not is_brief) and self.sheets[piece.path].is_worth_showing(piece):
-                self.add(piece)
-        for piece in sorted(pieces, key=lambda piece: -piece.chance):
-            if self.is_empty():
-                self.add(piece)
-        self.room += reserve
+    def fill(self, pieces: Sequence[Piece], least_density: float, room: int) -> None:
+        """Spend this much room on the pieces with the most chance for each 1,000 tokens."""
+        sizes = {piece: self.sheets[piece.path].size(piece.start, piece.end) for piece in pieces}
+        # It is rounded, so that ties do not depend on the last bit.
+        density = {piece: round(characters_for(1000) * piece.chance / sizes[piece], 12) for piece in pieces}
+        reserve = self.room - room
+        for piece in sorted(pieces, key=density.__getitem__, reverse=True):
+            if density[piece] >= least_density and sizes[piece] // 2 < self.room - reserve:
+                self.add_place(self.sheets[piece.path], piece.start, piece.end, self.room - reserve)
+
+    def add_needs(self, sheet: Sheet, pieces: Sequence[Piece], named: Sequence[Located]) -> str:
+        """Add what an edit of a likely file takes. Return the name of a function that is sure to hold the fix."""
+        pieces = [piece for piece in pieces if piece.path == sheet.path]
+        sure = None
+        for found in sheet.outline.definitions:  # so the innermost wins
+            chance = sum(piece.chance for piece in pieces if found.start < piece.end and piece.start < found.end)
+            if found.is_function and (chance > SURE or named == [(sheet.path, found)]):
+                if self.add_place(sheet, found.start, found.end, characters_for(SURE_TOKENS)):
+                    sure = found
+        if sure or sum(piece.chance for piece in pieces if piece.start in sheet.shown) > LIKELY:
+            self.add_imports(sheet)
+        if not sure:
+            return ""
+        words = set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end])))
+        helpers = [found for found in sheet.outline.definitions if found.name.rpartition(".")[2] in words]
+        for found in [found for found in helpers if found.end - found.start <= HELPER_LINES][:MOST_POINTED]:
+            self.add(sheet, range(found.start, found.end))
+        return sure.name.rpartition(".")[2]
 
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
@@ -7501,23 +7434,30 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
 # A lead is one line that stands for a definition that is not shown: its path, its range and its name. The model can
 # read that range in one call, where it would otherwise have to search.
 
-LEADS = 10  # the most in one brief
 LEAD_LINES = 120  # the most that one spans
-NAMED_TEST_BONUS = 6  # added to the score of a test that is named after the best file
-TEST_HELPER = r"(?i)(?:^|/)(?:conftest|__init__|models|\w*helpers?|utils?|setup|support/.*)\.\w+$|\.d\.ts$"
+FEW_USES = 4  # lines; a name or a literal that more hold is not worth listing unasked
+LITERAL_IN_TITLE = any_of(r"(?<=`)[^`\s]{3,}(?=`)", r"(?<![\w./])\.[a-z]\w+", COMPOUND_NAME)  # `a-b`, .tsx, runHistory
+TEST_BONUS = 3  # added to the score of a test that uses the best file, and twice for one that is named after it
+SHOWN_NAME = r"(?m)^\.\.\. in (?:\S*\.)?(\w{6,})$"
+HOLDS_A_TEST = rf"(?m)^(?:{TEST_HEAD}|.*(?:\.(?:test|it)\(|#\[\w+::test|\[(?:Fact|Theory|Test)|TestCase\)))"
 
 
-def draw_leads(pieces: Sequence[Piece], page: Page) -> str:
+def draw_leads(pieces: Sequence[Piece], page: Page, chances: Worth, most: int, least_chance: float) -> str:
+    """Point at the likeliest pieces that are not shown, and at the best piece of each other likely file."""
     leads = dict[str, None]()
+    named = set(filter(page.shows, page.sheets))
     for piece in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
-        if len(leads) < LEADS and not page.has(piece):
-            leads[lead_to(piece, page.sheets[piece.path])] = None
+        sheet = page.sheets[piece.path]
+        chance = piece.chance if piece.path in named else chances.get(piece.path, 1)
+        if len(leads) < most and chance >= least_chance and (piece.start + piece.end) // 2 not in sheet.shown:
+            leads[lead_to(piece, sheet)] = None
+            named.add(piece.path)
     return "".join(titled("Leads:\n", list(leads)))
 
 
 def lead_to(piece: Piece, sheet: Sheet) -> str:
     """Point at the function that a piece is part of or, if there is none or it is too long, at the piece."""
-    path, start, end, name, _, _ = piece
+    path, start, end, name, _ = piece
     holder = enclosing(sheet.outline.definitions, (start + end) // 2)
     if holder and holder.is_function and holder.end - holder.start <= LEAD_LINES:
         start, end, name, _, _ = holder
@@ -7532,35 +7472,72 @@ def leads_for(part: str) -> str:
     return "".join(re.findall(r"\A--- (.*\.md) ---", part))
 
 
+def without_numbers(part: str) -> str:
+    """Give an excerpt a range for each run of its lines, in place of a number on every line."""
+
+    def bare_run(run: re.Match[str]) -> str:
+        numbers = re.findall(r"(?m)^(\d+):", run[2])
+        owner = run[1] or ""
+        if re.search(rf"\b{re.escape(owner[4:])}\b", run[2][:400]):  # its head is there to be read
+            owner = ""
+        return f"[lines {'-'.join(numbers[:1] + numbers[1:][-1:])}{owner}]" + re.sub(r"\n\d+: ?", "\n", run[2])
+
+    heading = re.match(EXCERPT_HEADING, part)
+    if not heading:
+        return part
+    body = re.sub(r"(?m)(?:^\.\.\.( in .*)?|\A)((?:\n(?:\d+:|\[lines ).*)+)", bare_run, part[heading.end() :])
+    return f"--- {heading[1]} ---\n{body.lstrip()}"
+
+
+def draw_uses(project: Project, title: str, uses: Iterable[Use]) -> str:
+    lines_of = Memo(lambda path: project.text(path).split("\n"))
+    hits = [hit_line(path, at + 1, one_line(lines_of[path][at], MAX_LINE // 2), holder) for path, at, holder in uses]
+    if len(hits) > MOST_CALLS:
+        hits[MOST_CALLS:] = ["[more calls are left out]"]
+    return "".join(f"{line}\n" for line in titled(title, hits))
+
+
 def draw_calls(project: Project, name: str) -> str:
     """List the lines that call a function or, if none does, those that name it."""
     word = name.rpartition(".")[2]
     if not word:
         return ""
-    mentions = (use for use in uses_of(project, word, rf"\b{re.escape(word)}\b") if not is_own_head(use, word))
-    uses = list(islice(calls_of(project, word), MOST_CALLS + 1)) or islice(mentions, MOST_CALLS + 1)
-    lines_of = Memo(lambda path: project.text(path).split("\n"))
-    calls = [hit_line(path, at + 1, one_line(lines_of[path][at], MAX_LINE // 2), holder) for path, at, holder in uses]
-    if len(calls) > MOST_CALLS:
-        calls[-1] = "[more calls are left out]"
-    return "".join(f"{line}\n" for line in titled(f"Calls of {word}:", calls))
+    uses = list(islice(calls_of(project, word), MOST_CALLS + 1)) or islice(mentions_of(project, word), MOST_CALLS + 1)
+    return draw_uses(project, f"Calls of {word}:", uses)
 
 
-def nearest_test(project: Project, ranking: Ranking, path: str) -> str:
+def draw_rare_uses(page: Page, function: str) -> str:
+    """List the lines of source that use a function, or a literal of the task's title, where they are few."""
+    unseen = dict[Use, None]()
+    for word in filter(None, dict.fromkeys([function, *re.findall(LITERAL_IN_TITLE, page.query.headline[:300])[:2]])):
+        in_source = takewhile(lambda use: kind_of(use.path) == "source", mentions_of(page.project, word))
+        uses = (use for use in in_source if not (page.shows(use.path) and use.line in page.sheets[use.path].shown))
+        if len(few := list(islice(uses, FEW_USES + 1))) <= FEW_USES:
+            unseen.update(dict.fromkeys(few))
+    return draw_uses(page.project, "Other uses:", unseen)
+
+
+def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> str:
     """Return the test to run for a file, which may be the file itself, or "".
 
-    A test that is named after the file wins, unless another matches the task far better.
+    That is one that is named after the file, imports it or calls what the shown `code` defines, and matches the task.
     """
     tests = ranking.signals.get("test", {})
     if path in tests:
         return path
-    scores = {test: ranking.scores[test] for test in tests if language_of(test) == language_of(path)}
-    for named in tests_named_after(project, path)[:1]:
-        scores[named] = ranking.scores.get(named, WEIGHTS["test"]) + NAMED_TEST_BONUS
-    runnable = [
-        test for test in scores if not is_seldom_fixed(test, ranking.query) and not re.search(TEST_HELPER, test)
-    ]
-    return min(runnable, key=lambda test: (-scores[test], test), default="")
+    named = tests_named_after(project, path)[:1]
+    matching = [test for test in ranking.scores if test in tests and language_of(test) == language_of(path)]
+    uses_it = any_of(
+        rf"\b(?:import|from|require|use)\b.*\b{re.escape(base_name(path))}\b",
+        *map(re.escape, re.findall(SHOWN_NAME, code)),
+    )
+    scores = {}
+    for test, data in sources(project, [*named, *matching[:MESSAGE_FILES]]):
+        text = as_lines(data)
+        if (test in named or re.search(HOLDS_A_TEST, text)) and not is_seldom_fixed(test, ranking.query):
+            ties = 2 * (test in named) + bool(re.search(uses_it, text))
+            scores[test] = ranking.scores.get(test, WEIGHTS["test"]) + TEST_BONUS * ties
+    return min(scores, key=lambda test: (-scores[test], test), default="")
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -7695,6 +7672,7 @@ class Reader(NamedTuple):
     most: int = MAX_TEXT  # the most characters that it takes beside the task
     has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
     is_main_model: bool = False
+    is_frugal: bool = False  # its calls are cheap, so a brief must earn each token
     holds: Callable[[str], bool] = lambda _: False  # whether it has been given this text before
 
     def size(self, step_flags: Json) -> Json:
@@ -7823,41 +7801,69 @@ def detect_files(given: StepInput, flags: Json) -> Document:
 NAMED_TOKENS = 3000  # the most for a definition that the task names
 
 
+class Brief(NamedTuple):
+    least_density: float  # the chance of holding the fix, for each 1,000 tokens, that earns a piece its place
+    margin: int
+    most_leads: int
+    least_lead: float  # the chance that earns a lead
+
+
+FRUGAL_BRIEF = Brief(0.44, MARGIN, 4, 0.04)  # tests/bench/cost.py decides these
+AMPLE_BRIEF = Brief(0.17, 0, 10, 0)  # another agent's call costs several times as much as ours
+NO_BRIEF = Brief(0, 0, 0, 0)
+
+
 def excerpts(given: StepInput, flags: Json) -> Document:
     """The step that shows code: first what the task asks for, then what it points at, then our best guesses."""
     flags = given.reader.size(flags)
     is_brief = flags["--brief"]
+    brief = NO_BRIEF
+    if is_brief:
+        brief = FRUGAL_BRIEF if given.reader.is_frugal else AMPLE_BRIEF
     project = given.project
     ranking = given.ranking()
     report = given.query.report
     passages = failing_tests(project, report) if report else asked_for(project, given.query)
-    asked = dict.fromkeys(passage.path for passage in passages)
     chances = file_chances(given, is_brief)
-    paths = list({**asked, **chances})
-    cited = cited_places(project, report)
+    paths = list(dict.fromkeys([*(passage.path for passage in passages), *chances]))
+    cited = cited_places(project, report or "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text)))
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(draw_calls(project, callers_asked(ranking.query)), budget // 2)
     room_for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
-    page = Page(project, ranking, budget - len(calls) - room_for_notes, is_brief and "docs" not in ranking.query.asks)
-    for path in asked:
-        page.add_asked(path, passages)
+    is_lean = is_brief and "docs" not in ranking.query.asks
+    page = Page(project, ranking.query, budget - len(calls) - room_for_notes, is_lean, brief.margin)
+    for passage in passages:
+        is_meant = passage.end or passage.path in list(chances)[:1] or base_name(passage.path) in given.query.headline
+        if is_meant or brief is not FRUGAL_BRIEF:
+            page.add_asked(passage)
     is_error_list = not passages and sum(map(len, cited.values())) > MANY_ERRORS
     # A list of errors, a diff's places or a function's calls are all that was asked.
     guesses = not (is_error_list or ranking.reviewed or (calls and is_brief))
-    pieces = page.pieces({path: chances.get(path, 1) for path in paths if guesses and not page.shows(path)}, is_brief)
+    pieces = []
+    for sheet in filter(None, (page.sheet(path) for path in paths if guesses and not page.shows(path))):
+        pieces += pieces_of(sheet, ranking.rare, chances.get(sheet.path, 1), is_brief)
     if not is_error_list:
         add_pointed(page, ranking, chances)
-    page.fill(pieces, is_brief, page.room // 2 if cited else page.room)
+    add_guesses(page, pieces, brief, page.room // 2 if cited else page.room)
     notes = add_cited(page, cited, is_error_list)
-    if is_brief:
-        notes += draw_leads(pieces, page)
+    if brief is FRUGAL_BRIEF and pieces:
+        sure = [page.add_needs(sheet, pieces, ranking.named) for sheet in page.sheets.values()]
+        notes += whole_lines(draw_rare_uses(page, max(sure)), page.room)
+    notes += draw_leads(pieces, page, chances, brief.most_leads, brief.least_lead)
 
     warn_of_missing(project, page.unreadable)
     body = calls + page.draw([*paths, *cited]) + notes
     if left := list(left_out(page, paths, len(given.listed()), names_unshown=guesses and not is_brief)):
         body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
     return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
+
+
+def add_guesses(page: Page, pieces: Sequence[Piece], brief: Brief, room: int) -> None:
+    """Fill the page. If that leaves it empty, the likeliest piece is shown, except to a frugal reader."""
+    page.fill(pieces, brief.least_density, room if brief is NO_BRIEF else min(room, characters_for(GUESSED_TOKENS)))
+    if pieces and page.is_empty() and brief is not FRUGAL_BRIEF:
+        page.fill([max(pieces, key=operator.attrgetter("chance"))], 0, room)
 
 
 def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
@@ -7878,7 +7884,7 @@ def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool) ->
     """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
     for path in filter(page.shows, cited if with_imports else ()):
-        page.add_imports(path)
+        page.add_imports(page.sheets[path])
     if not left:
         return ""
     places = sum(len(cited[path]) for path in left)
@@ -7915,7 +7921,7 @@ def file_chances(given: StepInput, is_brief: bool) -> Worth:
         paths = list(ranking.scores)[:10]
     shares = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])  # in step with 1 / place^1.5
     if paths == list(islice(ranking.scores, len(paths))):
-        by_score = softmax([ranking.scores[path] for path in paths])
+        by_score = softmax([0.7 * ranking.scores[path] for path in paths])  # the fit is too sure of itself
         shares = by_score if is_brief else [(one + other) / 2 for one, other in zip(shares, by_score)]
     chances = dict(zip(paths, shares))
     return {path: chances[path] for path in paths if not (is_brief and is_seldom_fixed(path, ranking.query))} or chances
@@ -7990,7 +7996,7 @@ def project_context(given: StepInput, _: Json) -> Document:
         f"Languages: {languages(project) or 'none recognised'}",
         f"Tests: {'; '.join(commands) or 'no command found'}",
     ]
-    if paths and (test := nearest_test(project, given.ranking(), paths[0])):
+    if paths and (test := nearest_test(project, given.ranking(), paths[0], given.document.body(CODE) or "")):
         lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
     rules = rules_to_send(given)
     room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
@@ -8038,7 +8044,12 @@ BUILTINS = {
 
 REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
 # What a main model that has the brief is spared of each section: the list of files, commits and language shares.
-SPARED = {FILES: r"(?s)\A[^(].*", CHANGES: r"(?s)\nLatest commits:.*", PROJECT: r"\ALanguages: .*\n"}
+SPARED = {
+    FILES: r"(?s)\A[^(].*",
+    CHANGES: r"(?s)\A.*changes: none.*|\nLatest commits:.*",
+    PROJECT: r"\ALanguages: .*\n(?:Tests: no command found\n?)?",
+}
+NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {REPORT} ==="
 
 
 @contextmanager
@@ -8081,6 +8092,7 @@ class Flow:
         self.outputs: list[str] = []  # of a check's programs
         self.made = set[Section]()  # by built-in steps
         self.dropped_by = ""  # the step that lost the task, if one did
+        self.keeps_numbers = True  # on each line of code
 
     def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
         self.kind = kind
@@ -8106,6 +8118,7 @@ class Flow:
             remedy = "give it append = true or, if that is meant, give the pipeline rewrites_task = true"
             scope.emit("advice", message=f'in pipeline "{self.name}", {self.dropped_by} dropped the task; {remedy}')
         scope.tell_of_masks(text)
+        self.keeps_numbers = bool(re.search(NEEDS_NUMBERS, task[:30_000]) or Document(text).body(DIFF))
         return text
 
     def additions(self, task: str, scope: Scope) -> str:
@@ -8133,7 +8146,14 @@ class Flow:
         has_brief = "excerpts" in self.plan and self.reader.size(self.plan["excerpts"])["--brief"]
         if self.reader.is_main_model and has_brief and is_ours and section.heading in SPARED:
             section = section._replace(body=re.sub(SPARED[section.heading], "", section.body))
-        parts = [leads_for(part) if self.reader.holds(part) else part for part in section.parts()]
+        is_bare = self.reader.is_frugal and has_brief and is_ours and not self.keeps_numbers
+        parts = []
+        for part in section.parts():
+            bare = without_numbers(part)
+            if self.reader.holds(part) or self.reader.holds(bare):
+                parts.append(leads_for(part))
+            else:
+                parts.append(bare if is_bare else part)
         return "\n".join(filter(None, parts))
 
     def command(self, leaf: Leaf, text: str, place: Place) -> str:
@@ -9057,7 +9077,8 @@ DELAY_IN_WORDS = (
     r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|[hms]))+)'  # 1m30s
 )
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-NOTHING_IS_MISSING = r"(?!.*missing(?! from this request))"  # a missing signature is another fault, which dropping the thinking cannot mend
+# A missing signature is another fault, which dropping the thinking cannot mend.
+NOTHING_IS_MISSING = r"(?!.*missing(?! from this request))"
 
 # The provider no longer accepts the thinking that was sent back to it.
 VOID_THINKING = "(?i)" + any_of(
@@ -10589,7 +10610,7 @@ class Checker:
                 if isinstance(error, StepFailed):
                     refuse_unstarted(error.finished, "\n".join(self.lines))
                 self.note_count(name, "\n".join(flow.outputs))
-                report = report_of(error, scope)
+                report = re.sub(rf"(?<![\w/]){re.escape(self.config.root)}/", "", report_of(error, scope))
                 return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
         return None
 
@@ -10611,7 +10632,8 @@ class Checker:
         if count < needed:
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
             raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts a file:\n{output}")
-        if re.match(PLAIN_PYTEST, name) and not re.search(r"100%| in [\d.]+ ?s", output):
+        is_cut_short = re.match(PLAIN_PYTEST, name) and not re.search(r"100%| in [\d.]+ ?s", output)
+        if is_cut_short or "No tests were found!!!" in output:  # CTest's words
             raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
         self.note_count(name, output)
 
@@ -11150,7 +11172,7 @@ def list_entries(project: Project, folder: str) -> str:
     return clip("\n".join(lines), MAX_TOOL_OUTPUT) or "(no files)"
 
 
-def read_lines(text: str, start: int, end: int, folds: Iterable[range] = ()) -> str:
+def read_lines(text: str, start: int, end: int, folds: Collection[int] = ()) -> str:
     """Return lines `start` to `end`, both included, with their numbers. They count from 1, or back from -1."""
     lines = text.removesuffix("\n").split("\n")
     if start < 0:
@@ -11161,7 +11183,7 @@ def read_lines(text: str, start: int, end: int, folds: Iterable[range] = ()) -> 
     if start > end:
         raise ToolError(f"no lines in that range; the file has {len(lines)}")
     most_lines = MAX_TOOL_OUTPUT // 2  # more than can fit
-    shown = numbered(start, "\n".join(lines[start - 1 : end][:most_lines]), width=LONG_LINE, folds=folds)
+    shown = numbered(lines, range(start - 1, end)[:most_lines], LONG_LINE, folds)
     if len(shown) <= MAX_TOOL_OUTPUT:
         return shown
     shown = whole_lines(shown, MAX_TOOL_OUTPUT)
@@ -11179,7 +11201,7 @@ def read_definition(project: Project, name: str, place: str) -> str:
     (path, definition), *others = found
     text = project.text(path)
     start = head_start(text.split("\n"), definition.start)
-    lines = read_lines(text, start + 1, definition.end, folds_in(doc_comments(path, text)))
+    lines = read_lines(text, start + 1, definition.end, folds_in(path, text))
     result = f"--- {show_path(path)}: {describe_definition(definition)} ---\n{lines}"
     if others:
         places = [f"{show_path(path)}: {describe_definition(other)}" for path, other in others[:MOST_NAMESAKES]]
@@ -11283,7 +11305,7 @@ def find_tool(box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
     require_text(task, "task")
     workspace = box.workspace
     flow = Flow(workspace, workspace.config.roles[workspace.role].pipeline or "context")
-    flow.reader = workspace.reader._replace(can_read=True, chosen={"--tokens": max(0, tokens)})
+    flow.reader = workspace.reader._replace(can_read=True, is_frugal=False, chosen={"--tokens": max(0, tokens)})
     try:
         return flow.additions(scope.mask(task), scope) or NO_MATCH
     except OctomindError as error:
@@ -11486,8 +11508,8 @@ def nearest_text(text: str, old: str) -> str:
     starts = [max(0, at - wanted.index(longest)) for at, line in enumerate(plain) if line == alike]
     start = max(starts, key=lambda at: sum(map(operator.eq, wanted, plain[at : at + len(wanted)])))
     unseen = unseen_difference("\n".join(lines[start : start + len(wanted)]), old)
-    shown = "\n".join(lines[start : start + min(len(wanted) + 1, 40)])
-    return f"{unseen}. The nearest is:\n{numbered(start + 1, shown)}"
+    shown = range(start, len(lines))[: min(len(wanted) + 1, 40)]
+    return f"{unseen}. The nearest is:\n{numbered(lines, shown, MAX_LINE)}"
 
 
 def nearest_ending(match: re.Match[str]) -> str:
@@ -14071,7 +14093,9 @@ class Commands:
                 usage_error(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
             tools = tools_of(config, role)
             can_read = "read" in tools  # then the model needs only short excerpts
-            workspace = Workspace(config, role.name, Reader(can_read, self.flags, is_main_model=True, holds=log.holds))
+            workspace = Workspace(
+                config, role.name, Reader(can_read, self.flags, is_main_model=True, is_frugal=True, holds=log.holds)
+            )
             model = self.flags["--model"] or configured_model(config, role) or log.model
             workspace.keys = keys_of(model, *(layer.model for layer in config.layers.values()))
             workspace.passed = (*role.pass_env, *self.flags["--pass-env"])

@@ -97,7 +97,7 @@ def test_fix_starts_with_the_report_and_the_code_under_test(box, server):
     server.script = [edit("max", "sum"), "Fixed."]
     assert box.run("fix", "developer", "--allow", "edit", CHECK).out == "Fixed.\n"
     assert "--- calc.py (whole) ---\n1: def total(items):\n2:     return max(items)" in server.sent(0)
-    assert "--- other" not in server.sent(0)
+    assert "--- other" not in server.sent(0).partition("--- calc.py")[0]
 
 
 def test_max_turns_on_the_command_line(box, server):

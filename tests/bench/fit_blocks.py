@@ -19,10 +19,11 @@ def observe(task, tree):
     """Each block's features, and whether it holds a line of the fix."""
     project, query, path = project_at(tree), octomind.Query(task["task"]), task["file"]
     text = project.text(path)
-    outline = query.outlines[path, text]
-    changed = octomind.lately_changed_lines(project, [path]).get(path, ())
-    sheet = octomind.Sheet(path, text, outline, is_lean=False)
-    features = octomind.block_features(sheet, query, octomind.rank(project, query).rare, changed)
+    sheet = octomind.Sheet(path, text, query, is_lean=False)
+    outline = sheet.outline
+    features = octomind.match_features(outline, query, octomind.rank(project, query).rare) | octomind.own_features(
+        sheet
+    )
     rows = [[features[name].get(at, 0) for name in NAMES] for at in range(len(outline.blocks))]
     fixed = [any(block.start < line <= block.end for line in task["lines"]) for block in outline.blocks]
     return np.array(rows, float), np.array(fixed)

@@ -33,6 +33,12 @@ def test_past_32_kib_the_long_file_is_cut_with_a_warning(box):
         ({"go.mod": "", "pkg/package.json": '{"test": "jest"}', "pnpm-lock.yaml": ""}, "cd pkg && pnpm test"),
         ({"package.json": '{"test": "jest"}', "yarn.lock": "", "pkg/package.json": "{}"}, "yarn test"),
         ({"package.json": '{"test": "jest"}', "tests/runtests.py": ""}, "tests/runtests.py"),
+        ({"Justfile": "test *args:\n  x"}, "just test"),
+        ({"justfile": "test-unit:\n  x", "pytest.toml": ""}, "pytest"),
+        (
+            {"CMakeLists.txt": "enable_testing()"},
+            "cmake -B build && cmake --build build && ctest --test-dir build --no-tests=error",
+        ),
     ],
 )
 def test_the_test_command_is_that_of_the_nearest_manifest(box, files, command):

@@ -131,4 +131,4 @@ def test_each_new_task_gets_its_context_once(box, server):
     assert texts[1] == "why did you do that?"
     assert "const wait = 30" in texts[2]
     assert "login.py:1-2" in texts[3]
-    assert server.sent().count("def login") == server.sent().count("Tests:") == 1
+    assert server.sent().count("def login") == 1

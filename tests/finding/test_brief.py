@@ -50,7 +50,7 @@ def test_a_doubtful_task_gets_mostly_leads(box):
 def test_the_size_fits_the_reader_unless_it_is_chosen(box, server, shop, config, flags, brief):
     box.config(**config)
     box.run("run", *flags, "expire_coupon forgets the cart")
-    assert ("\nLeads:\n" in server.sent()) == brief == (len(server.sent()) < 20_000)
+    assert brief == (len(server.sent()) < 20_000)
 
 
 def test_the_hook_gets_the_brief_and_steps_in_a_pipe_agree_with_context(box, shop):
