@@ -377,7 +377,6 @@ def with_whole_places(report: str) -> str:
 
 
 def error_lines(lines: Sequence[str]) -> list[int]:
-    """Return the numbers, from 0, of the lines that tell of an error."""
     is_error = re.compile(ERROR_LINE).search
     is_harmless = re.compile(HARMLESS_LINE).search
     return [number for number, line in enumerate(lines) if is_error(line) and not is_harmless(line)]
@@ -404,8 +403,6 @@ def count_errors(report: str) -> int:
 
 
 class Summary(NamedTuple):
-    """How some test runners sum up."""
-
     lines: str  # a pattern for the summary
     counts: str  # a pattern for each number in it that counts tests
     less: str = "(?!)"  # and for each that counts those among them that did not run
@@ -542,19 +539,12 @@ def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
     return [both_ends(line, width) for line in lines]
 
 
-class LineGroup(NamedTuple):
-    """Lines of a report that are worth keeping for one reason."""
-
-    numbers: Iterable[int]  # from 0, the best first; some may repeat, or lie outside the report
-    share: float  # the most that they may take of the room that the groups before them have left
-
-
 def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int]:
     kept = set()
     room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
-    for group in telling_lines(lines, fills_room):
-        groups_room = room * group.share
-        for number in group.numbers:
+    for numbers, share in telling_lines(lines, fills_room):
+        groups_room = room * share
+        for number in numbers:
             if number in kept or not 0 <= number < len(lines):
                 continue
             cost = len(lines[number]) + 1
@@ -568,7 +558,8 @@ def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int
     return kept
 
 
-def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[LineGroup]:
+def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[tuple[Iterable[int], float]]:
+    """Yield groups of line numbers, the best first, each with the share that it may take of the room that is left."""
     errors = error_lines(lines)
     first_error = min(errors, default=0)
     distinct_errors = first_of_each_kind(lines, errors)
@@ -577,24 +568,24 @@ def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[LineGroup]
     is_summary = re.compile(SUMMARY_LINE).search
 
     # The first error, and three lines from either end.
-    yield LineGroup([first_error, 0, 1, 2, *from_the_end[:3]], share=1)
+    yield [first_error, 0, 1, 2, *from_the_end[:3]], 1
     # Tallies, such as "3 failed".
-    yield LineGroup((number for number in from_the_end if is_summary(lines[number])), share=0.1)
+    yield (number for number in from_the_end if is_summary(lines[number])), 0.1
     # The first three errors that differ, each with the three lines below it.
-    yield LineGroup(lines_around(distinct_errors[:3], offsets=range(4)), share=0.3)
+    yield lines_around(distinct_errors[:3], offsets=range(4)), 0.3
     # A long list of errors, as from a linter. The model must work through it, so every entry counts.
     if len(located) > MANY_ERRORS:
-        yield LineGroup(with_their_messages(lines, located), share=0.8)
+        yield with_their_messages(lines, located), 0.8
     # The first error in full: forty lines from it down, then five above it.
-    yield LineGroup(lines_around([first_error], offsets=[*range(40), -1, -2, -3, -4, -5]), share=0.35)
+    yield lines_around([first_error], offsets=[*range(40), -1, -2, -3, -4, -5]), 0.35
     # The end, where runners sum up.
-    yield LineGroup(from_the_end[:25], share=0.3)
+    yield from_the_end[:25], 0.3
     # Every error that differs, with the lines around it, the nearest first.
-    yield LineGroup(lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), share=0.8)
+    yield lines_around(distinct_errors, offsets=[0, 1, 2, -1, *range(3, 12)]), 0.8
     # Any other lines, from both ends.
     if fills_room or not errors:
-        yield LineGroup(range(len(lines)), share=0.4)
-        yield LineGroup(from_the_end, share=1)
+        yield range(len(lines)), 0.4
+        yield from_the_end, 1
 
 
 def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]:
@@ -819,8 +810,10 @@ MARKED_SECRETS = (
     Marked("--token |--password |--secret |--api-key ", r"[\"']?([^\s\"']{10,200})", True),
     Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # a Telegram bot's token: 123456:AA...
     Marked("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
-    # These lack their first letter, so that one plain search finds both "password" and "Password".
-    Marked("assword|ASSWORD|asswd|ecret|ECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True),
+    # Most lack their first letter, so that one plain search finds both "password" and "Password".
+    Marked(
+        "assword|ASSWORD|asswd|secret|Secret|SECRET|oken|OKEN|_KEY|pi_key|pi-key|pikey|piKey|pi-Key", ASSIGNED, True
+    ),
     Marked("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
     Marked("assword|ASSWORD|asswd|ASSWD|assphrase|ASSPHRASE|_PASS|b_pass|_PWD", LITERAL, False),
     Marked(
@@ -990,14 +983,8 @@ def is_made_of_names(value: str) -> bool:
 
 
 def secrets_in_headers(lines: str) -> Iterator[str]:
-    """Yield the secrets in lines of the form `Name: value`."""
-    for name, value in re.findall(r"(?m)^([^:\n]*):(.*)", lines):
-        value = re.sub(r"(?i)^(?:bearer|basic) +", "", value.strip())
-        if len(value) < SHORTEST_SECRET:
-            continue
-        is_secret_by_name = re.search(HINTS_AT_A_SECRET, name) or "cookie" in name.lower()
-        is_secret_by_looks = looks_random(value) and not is_made_of_names(value)
-        if is_secret_by_name or is_secret_by_looks:
+    for name, value in re.findall(r"(?im)^([^:\n]*): *(?:(?:bearer|basic) +)?(\S.{4,}\S)", lines):
+        if re.search(f"{HINTS_AT_A_SECRET}|cookie", name) or (looks_random(value) and not is_made_of_names(value)):
             yield value
 
 
@@ -1013,9 +1000,11 @@ def readings_of(written: str) -> set[str]:
 def is_common_text(secret: str) -> bool:
     """Whether a secret is likely to stand in innocent text too: a word, a number, or anything under 8 characters."""
     is_word = re.fullmatch(r"[A-Za-z_]{1,15}", secret) and is_wordy(secret)
-    is_number = re.fullmatch(r"\d{1,9}", secret)
-    is_short = re.fullmatch(r".{1,7}", secret)
-    return bool(is_word or is_number or is_short)
+    return bool(is_word or re.fullmatch(r"\d{1,9}|.{1,7}", secret))
+
+
+# Their code must not be learned as secrets, even in a venv named `.env`. People do export secrets in its bin/.
+PACKAGES = r"site-packages$|(?:^|/)\.env[^/]*/(?:lib|lib64|include|share|conda-meta)$"
 
 
 def files_to_learn(roots: Sequence[str], most_folders: int) -> Iterator[tuple[str, str]]:
@@ -1032,18 +1021,8 @@ def files_to_learn(roots: Sequence[str], most_folders: int) -> Iterator[tuple[st
                 if not entry.is_dir(follow_symlinks=False):
                     if is_wanted[hidden_path + entry.name] and entry.is_file():
                         yield entry.path, path + entry.name
-                elif entry.name not in (*NEVER_WALKED, "site-packages") and not holds_packages_of_env(
-                    folder, entry.name
-                ):
+                elif entry.name not in NEVER_WALKED and not re.search(PACKAGES, path + entry.name):
                     pending.append((entry.path, f"{path}{entry.name}/"))
-
-
-def holds_packages_of_env(parent: str, folder_name: str) -> bool:
-    """Whether a folder holds the packages of a venv named `.env`, whose code must not be learned as secrets."""
-    if folder_name in ("bin", "etc"):  # people export secrets in the scripts that activate it
-        return False
-    is_named_env = os.path.basename(parent).startswith(".env")
-    return is_named_env and any(os.path.exists(parent + mark) for mark in INSTALLED_MARKS)
 
 
 # The masker, and the functions with which it replaces what it finds.
@@ -1125,26 +1104,21 @@ class Masker:
     def learn_passwords(self, path: str, text: str) -> None:
         """Learn what only a file's path tells: that its passwords are made up, or that a bare word is one."""
         if re.search(MAKES_THINGS_UP, path):
-            self.with_marked_secrets(text, self.learn_made_up)
+            found = [text[start:end] for start, end in self.marked_secrets(text)]
+            self.made_up.update(
+                value for value in found if len(value) < SHORTEST_RANDOM_SECRET or not looks_random(value)
+            )
         elif re.search(PLAIN_SETTINGS, path):
             for name, value in re.findall(PASSWORD_SETTING, text):
                 if not re.match(r"[A-Z]\S* |[\W_]", value):  # a label, or YAML's own signs
                     self.remember(name, value)
 
-    def learn_made_up(self, secret: str) -> str:
-        if len(secret) < SHORTEST_RANDOM_SECRET or not looks_random(secret):
-            self.made_up.add(secret)
-        return secret
-
     def learn_text(self, text: str) -> None:
         """Remember a text's credentials, so that they stay hidden if an edit changes what they were known by."""
         for pattern in token_patterns_for(text):
             self.secrets.update(match[0] for match in re.finditer(pattern, text) if is_credential(match))
-        self.with_marked_secrets(text, self.learn_marked)
-
-    def learn_marked(self, secret: str) -> str:
-        self.remember("password", secret)
-        return secret
+        for start, end in self.marked_secrets(text):
+            self.remember("password", text[start:end])
 
     def mask(self, text: str) -> str:
         """Mask text as it enters. `redact = false` leaves all but API keys."""
@@ -1159,23 +1133,22 @@ class Masker:
         text = self.hide_values(text, self.api_keys | self.secrets)
         text = self.hide_common_secrets(text)
         text = self.hide_tokens(text)
-        return self.with_marked_secrets(text, mask_for)
+        parts = []
+        done = 0
+        for start, end in sorted(self.marked_secrets(text), key=lambda span: (span[0], -span[1])):
+            if end > done:  # two rows may find the same one
+                parts += [text[done:start], mask_for(text[max(start, done) : end])]
+                done = end
+        return "".join(parts) + text[done:]
 
-    def with_marked_secrets(self, text: str, replace: Callable[[str], str]) -> str:
-        """Replace each secret that a row of MARKED_SECRETS describes."""
-
-        def replaced(row: Marked, match: re.Match[str]) -> str:
-            start, end = match.span(match.re.groups)
-            secret = match.string[start:end]
-            before = match.string[match.start() : start]
-            is_secret = secret not in self.made_up and row.holds_a_secret(match)
-            return before + (replace(secret) if is_secret else secret) + match.string[end : match.end()]
-
+    def marked_secrets(self, text: str) -> Iterator[tuple[int, int]]:
+        """Yield the start and end of each secret that a row of MARKED_SECRETS describes."""
         for row in MARKED_SECRETS:
             markers = row.markers.split("|")
             if any(marker in text for marker in markers):  # far quicker than compiling the pattern, or running it
-                text = re.sub(any_of(*map(re.escape, markers)) + row.rest, partial(replaced, row), text)
-        return text
+                for match in re.finditer(any_of(*map(re.escape, markers)) + row.rest, text):
+                    if match[match.re.groups] not in self.made_up and row.holds_a_secret(match):
+                        yield match.span(match.re.groups)
 
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
@@ -1186,7 +1159,7 @@ class Masker:
 
     def hide_values(self, text: str, values: Iterable[str]) -> str:
         """Hide these values and any long piece of one, such as a test runner leaves when it shortens a value."""
-        found = set[str]()
+        found = set()
         for value in values:
             if (pieces := set(pieces_in(text, value))) and not self.is_surely_stand_in[value]:
                 found |= pieces
@@ -1462,8 +1435,6 @@ TOTALS = ("input_tokens", "output_tokens", "cached_tokens", "cost", "estimated")
 
 
 class Builtin(NamedTuple):
-    """A built-in step."""
-
     run: Callable[..., Any]
     flags: Json  # with their defaults
     only_adds: bool = True  # its output is its input, with new sections below
@@ -1743,29 +1714,18 @@ class Child:
     def transfer(self) -> None:
         """Wait one tick at most for a pipe to be ready, then read or write each that is."""
         for key, _ in self.pipes.select(TICK):
+            more: object = None
             if key.fileobj is self.process.stdin:
-                has_more = self.send(key.fd)
+                with suppress(BrokenPipeError):  # a command need not read its input
+                    more = self.unsent = self.unsent[os.write(key.fd, self.unsent[:MIB]) :]
             else:
-                has_more = self.receive(key.fd, key.data)
-            if not has_more:
+                more = os.read(key.fd, 65536)
+                key.data.extend(more)
+            if not more:
                 self.pipes.unregister(key.fileobj)
                 if not self.keeps_pipes_open:
                     key.fileobj.close()  # type: ignore[union-attr]
         del self.stderr[MIB:-MIB]  # a report's first error and its summary stay
-
-    def send(self, pipe: int) -> bool:
-        """Write some of the queued input. Return whether any is left to send."""
-        try:
-            self.unsent = self.unsent[os.write(pipe, self.unsent[:MIB]) :]
-        except BrokenPipeError:  # a command need not read its input
-            return False
-        return bool(self.unsent)
-
-    def receive(self, pipe: int, sink: bytearray) -> bool:
-        """Read some output. Return False at its end."""
-        data = os.read(pipe, 65536)
-        sink += data
-        return bool(data)
 
     def signal(self, number: int) -> bool:
         """Signal the process's whole group. Return whether any process was left in it."""
@@ -1833,6 +1793,12 @@ def why_not_runnable(program: str, folder: str) -> str:
         if fault := script_fault(file.readline(256)):
             return f"{program} {fault}"
     return ""
+
+
+def unrunnable(programs: Iterable[Leaf]) -> Iterator[str]:
+    for leaf in programs:
+        if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
+            yield f"{leaf.where}: {fault}"
 
 
 def script_fault(first_line: bytes) -> str:
@@ -2066,34 +2032,34 @@ def core_count() -> int:
 
 
 def in_workers(
-    work: Callable[[Sequence[Any]], Any], items: Sequence[Any], is_large: bool, scope: Scope, may_hang: bool = False
-) -> list[Any]:
-    """Call `work` on one share of the items for each core, and return its results, in no fixed order.
+    work: Callable[[Sequence[str]], Json], items: Sequence[str], is_large: bool, scope: Scope, may_hang: bool = False
+) -> Json:
+    """Call `work` on one share of the items for each core, and join its results, in no fixed order.
 
     A small job runs in this process alone. Work that may hang, as a regex can, is left to forked workers, which can be
     killed. A share whose worker fails, or cannot be forked, is done in this process after all. Results must be plain
     data, since they come back through `marshal`.
     """
     if not is_large and not may_hang:
-        return [work(items)]
+        return work(items)
     import marshal
 
     cores = core_count()
     shares = [items[core::cores] for core in range(cores)]
-    own_shares = [] if may_hang else [shares.pop()]
+    own_share = [] if may_hang else shares.pop()
     outputs = [bytearray() for _ in shares]
     with ExitStack() as stack, Selector() as pipes:
         for share, output in zip(shares, outputs):
             with suppress(OSError):  # a sandbox, or a limit on processes, may refuse
                 pipes.register(start_worker(stack, partial(work, share), scope), selectors.EVENT_READ, output)
-        results = list(map(work, own_shares))
+        results = work(own_share)
         read_to_end(pipes, scope)
     scope.check()
     for share, output in zip(shares, outputs):
         try:
-            results.append(marshal.loads(output))
+            results |= marshal.loads(output)
         except EOFError:  # the worker failed, or never started; here its error can be raised
-            results.append(work(share))
+            results |= work(share)
     return results
 
 
@@ -2221,8 +2187,6 @@ class Fork(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where in a run a step stands."""
-
     scope: Scope
     number: int  # of the top-level step, from 1
     total: int  # the number of top-level steps
@@ -2257,7 +2221,6 @@ def added_to(given: str, output: str) -> str:
 
 
 def holds_lines(text: str, part: str) -> bool:
-    """Whether `part` stands in the text as whole lines."""
     lines = part.strip("\r\n")
     return f"\n{lines}\n" in f"\n{text}\n" or f"\n{lines}\r\n" in f"\n{text}"
 
@@ -2458,6 +2421,18 @@ def contents_of(path: bytes) -> bytes | None:
     return None
 
 
+def small_file(path: str) -> bytes:
+    """Read a config or a schema. Raises ValueError."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MIB + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read it: {error.strerror}") from None
+    if len(data) > MIB:
+        raise ValueError("the file is over the limit of 1 MiB")
+    return data
+
+
 def state_folder() -> str:
     return os.path.join(xdg_folder("XDG_STATE_HOME", "~/.local/state"), "octomind")
 
@@ -2540,13 +2515,7 @@ dependentRequired dependentSchemas additionalItems unevaluatedItems unevaluatedP
 
 
 def read_schema(path: str) -> Json:
-    try:
-        with open(path, "rb") as file:
-            data = file.read(MIB + 1)
-    except OSError as error:
-        raise ValueError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MIB:
-        raise ValueError(f"{path} is over the limit of 1 MiB")
+    data = small_file(path)
     try:
         schema = strict_json(data)
     except ValueError as error:
@@ -3127,24 +3096,20 @@ def toml_parser() -> Any:
 
 
 def read_toml(path: str) -> Any:
+    """Raises ValueError."""
+    data = small_file(path)
     try:
-        with open(path, "rb") as file:
-            data = file.read(MIB + 1)
-        if len(data) > MIB:
-            raise OctomindError("the file is over the limit of 1 MiB")
         text = data.decode("utf-8-sig")
         # The parser's time and memory grow with the square of a dotted key's length.
         if text.count(".") > 200 and re.search(r"\.(?: *[\w\"'-]+ *\.){200}", text):
             raise RecursionError
         return toml_parser().loads(text)
-    except OSError as error:
-        raise OctomindError(f"cannot read it: {error.strerror}") from None
     except UnicodeDecodeError:
-        raise OctomindError("it is not UTF-8 (UTF-16 or a code page?); save it as UTF-8") from None
+        raise ValueError("it is not UTF-8 (UTF-16 or a code page?); save it as UTF-8") from None
     except RecursionError:
-        raise OctomindError(f"it is nested too deeply; the limit is {MAX_NESTING}") from None
+        raise ValueError(f"it is nested too deeply; the limit is {MAX_NESTING}") from None
     except ValueError as error:
-        raise OctomindError(f"invalid TOML: {error}{toml_hint(str(error), data)}") from None
+        raise ValueError(f"invalid TOML: {error}{toml_hint(str(error), data)}") from None
 
 
 # Each row: what a line that is not TOML may hold, and the remedy.
@@ -3223,7 +3188,7 @@ class Loader:
         self.config.files.append(path)
         try:
             self.add(path, read_toml(path), folder)
-        except OctomindError as error:
+        except (OctomindError, ValueError) as error:
             self.problems.append(f"{path}: {error}")
 
     def add(self, path: str, document: Json, folder: str) -> None:
@@ -3624,10 +3589,8 @@ def describe_tokens(totals: Mapping[str, float]) -> str:
         text += " (estimated)"
     if totals["cached_tokens"]:
         text += f" ({totals['cached_tokens']:,.0f} cached)"
-    if totals["cost"] >= 0.001:
-        text += f", ${totals['cost']:.4f}"
-    elif totals["cost"]:
-        text += f", ${totals['cost']:.6f}"
+    if cost := totals["cost"]:
+        text += f", ${cost:.{4 if cost >= 0.001 else 6}f}"
     return text
 
 
@@ -3962,8 +3925,6 @@ POSIX_CLASSES = {
 
 
 class IgnoreRule(NamedTuple):
-    """One line of a .gitignore file."""
-
     segments: list[Any]  # from the top level down: "**", or a function that matches one name
     folders_only: bool
     ignores: bool  # False for a line that starts with !
@@ -4060,7 +4021,6 @@ GIT_ENV = {
 }
 # Git sets these for its hooks. They would point us at the wrong repository where a project holds several.
 GIT_LOCATION = (b"GIT_DIR", b"GIT_WORK_TREE", b"GIT_INDEX_FILE", b"GIT_COMMON_DIR")
-GIT_QUESTIONS = ("check-ignore", "grep")  # for these, exit code 1 is a "no"
 GIT_COMPARISONS = ("status", "diff-index")  # these would pass files through the filters that a repository names
 
 
@@ -4150,9 +4110,7 @@ class Project:
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)  # empty outside a repository
         self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
-        self.is_listed = False  # `listing` has been worked out, so using it costs nothing
-        self.real_folders = {"": True}  # the answers of `is_real_folder`
-        self.in_utf16: set[str] = set()  # files that were skipped for that
+        self.is_real_folder = Memo(lambda folder: not folder or self.relative(self.full(folder)) == folder)
 
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
@@ -4180,7 +4138,7 @@ class Project:
         if b"safe.directory" in done.stderr:
             remedy = f"git config --global --add safe.directory {shlex.quote((self.to_top or ['.'])[-1])}"
             raise Unreadable(f"git refuses a folder of another owner (if you trust it, run: {remedy})")
-        says_no = done.code == 1 and args[0] in GIT_QUESTIONS
+        says_no = done.code == 1 and args[0] == "grep"
         if done.failure() and not says_no:
             raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(end_of_output(done.stderr, self.scope), 200)}")
         return decode(done.stdout)
@@ -4190,7 +4148,6 @@ class Project:
 
     @cached_property
     def without_filters(self) -> list[str]:
-        """The options that switch every filter off."""
         options = []
         for key in self.git_entries("config", "--list", "--name-only", "-z"):
             if key.startswith("filter."):
@@ -4216,7 +4173,6 @@ class Project:
         listing = Listing([], set(), set())
         list_folder(self, "", listing)
         listing.paths.sort()
-        self.is_listed = True
         return listing
 
     @cached_property
@@ -4234,9 +4190,11 @@ class Project:
 
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
+        """The paths for each name, such as cart.py, and for each cart.*"""
         names = defaultdict[str, list[str]](list)
         for path, (_, name) in self.files.items():
             names[name].append(path)
+            names[name.partition(".")[0] + ".*"].append(path)
         return names
 
     def under(self, place: str) -> list[str]:
@@ -4250,20 +4208,22 @@ class Project:
             return bool(self.git("ls-files", "--", f":(literal){path}"))
         return False
 
-    def may_hold(self, text: str, place: str) -> list[str]:
-        """Narrow `under(place)` to the files that may hold some ASCII text, in either case.
+    def may_hold(self, texts: Iterable[str], place: str) -> list[str]:
+        """Narrow `under(place)` to the files that may hold one of some texts, in either case.
 
         `git grep` does that on every core. Files that it does not search as we do are kept.
         """
         options = "-lzaiF", "--no-color", "--no-full-name", "--no-recurse-submodules"
-        grep = meanwhile(partial(self.git_entries, "grep", *options, "-e", text, "--", f":(literal){place}"))
+        grep = meanwhile(
+            partial(self.git_entries, "grep", *options, "-e", "\n".join(texts), "--", f":(literal){place}")
+        )
         paths = self.under(place)
         with suppress(Unreadable, ValueError):
             found = {*grep(), *self.listing.unindexed, place}
             return [path for path in paths if path in found or path.endswith(".ipynb")]
         return paths
 
-    # Reading
+    # Outline
 
     def resolve(self, name: str) -> str:
         """Return the root-relative path behind a name from a user, a script or a model. Raises Unreadable."""
@@ -4291,26 +4251,9 @@ class Project:
             return -1
         return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
-    def is_real_folder(self, folder: str) -> bool:
-        """Whether no link lies on the way to a folder, which is given without its last slash.
-
-        Git lists a file even after a link has replaced its folder.
-        """
-        if folder not in self.real_folders:
-            parent = folder.rpartition("/")[0]
-            self.real_folders[folder] = self.is_real_folder(parent) and not os.path.islink(self.full(folder))
-        return self.real_folders[folder]
-
     def admits(self, path: str) -> bool:
-        """Whether a file may be read: it is listed, or no rule ignores it. The quicker test comes first."""
-        if not self.is_real_folder(path.rpartition("/")[0]):
-            return False
-        if self.is_listed and path in self.files:
-            return True
-        names = path.lower().split("/")
-        if is_secret_file(path) or path.startswith("/") or ".." in names or ".git" in names:
-            return False
-        return not rules_ignore(self, path) or path in self.files  # a tracked file is listed despite a rule
+        """Whether a file may be read. Git lists a file even after a link has replaced its folder."""
+        return path in self.files and self.is_real_folder[path.rpartition("/")[0]]
 
     def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
         """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
@@ -4331,7 +4274,6 @@ class Project:
     def checked(self, path: str, data: bytes) -> bytes:
         """Return a file's data, or raise Unreadable if its start shows it to be binary, UTF-16 or a key."""
         if data.startswith(UTF16_MARKS):
-            self.in_utf16.add(path)
             raise Unreadable("UTF-16; save it as UTF-8")
         if b"\0" in data[:8000]:  # git's own test
             raise NotText("binary or UTF-16")
@@ -4485,29 +4427,14 @@ def walk(project: Project, start: str) -> Iterator[str]:
 
 
 def rules_ignore(project: Project, path: str) -> bool:
-    """Whether a rule covers a path, which need not exist. Far quicker than listing the tree."""
+    """Whether a rule covers a path, which does not exist yet."""
     if NEVER_WALKED.intersection(path.split("/")):
         return True
-    with suppress(Unreadable):
-        return git_ignores(project, path)
     names, rules = outer_rules(project)
     for folder, name in zip(folders_of(path), path.split("/")):
         rules += ignore_rules(project.full(folder + ".gitignore"), names)
         names = [*names, name]
         if is_ignored(rules, names, is_folder=folder + name != path):
-            return True
-    return False
-
-
-def git_ignores(project: Project, path: str) -> bool:
-    """Ask git whether a rule covers a path, which may lie in a repository within ours. Raises Unreadable."""
-    nested = [folder for folder in folders_of(path)[1:] if os.path.exists(project.full(folder + ".git"))]
-    for repository, stop in pairs(["", *nested, path]):  # each repository judges the way to the next
-        question = f"./{stop.removeprefix(repository)}\0"
-        answer = project.git("check-ignore", "--no-index", "-vz", "--stdin", folder=repository, stdin=question)
-        # The answer is the rule's file, its line, the rule and the path. The rule is needed, since git 2.25 also
-        # reports a path that a rule with ! lets in again.
-        if answer and not answer.split("\0")[2].startswith("!"):
             return True
     return False
 
@@ -4642,31 +4569,16 @@ def runs_between(old: list[str], new: list[str]) -> list[Run]:
     return [run for run in (Run(0, 0, head), Run(len(old) - end, len(new) - end, end)) if run.size]
 
 
-def anchors(old: list[str], new: list[str]) -> list[tuple[int, int]]:
-    """Pair the lines that occur once in each text, and return the most such pairs that keep their order.
+def anchors(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
+    """Yield the places in `old` and in `new` of lines that occur once in each, and keep their order."""
+    import difflib
 
-    Each pair is a line's place in `old` and in `new`. This is the longest rising chain, found by patience sorting.
-    """
-    from bisect import bisect
-
-    old_counts = Counter(old)
-    new_counts = Counter(new)
-    new_places = {line: at for at, line in enumerate(new) if new_counts[line] == old_counts[line] == 1}
-    # Of the chains of each length, the best is the one that ends earliest in `new`.
-    ends = list[int]()  # where the best chains of length 1, 2, ... end
-    best_chain: dict[int, Any] = {0: None}  # by length, each as (its last pair, the chain before that pair)
-    for old_at, line in enumerate(old):
-        if line in new_places:
-            new_at = new_places[line]
-            length = bisect(ends, new_at)  # of the longest chain that this pair can follow
-            ends[length : length + 1] = [new_at]  # replaces an end or, after the last, adds one
-            best_chain[length + 1] = (old_at, new_at), best_chain[length]
-    found = []
-    rest = best_chain[len(ends)]
-    while rest:
-        pair, rest = rest
-        found.append(pair)
-    return found[::-1]
+    counts = Counter(old + new)
+    unique = {line for line in set(old).intersection(new) if counts[line] == 2}
+    old_places, new_places = ({line: at for at, line in enumerate(text) if line in unique} for text in (old, new))
+    lines = list(old_places)
+    for start, _, size in difflib.SequenceMatcher(None, lines, list(new_places)).get_matching_blocks():
+        yield from ((old_places[line], new_places[line]) for line in lines[start : start + size])
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -4784,19 +4696,17 @@ LONG_TEXT = "(?s)" + any_of(
 )
 
 
-class Quotes(NamedTuple):
-    """How strings of several lines are written in some languages."""
-
-    long: str  # a pattern for the quotes that open one
-    comment: str  # a pattern for what starts a comment that ends with its line
-
-
+SHORT_STRING = any_of(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"', r"'[^'\\\n]*(?:\\.[^'\\\n]*)*'")
+IN_TRIPLE_QUOTES = r'"""([^"\\]*(?:(?:\\[\s\S]|"(?!""))[^"\\]*)*)"""'
+SLASH_COMMENT = r"//.*|/\*[\s\S]*?(?:\*/|\Z)"
+# For each language, its long strings, whose contents are a group, and all else in which a quote may stand.
 QUOTES = {
-    ".py": Quotes("\"\"\"|'''", "#"),
-    **dict.fromkeys((".go", ".js", ".mjs", ".cjs", ".ts"), Quotes("`", r"//|/\*|^\s*\*")),
+    ".py": "|".join([IN_TRIPLE_QUOTES, IN_TRIPLE_QUOTES.replace('"', "'"), "#.*", SHORT_STRING]),
+    ".go": any_of("`([^`]*)`", SLASH_COMMENT, SHORT_STRING),
+    **dict.fromkeys(
+        (".js", ".mjs", ".cjs", ".ts"), any_of(r"`([^`\\]*(?:\\[\s\S][^`\\]*)*)`", SLASH_COMMENT, SHORT_STRING)
+    ),
 }
-OTHER_QUOTES = Quotes('"""', "//")
-SHORT_STRING = any_of(r'"(?:[^"\\\n]|\\.)*"', r"'(?:[^'\\\n]|\\.)*'")
 BLOCK_COMMENT = r"(?ms)^[ \t]*/\*.*?\*/"
 
 IMPORT = r"\n[ \t]*(?![ \t])" + any_of(
@@ -4847,44 +4757,10 @@ class LineCursor:
         return self.line
 
 
-def long_strings(path: str, text: str) -> Iterator[tuple[int, int]]:
-    """Yield the start and end offset of the contents of each string that may span lines."""
-    quotes = QUOTES.get(os.path.splitext(path)[1], OTHER_QUOTES)
-    find_quote = re.compile(quotes.long).search
-    outside = 0  # the offset after the last long string
-    at = 0
-    while quote := find_quote(text, at):
-        line_start = max(outside, text.rfind("\n", outside, quote.start()) + 1)
-        at = quote.end()
-        if is_in_comment_or_string(text[line_start : quote.start()], quotes):
-            continue
-        end = closing_quote(text, quote[0], at, has_escapes=not path.endswith(".go"))
-        if end < 0:
-            return
-        yield at, end
-        outside = at = end + len(quote[0])
-
-
-def is_in_comment_or_string(line_so_far: str, quotes: Quotes) -> bool:
-    """Whether a comment or a short string is open at the end of this code. Minified code is too long to judge."""
-    if len(line_so_far) >= 400:
-        return False
-    without_closed_strings = re.sub(SHORT_STRING, "", line_so_far)
-    return bool(re.search(f"[\"']|{quotes.comment}", without_closed_strings))
-
-
-def closing_quote(text: str, quote: str, start: int, has_escapes: bool) -> int:
-    end = text.find(quote, start)
-    while has_escapes and end > 0 and is_escaped(text, end):
-        end = text.find(quote, end + 1)
-    return end
-
-
-def is_escaped(text: str, offset: int) -> bool:
-    first = offset
-    while first > 0 and text[first - 1] == "\\":
-        first -= 1
-    return (offset - first) % 2 == 1
+def long_strings(path: str, text: str) -> list[tuple[int, int]]:
+    """Return the start and end offset of the contents of each string that may span lines."""
+    pattern = QUOTES.get(os.path.splitext(path)[1], any_of(IN_TRIPLE_QUOTES, "//.*", SHORT_STRING))
+    return [found.span(found.lastindex) for found in re.finditer(pattern, text) if found.lastindex]
 
 
 def skeleton(path: str, text: str) -> str:
@@ -5394,8 +5270,6 @@ TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.s
 
 
 class OneFile(NamedTuple):
-    """How one file of tests is run."""
-
     files: str  # a pattern for its path
     marker: str  # a file in the test's folder or above, in whose folder the command runs; "" for the root
     holds: str  # a pattern that the marker must hold or, without a marker, the test itself
@@ -5495,31 +5369,17 @@ def commands_in(project: Project, folder: str) -> Iterator[str]:
 
 
 def command_for_test(project: Project, test: str) -> str:
-    for row in ONE_FILE_COMMANDS:
-        if not re.search(row.files, test):
-            continue
-        for folder, telling_file in files_to_consult(project, row, test):
-            if found := re.search(row.holds, first_text(project, [telling_file])):
-                command = as_typed(project, folder, filled_command(row, found, test.removeprefix(folder)))
-                return command if "{path}" in row.command else f"{show_path(test)}, run by {command}"
+    rows = [row for row in ONE_FILE_COMMANDS if re.search(row.files, test)]
+    for row, folder in product(rows, folders_of(test)[::-1]):
+        is_the_place = folder + row.marker in project.files if row.marker else not folder
+        if is_the_place and (found := re.search(row.holds, first_text(project, [folder + (row.marker or test)]))):
+            path = test.removeprefix(folder)
+            module = os.path.splitext(path)[0].replace("/", ".")
+            words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
+            quoted = {key: word and shlex.quote(word) for key, word in words.items()}
+            command = as_typed(project, folder, row.command.format("", *found.groups(""), **quoted))
+            return command if "{path}" in row.command else f"{show_path(test)}, run by {command}"
     return ""
-
-
-def files_to_consult(project: Project, row: OneFile, test: str) -> Iterator[tuple[str, str]]:
-    """Yield each folder that the row's command might run in, the nearest first, with the file that will tell."""
-    if not row.marker:
-        yield "", test
-        return
-    for folder in folders_of(test)[::-1]:
-        if folder + row.marker in project.files:
-            yield folder, folder + row.marker
-
-
-def filled_command(row: OneFile, found: re.Match[str], path: str) -> str:
-    module = os.path.splitext(path)[0].replace("/", ".")
-    words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
-    quoted = {key: shlex.quote(word) if word else "" for key, word in words.items()}
-    return row.command.format(found[0], *found.groups(""), **quoted)
 
 
 def as_typed(project: Project, folder: str, command: str) -> str:
@@ -5669,6 +5529,8 @@ class Outline(NamedTuple):
     blocks: list[Block]
     terms: list[list[str]]  # for each block, the task's terms in its text, in order
     name_terms: list[list[str]]  # for each block, the task's terms in its name
+    shared_pairs: set[tuple[bytes, bytes]]  # the pairs of words that it has in common with the task
+    text: str = ""  # which may not be masked
 
 
 class Query:
@@ -5787,12 +5649,12 @@ class Query:
         blocks = split_blocks(*file, found)
         terms = [self.terms(encode(block.text)) for block in blocks]
         name_terms = [self.terms(encode(block.name)) for block in blocks]
-        return Outline(found, blocks, terms, name_terms)
+        return Outline(found, blocks, terms, name_terms, self.shared_pairs(file[1]))
 
 
 def quick_search(terms: Iterable[str]) -> Callable[[bytes], object]:
     """Return a search for the first four letters of any term. It quickly shows that most text holds none."""
-    rests = defaultdict[str, dict[str, None]](dict)  # by first letter, as l(?:og|ist) is quicker than log|list
+    rests = defaultdict[str, dict[str, None]](dict)  # by first letter, as c(?:art|ode) is quicker than cart|code
     for term in terms:
         rests[term[0]][term[1:4]] = None
     choices = [first + any_of(*rests[first]) for first in rests]
@@ -5877,29 +5739,20 @@ class Passage(NamedTuple):
     end: int = 0  # the line after the last; 0 stands for the whole file
 
 
-def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: bool) -> dict[str, float]:
+def quoted_paths(project: Project, task: str, modules_too: bool = False) -> dict[str, float]:
     """Score the files that a task names, from 0 to 1. With `modules_too`, shop.cart names shop/cart.py.
 
     The more names the task has, or the more files fit one name, the less each file gets.
     """
-    words = set(re.findall(r"[\w@+-]+", task))
-    # Only files whose base name is a word of the task can be meant.
-    is_said = Memo(lambda name: name.lstrip(".").partition(".")[0] in words)
-    by_name = dict[str, list[str]]()
-    by_module = dict[str, list[str]]()
-    for path, (_, name) in files.items():
-        if is_said[name]:
-            by_name.setdefault(name, []).append(path)
-            by_module.setdefault(base_name(name), []).append(path)
     groups = set()  # for each mention, the files that fit it
     for mention in set(re.findall(r"[\w@./\\+-]+", task)):
         *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
-        if name in by_name and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
-            groups.add(best_fits(folders, by_name[name]))
+        if project.by_name[name] and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
+            groups.add(best_fits(folders, project.by_name[name]))
         elif name in ("README", "CHANGELOG"):
-            groups.add(best_fits(folders, by_module.get(name, [])))
+            groups.add(best_fits(folders, project.by_name[name + ".*"]))
         elif modules_too:
-            groups.add(module_fits(mention, by_module))
+            groups.add(module_fits(project, mention))
     groups.discard(())
     shares = {}
     for group in sorted(groups, key=len, reverse=True):  # so a file in several groups ends with its best share
@@ -5907,11 +5760,11 @@ def quoted_paths(task: str, files: Mapping[str, tuple[str, str]], modules_too: b
     return shares
 
 
-def module_fits(mention: str, by_module: Mapping[str, list[str]]) -> tuple[str, ...]:
+def module_fits(project: Project, mention: str) -> tuple[str, ...]:
     """Return the files for the longest start of a dotted name that is a module: shop.cart in shop.cart.Cart.add"""
     names = re.split(r"[./\\]", mention)[:12]
     for at in range(len(names) - 1, 0, -1):
-        if fits := best_fits(names[:at], by_module.get(names[at], []), least_agreeing=1):
+        if fits := best_fits(names[:at], project.by_name[names[at] + ".*"], least_agreeing=1):
             return fits
     return ()
 
@@ -5977,30 +5830,26 @@ def the_file(project: Project, mention: str) -> str:
     return fits[0] if len(fits) == 1 else ""
 
 
-def cited_lines(project: Project, report: str) -> list[tuple[str, int]]:
-    """Return each of the project's files and lines, from 1, that a report cites, without repeats."""
+def cited_lines(project: Project, report: str) -> dict[str, list[int]]:
+    """Return the lines, from 1, that a report cites in each of the project's files."""
     path_of = Memo(partial(the_file, project))
-    cited = [(path_of[name], int(line)) for name, line in re.findall(CITED_LINE, report) if path_of[name]]
-    return list(dict.fromkeys(cited))
+    cited = defaultdict[str, list[int]](list)
+    for name, line in re.findall(CITED_LINE, report):
+        if path_of[name] and int(line) not in cited[path_of[name]]:
+            cited[path_of[name]].append(int(line))
+    return cited
 
 
 def failing_tests(project: Project, report: str) -> list[Passage]:
     """Return the first three tests that a report cites, each from its first line to the one that failed."""
     passages = list[Passage]()
-    for path, line in cited_lines(project, report):
-        if kind_of(path) == "test" and len(passages) < 3:
+    for path, lines in cited_lines(project, report).items():
+        for line in lines[: 3 - len(passages)] if kind_of(path) == "test" else ():
             with suppress(Unreadable):
-                back = lines_back_to_test(project.text(path).split("\n")[:line])
+                above = reversed(project.text(path).split("\n")[:line][-40:])
+                back = next((back for back, text in enumerate(above) if re.match(TEST_HEAD, text)), 8)
                 passages.append(Passage(path, max(0, line - 1 - back), line + 1))
     return passages
-
-
-def lines_back_to_test(lines: Sequence[str]) -> int:
-    """Count the lines from the last of these up to the start of its test. If none is near, guess."""
-    for back, line in enumerate(reversed(lines[-40:])):
-        if re.match(TEST_HEAD, line):
-            return back
-    return 8
 
 
 def failure_task(project: Project, report: str) -> str:
@@ -6012,7 +5861,7 @@ def failure_task(project: Project, report: str) -> str:
     output = command_and_output[1:]
     errors = [output[number] for number in error_lines(output)]
     tests = [project.text(path).split("\n")[start:end] for path, start, end in failing_tests(project, report)]
-    places = [f"{path}:{line}" for path, line in cited_lines(project, report)]
+    places = [f"{path}:{line}" for path, lines in cited_lines(project, report).items() for line in lines]
     body = [*chain(*tests), *errors[:20], *places[:20]]
     if body:
         title = [test[0] for test in tests if test] or errors[:2]
@@ -6043,7 +5892,7 @@ def tests_named_after(project: Project, path: str) -> list[str]:
 
 def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
     """Yield the source files that a report cites, or that its tests are named after."""
-    cited = {path for path, _ in cited_lines(project, report) if path in kinds}
+    cited = cited_lines(project, report).keys() & kinds
     tests = [base_name(path) for path in cited if kinds[path] == "test"]
     subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in tests}
     for path, kind in kinds.items():
@@ -6085,7 +5934,7 @@ def files_holding(project: Project, text: str, place: str = ".") -> list[str]:
 
     octomind.py is left out, unless it is itself the place.
     """
-    paths = project.may_hold(text, place) if text and text.isascii() else project.under(place)
+    paths = project.may_hold([text], place) if text and text.isascii() else project.under(place)
     return source_first(path for path in paths if path != project.itself or path == place)
 
 
@@ -6101,16 +5950,9 @@ def named_in(path: str, text: str, found: Iterable[Definition], name: str) -> li
 
 
 def may_define(path: str, text: str, word: str) -> bool:
-    """Whether a line that holds the word looks like its definition. This is far quicker than an outline."""
-    if re.search(PAGE, path):
-        return word in text
-    match_head = re.compile(rf"\n *(?! ){forms_for(path).outside_functions}").match
-    for line in re.findall(rf"(?m)^.{{0,300}}?(?<![\w$]){re.escape(word)}(?![\w$]).*", text):
-        if head := match_head(f"\n{line.expandtabs(4)}\n"):
-            defined_name = head[head.lastgroup or 0]  # each form captures the name in its last group
-            if defined_name.endswith(word):
-                return True
-    return False
+    """Whether a line that holds the word looks like some definition. This is far quicker than an outline."""
+    lines = "".join(f"\n{line}" for line in text.split("\n") if word in line).expandtabs(4)
+    return bool(re.search(PAGE, path) or re.search(rf"\n *(?! ){forms_for(path).outside_functions}", lines + "\n"))
 
 
 def definitions_named(project: Project, name: str, place: str) -> list[Located]:
@@ -6201,49 +6043,31 @@ KEY = r"\s*(?:\w+ +){0,4}[\"']?([\w.-]+)[\"']?(?: *: *[\w&'<>\[\] ]+?)? *(?:=(?!
 DISTINCTIVE = r"(?=.{5}).*(?:[A-Za-z][-._][A-Za-z]|[a-z][A-Z]|[A-Z]\d{3})"
 
 
-class Reading(NamedTuple):
-    """A close look at one file."""
-
-    text: str  # not masked
-    outline: Outline
-    shared_pairs: set[tuple[bytes, bytes]]  # the pairs of words that it has in common with the task
-
-
 def callers_asked(query: Query) -> str:
     """Return the name whose callers the title asks for, as in "who calls add_up?", or ""."""
     asked = re.search(ASKS_FOR_CALLERS, query.headline[:300])
     return dotted(asked[asked.lastindex or 0]).rstrip("?!") if asked else ""
 
 
-def named_definitions(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    """Return the definitions that a task names. `readings` are those of the source files, best first."""
-    places = named_in_title(query, readings) or named_in_prose(query, readings)
+def named_definitions(query: Query, readings: Mapping[str, Outline]) -> list[Located]:
+    """Return the definitions that a task names. `readings` are those of the source files, best first.
+
+    If its title names none, that is the first name that its prose marks as code and the best file defines.
+    """
+    places = []
+    for name in filter(None, [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]):
+        places += definitions_for(dotted(name), readings)
+    prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
+    for name in re.findall(MARKED_NAME, prose)[:15]:
+        places = places or definitions_for(dotted(name), dict(islice(readings.items(), 1)))
     return list(dict.fromkeys(places))[:MOST_POINTED]
 
 
-def named_in_title(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    names = [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]
-    places = []
-    for name in dict.fromkeys(filter(None, names)):
-        places += definitions_for(dotted(name), readings)
-    return places
-
-
-def named_in_prose(query: Query, readings: Mapping[str, Reading]) -> list[Located]:
-    """Return the definitions of the first name that the task's prose marks as code and the best file defines."""
-    prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
-    best_file = dict(islice(readings.items(), 1))
-    for name in islice(dict.fromkeys(re.findall(MARKED_NAME, prose)), 10):
-        if places := definitions_for(dotted(name), best_file):
-            return places
-    return []
-
-
-def definitions_for(name: str, readings: Mapping[str, Reading]) -> list[Located]:
+def definitions_for(name: str, readings: Mapping[str, Outline]) -> list[Located]:
     """Return a name's definitions in the best file that has any, unless it has too many to choose from."""
     for spelling in dict.fromkeys((name, name.rstrip("?!"))):
         for path, reading in readings.items():
-            found = named_in(path, reading.text, reading.outline.definitions, spelling)
+            found = named_in(path, reading.text, reading.definitions, spelling)
             found = [one for one in found if one.is_function or one.end - one.start <= WHOLE_LINES]  # no long class
             with_a_body = [one for one in found if one.end - one.start > 1]
             found = with_a_body or found  # a definition of one line is often an overload or an alias
@@ -6254,7 +6078,7 @@ def definitions_for(name: str, readings: Mapping[str, Reading]) -> list[Located]
     return []
 
 
-def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) -> list[Use]:
+def emitters(project: Project, query: Query, readings: Mapping[str, Outline]) -> list[Use]:
     """Return the lines where functions give out a message, an error code or an id that the task quotes.
 
     A message may be declared as a constant or an error class. Then the functions that use that name count instead.
@@ -6263,7 +6087,7 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
     aliases = dict[str, None]()  # the names under which such a message is declared
     for path, line in islice(quoted_lines(query, readings), 2 * MOST_USERS):
         reading = readings[path]
-        holder = enclosing(reading.outline.definitions, line)
+        holder = enclosing(reading.definitions, line)
         if holder and (error_class := re.match(r"(?:\w+\.)*?(\w+(?:Error|Exception))\b", holder.name)):
             aliases[error_class[1]] = None
         elif not holder or not holder.is_function:
@@ -6278,7 +6102,7 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Reading]) ->
     return list(first_uses.values()) if len(first_uses) <= MOST_USERS else []
 
 
-def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tuple[str, int]]:
+def quoted_lines(query: Query, readings: Mapping[str, Outline]) -> Iterator[tuple[str, int]]:
     """Yield the path and line, from 0, of each message, error code or id that the task quotes."""
     quotations = " ".join("\n".join(re.findall(QUOTATION, query.text)).lower().split())
     codes = re.findall(ERROR_CODE, query.headline) or re.findall(ERROR_CODE, quotations)
@@ -6286,20 +6110,14 @@ def quoted_lines(query: Query, readings: Mapping[str, Reading]) -> Iterator[tupl
     for name in re.findall(MESSAGE_ID, query.headline)[:3]:
         patterns[name] = f"[\"']{re.escape(name)}[\"']"
     for path, reading in readings.items():
-        offsets = list(offsets_of(patterns, reading.text))
+        held = [pattern for word, pattern in patterns.items() if word in reading.text]  # which is quicker to find
+        offsets = [found.start() for pattern in held for found in re.finditer(pattern, reading.text)]
         if quotations and reading.shared_pairs:
             offsets += quoted_literals(reading.text, quotations)
         if offsets:
             idle = idle_lines(path, reading.text)
             lines = map(LineCursor(reading.text).line_at, sorted(offsets))
             yield from ((path, line) for line in lines if line not in idle)
-
-
-def offsets_of(patterns: Mapping[str, str], text: str) -> Iterator[int]:
-    """Yield the offset of each match. The key of a pattern is a word that it needs, which is quicker to find."""
-    if any(word in text for word in patterns):
-        for found in re.finditer(any_of(*patterns.values()), text):
-            yield found.start()
 
 
 def quoted_literals(code: str, quotations: str) -> Iterator[int]:
@@ -6320,27 +6138,13 @@ def is_quoted(template: str, quotations: str) -> bool:
 
 
 def declared_names(lines: Sequence[str], line: int) -> list[str]:
-    """Return the names by which code refers to the message on a line.
-
-    Those are the constant or key that starts its entry, a few lines above at most, and any ids in that entry.
-    """
+    """Return the constant or key that starts the entry on a line, a few lines above at most, and the ids just below."""
     for start in range(line, max(-1, line - 6), -1):
         key = re.match(KEY, lines[start])
         if key and re.match(DISTINCTIVE, key[1]):
-            entry = with_deeper_lines(lines[start : start + 8])
-            if start + len(entry) > line:
-                quoted = re.findall(r"[\"']([\w.-]+)[\"']", "\n".join(entry))
-                return [key[1], *filter(re.compile(DISTINCTIVE).match, quoted)]
+            ids = re.findall(r"(?m)^\s*[\"']([\w.-]+)[\"'],", "\n".join(lines[start : line + 3]))
+            return [key[1], *filter(re.compile(DISTINCTIVE).match, ids)]
     return []
-
-
-def indent_of(line: str) -> int:
-    return len(line) - len(line.lstrip())
-
-
-def with_deeper_lines(lines: Sequence[str]) -> list[str]:
-    """Return the first line, and the lines after it for as long as they are indented further."""
-    return [lines[0], *takewhile(lambda line: indent_of(line) > indent_of(lines[0]), lines[1:])]
 
 
 def functions_using(project: Project, name: str) -> list[Use]:
@@ -6388,7 +6192,8 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     """For each changed function, return a few of its callers in source, and one in a test."""
     known = {(use.path, use.holder) for use in changed}
     callers = []
-    for name in function_names(changed)[:MOST_CHANGED_NAMES]:
+    names = [holder.name for path, _, holder in changed if holder and holder.is_function and is_code(path)]
+    for name in list(dict.fromkeys(name.rpartition(".")[2] for name in names))[:MOST_CHANGED_NAMES]:
         by_kind = defaultdict[str, list[Use]](list)
         for use in islice(calls_of(project, name), MOST_CALLS):
             if (use.path, use.holder) not in known:
@@ -6397,15 +6202,6 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
         if len(by_kind["source"]) <= 2 * MOST_USERS:  # or else the name is too common to tell
             callers += by_kind["source"][:MOST_POINTED] + by_kind["test"][:1]
     return callers
-
-
-def function_names(uses: Iterable[Use]) -> list[str]:
-    """Return the names of the functions that hold these lines, each once and without its class."""
-    names = dict[str, None]()
-    for path, _, holder in uses:
-        if holder and holder.is_function and is_code(path):
-            names[holder.name.rpartition(".")[2]] = None
-    return list(names)
 
 
 def calls_of(project: Project, name: str) -> Iterator[Use]:
@@ -6428,30 +6224,29 @@ def is_own_head(use: Use, name: str) -> bool:
 # ----------------------------------------------------------------------------------------------------------------------
 
 # There is no index, so each run reads the tree. `scan` reads all source, and as many other files as a budget allows.
-# Where even the source is too much, `sieve` first picks the part that is likely to matter.
 
 SCAN_BUDGET = 4 * MIB  # source uses it up first, and other files get what is left
-HUGE_SOURCE = 36 * MIB  # more source than this is sieved down to a sixth of this size
+HUGE_SOURCE = 36 * MIB  # in more source than this, only lines with the weightiest terms are split into words
+FEW_TERMS = 16  # for up to so many, it pays to pick those lines out first
 OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
-MOST_OTHERS = 6000  # the most files, beside source, that are scored by their path or read
+MOST_OTHERS = 6000  # the most files that are scored by their path
 RESPELL_FILES = 2000  # the most that are searched for the right spelling of a word
 BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
 # What each signal is worth; docs/ranking.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
-    "title in text": 0.4,
-    "task in text": 0.2,
-    "task in path": 1.6,
-    "file named": 1.9,
-    "module or frame": 0.6,
+    "title in text": 1.4,
+    "task in text": 0.1,
+    "task in path": 1.5,
+    "file named": 1.5,
+    "module or frame": 0.8,
     # Measured for the shortlist.
-    "title in blocks": 1.7,
-    "task in a block": 1.7,
-    "task in names": 1.1,
+    "task in a block": 2.5,
+    "task in names": 1.3,
     "defines a name": 2.8,
-    "defines a method": 1.4,
+    "defines a method": 1.9,
     "word pairs": 3.0,
-    "terms together": 0.9,
+    "terms together": 1.0,
     "commit subjects": 1.6,
     "changed lately": 1.2,
     # Set by rule, not fitted: what a task says outright wins, and source comes first unless it asks for another kind.
@@ -6482,100 +6277,51 @@ def totals(signals: Signals, weights: Worth) -> dict[str, float]:
 class Scan(NamedTuple):
     counts: dict[str, Worth]  # for each file, how often it holds each of the task's terms
     sizes: dict[str, int]
-    generated: list[str]  # the files whose text shows that they are generated
     rare: Worth  # each term's rarity
 
 
-def scan(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> Scan:
-    found = {}
-
-    def count(paths: Sequence[str], only_with: Sequence[str], is_large: bool) -> None:
-        work = partial(count_terms, project, query, only_with)
-        for files, in_utf16 in in_workers(work, paths, is_large, project.scope):
-            found.update(files)
-            project.in_utf16.update(in_utf16)
-
-    chosen, rest = worth_reading(project, query, kinds, signals)
-    rare_in_all = dict[str, float]()
-    if sum(chosen.values()) > HUGE_SOURCE:
-        chosen, rare_in_all = sieve(project, query, chosen, signals)
-    count(sorted(chosen), only_with=(), is_large=sum(chosen.values()) > MIB)
+def scan(project: Project, query: Query, kinds: dict[str, str], signals: Signals) -> Scan:
+    sizes = worth_reading(project, query, kinds, signals)
+    rest = kinds.keys() - sizes
+    terms = sorted(query.weights, key=query.weights.__getitem__, reverse=True)
+    if sum(sizes.values()) > HUGE_SOURCE:
+        del terms[FEW_TERMS:]
+    is_large = sum(sizes.values()) > MIB
+    found = in_workers(partial(count_terms, project, query, terms), list(sizes), is_large, project.scope)
     # If a term of the title is in none of those, the task may be about one of the files that were passed over.
-    held = set[str]().union(*(counts for counts, _, _ in found.values()))
-    missing = [term for term in query.title_weights if term not in held]
-    if missing:
-        count(rest, only_with=missing[:3], is_large=len(rest) > 500)
-    result = Scan({}, {}, [], {})
-    for path in sorted(found):  # so that the order does not depend on the number of workers
-        result.counts[path], result.sizes[path], is_generated = found[path]
-        if is_generated:
-            result.generated.append(path)
-    rare = rarity(result.counts.values())
-    return result._replace(rare={term: rare_in_all.get(term, rare[term]) for term in rare})
+    held = set[str]().union(*(counts for counts, _ in found.values()))
+    if rest and (missing := [term for term in query.title_weights if term not in held][:3]):
+        holders = set(project.may_hold(missing, ".")).intersection(rest)
+        found.update(count_terms(project, query, terms, sorted(holders)[:RESPELL_FILES]))
+    counts = {path: found[path][0] for path in sorted(found)}  # so the order does not depend on the number of workers
+    kinds.update({path: "generated" for path in counts if found[path][1] == "generated"})
+    if in_utf16 := [path for path in counts if found[path][1] == "UTF-16"]:
+        project.scope.warn(f"skipped the text of {one_line(', '.join(in_utf16), 200)}: save it as UTF-8, not UTF-16")
+    return Scan(counts, {path: sizes.get(path) or project.size(path) for path in counts}, rarity(counts.values()))
 
 
-def worth_reading(
-    project: Project, query: Query, kinds: Mapping[str, str], signals: Signals
-) -> tuple[dict[str, int], list[str]]:
-    """Return the files to read, with their sizes, and then the rest, with the most promising first.
+def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> dict[str, int]:
+    """Return the files to read, with their sizes.
 
     All source is read, and so are files that the task names. Others follow in order of promise while the budget lasts.
     """
     here = project.config.here
     chosen = {}
-    promise = {}  # for the other files: a point each for a matching path, a kind that is asked for, and being near
+    promise: Any = Counter()  # of the others: a point each for a matching path, a kind that is asked for, and nearness
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
-        if (
-            kind == "source"
-            or signals["file named"].get(path, 0) > 0.2
-            or signals["module or frame"].get(path, 0) > 0.4
-        ):
+        if kind == "source" or signals["module or frame"].get(path, 0) > 0.2:
             chosen[path] = project.size(path)
         else:
-            is_near = bool(here) and path.startswith(here)
-            promise[path] = signals["task in path"].get(path, 0) + (kind in query.asks) + is_near
-    least_room = SCAN_BUDGET / 2 if query.asks else SCAN_BUDGET / 8
-    room = max(SCAN_BUDGET - sum(chosen.values()), least_room)
-    others = sorted(promise, key=promise.__getitem__, reverse=True)[:MOST_OTHERS]
-    most_that_fit = int(room // OPENING_COST)
-    sizes = {path: project.size(path) for path in others[:most_that_fit]}
+            promise[path] = signals["task in path"].get(path, 0) + (kind in query.asks) + path.startswith(here)
+    room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET // (2 if query.asks else 8))
+    sizes = {path: project.size(path) for path, _ in promise.most_common(room // OPENING_COST)}
     for path in sorted(sizes, key=lambda path: (-promise[path], sizes[path])):
-        room = room - min(sizes[path], MIB // 4) - OPENING_COST  # so that one huge file does not shut out the rest
+        room -= min(sizes[path], MIB // 4) + OPENING_COST  # so that one huge file does not shut out the rest
         if room > 0:
             chosen[path] = sizes[path]
-    return chosen, [path for path in others if path not in chosen]
-
-
-def sieve(
-    project: Project, query: Query, sizes: Mapping[str, int], signals: Signals
-) -> tuple[dict[str, int], dict[str, float]]:
-    """Pick the likeliest files of a huge tree. Return them with their sizes, and each term's rarity in the whole.
-
-    It counts the weightiest terms as plain substrings, which is rough, but far quicker than splitting words.
-    """
-    weightiest = sorted(query.weights, key=query.weights.__getitem__, reverse=True)[:12]
-    counts = {}
-    for part in in_workers(partial(count_substrings, project, weightiest), list(sizes), True, project.scope):
-        counts.update(part)
-    rare = rarity(counts.values())
-    scores = text_scores(counts, sizes, weighted(query.weights, rare))
-    chosen = {}
-    room = HUGE_SOURCE // 6
-    weights = WEIGHTS | {"task in text": 7}  # it stands in for all the signals that need a closer look
-    for path in totals({**signals, "task in text": scores, "near the user": near_the_user(project, scores)}, weights):
-        if path in sizes:
-            room -= sizes[path] + OPENING_COST
-            if room > 0:
-                chosen[path] = sizes[path]
-    return chosen, rare
-
-
-def near_the_user(project: Project, paths: Iterable[str]) -> Worth:
-    """Pick out the files below the user's folder, unless that is the root."""
-    here = project.config.here
-    return {path: 1 for path in paths if here and path.startswith(here)}
+    return chosen
 
 
 def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Worth) -> dict[str, float]:
@@ -6583,46 +6329,31 @@ def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Wo
     return scaled({path: bm25(terms, worth, sizes[path] / usual) for path, terms in counts.items()})
 
 
-def count_substrings(project: Project, terms: Sequence[str], paths: Sequence[str]) -> dict[str, Worth]:
-    """Count how often each term's letters stand in each file, whether as a word or inside one."""
-    found = dict[str, Worth]()
-    for path, data in sources(project, paths):
-        plain = folded(data)
-        found[path] = {term: count for term in terms if (count := plain.count(encode(term)))}
+def count_terms(project: Project, query: Query, terms: Iterable[str], paths: Sequence[str]) -> Json:
+    """Read some files, perhaps in a worker. Return each one's term counts, and its kind if its text shows that."""
+    needles = list(map(encode, terms))
+    found = dict[str, Any]()
+    for path in paths:
+        try:
+            data = project.source(path)
+        except Unreadable as error:
+            if str(error).startswith("UTF-16"):
+                found[path] = {}, "UTF-16"
+            continue
+        if data:
+            lines = lines_holding(needles, data)  # most files have none
+            found[path] = dict(Counter(query.terms(lines))) if lines else {}, looks_generated(data) and "generated"
     return found
 
 
-def count_terms(project: Project, query: Query, only_with: Sequence[str], paths: Sequence[str]) -> tuple[Any, set[str]]:
-    """Read some files, perhaps in a worker. With `only_with`, skip those that hold none of these terms.
-
-    Return each file's term counts, size and whether it is generated; and the files that were skipped as UTF-16.
-    """
-    needles = list(map(encode, only_with or query.weights))
-    found = {}
-    for path, data in sources(project, paths):
-        if only_with:
-            # This only probes, and thousands of files, so it does not pay to strip their accents.
-            probed = query.terms(lines_holding(needles, data, strips_accents=False))
-            if set(only_with).isdisjoint(probed):
-                continue
-            lines = data
-        else:
-            lines = lines_holding(needles, data, strips_accents=True)
-        terms = query.terms(lines) if lines else []
-        if data:
-            counts = dict(Counter(terms)) if terms else {}  # most files hold none
-            found[path] = counts, len(data), looks_generated(data)
-    return found, project.in_utf16
-
-
-def lines_holding(needles: Sequence[bytes], data: bytes, strips_accents: bool) -> bytes:
+def lines_holding(needles: Sequence[bytes], data: bytes) -> bytes:
     """Return at least the lines that hold a needle, so that the others need not be split into words.
 
     Where picking them out would cost more than it saves, return all the data.
     """
-    if len(needles) > 16:
+    if len(needles) > FEW_TERMS:
         return data
-    plain = folded(in_ascii(data) if strips_accents else data) + b"\n"
+    plain = folded(in_ascii(data)) + b"\n"
     ends = set()  # the offset in `plain` of the end of each line that holds a needle
     for needle in needles:
         end = 0
@@ -6666,7 +6397,7 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
         if query.whole_term(word) not in known and word.lower() not in FILLER:
             strangers.append(word)
     text = query.text
-    if not strangers:
+    if not strangers or query.report:
         return text
     even_sample = paths[:: 1 + len(paths) // RESPELL_FILES]
     vocabulary = words_like(project, query, strangers[:3], even_sample)
@@ -6684,7 +6415,7 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
     ends = [encode(end.lower().strip("_")) for word in words for end in (word[:4], word[-4:])]
     seen = set()
     for _, data in sources(project, paths):
-        seen.update(lines_holding(ends, data, strips_accents=False).translate(WORD_BYTES).split())
+        seen.update(lines_holding(ends, data).translate(WORD_BYTES).split())
     vocabulary = set[str]()
     for word in map(decode, re.findall(rb"(?im)^.*(?:%s).*" % b"|".join(ends), b"\n".join(seen))):
         vocabulary.update(part.lower() for part in (word, *query.parts(word)))
@@ -6716,13 +6447,12 @@ USUAL_NAMES = 20  # that one file defines
 class Ranking(NamedTuple):
     scores: Worth  # of each file, best first
     signals: Signals
-    shortlist: Sequence[str]
     rare: Worth  # each term's rarity in the project
     query: Query  # the task as it was searched for: perhaps respelt
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
     reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
-    readings: Mapping[str, Reading] = {}  # of the files in the shortlist, best first
+    readings: Mapping[str, Outline] = {}  # of the files in the shortlist, best first
 
     def reasons(self, path: str) -> str:
         """Explain a file's score, as in "4.5 = defines a name +2.8, task in a block +1.7"."""
@@ -6732,38 +6462,33 @@ class Ranking(NamedTuple):
         return f"{sum(parts.values()):.1f} = {', '.join(telling)}"
 
 
-class Survey(NamedTuple):
-    """The first pass over all files."""
-
-    query: Query
-    kinds: dict[str, str]  # of each file that may be ranked
-    scan: Scan
-    signals: Signals  # those that the files' paths give
-
-
 def rank(project: Project, task: Query) -> Ranking:
     if not project.files:
-        return Ranking({}, defaultdict(dict), [], {}, task)
+        return Ranking({}, defaultdict(dict), {}, task)
     wait_for_history = meanwhile(lambda: project.history)
+    here = project.config.here
 
     # The first pass. `task` is as the user gave it, and `query` as it is searched for.
-    query, kinds, scanned, signals = respelt_survey(project, task)
+    query = task
+    kinds, scanned, signals = survey(project, query)
+    text = respelt(project, task, [path for path in scanned.counts if kinds[path] == "source"], scanned.rare)
+    if text != task.text:
+        query = Query(text)
+        kinds, scanned, signals = survey(project, query)
     if task.report:
         signals["under test"] = dict.fromkeys(under_test(project, task.report, kinds), 1)
     signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title_weights, scanned.rare))
     signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
-    signals |= kind_signals(query, scanned.counts, kinds, signals, dict(cited_lines(project, query.text)))
+    signals |= kind_signals(project, query, scanned, kinds, signals)
     signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
-    signals["near the user"] = near_the_user(project, signals["task in text"])
-    review = review_of(project, task.diff, kinds)
-    signals["in the diff"] = dict.fromkeys(review.changed_files, 1)
-    signals["calls a change"] = dict.fromkeys(review.calling_files, 1)
+    signals["near the user"] = {path: 1 for path in signals["task in text"] if here and path.startswith(here)}
+    reviewed = review_of(project, task.diff, kinds, signals)
 
     # The second pass. For choosing its files, the two text signals weigh as much as those that it will add.
     first_scores = totals(signals, WEIGHTS | {"title in text": 3.5, "task in text": 3.5})
     shortlist = list(first_scores)[:SHORTLIST]
     readings = read_closely(project, query, shortlist)
-    signals |= block_signals(query, readings, scanned)
+    signals["task in a block"] = block_scores(query, readings, scanned)
     signals |= name_signals(query, readings, scanned.rare)
     signals["terms together"] = terms_together(query, readings)
     signals["word pairs"] = word_pair_scores(query, readings, scanned.rare)
@@ -6777,22 +6502,15 @@ def rank(project: Project, task: Query) -> Ranking:
         named = named_definitions(query, of_kinds(readings.items(), kinds, "source"))
     best_readings = islice(readings.items(), MESSAGE_FILES)
     emitting = emitters(project, query, of_kinds(best_readings, kinds, "source", "data"))
-    return Ranking(scores, signals, shortlist, scanned.rare, query, named, emitting, review.places, readings)
+    return Ranking(scores, signals, scanned.rare, query, named, emitting, reviewed, readings)
 
 
-def of_kinds(readings: Iterable[tuple[str, Reading]], kinds: Mapping[str, str], *wanted: str) -> dict[str, Reading]:
+def of_kinds(readings: Iterable[tuple[str, Outline]], kinds: Mapping[str, str], *wanted: str) -> dict[str, Outline]:
     return {path: reading for path, reading in readings if kinds[path] in wanted}
 
 
-class Review(NamedTuple):
-    places: list[Use]  # its changed lines, source first, and then the calls of its changed functions
-    changed_files: list[str]
-    calling_files: set[str]  # the other files that hold those calls, or are named as a changed file's test
-
-
-def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
-    if not diff:
-        return Review([], [], set())
+def review_of(project: Project, diff: str, kinds: Mapping[str, str], signals: Signals) -> list[Use]:
+    """Add a diff's signals. Return its changed lines, source first, and then the calls of its changed functions."""
     by_file = changed_places(project, diff)
     paths = source_first(path for path in by_file if path in kinds)
     # For a lock file the diff says all. Its code is shown only if there is no other.
@@ -6802,18 +6520,12 @@ def review_of(project: Project, diff: str, kinds: Mapping[str, str]) -> Review:
     calling_files = {use.path for use in callers}
     for path in paths:
         calling_files.update(tests_named_after(project, path)[:1])
-    return Review(changed + callers, paths, calling_files.intersection(kinds).difference(paths))
+    signals["in the diff"] = dict.fromkeys(paths, 1)
+    signals["calls a change"] = dict.fromkeys(calling_files.intersection(kinds).difference(paths), 1)
+    return changed + callers
 
 
-def respelt_survey(project: Project, task: Query) -> Survey:
-    """Survey the tree for the task, and again if a person has typed it with a mistake."""
-    first = survey(project, task)
-    source_files = [path for path in first.scan.counts if first.kinds[path] == "source"]
-    text = task.text if task.report else respelt(project, task, source_files, first.scan.rare)
-    return first if text == task.text else survey(project, Query(text))
-
-
-def survey(project: Project, query: Query) -> Survey:
+def survey(project: Project, query: Query) -> tuple[dict[str, str], Scan, Signals]:
     """Score the paths and count the terms. octomind's own files and untracked data count only if they are named."""
     files = dict(project.files)
     configs = [project.relative(os.fsencode(path)) for path in project.config.files]
@@ -6822,9 +6534,7 @@ def survey(project: Project, query: Query) -> Survey:
             files.pop(path, None)
     kinds = kinds_of(files)
     signals = path_signals(project, query, files)
-    scanned = scan(project, query, kinds, signals)
-    kinds.update(dict.fromkeys(scanned.generated, "generated"))
-    return Survey(query, kinds, scanned, signals)
+    return kinds, scan(project, query, kinds, signals), signals
 
 
 def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, str]]) -> Signals:
@@ -6833,37 +6543,24 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
     "module or frame" is for any mention of a file, even in a stack trace or as a dotted module. "file named" is only
     for a person's mention: a stack passes through many innocent files, and a file that a person names is rarely one.
     """
-    mentioned = quoted_paths(query.text, files, modules_too=True)
+    mentioned = {path: share for path, share in quoted_paths(project, query.text, True).items() if path in files}
     named = {}
     if project.config.here:  # "index.js" fits many files, but a user in a subfolder means the one there
         named = {passage.path: 1.0 for passage in asked_for(project, query) if passage.path in files}
     if mentioned and not named:
-        named = quoted_paths(re.sub(STACK_FRAME, "", query.text), files, modules_too=False)
+        named = quoted_paths(project, re.sub(STACK_FRAME, "", query.text))
     return {"task in path": path_scores(query, files), "module or frame": mentioned, "file named": named}
 
 
 def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
-    terms_in = Memo(lambda part: tuple(query.terms(encode(part))))
-    terms_by_path = {}
-    for path in paths_holding(query, files):
-        folder, name = files[path]
-        if terms := terms_in[folder] + terms_in[name]:
-            terms_by_path[path] = terms
-    # Thousands of paths may have the same terms, so each combination is counted and scored only once.
-    counts_by_terms = {terms: dict.fromkeys(terms, 1) for terms in set(terms_by_path.values())}
-    rare = rarity([counts_by_terms[terms] for terms in terms_by_path.values()], len(files))
-    worth = weighted(query.weights, rare)
-    score_by_terms = {terms: bm25(counts, worth) for terms, counts in counts_by_terms.items()}
-    scores = {path: score_by_terms[terms] for path, terms in terms_by_path.items()}
-    best = sorted(scores, key=lambda path: -scores[path])[:MOST_OTHERS]
-    return scaled({path: scores[path] for path in best})
-
-
-def paths_holding(query: Query, paths: Collection[str]) -> list[str]:
-    """Return at least the paths that hold a term. One search through them all is quicker than one in each."""
-    listed = encode("\n".join(paths))
-    lines = set(decode(lines_holding(list(map(encode, query.weights)), listed, strips_accents=True)).split("\n"))
-    return [path for path in paths if path in lines or "\n" in path]  # a path with a line break is no one line
+    terms_in = Memo(lambda part: dict.fromkeys(query.terms(encode(part)), 1))
+    counts = {}
+    for path, (folder, name) in files.items():
+        if terms := terms_in[folder] | terms_in[name]:
+            counts[path] = terms
+    worth = weighted(query.weights, rarity(counts.values(), len(files)))
+    scores = Counter({path: bm25(terms, worth) for path, terms in counts.items()})
+    return scaled(dict(scores.most_common(MOST_OTHERS)))
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
@@ -6889,43 +6586,32 @@ def files_defining_the_task(project: Project, query: Query, counts: Mapping[str,
             yield path
 
 
-def kind_signals(
-    query: Query, counts: Mapping[str, Worth], kinds: Mapping[str, str], signals: Signals, cited: Collection[str]
-) -> Signals:
+def kind_signals(project: Project, query: Query, scanned: Scan, kinds: Mapping[str, str], signals: Signals) -> Signals:
     """Penalise each file that is not source, unless the title asks for its kind or names it, or a line of it is cited.
 
     A kind's signal has a weight below 0. Where a file is wanted, that much of its value goes to "kind asked for".
     """
-    asked = kinds_asked_for(query, [terms for path, terms in counts.items() if kinds[path] == "source"])
-    named_files = {path: os.path.split(path) for path in signals["file named"]}
-    named_in_title = quoted_paths(query.headline, named_files, modules_too=False)
-    found: dict[str, dict[str, float]] = {name: {} for name in ("kind asked for", *KINDS)}
-    scored_files = set[str]().union(*signals.values())
-    for path in scored_files:
+    # In a test runner's own repository, "test" is the subject and no kind of file. So a word counts for less the more
+    # source files hold it, and for nothing once about a third do. In a tiny project, a file or two are no third.
+    in_source = [terms for path, terms in scanned.counts.items() if kinds[path] == "source"]
+    asked = {
+        kind: 1 - 3 * sum(term in terms for terms in in_source) / (len(in_source) + 20)
+        for kind, term in query.asks.items()
+    }
+    named = quoted_paths(project, re.sub(STACK_FRAME, "", query.headline))
+    cited = cited_lines(project, query.text)
+    found: Json = {name: {} for name in ("kind asked for", *KINDS)}
+    for path in set[str]().union(*signals.values()):
         kind = kinds[path]
         if kind != "source":
             # A trace passes through tests and vendored code on its way to the fault.
-            wanted = max(asked[kind], named_in_title.get(path, 0), path in cited and kind in ("docs", "data"))
+            wanted = max(asked.get(kind, 0), named.get(path, 0), path in cited and kind in ("docs", "data"))
             found["kind asked for"][path] = wanted
             found[kind][path] = 1 - wanted
-    return dict(found)
+    return found
 
 
-def kinds_asked_for(query: Query, source_counts: Sequence[Worth]) -> Worth:
-    """Return how clearly the title asks for each kind, from 0 to 1.
-
-    In a test runner's own repository, "test" is the subject and not a kind of file. So a word counts for less the
-    more source files hold it, and for nothing once about a third do.
-    """
-    asked = dict.fromkeys(KINDS, 0.0)
-    files = len(source_counts) + 20  # so that, in a tiny project, a file or two cannot make a third
-    for kind, term in query.asks.items():
-        holders = sum(term in terms for terms in source_counts)
-        asked[kind] = max(0, 1 - 3 * holders / files)
-    return asked
-
-
-def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Reading]:
+def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Outline]:
     """Outline the files of the shortlist, on every core, as far as CLOSE_BUDGET goes."""
     texts = {}
     room = CLOSE_BUDGET
@@ -6938,62 +6624,42 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
         found = {}
         for path in paths:
             project.scope.check()
-            defined, blocks, terms, name_terms = query.outline((path, texts[path]))
-            plain_defined = list(map(tuple, defined))  # marshal takes no named tuples
-            plain_blocks = list(map(tuple, blocks))
-            found[path] = plain_defined, plain_blocks, terms, name_terms, query.shared_pairs(texts[path])
+            defined, blocks, *rest, _ = query.outline((path, texts[path]))
+            found[path] = list(map(tuple, defined)), list(map(tuple, blocks)), *rest  # marshal takes no named tuples
         return found
 
-    found = {}
     by_size = sorted(texts, key=lambda path: len(texts[path]))  # so that the workers get equal shares
     is_large = sum(map(len, texts.values())) > MIB // 4
-    for part in in_workers(work, by_size, is_large, project.scope):
-        found.update(part)
+    found = in_workers(work, by_size, is_large, project.scope)
     readings = {}
     for path, text in texts.items():
-        defined, blocks, terms, name_terms, shared_pairs = found[path]
-        outline = Outline(list(map(Definition._make, defined)), list(map(Block._make, blocks)), terms, name_terms)
-        query.outlines[path, text] = outline  # so that Excerpts need not work it out again
-        readings[path] = Reading(text, outline, shared_pairs)
+        defined, blocks, *rest = found[path]
+        readings[path] = Outline._make(
+            [list(map(Definition._make, defined)), list(map(Block._make, blocks)), *rest, text]
+        )
+        query.outlines[path, text] = readings[path]  # so that Excerpts need not work it out again
     return readings
 
 
-def topical_worth(query: Query, scanned: Scan) -> Worth:
-    """Weigh the task's terms by their rarity, and by how often a file that uses one repeats it.
-
-    A term that files repeat is a subject of the code. One that they use once is just English.
-    """
+def block_scores(query: Query, readings: Mapping[str, Outline], scanned: Scan) -> Worth:
+    """Score each file by its best block, where the task's terms stand close together."""
     holders = Counter(chain.from_iterable(scanned.counts.values()))
     uses = Counter[str]()
     for counts in scanned.counts.values():
         uses.update(counts)
     worth = weighted(query.weights, scanned.rare)
-    return {term: worth[term] * math.log(1 + uses[term] / holders[term]) for term in worth}
-
-
-def block_signals(query: Query, readings: Mapping[str, Reading], scanned: Scan) -> Signals:
-    """Score each file by its best blocks, where the task's terms stand close together."""
-    title = weighted(query.title_weights, scanned.rare)
-    topical = topical_worth(query, scanned)
-    by_title = {}
-    by_task = {}
+    for term in worth:  # one that files repeat is a subject of the code; one that they use once is just English
+        worth[term] *= math.log(1 + uses[term] / holders[term])
+    scores = dict.fromkeys(readings, 0.0)
     for path, reading in readings.items():
-        outline = reading.outline
-        title_scores = []
-        task_scores = []
-        for block, terms, name_terms in zip(outline.blocks, outline.terms, outline.name_terms):
-            if terms or name_terms:
-                counts = Counter(terms + 2 * name_terms)  # a name says more than a body
-                title_scores.append(bm25(counts, title, len(block.text) / USUAL_BLOCK, slope=0.4))
-                task_scores.append(bm25(counts, topical, len(block.text) / USUAL_BLOCK, slope=0.4))
-        title_scores.sort(reverse=True)
-        # The best block counts in full, the second by half, and so on to the fourth.
-        by_title[path] = sum(score / place for place, score in enumerate(title_scores[:4], 1))
-        by_task[path] = max(task_scores, default=0)
-    return {"title in blocks": scaled(by_title), "task in a block": scaled(by_task)}
+        for block, terms, name_terms in zip(reading.blocks, reading.terms, reading.name_terms):
+            if terms or name_terms:  # a name says more than a body
+                score = bm25(Counter(terms + 2 * name_terms), worth, len(block.text) / USUAL_BLOCK, slope=0.4)
+                scores[path] = max(scores[path], score)
+    return scaled(scores)
 
 
-def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Signals:
+def name_signals(query: Query, readings: Mapping[str, Outline], rare: Worth) -> Signals:
     """Score each file by the names that it defines: by their terms, and by those that the task has exactly."""
     worth = weighted(query.weights, rare)
     words = set(re.findall(r"\w+", query.text))
@@ -7005,7 +6671,7 @@ def name_signals(query: Query, readings: Mapping[str, Reading], rare: Worth) -> 
     exact_names = {}  # for each file, the words of the task that it defines
     defines_a_method = {}
     for path, reading in readings.items():
-        full_names = [block.name for block in reading.outline.blocks]
+        full_names = [block.name for block in reading.blocks]
         names = dict.fromkeys(name.rpartition(".")[2] for name in full_names)
         counts = Counter(query.terms(encode(" ".join(names))))
         task_in_names[path] = bm25(counts, worth, len(names) / USUAL_NAMES)
@@ -7030,12 +6696,12 @@ def name_worth(query: Query, worth: Worth, name: str) -> float:
     return whole_name_worth
 
 
-def terms_together(query: Query, readings: Mapping[str, Reading]) -> Worth:
+def terms_together(query: Query, readings: Mapping[str, Outline]) -> Worth:
     """Look for two terms that follow each other in the task, and in a file with no other of its terms between."""
     wanted = {(first, second) for first, second in pairs(query.terms(encode(query.text))) if first != second}
     counts = {}
     for path, reading in readings.items():
-        in_order = list(chain.from_iterable(reading.outline.terms))
+        in_order = list(chain.from_iterable(reading.terms))
         counts[path] = Counter(" ".join(pair) for pair in pairs(in_order) if pair in wanted)
     worth = rarity(counts.values())
     scores = {}
@@ -7044,7 +6710,7 @@ def terms_together(query: Query, readings: Mapping[str, Reading]) -> Worth:
     return scaled(scores)
 
 
-def word_pair_scores(query: Query, readings: Mapping[str, Reading], rare: Worth) -> Worth:
+def word_pair_scores(query: Query, readings: Mapping[str, Outline], rare: Worth) -> Worth:
     """Look for the task's exact words side by side, which is how a quoted message or line of code is found."""
     pairs_by_file = {path: reading.shared_pairs for path, reading in readings.items()}
     scores = shared_out(pairs_by_file, partial(query.pair_worth, rare))
@@ -7119,7 +6785,9 @@ SELDOM_FIXED = {
     r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
     r"/(?:LICEN[CS]E|COPYING|NOTICE)[^/a-z]*(?:\.md|\.txt)?$": r"licen[cs]|copyright",
     r"/(?:(?:package|composer)\.json|(?:Cargo|pyproject)\.toml|go\.mod|pom\.xml|Gemfile|setup\.cfg|MANIFEST\.in"
-    r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": r"depend|bump|upgrade|version|manifest|packag|require|script",
+    r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": (
+        r"depend|bump|upgrade|version|manifest|package|packaging|require|script"
+    ),
     r"/(?:_*fixtures?_*|testdata|__snapshots__)/|\.snap$": r"fixture|snapshot|test ?data",
 }
 
@@ -7508,7 +7176,7 @@ def draw_calls(project: Project, name: str) -> str:
 
 def draw_rare_uses(page: Page, function: str) -> str:
     """List the lines of source that use a function, or a literal of the task's title, where they are few."""
-    unseen = dict[Use, None]()
+    unseen = {}
     for word in filter(None, dict.fromkeys([function, *re.findall(LITERAL_IN_TITLE, page.query.headline[:300])[:2]])):
         in_source = takewhile(lambda use: kind_of(use.path) == "source", mentions_of(page.project, word))
         uses = (use for use in in_source if not (page.shows(use.path) and use.line in page.sheets[use.path].shown))
@@ -7528,7 +7196,7 @@ def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> st
     named = tests_named_after(project, path)[:1]
     matching = [test for test in ranking.scores if test in tests and language_of(test) == language_of(path)]
     uses_it = any_of(
-        rf"\b(?:import|from|require|use)\b.*\b{re.escape(base_name(path))}\b",
+        rf"\b(?:import|from|require|use)\b.{{0,200}}\b{re.escape(base_name(path))}\b",
         *map(re.escape, re.findall(SHOWN_NAME, code)),
     )
     scores = {}
@@ -7550,10 +7218,12 @@ correct d done everything exactly excellent fine first get go going good got gre
 later let lets lgtm ll look looks m make makes merge mind much n never next nice nope now ok okay one option perfect
 pls pr proceed push re really retry right second sense ship sorry sounds stop sure thank thanks think thx try undo up
 ve very wait way well work worked works wrong y yeah yep yes yup"""
-# Words that point at the conversation, or at the people in it.
+# Words that point at the conversation, or at the people in it. People often leave the apostrophe out.
 POINTS_BACK = """actually again already anyway back before better cleaner clearer earlier else enough first former here
 i im instead it its just keep last latter less lets me more now one ones other please pls previous rather rest same
-second shorter simpler still that thats them then there these this those though too we whats wrote you your youre"""
+second shorter simpler still that that's them then there these this those though too we what's wrote
+you your you're""".replace("'", "")
+
 # How a reply to the agent opens.
 RETORT = r"\W*" + any_of(
     r"no|nope|nah|yes|yeah|ok|okay|hmm+|good|great|nice|cool|perfect|thanks",
@@ -7644,7 +7314,7 @@ def confidence(ranking: Ranking) -> int:
     if is_code(path) and path not in ranking.signals["test"]:
         in_path.update(query.terms(encode(base_name(path))))  # even a common word tells, if source is named so
     most = 0
-    for terms, name_terms in zip(reading.outline.terms, reading.outline.name_terms):
+    for terms, name_terms in zip(reading.terms, reading.name_terms):
         most = max(most, bonus + len(in_path | telling.intersection(terms + name_terms)))
     return most
 
@@ -7826,7 +7496,7 @@ def excerpts(given: StepInput, flags: Json) -> Document:
     passages = failing_tests(project, report) if report else asked_for(project, given.query)
     chances = file_chances(given, is_brief)
     paths = list(dict.fromkeys([*(passage.path for passage in passages), *chances]))
-    cited = cited_places(project, report or "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text)))
+    cited = cited_lines(project, report or "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text)))
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(draw_calls(project, callers_asked(ranking.query)), budget // 2)
@@ -7872,14 +7542,6 @@ def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
         project.scope.warn(f"an earlier step listed files that do not exist: {names}; paths start at the root")
 
 
-def cited_places(project: Project, report: str) -> dict[str, list[int]]:
-    """Return the lines that a report cites in each file, from 1."""
-    places = defaultdict[str, list[int]](list)
-    for path, line in cited_lines(project, report):
-        places[path].append(line)
-    return places
-
-
 def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool) -> str:
     """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
@@ -7892,7 +7554,6 @@ def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool) ->
 
 
 def add_pointed(page: Page, ranking: Ranking, paths: Collection[str]) -> None:
-    """Show whole what the task points at."""
     for path, definition in ranking.named:
         if path in paths:
             page.add_around(Use(path, definition.start, definition), NAMED_TOKENS)
@@ -8196,8 +7857,6 @@ class Flow:
         with self.workspace.lock:
             given = StepInput(Document(self.masked(text, scope)), self.workspace, self.reader, self.plan, scope)
             document: Document = builtin.run(given, flags)
-        if skipped := sorted(given.project.in_utf16):
-            scope.warn(f"skipped the text of {one_line(', '.join(skipped), 200)}: save it as UTF-8, not UTF-16")
         self.made.update(document.sections[len(given.document.sections) :])
         return within_limit(document.text, "the step's output")
 
@@ -8250,10 +7909,6 @@ class Message(NamedTuple):
     origin: str = ""  # the model and protocol that `replay` is valid for
     images: Sequence[str] = ()  # as data URLs
 
-    def is_sent_as_its_replay(self) -> bool:
-        """In Messages and Responses, a replay lists the whole reply. In Chat Completions it is only extra fields."""
-        return isinstance(self.replay, list)
-
 
 class StreamError(Exception):
     """An error that the provider sent inside a stream. Its argument is the event."""
@@ -8265,8 +7920,6 @@ def request_tokens(body: Json) -> int:
 
 
 class Protocol:
-    """One API's wire format."""
-
     path = ""  # the end of its URLs
     limit_key = "max_tokens"  # the option that limits a reply's tokens
     usage_names = ("input_tokens", "output_tokens")
@@ -8596,7 +8249,7 @@ class Messages(Protocol):
         if message.role == "tool":
             result = {"tool_use_id": plain_id(message.call_id), "content": message.text, "is_error": message.failed}
             return [{"type": "tool_result", **result}]
-        blocks = list[Json]()
+        blocks = []
         for url in message.images:
             kind, _, data = url.removeprefix("data:").partition(";base64,")
             blocks.append({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
@@ -8705,7 +8358,6 @@ class Responses(Protocol):
             self.closed = True
 
     def answer(self) -> str:
-        """Return the text without the model's commentary."""
         if all(item.get("phase") != "commentary" for item in self.parts.values()):
             return super().answer()
         items = [
@@ -8897,12 +8549,8 @@ def endpoint_url(provider: str) -> tuple[str, str]:
 def local_url(host: str) -> str:
     """Make a URL of OLLAMA_HOST as Ollama does, where the scheme, the name or the port may be missing."""
     if "://" not in host:
-        if host.startswith(":"):
-            host = "localhost" + host
-        address, slash, path = host.partition("/")
-        if not re.search(r":\d+$", address):
-            address += ":11434"
-        host = f"http://{address}{slash}{path}"
+        with_name = re.sub("^(?=:)", "localhost", host)
+        host = "http://" + re.sub(r"^(?![^/]*:\d+(?:/|$))([^/]*)", r"\1:11434", with_name)
     return host + Ollama.path
 
 
@@ -9697,7 +9345,6 @@ def settings_in(path: str) -> Settings | None:
 
 
 def names_path(rule: IgnoreRule, path: str) -> bool:
-    """Whether a rule names a file, or one of its folders."""
     names = path.split("/")
     return any(deciding_rule([rule], names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
 
@@ -9888,8 +9535,6 @@ def models_changes(checkpoints: Iterable[Checkpoint]) -> dict[str, Change]:
 
 
 class Checkpoint:
-    """One turn's changes."""
-
     def __init__(self, path: str) -> None:
         self.path = path
         self.changes: dict[str, Change] = {}
@@ -9946,6 +9591,7 @@ class Checkpoint:
 
 SECOND = 10**9  # file times are in nanoseconds
 COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
+STAMP = operator.attrgetter("st_size", "st_ino", "st_ctime_ns", "st_mtime_ns")  # which a write after that changes
 MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pushed a file's time
 # The actors, to whom a write is put down.
 MODEL = "the model"
@@ -9954,11 +9600,6 @@ OTHERS = "someone else"
 NAMED_LIKE_A_REPORT = r"(?i)^(?!.*(?:expect|golden)).*(?:report|junit|result|\bcover|\b(?:log|out|prof|tap|trx)$)"
 NO_LAYOUT = rb"\w+|[^\s\"',;()]"
 IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
-
-
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """Any write changes a file's stamp, unless it comes within one tick of the file system's clock."""
-    return status.st_size, status.st_ino, status.st_ctime_ns, status.st_mtime_ns
 
 
 def move_time_past(path: bytes, old_mtime: int) -> None:
@@ -10161,7 +9802,7 @@ class Ledger:
         earlier = self.statuses.get(path)
         if not earlier or path not in self.tree or status.st_ctime_ns >= self.recent_since:
             return False
-        return stamp_of(status) == stamp_of(earlier)
+        return STAMP(status) == STAMP(earlier)
 
     def settle(self, actor: str) -> None:
         """Look at the tree, and put all that was written since the last look down to an actor."""
@@ -10251,7 +9892,6 @@ class Ledger:
         return is_checks or (has_met_a_check and bool(re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))))
 
     def saved_turns(self) -> list[Checkpoint]:
-        """Read the checkpoints of this session, oldest first."""
         return [Checkpoint(path) for path, session in saved_checkpoints(self.config.root) if session == self.session]
 
     def close(self) -> None:
@@ -10375,7 +10015,6 @@ def revert(ledger: Ledger) -> TakenBack:
 
 
 def undo(ledger: Ledger) -> TakenBack:
-    """Take back the session's latest turn that changed files."""
     turns = ledger.saved_turns()
     if not turns:
         usage_error("there is nothing to undo")
@@ -10614,16 +10253,13 @@ class Checker:
                 return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
         return None
 
-    def changed_tests(self) -> list[str]:
-        return [path for path in self.ledger.changed() if re.search(TEST_FILE, path)]
-
     def note_count(self, name: str, output: str) -> None:
         """Remember how many tests a run had, unless some are the model's own, which it may take out again."""
-        if name in self.pipelines and not (self.counts.get(name) and self.changed_tests()):
+        has_own_tests = any(re.search(TEST_FILE, path) for path in self.ledger.changed())
+        if name in self.pipelines and not (self.counts.get(name) and has_own_tests):
             self.counts[name] = max(self.counts.get(name, 0), count_tests(output))
 
     def require_all_tests(self, name: str, output: str) -> None:
-        """Raise if a run that passed had fewer tests than an earlier one."""
         count = count_tests(output)
         needed = self.counts.get(name, 0)
         freed = any(self.ledger.protection.by_glob(path) is False for path in self.ledger.changed())
@@ -11232,15 +10868,12 @@ def search(project: Project, query: str, is_regex: bool, place: str, most: int) 
     seconds = REGEX_SECONDS + len(paths) // 200
     patience = project.scope.child(seconds if is_regex else math.inf)
     work = partial(search_files, partial(file_hits, project, pattern, is_regex))
-    hits = {}
-    skipped = []
     try:
-        for part in in_workers(work, paths, len(paths) > 500, patience, is_regex):
-            hits.update(part[0])
-            skipped += part[1]
+        found = in_workers(work, paths, len(paths) > 500, patience, is_regex)
     except Expired:
         raise ToolError(f"the regex was stopped after {seconds}s; simplify it, or give a path") from None
-    lines = [line for path in paths for line in hits.get(path, ())] or [NO_LINE]
+    skipped = [why for why in found.values() if isinstance(why, str)]
+    lines = [line for path in paths if isinstance(found.get(path), list) for line in found[path]] or [NO_LINE]
     if len(lines) > most:
         lines[most:] = ["[more matches are left out; narrow the query]"]
     if skipped:
@@ -11248,21 +10881,20 @@ def search(project: Project, query: str, is_regex: bool, place: str, most: int) 
     return "\n".join(lines)
 
 
-def search_files(hits_in: Callable[[str], Iterator[str]], paths: Sequence[str]) -> tuple[Json, list[str]]:
-    """Return each file's hits, and the files that could not be searched. Stop once there are more than can be shown."""
-    hits = {}
-    skipped = []
+def search_files(hits_in: Callable[[str], Iterator[str]], paths: Sequence[str]) -> Json:
+    """Return each file's hits, or why it could not be searched. Stop once there are more than can be shown."""
+    found: Json = {}
     room = MAX_SEARCH_HITS + 1
     for path in paths:
         if not room:
             break
         try:
-            hits[path] = list(islice(hits_in(path), room))
-            room -= len(hits[path])
+            found[path] = list(islice(hits_in(path), room))
+            room -= len(found[path])
         except Unreadable as error:
             if not isinstance(error, NotText):
-                skipped.append(f"{show_path(path)} ({error})")
-    return hits, skipped
+                found[path] = f"{show_path(path)} ({error})"
+    return found
 
 
 def file_hits(project: Project, pattern: re.Pattern[str], is_regex: bool, path: str) -> Iterator[str]:
@@ -11330,6 +10962,7 @@ UNSEEN_LINE_END = any_of(BLANK, INVISIBLE) + "{0,200}" + LINE_END
 # the invisible ones before it and its accents.
 GLYPH = rf"(?s){UNSEEN_LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
+UNNAMED = {"\t": "TAB", " ": "SPACE at a line's end"}
 HIDDEN = "\ud800"  # stands for a secret during an edit; neither a file nor a model's text can hold it
 
 
@@ -11470,30 +11103,18 @@ def require_one_match(pattern: str, text: str, old: str) -> None:
 
 def unseen_difference(found: str, old: str) -> str:
     """Return sentences on the characters that only one of two texts has and a model cannot see, or ""."""
-    sentences = []
-    if in_file := unseen_only_in(found, old):
-        sentences.append(f". There the file has {in_file}, unlike old")
-    if in_old := unseen_only_in(old, found):
-        sentences.append(f". Unlike the file, old has {in_old}")
-    return "".join(sentences)
-
-
-def unseen_only_in(text: str, other: str) -> str:
-    """Name up to five odd characters that a text has and the other lacks."""
-    names = []
-    if re.search(" \r?\n", text) and not re.search(" \r?\n", other):
-        names.append("U+0020 (SPACE) at a line's end")
-    not_plain_ascii = set(re.findall(r"[^\n\r -~]", text))
-    names += map(code_point_name, sorted(not_plain_ascii - set(other)))
-    return ", ".join(names[:5])
-
-
-def code_point_name(character: str) -> str:
     from unicodedata import name
 
-    if character == "\t":
-        return "U+0009 (TAB)"
-    return f"U+{ord(character):04X} ({name(character, 'a control character')})"
+    in_file, in_old = (set(re.findall(r"[^\n\r -~]| (?=\r?\n)", text)) for text in (found, old))
+    sentences = ""
+    for odd, words in (
+        (in_file - in_old, ". There the file has {}, unlike old"),
+        (in_old - in_file, ". Unlike the file, old has {}"),
+    ):
+        names = [f"U+{ord(one):04X} ({UNNAMED.get(one) or name(one, 'a control character')})" for one in sorted(odd)]
+        if names:
+            sentences += words.format(", ".join(names[:5]))
+    return sentences
 
 
 def nearest_text(text: str, old: str) -> str:
@@ -11520,56 +11141,26 @@ def nearest_ending(match: re.Match[str]) -> str:
 
 def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
     """Return `new`, with the file's own bytes for each glyph that it has in common with `old`."""
+    import difflib
+
     ending = nearest_ending(match)
     if match[0] == re.sub(LINE_END, ending, old):
         return re.sub(LINE_END, ending, new)
-    in_file = re.findall(GLYPH, match[0])
-    in_old = re.findall(GLYPH, old)
-    in_new = re.findall(GLYPH, new)
-    if len(in_file) != len(in_old):
-        raise ToolError(f"old was not found; copy the text exactly{unseen_difference(match[0], old)}")
-    glyphs = [re.sub(LINE_END, ending, glyph) for glyph in in_new]
-    for old_at, new_at, size in kept_glyphs(in_old, in_new):
-        glyphs[new_at : new_at + size] = in_file[old_at : old_at + size]
-    text = "".join(glyphs)
+    in_file, in_old, in_new = (re.findall(r".*\n|.+", text) for text in (match[0], old, new))
+    text = ""
+    # Whole lines are matched first, so that the blanks at the end of one line cannot move to another.
+    for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, in_old, in_new).get_opcodes():
+        found, wanted = (re.findall(GLYPH, "".join(lines[start:end])) for lines in (in_file, in_old))
+        if len(found) != len(wanted):
+            raise ToolError(f"old was not found; copy the text exactly{unseen_difference(match[0], old)}")
+        given = re.findall(GLYPH, "".join(in_new[new_start:new_end]))
+        glyphs = [re.sub(LINE_END, ending, glyph) for glyph in given]
+        for old_at, new_at, size in runs_between(wanted, given):
+            glyphs[new_at : new_at + size] = found[old_at : old_at + size]
+        text += "".join(glyphs)
     if "\\\n" in new:  # a backslash continues a line only if no blank follows it
         text = re.sub(rf"(?<=\\){BLANK}+(?={LINE_END})", "", text)
     return text
-
-
-def kept_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
-    """Yield the runs of glyphs that two texts share.
-
-    Whole lines are matched first, so that the blanks at the end of one line cannot move to another. Single glyphs are
-    matched only in the gaps between those lines.
-    """
-    old_done = new_done = 0  # how many glyphs of each text have been dealt with
-    end = Run(len(old), len(new), 0)  # so that the last gap is matched too
-    for shared in [*same_lines_in_glyphs(old, new), end]:
-        old_gap = old[old_done : shared.old_start]
-        new_gap = new[new_done : shared.new_start]
-        for run in runs_between(old_gap, new_gap):
-            yield Run(old_done + run.old_start, new_done + run.new_start, run.size)
-        yield shared
-        old_done = shared.old_start + shared.size
-        new_done = shared.new_start + shared.size
-
-
-def same_lines_in_glyphs(old: list[str], new: list[str]) -> Iterator[Run]:
-    """Yield the runs of whole lines that two texts share, with their places and sizes counted in glyphs."""
-    old_lines, first_glyph_in_old = glyph_lines(old)
-    new_lines, first_glyph_in_new = glyph_lines(new)
-    for old_line, new_line, line_count in same_runs(old_lines, new_lines):
-        start = first_glyph_in_old[old_line]
-        end = first_glyph_in_old[old_line + line_count]
-        yield Run(start, first_glyph_in_new[new_line], end - start)
-
-
-def glyph_lines(glyphs: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Join glyphs into lines. Return those, and the index of each one's first glyph, followed by the total."""
-    ends = [at + 1 for at, glyph in enumerate(glyphs) if glyph.endswith("\n")]
-    starts = sorted({0, *ends, len(glyphs)})
-    return ["".join(glyphs[start:end]) for start, end in pairs(starts)], starts
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -11751,18 +11342,10 @@ def result_text(result: Json) -> str:
         if text:
             parts.append(text)
     structured = result.get("structuredContent")
-    if structured and not holds_all_values("\n".join(parts), structured):
+    words = set(re.findall(r"\w+", to_json(list(structured.values())))) if isinstance(structured, dict) else set()
+    if structured and not words.issubset(re.findall(r"\w+", to_json(parts))):  # a mere summary does not repeat it
         parts.append(to_json(structured))
     return "\n".join(parts) or "(no output)"
-
-
-def holds_all_values(text: str, value: Any) -> bool:
-    """Whether a text holds every value of some JSON, and so repeats it. A mere summary does not."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, list):
-        return all(holds_all_values(text, item) for item in islice(value, 200))
-    return str(value) in text or to_json(value).strip('"') in text
 
 
 def schema_to_offer(given: object) -> Json:
@@ -11993,29 +11576,24 @@ PLACEHOLDERS: dict[str, Callable[[Project], str]] = {
 }
 
 
-def placeholder_value(name: str, role: str, project: Project) -> str | None:
+def placeholder_value(name: str, project: Project) -> str:
     if name == "SYSTEM":
-        return "\n".join(f"{part}: {PLACEHOLDERS[part](project)}" for part in SYSTEM_PARTS)
+        return "\n".join(f"{part}: {placeholder_value(part, project)}" for part in SYSTEM_PARTS)
     if name == "CONTEXT":
-        return "\n\n".join(placeholder_value(part, role, project) or "" for part in CONTEXT_PARTS)
-    if name == "ROLE":
-        return role
-    if name in CONTEXT_PARTS and project.config.is_no_project:
-        return ""
-    return PLACEHOLDERS[name](project) if name in PLACEHOLDERS else None
+        return "\n\n".join(placeholder_value(part, project) for part in CONTEXT_PARTS)
+    return "" if name in CONTEXT_PARTS and project.config.is_no_project else PLACEHOLDERS[name](project)
 
 
 def fill_placeholders(template: str, agent: Agent, role: str, project: Project) -> str:
     """Expand {{NAME}} in a config's text, in one pass, so that no value is expanded again."""
-    tables: dict[str, Json] = {"ENV": dict(os.environ), "PARAM": agent.parameters}
+    values = {"ROLE": role} | {f"ENV:{name}": value for name, value in os.environ.items()}
+    values |= {f"PARAM:{name}": str(value) for name, value in agent.parameters.items()}
 
     def expand(match: re.Match[str]) -> str:
-        value = placeholder_value(match[1], role, project)
-        if value is not None:
-            return value
-        table, _, key = match[1].partition(":")
-        if key in tables.get(table, ()):
-            return str(tables[table][key])
+        if match[1] in (*PLACEHOLDERS, "SYSTEM", "CONTEXT"):
+            return placeholder_value(match[1], project)
+        if match[1] in values:
+            return values[match[1]]
         project.scope.warn(f"{agent.where}: {match[0]} has no value, so it stays as it is")
         return match[0]
 
@@ -12335,25 +11913,16 @@ def shortened_calls(message: Message, limit: int) -> Message:
     calls = []
     for call in message.calls:
         if len(call.arguments) > limit:
-            arguments = {key: shortened_argument(value, limit // 2) for key, value in call.valid_arguments().items()}
+            arguments = masked(call.valid_arguments(), partial(clip, limit=limit // 2))
             call = call._replace(arguments=to_json(arguments))
         calls.append(call)
     short = message._replace(text=shortened(message.text, limit), calls=tuple(calls))
     if message.text and not short.text:  # providers refuse an empty message
         short = short._replace(text="...")
-    # The provider's own copy of the reply, its `replay`, would be sent instead, with the long text and calls.
-    if short != message and message.is_sent_as_its_replay():
+    # In Messages and Responses, the `replay` lists the whole reply, and would be sent with the long text and calls.
+    if short != message and isinstance(message.replay, list):
         return short._replace(replay=None)
     return short
-
-
-def shortened_argument(value: object, limit: int) -> object:
-    """Clip a long argument. Any other keeps its type, since a model copies the form of its own earlier calls."""
-    text = value if isinstance(value, str) else to_json(value)
-    is_number_or_boolean = isinstance(value, (int, float))
-    if is_number_or_boolean or len(text) <= limit:
-        return value
-    return clip(text, limit)
 
 
 def capped(message: Message, words: str, cap: int) -> Message:
@@ -13147,8 +12716,7 @@ class McpServer:
     Each call runs in its own thread, so it can be cancelled, and takes its own look at the tree, so it is never stale.
     """
 
-    def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None], refusal: str) -> None:
-        self.refusal = refusal  # if we were started outside any project: the error for every call
+    def __init__(self, config: Config, role: Agent, scope: Scope, write: Callable[[str], None]) -> None:
         self.config = config
         self.role = role
         self.scope = scope
@@ -13236,8 +12804,9 @@ class McpServer:
         self.calls[repr(request)] = RunningCall(scope, meanwhile(work))
 
     def run(self, call: Call, scope: Scope) -> Message:
-        if self.refusal:
-            return Message("tool", f"Error: {self.refusal}", failed=True)
+        if self.config.is_no_project:
+            problem = f"this server was started in {self.config.root}, which is no project"
+            return Message("tool", f"Error: {problem}; start it with `mcp --root DIR`", failed=True)
         scope.masker = self.config.masker()
         workspace = Workspace(self.config, self.role.name, Reader(True))
         ledger = Ledger(self.config, "", Protection(self.config), scope)
@@ -13942,8 +13511,6 @@ def refuse_untrusted(config: Config) -> NoReturn:
 
 
 class Job(NamedTuple):
-    """All that `run` and `fix` need."""
-
     role: Agent
     model: str  # "" if none is set
     log: Log
@@ -14102,9 +13669,10 @@ class Commands:
             checker = self.checker_for(workspace, role, log, commands)
             box = Toolbox(checker, tools, allowed, self.ask)
             box.confines = not self.flags["--no-sandbox"]
-            for leaf in leaves(*(config.pipelines.get(getattr(role, key), ()) for key in ROLE_SCRIPTS[1:])):
-                if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
-                    usage_error(f"{leaf.where}: {fault}")
+            for fault in unrunnable(
+                leaves(*(config.pipelines.get(getattr(role, key), ()) for key in ROLE_SCRIPTS[1:]))
+            ):
+                usage_error(fault)
             report = reporting(box, log, self.progress, self.scope, is_one_task)
             with closing(box.ledger), report as event, self.reverting(box.ledger, log), ExitStack() as stack:
                 checker.prepare(self.scope)
@@ -14168,7 +13736,7 @@ class Commands:
             try:
                 role = role._replace(schema=read_schema(self.flags["--schema"]))
             except ValueError as error:
-                usage_error(f"--schema: {error}")
+                usage_error(f"--schema {self.flags['--schema']}: {error}")
         self.progress.wants_json = role.schema is not None
         return role
 
@@ -14243,9 +13811,8 @@ class Commands:
 
     def do_check(self) -> None:
         loader = self.loader()
+        loader.problems += unrunnable(loader.config.leaves())
         for leaf in loader.config.leaves():
-            if leaf.argv and (fault := why_not_runnable(leaf.argv[0], leaf.folder)):
-                loader.problems.append(f"{leaf.where}: {fault}")
             if mark := re.search(r"\{\{ *[A-Za-z_][\w:.-]* *\}\}", " ".join(leaf.argv)):
                 remedy = "a command gets the task on its stdin, and other values from its environment"
                 loader.notices.append(f"{leaf.where}: nothing fills in {mark[0]}; {remedy}")
@@ -14310,16 +13877,13 @@ class Commands:
             with self.progress.console.lock:
                 write_stdout(line)
 
-        folder = self.flags["--root"] or os.getcwd()
-        refusal = ""
-        if not self.flags["--root"] and is_no_project(folder):
-            folder = os.environ.get("CLAUDE_PROJECT_DIR", "")
-            if not os.path.isdir(folder) or is_no_project(folder):
-                folder = os.getcwd()
-                refusal = f"this server was started in {folder}, which is no project; start it with `mcp --root DIR`"
-        config, role = self.guest_config(os.path.expanduser(folder))
+        folder = os.getcwd()
+        if is_no_project(folder) and os.path.isdir(from_environment("CLAUDE_PROJECT_DIR")):
+            folder = from_environment("CLAUDE_PROJECT_DIR")
+        config, role = self.guest_config(os.path.expanduser(self.flags["--root"] or folder))
+        config = config._replace(is_no_project=is_no_project(folder) and not self.flags["--root"])
         make_blocking(sys.stdin)
-        server = McpServer(config._replace(is_no_project=False), role, self.scope.child(), write, refusal)
+        server = McpServer(config, role, self.scope.child(), write)
         server.serve(iter(partial(sys.stdin.buffer.readline, MAX_TEXT), b""))
 
     def do_undo(self) -> None:

@@ -3,7 +3,7 @@
 set -u
 export LC_ALL=C
 
-if grep -aiwE 'bugs?|fix(es)?|broken|crash(es)?|errors?|fail(s|ed|ing|ure)?|wrong|regression|traceback' >/dev/null; then
+if grep -aiwE 'bugs?|fix(es)?|broken|crash(es)?|errors?|fail(s|ed|ing)?|failure|wrong|regression|traceback' >/dev/null; then
     echo TYPE:BUG
 else
     echo TYPE:FEATURE

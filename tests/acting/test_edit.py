@@ -52,7 +52,7 @@ def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, o
     "before, old, words",
     [
         ("a\xa0= 1\na\u202f= 1\n", "a = 1", "U+00A0 (NO-BREAK SPACE), U+202F"),
-        ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE) at a line's end"),
+        ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE at a line's end)"),
         ("say('it\u2019s late')\n", "say('it's late')", "U+2019 (RIGHT SINGLE QUOTATION MARK)"),
         ("a = 1\nb = 2\n", "\u200b", "old was not found"),
         ("cafe\u0301\n", "cafe", "U+0301 (COMBINING ACUTE ACCENT)"),

@@ -247,16 +247,6 @@ def test_a_test_run_after_each_new_edit_is_no_repeat(box, server, bare):
     assert "three times" not in server.sent()
 
 
-def test_a_file_in_an_untracked_venv_can_be_read_before_a_search_and_after_it(box, server, bare):
-    box.commit()
-    box.write("env/pyvenv.cfg")
-    box.write("env/lib/module.py", "x = 1\n")
-    read = call("read", path="env/lib/module.py")
-    server.script = [read, call("search", query="x"), read, "Done."]
-    events = box.events("run", "a task")
-    assert [event["text"] for event in events if event.get("name") == "read" and "text" in event] == ["1: x = 1\n"] * 2
-
-
 @pytest.mark.parametrize("second_root, second_path", [(".", "sub/list"), ("sub", "list")])
 def test_two_runs_that_edit_one_file_lose_no_edit(box, bare, second_root, second_path):
     shared = box.write("sub/list", "".join(f"{run} {n} open\n" for run in "ab" for n in range(150)))

@@ -36,11 +36,12 @@ def project_at(tree):
 def observe(task, tree):
     """For each shortlisted file, the fitted signals and the sum of the others; and the right row."""
     ranking = octomind.rank(project_at(tree), octomind.Query(task["task"]))
-    if task["file"] not in ranking.shortlist:
+    shortlist = list(ranking.readings)
+    if task["file"] not in shortlist:
         return None
-    columns = {name: [values.get(path, 0) for path in ranking.shortlist] for name, values in ranking.signals.items()}
+    columns = {name: [values.get(path, 0) for path in shortlist] for name, values in ranking.signals.items()}
     ruled = sum(octomind.WEIGHTS[name] * np.array(column) for name, column in columns.items() if name not in FITTED)
-    return np.array([columns[name] for name in FITTED]).T, ruled, ranking.shortlist.index(task["file"])
+    return np.array([columns[name] for name in FITTED]).T, ruled, shortlist.index(task["file"])
 
 
 def fit(samples, names=FITTED):

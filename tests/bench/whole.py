@@ -8,7 +8,7 @@ cache. `billed` is the price in plain input tokens, at the ratios of Anthropic's
 
     billed = 0.1 * cached + 1.25 * (sent - cached) + 5 * output
 
-The model has a shell with no sandbox. No branch, tag or reflog leads it to the fix, but it could dig for the clone.
+The model has a shell. No branch, tag or reflog leads it to the fix, but it could dig for the clone.
 """
 
 import argparse
@@ -176,10 +176,15 @@ def config_flags(place, no_context):
 
 
 def run_product(task, place, options):
-    command = [sys.executable, options.product.absolute(), "run", "-m", options.model, "--format", "jsonl"]
+    words, text = ["run"], task["task"]
+    if options.failing:
+        words, text = (
+            (["run"], f"make `{task['command']}` pass") if options.no_context else (["fix", task["command"]], "")
+        )
+    command = [sys.executable, options.product.absolute(), *words, "-m", options.model, "--format", "jsonl"]
     command += ["--allow", "edit,shell", *config_flags(place, options.no_context)]
     env = clean_env(place.home, **provider_env(options.model))
-    return subprocess.run(command, cwd=place.tree, env=env, input=task["task"].encode(), capture_output=True)
+    return subprocess.run(command, cwd=place.tree, env=env, input=text.encode(), capture_output=True)
 
 
 def cost(events):
@@ -210,6 +215,10 @@ def write_transcript(path, sections):
 
 def attempt(task, options):
     with workplace(task, options.clones, options.timeout) as place:
+        if options.failing:
+            copy_from_fix(task, place, task["test"])
+            tasks.git(place.tree, "add", task["test"])
+            tasks.git(place.tree, "commit", "-qm", "Add a test")
         done = run_product(task, place, options)
         log = done.stderr.decode(errors="replace")
         changes = tasks.git(place.tree, "status", "--short") + tasks.git(place.tree, "diff", task["commit"])
@@ -269,6 +278,7 @@ def parse_options():
     running.add_argument("-m", "--model", required=True, metavar="PROVIDER:MODEL")
     running.add_argument("--product", type=Path, default=ROOT / "octomind.py", help="another octomind.py")
     running.add_argument("--no-context", action="store_true", help="the same loop and prompt with no pipeline")
+    running.add_argument("--failing", action="store_true", help="the job is to make the fix's own test pass")
     running.add_argument("--transcripts", type=Path, metavar="DIR", help="write each task's transcript there")
     running.add_argument("--only", action="append", default=[], metavar="ID", help="just this task; may be repeated")
     running.add_argument("--jobs", type=int, default=1, help="how many tasks run at once")

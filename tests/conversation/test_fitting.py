@@ -67,7 +67,7 @@ def test_a_message_that_just_fits_is_whole_and_its_context_gives_way(box, server
     box.config(context_tokens=3800)
     box.commit(files={"app.py": "".join(f"def login{n}(x):\n    return x + {n}\n\n" for n in range(900))})
     task = "".join(f"Requirement {n}: the login must keep behaviour {n} as it is.\n" for n in range(200))
-    done = box.run("run", task + "=== Code ===\nmine\n" * 9 + "the end")
+    done = box.run("run", "--tokens", "2000", task + "=== Code ===\nmine\n" * 9 + "the end")
     assert task + "=== Code ===\nmine" in server.sent()
     assert "mine\nthe end" in server.sent()
     assert size(server.requests[0]) <= 3800

@@ -104,7 +104,7 @@ def test_a_question_for_callers_gets_the_call_sites(box, task):
         ({"quokka.js": "", "my test/quokka.test.js": "require('node:test')"}, "node --test 'my test/quokka.test.js'"),
         ({"quokka.ts": "", "quokka.spec.ts": "", "package.json": '{"vitest": "1"}'}, "npx vitest run quokka.spec.ts"),
         (
-            {"quokka.js": "", "test/zoo.js": "quokka", "package.json": '{"test": "mocha --require env test/"}'},
+            {"quokka.js": "", "test/zoo.js": "it(quokka)", "package.json": '{"test": "mocha --require env test/"}'},
             "npx mocha --require env test/zoo.js",
         ),
         ({"z/quokka.go": "", "z/quokka_test.go": "", "go.mod": ""}, "z/quokka_test.go, run by go test ./z"),

@@ -29,7 +29,7 @@ def vendor(box):
 def does_the_main_job(box, server, **options):
     server.script = ["x"] * len(server.requests) + [call("search", query="def login"), "The answer."]
     done = box.run("run", "developer", "fix the login bug", **options)
-    assert done.out == "The answer.\n" and "\n1: def login():" in server.sent() and "login.py:1:" in server.sent()
+    assert done.out == "The answer.\n" and "\ndef login():" in server.sent() and "login.py:1:" in server.sent()
     return done
 
 

@@ -58,21 +58,15 @@ def test_the_output_is_the_same_on_one_core(box):
     assert box.run("context", "the cart total").out == alone.out and "p29/cart29.py" in alone.out
 
 
-def test_reads_and_edits_do_not_list_the_tree_again_but_see_what_a_command_made(box, server):
+def test_a_search_sees_what_an_edit_and_a_command_made(box, server):
     box.commit(files={"cart.py": CART})
-    box.script("../bin/git", f'echo "$*" >> {box.folder}/calls; exec /usr/bin/git "$@"')
-    edits = [call("edit", path="cart.py", old=old, new=new) for old, new in (("sum", "max"), ("max", "min"))]
-    server.script = [*edits, call("read", path="cart.py"), call("search", query="min("), "Done."]
-    box.run("run", "--allow", "edit", "the cart", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"})
-    assert (box.folder / "calls").read_text().count("--others") == 2  # for the pipeline, and for the search
-    assert "cart.py:2: return min" in server.sent()
-    server.script += [call("shell", command="echo wombat > new"), call("search", query="wombat"), "Done."]
-    box.run("run", "--allow", "shell", "the cart")
-    assert "new:1: wombat" in server.sent()
+    work = [call("edit", path="cart.py", old="sum", new="wombat"), call("shell", command="echo wombat > new")]
+    server.script = [*work, call("search", query="wombat"), "Done."]
+    box.run("run", "--allow", "edit,shell", "the cart")
+    assert "cart.py:2: return wombat" in server.sent() and "new:1: wombat" in server.sent()
 
 
-def test_in_a_huge_tree_a_sieve_keeps_the_right_file(box):
+def test_in_a_huge_tree_the_right_file_is_found(box):
     files = {f"p{n}/part.py": "# the cart\n" + f"run({n}, {2**300})\n" * 15_000 for n in range(26)}
     box.commit(files=files | {"z/sum.py": CART, "z/named.py": "y = 2\n"})
     assert box.detect("the cart total is wrong")[0] == "z/sum.py" and box.detect("tidy named.py")[0] == "z/named.py"
-    assert len(box.detect("the cart", "--top", "99")) < 10

@@ -151,7 +151,7 @@ def test_the_values_in_secret_files_are_masked_wherever_they_turn_up(box, server
     done = box.run("run", "--allow", "shell", "the db")
     everything = server.sent() + done.err + box.sessions()[0].read_text()
     assert not [value for value in ("horse", "k7Qz", "opensesame") if value in everything]
-    assert "localhost\nproduction\n" in server.sent() and "1: db('[REDACTED" in server.sent()
+    assert "localhost\nproduction\n" in server.sent() and "\ndb('[REDACTED" in server.sent()
 
 
 def test_a_model_sees_its_own_arguments_as_it_wrote_them(box, server, protocol):
