@@ -7708,7 +7708,7 @@ REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
 SPARED = {
     FILES: r"(?s)\A[^(].*",
     CHANGES: r"(?s)\A.*changes: none.*|\nLatest commits:.*",
-    PROJECT: r"\ALanguages: .*\n(?:Tests: no command found\n?)?",
+    PROJECT: r"\ALanguages: .*\n(?:Tests: (?:no command found\n?|.*\n(?=Nearest test: \S+ )))?",
 }
 NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {REPORT} ==="
 
@@ -12632,7 +12632,7 @@ class Host(NamedTuple):
 HOSTS = {
     "claude": Host("CLAUDE.md"),
     "codex": Host("AGENTS.md", most=9000),  # of 2,500 tokens
-    "copilot": Host("AGENTS.md"),
+    **dict.fromkeys(("copilot", "opencode", "pi"), Host("AGENTS.md")),
     "gemini": Host(),
 }
 
