@@ -88,7 +88,7 @@ from typing import Any, NamedTuple, NoReturn
 # Basics: errors, text and JSON
 # ----------------------------------------------------------------------------------------------------------------------
 
-__version__ = "1.2.0"
+__version__ = "2.0.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
 # Exit codes.
@@ -6232,7 +6232,7 @@ OPENING_COST = 2048  # opening a file takes as long as scanning this many bytes
 MOST_OTHERS = 6000  # the most files that are scored by their path
 RESPELL_FILES = 2000  # the most that are searched for the right spelling of a word
 BINARY_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".ico", ".pdf", ".zip", ".gz", ".jar", ".woff2", ".mo", ".so")
-# What each signal is worth; docs/ranking.md explains them and tests/bench/fit.py fits them.
+# What each signal is worth; docs/built-in-steps.md explains them and tests/bench/fit.py fits them.
 WEIGHTS = {
     # Measured for every file.
     "title in text": 1.4,

@@ -117,7 +117,8 @@ def test_fix_in_ci_prints_the_patch(box, server):
     box.command = ["examples/fix-in-ci.sh"]
     assert "fetch-depth" in box.run("python3 -m tests.test_calc", code=2).err
     box.git("update-ref", "refs/remotes/origin/main", "HEAD")
-    assert box.run("python3 -m tests.test_calc").out.endswith("-SUM = 3\n+SUM = 2\n")
+    patch = box.run("date > junit.xml; python3 -m tests.test_calc").out
+    assert patch.endswith("-SUM = 3\n+SUM = 2\n") and patch.count("diff --git") == 1
 
 
 @pytest.fixture
@@ -174,7 +175,7 @@ def servers_in(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["claude-code-mcp.json", "codex-config.toml", "cursor-mcp.json", "gemini-settings.json"]
+    "name", ["claude-code-mcp.json", "codex-config.toml", "cursor-mcp.json", "gemini-settings.json", "pi-mcp.json"]
 )
 def test_the_settings_for_other_agents_start_our_server(box, name):
     own = servers_in(name)[1]
@@ -188,3 +189,26 @@ def test_geminis_hook(box):
     event = json.dumps({"prompt": "fix the login bug", "hook_event_name": "BeforeAgent"})
     output = box.run(stdin=event, env={"GEMINI_PROJECT_DIR": str(box.root)}).out
     assert "login.py" in json.loads(output)["hookSpecificOutput"]["additionalContext"]
+
+
+def test_the_guarded_role_formats_refuses_a_push_and_commits_only_its_own_work(box, server):
+    box.env |= {f"GIT_{who}_{what}": "a@invalid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
+    box.write("README.md", "mine\n")
+    server.script = [call("edit", path="my new.py", old="", new="x=( 1 )"), call("shell", command="git push"), "Add x"]
+    example(box, "run", "guarded", "--allow", "edit,shell", "--verify", "true", "add x")
+    assert "Leave pushing to the user." in server.sent()
+    assert box.git("show", "--format=%s").decode().startswith("Add x\n")
+    assert box.git("show", "HEAD:my new.py") == b"x = 1\n"
+    assert box.git("status", "--short") == b" M README.md\n"
+
+
+def test_pre_commit_hands_fix_the_staged_names(box, server):
+    box.write(".pre-commit-config.yaml", (ROOT / "examples/pre-commit-config.yaml").read_text())
+    box.write("my $new.py", "import sys\n")
+    box.git("add", ".")
+    server.script = [call("edit", path="my $new.py", old="import sys\n", new=""), "Mended."]
+    box.command = ["pre-commit", "run"]
+    assert "files were modified by this hook" in box.run(code=1).out
+    assert "login.py:1" not in server.sent(0)
+    box.git("add", ".")
+    box.run()

@@ -1,0 +1,68 @@
+"""scripts/review.py, and the formats that its findings become."""
+
+import json
+import re
+import shutil
+import sys
+
+import pytest
+
+from support.sandbox import PRODUCT, ROOT
+from support.server import fail
+
+FINDING = {"path": "a, b.py", "line": 2, "severity": "medium", "problem": "100% wrong\n::stop-commands::x"}
+
+
+@pytest.fixture(autouse=True)
+def branch(box):
+    shutil.copy(PRODUCT, box.root)
+    box.commit(files={"a, b.py": "".join(f"old{n} = 1\n" for n in range(50))})
+    box.git("update-ref", "refs/remotes/origin/trunk", "HEAD")
+    box.commit(files={"a, b.py": (box.root / "a, b.py").read_text().replace("old1 =", "new1 ="), ".env": "A=hidden"})
+    box.env["GITHUB_BASE_REF"] = "trunk"
+    box.command = [sys.executable, ROOT / "scripts/review.py"]
+
+
+def answer(*findings):
+    return json.dumps({"findings": findings})
+
+
+@pytest.mark.parametrize("flags, code", [([], 0), (["--fail-on", "medium"], 1), (["--fail-on", "never"], 0)])
+def test_a_finding_must_lie_in_the_diff_and_fails_the_job_from_a_level(box, server, flags, code):
+    server.script = [answer(FINDING | {"line": 40}), answer(FINDING)]
+    assert json.loads(box.run(*flags, code=code).out) == {"findings": [FINDING]}
+    assert "not in the patch: a, b.py:40" in server.sent()
+    assert "+new1 = 1" in server.sent(0) and "hidden" not in server.sent()
+
+
+def test_a_large_diff_is_reviewed_whole_in_parts(box, server):
+    lines = [f"++ b/line{n} = {n}" for n in range(600)]
+    box.commit(files={"big.py": "\n".join(lines), "yarn.lock": "locked\n"})
+    server.script = [answer()]
+    box.run("--part-tokens", "1000")
+    sent = "".join(request["messages"][-1]["content"] for request in server.requests)
+    assert re.findall(r"(?m)^\+(\+\+ b/line.*)", sent) == lines and "+locked" not in sent
+    for start, first in re.findall(r"\+(\d+),\d+ @@\n\+\+\+ b/line(\d+)", sent):
+        assert int(start) == int(first) + 1
+    assert 3 < len(server.requests) < 7
+
+
+def test_gitlabs_base_is_taken_and_no_change_costs_no_call(box, server):
+    env = {"CI_MERGE_REQUEST_DIFF_BASE_SHA": box.git("rev-parse", "HEAD").decode().strip()}
+    assert json.loads(box.run(env=env).out) == {"findings": []}
+    assert not server.requests
+
+
+def test_a_review_that_cannot_be_finished_is_no_pass(box, server):
+    server.script = [fail(401, "no")]
+    assert box.run(code=3).out == ""
+    assert "cannot compare" in box.run("--base", "gone", code=2).err
+
+
+def test_the_formats(box):
+    box.command = [sys.executable, ROOT / "scripts/convert_findings.py"]
+    github, gitlab, sarif = (box.run(name, stdin=answer(FINDING)).out for name in ("github", "gitlab", "sarif"))
+    assert github == "::warning file=a%2C b.py,line=2::100%25 wrong%0A::stop-commands::x\n"
+    assert json.loads(gitlab)[0]["location"] == {"path": "a, b.py", "lines": {"begin": 2}}
+    assert json.loads(sarif)["runs"][0]["results"][0]["level"] == "warning"
+    assert "did review.py fail?" in box.run("sarif", code=1).err
