@@ -770,8 +770,8 @@ GIVES_A_LITERAL = any_of(
     r">(?=[^\s<]+</\w*[Pp]assword)",
     r"\" value=",
 )
-# Not the code between two strings, a version, "Too short" or "old_password".
-NO_SENTENCE = r"(?![\s,.;:+)\]}/]|[~^]?\d+\.\d|[A-Z][^\s\"']* |(?i:[^\"'\d\n]*passw[^\"'\d\n]*[\"']))"
+# Not the code between two strings, a version, "required|min:8", "Too short" or "old_password".
+NO_SENTENCE = r"(?![\s,.;:+)\]}/]|[~^]?\d+\.\d|\w+\|\w|hashed|[A-Z][^\s\"']* |(?i:[^\"'\d\n]*passw[^\"'\d\n]*[\"']))"
 NO_NAME = r"(?![A-Za-z_][A-Za-z_.]*\d{0,1}[?!]?[\s\"'`]|[A-Za-z_.]+\Z)"  # other.password2
 IN_A_SHELL_OR_YAML = r"(?:(?<=[A-Z]=)|(?<=[A-Z]: )|(?<=\.password=))(?=[a-z])|(?<=>)"
 LITERAL_VALUE = any_of(
@@ -1105,9 +1105,9 @@ class Masker:
         """Learn what only a file's path tells: that its passwords are made up, or that a bare word is one."""
         if re.search(MAKES_THINGS_UP, path):
             found = [text[start:end] for start, end in self.marked_secrets(text)]
-            self.made_up.update(
-                value for value in found if len(value) < SHORTEST_RANDOM_SECRET or not looks_random(value)
-            )
+            for value in found:
+                if len(value) < (SHORTEST_RANDOM_SECRET if looks_random(value) else LONGEST_PASSWORD):
+                    self.made_up.add(value)
         elif re.search(PLAIN_SETTINGS, path):
             for name, value in re.findall(PASSWORD_SETTING, text):
                 if not re.match(r"[A-Z]\S* |[\W_]", value):  # a label, or YAML's own signs
@@ -5080,10 +5080,6 @@ def kind_of(path: str) -> str:
     return name_kind(name, folder_kind(folder))
 
 
-def kinds_of(paths: Iterable[str]) -> dict[str, str]:
-    return {path: kind_of(path) for path in paths}
-
-
 def looks_generated(data: bytes) -> bool:
     """Whether a file says that it is generated, or is minified."""
     head = data[:400].lower()
@@ -5582,10 +5578,6 @@ class Query:
         if len(parts) > 1:
             parts.append("".join(parts))
         return [*map(self.stems.__getitem__, parts), *foreign]
-
-    def whole_term(self, word: str) -> str:
-        """Return the term for a word as a whole: "parsehead" for parseHeaders."""
-        return self.split(encode(word))[-1]
 
     def task_terms(self, text: str) -> list[str]:
 
@@ -6394,7 +6386,7 @@ def respelt(project: Project, query: Query, paths: Sequence[str], known: Collect
     """Return the task with its typos mended: a long word of its title that no file holds becomes the closest one."""
     strangers = []
     for word in re.findall(r"\b[A-Za-z][A-Za-z_]{5,38}[A-Za-z]\b", query.headline):
-        if query.whole_term(word) not in known and word.lower() not in FILLER:
+        if query.split(encode(word))[-1] not in known and word.lower() not in FILLER:
             strangers.append(word)
     text = query.text
     if not strangers or query.report:
@@ -6532,7 +6524,7 @@ def survey(project: Project, query: Query) -> tuple[dict[str, str], Scan, Signal
     for path in CONFIG_NAME, project.itself, *configs, *filter(re.compile(DATA_DUMP).search, project.listing.untracked):
         if os.path.basename(path) not in query.text:
             files.pop(path, None)
-    kinds = kinds_of(files)
+    kinds = {path: kind_of(path) for path in files}
     signals = path_signals(project, query, files)
     return kinds, scan(project, query, kinds, signals), signals
 
@@ -8420,13 +8412,11 @@ class Provider(NamedTuple):
     sdk_path: str = ""  # what its SDK adds to NAME_BASE_URL
     host_variable: str = ""  # a variable that gives only its host and port
     nests_effort: bool = False  # it takes the reasoning effort in the form of Responses
-    efforts: Mapping[str, str] | None = None  # replaces `Protocol.efforts`, where its levels differ
     chat_limit_key: str = ChatCompletions.limit_key
     takes_cache_key: bool = False  # it accepts prompt_cache_key
     schema_with_tools: bool = False  # its Chat Completions take a schema and tools together, as most do not
     marked_models: str = ""  # a pattern for the models that are only cached if a request asks
     needs_thought: str = ""  # a field for thinking that it wants on every earlier reply
-    refuses_thought: str = ""  # a field for thinking that it sends, but does not take back
 
 
 LOCAL_URL = "http://localhost:11434/api/chat"
@@ -8457,9 +8447,9 @@ PROVIDERS = {
         other_key="GEMINI_API_KEY",
     ),
     "deepseek": Provider(
-        "https://api.deepseek.com/chat/completions", needs_key=True, efforts={}, needs_thought="reasoning_content"
+        "https://api.deepseek.com/chat/completions", needs_key=True, needs_thought="reasoning_content"
     ),
-    "groq": Provider("https://api.groq.com/openai/v1/chat/completions", needs_key=True, refuses_thought="reasoning"),
+    "groq": Provider("https://api.groq.com/openai/v1/chat/completions", needs_key=True),
     "ollama": Provider(LOCAL_URL, host_variable="OLLAMA_HOST"),
     "local": Provider(LOCAL_URL),
 }
@@ -9059,24 +9049,16 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
     limit = settings["max_tokens"] if agent.max_tokens is None else agent.max_tokens
     if limit:
         options[traits.chat_limit_key if protocol is ChatCompletions else protocol.limit_key] = limit
-    if agent.reasoning_effort:
-        options |= effort_options_for(endpoint, agent.reasoning_effort)
+    if effort := protocol.efforts.get(agent.reasoning_effort, agent.reasoning_effort):
+        options |= (Responses if traits.nests_effort and protocol is ChatCompletions else protocol).effort_options(
+            effort
+        )
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
     if cache_key and (protocol.marks_cache or is_marked_model):
         options["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
     return options
-
-
-def effort_options_for(endpoint: Endpoint, effort: str) -> Json:
-    traits = endpoint.traits
-    protocol = endpoint.protocol
-    names = protocol.efforts if traits.efforts is None else traits.efforts
-    name = names.get(effort, effort)
-    if traits.nests_effort and protocol is ChatCompletions:  # it takes the form of Responses there too
-        return Responses.effort_options(name)
-    return protocol.effort_options(name)
 
 
 class Model:
@@ -9118,12 +9100,9 @@ class Model:
     def replayed(self, message: Message) -> Message:
         """Return a message with the thinking that this model wants back, and no other model's."""
         replay = message.replay if message.origin == self.endpoint.origin else None
-        if message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
-            traits = self.endpoint.traits
-            replay = dict(replay or {})
-            replay.pop(traits.refuses_thought, "")
-            if traits.needs_thought and not replay.get(traits.needs_thought):
-                replay[traits.needs_thought] = " "
+        field = self.endpoint.traits.needs_thought
+        if field and message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
+            replay = {field: " "} | without_blanks(replay or {})
         return message._replace(replay=replay)
 
     def ask(
@@ -10313,7 +10292,7 @@ RIGHTS_ON_A_FILE = 0x4006
 RIGHTS_BY_ABI = (0, 0x1FF6, 0x3FF6, 0x7FF6)  # moving between folders came with the second, truncating with the third
 CREDENTIALS = """.ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .git-credentials .vault-token .my.cnf
 .password-store .config/gcloud .config/gh .config/glab-cli .config/git/credentials .local/share/keyrings .terraform.d
-.cargo/credentials.toml .gem/credentials .claude .codex .gemini .bash_history .zsh_history .local/state/octomind"""
+.cargo/credentials.toml .gem/credentials .claude .codex .gemini .bash_history .zsh_history"""
 # Each cache in the home folder, with a program that needs it.
 CACHES = {
     ".cache": "sh",
@@ -10356,6 +10335,8 @@ class Sandbox:
     """Landlock's rules for a project. Where the kernel has none, `rights` is 0."""
 
     def __init__(self, project: Project) -> None:
+        import glob
+
         self.rights = 0
         self.variables = {}
         with suppress(ImportError):
@@ -10368,13 +10349,16 @@ class Sandbox:
             return
         self.ruleset = self.libc.syscall(CREATE_RULESET, self.rights.to_bytes(8, sys.byteorder), 8, 0)
         home = os.path.realpath(os.path.expanduser("~"))
-        credentials = (os.path.realpath(os.path.join(home, name)) for name in CREDENTIALS.split())
-        self.allow(all_but("/", list(filter(os.path.exists, credentials))), READ_FILE)
-        self.allow(map(os.path.realpath, writable_places(project, home)), self.rights)
+        credentials = [os.path.realpath(os.path.join(home, name)) for name in CREDENTIALS.split()]
+        hidden = list(filter(os.path.exists, credentials))
+        self.allow(all_but("/", [*hidden, os.path.realpath(state_folder())]), READ_FILE)
+        # A home in a temporary folder is temporary too, unless it holds something of the user's.
+        guarded = [home] if hidden or glob.glob(glob.escape(home) + "/*") else []
         for folder in map(os.path.realpath, ("/tmp", "/var/tmp", os.environ.get("TMPDIR") or "/tmp")):
-            self.allow(all_but(folder, [home]), self.rights)
-            if home.startswith(folder + "/"):  # then nothing new can be made in that folder itself
+            self.allow(all_but(folder, guarded), self.rights)
+            if guarded and home.startswith(folder + "/"):  # then nothing new can be made in that folder itself
                 self.variables["TMPDIR"] = os.path.join(home, ".cache")
+        self.allow(map(os.path.realpath, writable_places(project, home)), self.rights)
 
     def allow(self, paths: Iterable[str], rights: int) -> None:
         for path in paths:
@@ -13245,7 +13229,7 @@ def reporting(box: Toolbox, log: Log, progress: Progress, scope: Scope, is_one_t
             error.args = (f"{error}\nThe model was kept from changing {', '.join(refused[:5])}; {remedy}",)
         event |= failure_event(error)
         raise
-    except (KeyboardInterrupt, OSError) as error:
+    except BaseException as error:
         event |= failure_event(error)
         raise
     finally:

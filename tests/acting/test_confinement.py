@@ -122,3 +122,8 @@ def test_real_toolchains_work_in_a_worktree_from_an_empty_home(box, server, comm
         if "ok" in event and "text" in event
     ]
     assert result["ok"] and "confined" not in result["text"], result["text"]
+
+
+@needs_landlock
+def test_a_throwaway_home_does_not_bar_the_temporary_folder_around_it(box, use):
+    assert use("shell", command="echo made > ../new && cat ../new") == "made\n"

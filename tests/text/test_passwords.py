@@ -31,6 +31,7 @@ query = "password=" + quote(secret) + "&next"
 DB_PASSWORD = os.environ["DB_PASSWORD"]
 DB_PASSWORD: ${DB_PASSWORD}
 mysql -u root -p shop
+rules = ['password' => 'required|min:8']
 """
 
 
