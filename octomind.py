@@ -6820,7 +6820,7 @@ def cut_line(line: str, width: int, focus: Query | None) -> str:
 
 
 GUESSED_TOKENS = 2500  # the most in a brief for code that the task does not point at
-LIKELY = 0.2  # a chance of holding the fix, from which a file's imports are shown
+LIKELY = 0.3  # a chance of holding the fix, from which a file's imports are shown
 SURE = 0.6  # and from which a function is shown whole, with all that an edit of it needs
 SURE_TOKENS = 900  # the most for such a function
 HELPER_LINES = 6  # the most in a constant or a helper that is shown with it
@@ -7183,8 +7183,6 @@ def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> st
     That is one that is named after the file, imports it or calls what the shown `code` defines, and matches the task.
     """
     tests = ranking.signals.get("test", {})
-    if path in tests:
-        return path
     named = tests_named_after(project, path)[:1]
     matching = [test for test in ranking.scores if test in tests and language_of(test) == language_of(path)]
     uses_it = any_of(
@@ -7470,7 +7468,7 @@ class Brief(NamedTuple):
     least_lead: float  # the chance that earns a lead
 
 
-FRUGAL_BRIEF = Brief(0.44, MARGIN, 4, 0.04)  # tests/bench/cost.py decides these
+FRUGAL_BRIEF = Brief(0.41, MARGIN, 4, 0.06)  # tests/bench/cost.py decides these
 AMPLE_BRIEF = Brief(0.17, 0, 10, 0)  # another agent's call costs several times as much as ours
 NO_BRIEF = Brief(0, 0, 0, 0)
 
@@ -7574,7 +7572,7 @@ def file_chances(given: StepInput, is_brief: bool) -> Worth:
         paths = list(ranking.scores)[:10]
     shares = softmax([-1.5 * math.log(place) for place in range(1, len(paths) + 1)])  # in step with 1 / place^1.5
     if paths == list(islice(ranking.scores, len(paths))):
-        by_score = softmax([0.7 * ranking.scores[path] for path in paths])  # the fit is too sure of itself
+        by_score = softmax([0.6 * ranking.scores[path] for path in paths])  # the fit is too sure of itself
         shares = by_score if is_brief else [(one + other) / 2 for one, other in zip(shares, by_score)]
     chances = dict(zip(paths, shares))
     return {path: chances[path] for path in paths if not (is_brief and is_seldom_fixed(path, ranking.query))} or chances
