@@ -4949,6 +4949,7 @@ def line_owners(lines: Sequence[str], found: Iterable[Definition], folds: set[in
     below_last_head = 0
     for definition in found:  # those inside it come later, and take their lines over
         start, end, name, _, _ = definition
+        end = min(end, len(lines))  # text that is never closed runs past the last line
         first = lead_in(lines, start, below_last_head)
         while owners[first] != owners[start]:  # what looks like a lead-in may be the end of the definition above
             first += 1
@@ -5007,7 +5008,7 @@ KINDS = {
     "generated": Kind(
         r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist|generated"
         r"|site-packages|__snapshots__",
-        r"(?:[.-]min\.\w+|[.-]lock(?:\.\w+)?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
+        r"(?:[.-]min\.\w+|[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
     ),
     "test": Kind(
         any_of(
@@ -5110,7 +5111,7 @@ def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
         return "(no diff: not a git repository)"
     diffs = diffs_within(project, base, paths, room, staged)
     if not diffs and (staged or ref):
-        project.scope.warn("nothing is staged" if staged else f"nothing has changed since {ref}")
+        project.scope.warn("nothing is staged" if staged else f"no text has changed since {ref}")
     return diffs or "(no changes)"
 
 
@@ -6774,7 +6775,7 @@ MARGIN = 2  # lines on each side of one that a report cites, or that may have to
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
-    r"(?:[.-]lock(?:\.\w+)?|/go\.sum)$": r"lock ?file|[.-]lock\b",
+    r"(?:[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?|/go\.sum)$": r"lock ?file|[.-]lock\b",
     r"/(?:LICEN[CS]E|COPYING|NOTICE)[^/a-z]*(?:\.md|\.txt)?$": r"licen[cs]|copyright",
     r"/(?:(?:package|composer)\.json|(?:Cargo|pyproject)\.toml|go\.mod|pom\.xml|Gemfile|setup\.cfg|MANIFEST\.in"
     r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": (
@@ -10546,6 +10547,7 @@ class Toolbox:
         self.confines = True  # the commands that nobody approves
         self.ask = ask  # puts a question to the user; None where there is no terminal
         self.actions = 0  # the number of edits and commands so far; the ledger knows what they changed
+        self.has_run_a_command = False  # by the latest call, which was not refused
         self.edited: dict[str, bytes] = {}  # by the present reply, each with its new contents
         self.sound = set[str]()  # the files that could be parsed before an edit
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
@@ -10592,6 +10594,7 @@ class Toolbox:
         needed = [tool.needs] if tool.needs else []
         scope.emit("tool", name=call.name, subject=subject, is_exact=self.will_ask(needed, subject))
         failed = True
+        actions_before = self.actions
         try:
             # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
             if not self.may_be_approved(tool):
@@ -10606,7 +10609,8 @@ class Toolbox:
         text = scope.mask(text if tool.shows_files else without_colour(text))
         if not tool.shows_files:
             text = shortened(text, MAX_TOOL_OUTPUT)
-        scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=tool.is_command)
+        self.has_run_a_command = tool.is_command and self.actions > actions_before
+        scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=self.has_run_a_command)
         return Message("tool", text, call_id=call.id, failed=failed)
 
     def unknown_tool(self, name: str) -> Tool:
@@ -10738,6 +10742,7 @@ class Toolbox:
                     failures.append(syntax_error(path, present))
                 if present != data:
                     diffs.append(file_diff(project, path, data))
+                    scope.emit("diff", output=diffs[-1])
         return list(filter(None, failures)), titled("after_edit has rewritten:", list(filter(None, diffs)))
 
     @cached_property
@@ -12479,7 +12484,6 @@ class Turn:
     def note_result(self, call: Call, result: Message) -> None:
         error = one_line(result.text.removeprefix("Error: ").partition("\n")[0], 200) if result.failed else ""
         command = str(call.valid_arguments().get("command", ""))
-        tool = self.tools.tools.get(call.name)
         if call.name == "edit" or re.search(WRITES_FILES, without_quoted(command)) or self.tools.ledger.put_back:
             self.failed_change = error
         if call.name == "edit":
@@ -12487,7 +12491,7 @@ class Turn:
             if not error:
                 self.failed_command = ""
         found_nothing = re.fullmatch(FOUND_NOTHING, command) and result.text.endswith("exited with code 1")
-        if tool and tool.is_command and self.tools.may_be_approved(tool) and not found_nothing:
+        if self.tools.has_run_a_command and not found_nothing:
             self.failed_command = error and f"`{one_line(command or call.name, 100)}`: {error}"
 
     def require_work_done(self, answer: str) -> None:
@@ -13269,8 +13273,7 @@ class Terminal:
             while True:
                 self.serve_one()
         if self.log.messages and not self.log.unsaved:
-            name = f'"{self.log.name}"' if " " in self.log.name else self.log.name
-            self.say(f"Resume with: run --resume {name}", "dim")
+            self.say(f"Resume with: python octomind.py run --resume {shlex.quote(self.log.name)}", "dim")
         if self.session.checker.has_run and self.session.checker.verified is False:
             raise OctomindError("the session's last check did not pass", NOT_VERIFIED)
 
@@ -13310,8 +13313,8 @@ class Terminal:
             f"{role.name} on {session.model.name}; session {self.log.name} ({state}). /help lists commands.", "dim"
         )
         for speaker, label in ("user", "You"), ("assistant", "Model"):
-            said = [message.text for message in self.log.messages if message.role == speaker and message.text]
-            if said:
+            said = [message.text for message in self.log.messages if message.role == speaker and not message.failed]
+            if said and said[-1]:
                 self.say(f"{label}: {clip(Document(said[-1]).task.strip(), 600)}", "dim")
         if role.welcome:
             self.say(prompt_of(role, role.welcome, session.workspace, session.scope))
@@ -13393,7 +13396,7 @@ class Terminal:
         changes = {path: change for path, change in models_changes(ledger.saved_turns()).items() if path[-1] != "/"}
         for path, change in changes.items():
             try:
-                self.progress.on_diff(file_diff(project, path, ledger.store.contents(change.before)))
+                self.progress.on_diff(file_diff(project, path, ledger.store.contents(change.before)) or path)
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
         if not changes:

@@ -4,12 +4,14 @@
 # Run it in the folder that holds octomind.py. OCTOMIND_MODEL and the key come from the job's secrets.
 set -eu
 
-base=${2:-${CI_MERGE_REQUEST_DIFF_BASE_SHA:-origin/${GITHUB_BASE_REF:-${CI_DEFAULT_BRANCH:-main}}}}
+default=$(git symbolic-ref -q --short refs/remotes/origin/HEAD || echo origin/main)
+branch=${GITHUB_BASE_REF:-${CI_DEFAULT_BRANCH:-${default#origin/}}}
+base=${2:-${CI_MERGE_REQUEST_DIFF_BASE_SHA:-origin/$branch}}
 folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 
 if ! git merge-base "$base" HEAD >/dev/null 2>&1; then
-    echo "Error: the history of $base is missing; fetch it, as with fetch-depth: 0 or GIT_DEPTH: 0." >&2
+    echo "Error: the history of $base is missing; fetch it, as with fetch-depth: 0, or give another BASE." >&2
     exit 2
 fi
 

@@ -30,8 +30,9 @@ TASK = """Find the defects that this patch brings in, not matters of style. Say 
 A finding's line counts in the new file, and must lie in the patch. No findings is a fine answer.
 Severity is high for wrong results, lost data or a security hole, medium for a fault in a rare case, and otherwise low.
 """
-GENERATED = r"(?:[.-]lock(?:\.\w+)?|[.-]min\.\w+|\.map|go\.sum)$"
-UNSEEN = r"\((?:no room|shown in part|over \d+ MiB|this partial clone)"  # in the diff's note on what it leaves out
+GENERATED = r"(?:[.-]lock(?:\.(?:json|ya?ml|toml|hcl))?|[.-]min\.(?:js|css)|\.(?:js|css)\.map|go\.sum)$"
+# In the diff's note on what it leaves out: text that should have been there.
+UNSEEN = r"\((?:no room|shown in part|over \d+ MiB|this partial clone|UTF-16|Permission denied|not a valid notebook)"
 
 
 class Hunk(NamedTuple):
@@ -64,7 +65,10 @@ def octomind(*words: str, stdin: str) -> str:
 def base_from_ci() -> str:
     if commit := os.environ.get("CI_MERGE_REQUEST_DIFF_BASE_SHA"):
         return commit
-    return "origin/" + (os.environ.get("GITHUB_BASE_REF") or os.environ.get("CI_DEFAULT_BRANCH") or "main")
+    if branch := os.environ.get("GITHUB_BASE_REF") or os.environ.get("CI_DEFAULT_BRANCH"):
+        return f"origin/{branch}"
+    default = subprocess.run(["git", "symbolic-ref", "-q", "--short", "refs/remotes/origin/HEAD"], capture_output=True)
+    return default.stdout.decode().strip() or "origin/main"
 
 
 def diff_lines(base: str) -> list[str]:
@@ -102,15 +106,19 @@ def hunks_in(lines: list[str], size: int) -> Iterator[Hunk]:
 
 def parts_of(lines: list[str], size: int) -> list[list[Hunk]]:
     parts: list[list[Hunk]] = []
+    generated = set()
     room = 0
     for hunk in hunks_in(lines, size):
         if re.search(GENERATED, hunk.path):
+            generated.add(hunk.path)
             continue
         if len(hunk.text()) > room:
             parts.append([])
             room = size
         parts[-1].append(hunk)
         room -= len(hunk.text())
+    if generated:
+        print("Left out as generated:", ", ".join(sorted(generated)), file=sys.stderr)
     return parts
 
 

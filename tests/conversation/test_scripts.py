@@ -132,3 +132,9 @@ def test_each_new_task_gets_its_context_once(box, server):
     assert "const wait = 30" in texts[2]
     assert "login.py:1-2" in texts[3]
     assert server.sent().count("def login") == 1
+
+
+def test_a_refused_command_has_not_run_and_has_not_failed(box, server, scripts):
+    scripts(before_command="false")
+    server.script = [edit("max", "sum"), shell("git push"), "Done."]
+    assert "Ran: no command after the last edit" in box.run("run", *ALLOW, "a task").err

@@ -118,3 +118,8 @@ def test_the_brief_stops_at_2500_tokens_of_code_however_much_is_likely(box):
     code = code_for(box, "--brief", "the cart is wrong").partition("Leads:\n")[0]
     assert "def f" in code
     assert len(code) / 4 <= 2500
+
+
+def test_a_text_that_is_never_closed_is_no_crash(box):
+    box.commit(files={"a.php": "<?php\nfunction quokka() {\n  $a = <<<TEXT\n  b\n"})
+    assert "function quokka" in code_for(box, "the quokka")

@@ -194,11 +194,15 @@ def test_geminis_hook(box):
 def test_the_guarded_role_formats_refuses_a_push_and_commits_only_its_own_work(box, server):
     box.env |= {f"GIT_{who}_{what}": "a@invalid" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
     box.write("README.md", "mine\n")
-    server.script = [call("edit", path="my new.py", old="", new="x=( 1 )"), call("shell", command="git push"), "Add x"]
+    server.script = [
+        call("edit", path="it's new.py", old="", new="x=( 1 )"),
+        call("shell", command="git push"),
+        "Add x",
+    ]
     example(box, "run", "guarded", "--allow", "edit,shell", "--verify", "true", "add x")
     assert "Leave pushing to the user." in server.sent()
     assert box.git("show", "--format=%s").decode().startswith("Add x\n")
-    assert box.git("show", "HEAD:my new.py") == b"x = 1\n"
+    assert box.git("show", "HEAD:it's new.py") == b"x = 1\n"
     assert box.git("status", "--short") == b" M README.md\n"
 
 

@@ -66,3 +66,19 @@ def test_the_formats(box):
     assert json.loads(gitlab)[0]["location"] == {"path": "a, b.py", "lines": {"begin": 2}}
     assert json.loads(sarif)["runs"][0]["results"][0]["level"] == "warning"
     assert "did review.py fail?" in box.run("sarif", code=1).err
+
+
+def test_source_that_is_named_like_a_lock_file_is_reviewed_and_unreadable_text_fails(box, server):
+    box.commit(files={"file-lock.py": "held = 1\n", "package-lock.json": "{}\n"})
+    server.script = [answer()]
+    assert "generated: package-lock.json" in box.run().err
+    assert "+held = 1" in server.sent()
+    box.commit(files={"a.sql": "DROP TABLE a;".encode("utf-16")})
+    assert "UTF-16" in box.run(code=2).err
+
+
+def test_without_variables_the_base_is_origins_default_branch(box, server):
+    box.git("symbolic-ref", "refs/remotes/origin/HEAD", "refs/remotes/origin/trunk")
+    server.script = [answer()]
+    box.run(env={"GITHUB_BASE_REF": ""})
+    assert "+new1 = 1" in server.sent()
