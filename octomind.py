@@ -1088,7 +1088,9 @@ class Masker:
                 text = file.read(MIB // 4)
                 if is_secret_file(path):
                     self.learn_secret_file(text)
-                elif re.search("(?i)pass|pwd|secret|token", text) and not re.search(MAKES_THINGS_UP, path):
+                elif re.search("ass[wp]|ASS|_pass|_PWD|secret|SECRET|oken|OKEN", text) and not re.search(
+                    MAKES_THINGS_UP, path
+                ):
                     self.learn_passwords(path, text)
                     self.learn_text(text)
 
@@ -4110,7 +4112,9 @@ class Project:
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)  # empty outside a repository
         self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
-        self.is_real_folder = Memo(lambda folder: not folder or self.relative(self.full(folder)) == folder)
+        self.has_link: Memo = Memo(
+            lambda path: path and (os.path.islink(self.full(path)) or self.has_link[os.path.dirname(path)])
+        )
 
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
@@ -4253,7 +4257,7 @@ class Project:
 
     def admits(self, path: str) -> bool:
         """Whether a file may be read. Git lists a file even after a link has replaced its folder."""
-        return path in self.files and self.is_real_folder[path.rpartition("/")[0]]
+        return path in self.files and not self.has_link[os.path.dirname(path)]
 
     def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
         """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
@@ -6300,7 +6304,7 @@ def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], sign
     """
     here = project.config.here
     chosen = {}
-    promise: Any = Counter()  # of the others: a point each for a matching path, a kind that is asked for, and nearness
+    promise = {}  # of the others: a point each for a matching path, a kind that is asked for, and nearness
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
@@ -6309,7 +6313,10 @@ def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], sign
         else:
             promise[path] = signals["task in path"].get(path, 0) + (kind in query.asks) + path.startswith(here)
     room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET // (2 if query.asks else 8))
-    sizes = {path: project.size(path) for path, _ in promise.most_common(room // OPENING_COST)}
+    sizes = {
+        path: project.size(path)
+        for path in sorted(promise, key=promise.__getitem__, reverse=True)[: room // OPENING_COST]
+    }
     for path in sorted(sizes, key=lambda path: (-promise[path], sizes[path])):
         room -= min(sizes[path], MIB // 4) + OPENING_COST  # so that one huge file does not shut out the rest
         if room > 0:
@@ -6456,8 +6463,9 @@ class Ranking(NamedTuple):
 
 
 def rank(project: Project, task: Query) -> Ranking:
-    if not project.files:
-        return Ranking({}, defaultdict(dict), {}, task)
+    wait_for_files = meanwhile(lambda: project.listing)
+    task.outline(("a.py", "def a(): pass"))  # compiles patterns while git works, and once for all workers
+    wait_for_files()
     wait_for_history = meanwhile(lambda: project.history)
     here = project.config.here
 
@@ -7469,7 +7477,7 @@ class Brief(NamedTuple):
     least_lead: float  # the chance that earns a lead
 
 
-FRUGAL_BRIEF = Brief(0.41, MARGIN, 4, 0.06)  # tests/bench/cost.py decides these
+FRUGAL_BRIEF = Brief(0.4, MARGIN, 4, 0.06)  # tests/bench/cost.py decides these
 AMPLE_BRIEF = Brief(0.17, 0, 10, 0)  # another agent's call costs several times as much as ours
 NO_BRIEF = Brief(0, 0, 0, 0)
 
@@ -11861,9 +11869,6 @@ class Log(History):
         if message.role == "assistant":
             self.messages[-1] = message
 
-    def drop_last(self) -> None:
-        self.record("rewind", keep=len(self.messages) - 1)
-
     def tell_of_undo(self, paths: Sequence[str]) -> None:
         if paths and self.messages:
             self.add(objection(f"I undid your last changes to {', '.join(paths)}."))
@@ -12322,7 +12327,7 @@ class Session:
 
     def drop_unanswered(self) -> None:
         """Drop a message that got no answer. If it was too large, it would make every later request fail too."""
-        self.log.drop_last()
+        self.log.record("rewind", keep=len(self.log.messages) - 1)
         self.scope.warn("the message got no answer, so it is not kept in the session")
 
     def next_reply(self) -> Message:
