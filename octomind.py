@@ -174,6 +174,10 @@ def pairs(items: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
     return zip(items, items[1:])
 
 
+def as_several(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
     """Count the leading items that two sequences have in common."""
     for at, (mine, theirs) in enumerate(zip(one, other)):
@@ -2417,7 +2421,7 @@ def xdg_folder(variable: str, default: str) -> str:
     return value if os.path.isabs(value) else os.path.abspath(os.path.expanduser(default))
 
 
-def contents_of(path: bytes) -> bytes | None:
+def contents_of(path: str | bytes) -> bytes | None:
     with suppress(FileNotFoundError, NotADirectoryError), open(path, "rb") as file:
         return file.read()
     return None
@@ -2589,10 +2593,6 @@ def suits_keyword(keyword: str, value: Any) -> bool:
     if keyword == "required":
         return all(isinstance(name, str) for name in value)
     return True
-
-
-def as_several(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
 
 
 def same_value_schemas(schema: Json, root: Json) -> list[Any]:
@@ -2902,7 +2902,7 @@ def as_choice(choices: Sequence[str], value: Any) -> Any:
 
 def as_list(item: Callable[[Any], Any], value: Any) -> Any:
     """Convert each item. A single value counts as a list of one."""
-    return tuple(map(item, value if isinstance(value, list) else [value]))
+    return tuple(map(item, as_several(value)))
 
 
 def as_names(value: Any) -> Any:
@@ -2937,7 +2937,7 @@ def as_schema(value: Any) -> Any:
 
 
 def as_exit_codes(value: Any) -> Any:
-    codes = value if isinstance(value, list) else [value]
+    codes = as_several(value)
     valid = codes and all(type(code) is int and 0 <= code <= 255 for code in codes)
     expect(valid, "a list of exit codes, such as [0, 1]", value)
     return tuple(codes)
@@ -2955,7 +2955,7 @@ def as_pattern(value: Any) -> Any:
 
 
 def as_command(value: Any) -> Any:
-    words = value if isinstance(value, list) else [value]
+    words = as_several(value)
     valid = words and all(isinstance(word, str) and "\0" not in word for word in words)
     return expect(valid and words[0].strip(), "a command, as text or a list of texts", value)
 
@@ -3944,7 +3944,7 @@ class IgnoreRule(NamedTuple):
         return len(names) in reached
 
 
-def ignore_rules(path: bytes, base: Sequence[str]) -> list[IgnoreRule]:
+def ignore_rules(path: str | bytes, base: Sequence[str]) -> list[IgnoreRule]:
     """Read the rules of one ignore file. `base` names the folders from git's top level down to that file's."""
     if not os.path.isfile(path):
         return []
@@ -4111,7 +4111,7 @@ class Project:
         self.scope = scope
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)  # empty outside a repository
-        self.itself = self.relative(os.fsencode(__file__))  # the path of octomind.py, which may lie outside the root
+        self.itself = self.relative(__file__)  # the path of octomind.py, which may lie outside the root
         self.has_link: Memo = Memo(
             lambda path: path and (os.path.islink(self.full(path)) or self.has_link[os.path.dirname(path)])
         )
@@ -4119,8 +4119,8 @@ class Project:
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
 
-    def relative(self, path: bytes) -> str:
-        return decode(os.path.relpath(os.path.realpath(path), self.root))
+    def relative(self, path: str | bytes) -> str:
+        return decode(os.path.relpath(os.path.realpath(os.fsencode(path)), self.root))
 
     def git(self, *args: str, folder: str = "", stdin: str = "") -> str:
         """Run git in a folder of the project, and return its output. Raises Unreadable."""
@@ -4146,6 +4146,12 @@ class Project:
         if done.failure() and not says_no:
             raise Unreadable(f"git {args[0]} {done.failure()}: {one_line(end_of_output(done.stderr, self.scope), 200)}")
         return decode(done.stdout)
+
+    def ask_git(self, *args: str) -> str:
+        """Return git's answer without its last line break, or "" if it has none."""
+        with suppress(Unreadable):
+            return self.git(*args).rstrip("\n")
+        return ""
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
         return self.git(*args, folder=folder).split("\0")[:-1]
@@ -4208,9 +4214,7 @@ class Project:
         return [path for path in self.files if f"{path}/".startswith(place + "/")]
 
     def tracks(self, path: str) -> bool:
-        with suppress(Unreadable):
-            return bool(self.git("ls-files", "--", f":(literal){path}"))
-        return False
+        return bool(self.ask_git("ls-files", "--", f":(literal){path}"))
 
     def may_hold(self, texts: Iterable[str], place: str) -> list[str]:
         """Narrow `under(place)` to the files that may hold one of some texts, in either case.
@@ -4305,8 +4309,8 @@ class Project:
         """Return what a diff starts from: the commit at which HEAD left `ref` or, without one, HEAD."""
         if ref:
             return self.git("merge-base", "--end-of-options", ref, "HEAD").strip()
-        with suppress(Unreadable):
-            return self.git("rev-parse", "--verify", "HEAD").strip()
+        if head := self.ask_git("rev-parse", "--verify", "HEAD"):
+            return head
         self.git("rev-parse", "--git-dir")  # raises outside a repository, where the next command would still succeed
         return self.git("hash-object", "-t", "tree", "--stdin").strip()  # before the first commit: the empty tree
 
@@ -4356,7 +4360,7 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
     if status:
         with suppress(Unreadable):
             changed = status().states
-    new = without_installed([folder + path for path in others()], project.scope)
+    new = without_installed([folder + path for path in others()])
     listing.untracked.update(new)
     doubtful = []
     for path, entry in tracked.items():
@@ -4367,28 +4371,13 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
     return doubtful + new
 
 
-def without_installed(paths: list[str], scope: Scope) -> list[str]:
+def without_installed(paths: list[str]) -> list[str]:
     """Leave out the untracked folders of packages and caches that nobody ignored."""
-    if not paths:
-        return []
-    patterns = []
+    patterns = [rf"(?:.*/)?{re.escape(name)}/" for name in NEVER_WALKED]
     for mark in INSTALLED_MARKS:
         patterns += [re.escape(path.removesuffix(mark) + "/") for path in paths if path.endswith(mark)]
-    patterns += [rf"(?:.*?/)??{re.escape(name)}/" for name in sorted(NEVER_WALKED)]
-    installed_folder = re.compile(any_of(*patterns)).match
-    kept = []
-    worth_telling = set()
-    for path in paths:
-        folder = installed_folder(path)
-        if not folder:
-            kept.append(path)
-        elif "cache" not in folder[0]:  # nobody misses a cache
-            worth_telling.add(folder[0])
-    if worth_telling:
-        scope.warn(
-            f"leaving out {one_line(', '.join(sorted(worth_telling)), 200)}, which git neither tracks nor ignores"
-        )
-    return kept
+    is_installed = any_of(*patterns)
+    return [path for path in paths if not re.match(is_installed, path)]
 
 
 def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
@@ -4396,12 +4385,10 @@ def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
     above = project.to_top[::-1] or [project.config.root]
     base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
     users_file = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
-    with suppress(Unreadable):  # this works even in a folder that git refuses
-        users_file = project.git("config", "--path", "core.excludesFile").rstrip("\n")
-    rules = ignore_rules(os.fsencode(users_file), [])
-    rules += ignore_rules(os.fsencode(above[0] + "/.git/info/exclude"), [])
+    rules = ignore_rules(project.ask_git("config", "--path", "core.excludesFile") or users_file, [])
+    rules += ignore_rules(above[0] + "/.git/info/exclude", [])
     for depth, folder in enumerate(above[:-1]):
-        rules += ignore_rules(os.fsencode(folder + "/.gitignore"), base[:depth])
+        rules += ignore_rules(folder + "/.gitignore", base[:depth])
     return base, rules
 
 
@@ -5131,12 +5118,8 @@ def changed_since(project: Project, base: str, staged: bool) -> list[str]:
 
 
 def how_to_fetch(project: Project) -> str:
-    remedy = "is it fetched, with its history? In a shallow clone, run `git fetch --unshallow`"
-    with suppress(Unreadable):  # this fails unless the clone is partial
-        project.git("config", "--get-regexp", r"^remote\..*\.promisor$")
-        remedy += ". If this partial clone lacks its files, `git diff` with the same base fetches them"
-    with suppress(Unreadable):
-        default = project.git("symbolic-ref", "--short", "refs/remotes/origin/HEAD").strip()
+    remedy = "is it fetched? In a shallow clone, run `git fetch --unshallow`, and in a partial one `git diff` with it"
+    if default := project.ask_git("symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
         remedy += f'. The default branch here is "{default}"'
     return remedy
 
@@ -5203,9 +5186,7 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
 
 def is_outside_cone(project: Project, path: str) -> bool:
     """Whether a sparse checkout leaves a file out, which makes it look deleted."""
-    with suppress(Unreadable):
-        return project.git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")
-    return False
+    return project.ask_git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")
 
 
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
@@ -5532,6 +5513,9 @@ class Outline(NamedTuple):
     name_terms: list[list[str]]  # for each block, the task's terms in its name
     shared_pairs: set[tuple[bytes, bytes]]  # the pairs of words that it has in common with the task
     text: str = ""  # which may not be masked
+
+
+Readings = Mapping[str, Outline]  # by path
 
 
 class Query:
@@ -6046,7 +6030,7 @@ def callers_asked(query: Query) -> str:
     return dotted(asked[asked.lastindex or 0]).rstrip("?!") if asked else ""
 
 
-def named_definitions(query: Query, readings: Mapping[str, Outline]) -> list[Located]:
+def named_definitions(query: Query, readings: Readings) -> list[Located]:
     """Return the definitions that a task names. `readings` are those of the source files, best first.
 
     If its title names none, that is the first name that its prose marks as code and the best file defines.
@@ -6060,7 +6044,7 @@ def named_definitions(query: Query, readings: Mapping[str, Outline]) -> list[Loc
     return list(dict.fromkeys(places))[:MOST_POINTED]
 
 
-def definitions_for(name: str, readings: Mapping[str, Outline]) -> list[Located]:
+def definitions_for(name: str, readings: Readings) -> list[Located]:
     """Return a name's definitions in the best file that has any, unless it has too many to choose from."""
     for spelling in dict.fromkeys((name, name.rstrip("?!"))):
         for path, reading in readings.items():
@@ -6075,7 +6059,7 @@ def definitions_for(name: str, readings: Mapping[str, Outline]) -> list[Located]
     return []
 
 
-def emitters(project: Project, query: Query, readings: Mapping[str, Outline]) -> list[Use]:
+def emitters(project: Project, query: Query, readings: Readings) -> list[Use]:
     """Return the lines where functions give out a message, an error code or an id that the task quotes.
 
     A message may be declared as a constant or an error class. Then the functions that use that name count instead.
@@ -6099,7 +6083,7 @@ def emitters(project: Project, query: Query, readings: Mapping[str, Outline]) ->
     return list(first_uses.values()) if len(first_uses) <= MOST_USERS else []
 
 
-def quoted_lines(query: Query, readings: Mapping[str, Outline]) -> Iterator[tuple[str, int]]:
+def quoted_lines(query: Query, readings: Readings) -> Iterator[tuple[str, int]]:
     """Yield the path and line, from 0, of each message, error code or id that the task quotes."""
     quotations = " ".join("\n".join(re.findall(QUOTATION, query.text)).lower().split())
     codes = re.findall(ERROR_CODE, query.headline) or re.findall(ERROR_CODE, quotations)
@@ -6452,7 +6436,7 @@ class Ranking(NamedTuple):
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
     reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
-    readings: Mapping[str, Outline] = {}  # of the files in the shortlist, best first
+    readings: Readings = {}  # of the files in the shortlist, best first
 
     def reasons(self, path: str) -> str:
         """Explain a file's score, as in "4.5 = defines a name +2.8, task in a block +1.7"."""
@@ -6529,7 +6513,7 @@ def review_of(project: Project, diff: str, kinds: Mapping[str, str], signals: Si
 def survey(project: Project, query: Query) -> tuple[dict[str, str], Scan, Signals]:
     """Score the paths and count the terms. octomind's own files and untracked data count only if they are named."""
     files = dict(project.files)
-    configs = [project.relative(os.fsencode(path)) for path in project.config.files]
+    configs = [project.relative(path) for path in project.config.files]
     for path in CONFIG_NAME, project.itself, *configs, *filter(re.compile(DATA_DUMP).search, project.listing.untracked):
         if os.path.basename(path) not in query.text:
             files.pop(path, None)
@@ -6642,7 +6626,7 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
     return readings
 
 
-def block_scores(query: Query, readings: Mapping[str, Outline], scanned: Scan) -> Worth:
+def block_scores(query: Query, readings: Readings, scanned: Scan) -> Worth:
     """Score each file by its best block, where the task's terms stand close together."""
     holders = Counter(chain.from_iterable(scanned.counts.values()))
     uses = Counter[str]()
@@ -6660,7 +6644,7 @@ def block_scores(query: Query, readings: Mapping[str, Outline], scanned: Scan) -
     return scaled(scores)
 
 
-def name_signals(query: Query, readings: Mapping[str, Outline], rare: Worth) -> Signals:
+def name_signals(query: Query, readings: Readings, rare: Worth) -> Signals:
     """Score each file by the names that it defines: by their terms, and by those that the task has exactly."""
     worth = weighted(query.weights, rare)
     words = set(re.findall(r"\w+", query.text))
@@ -6697,7 +6681,7 @@ def name_worth(query: Query, worth: Worth, name: str) -> float:
     return whole_name_worth
 
 
-def terms_together(query: Query, readings: Mapping[str, Outline]) -> Worth:
+def terms_together(query: Query, readings: Readings) -> Worth:
     """Look for two terms that follow each other in the task, and in a file with no other of its terms between."""
     wanted = {(first, second) for first, second in pairs(query.terms(encode(query.text))) if first != second}
     counts = {}
@@ -6711,7 +6695,7 @@ def terms_together(query: Query, readings: Mapping[str, Outline]) -> Worth:
     return scaled(scores)
 
 
-def word_pair_scores(query: Query, readings: Mapping[str, Outline], rare: Worth) -> Worth:
+def word_pair_scores(query: Query, readings: Readings, rare: Worth) -> Worth:
     """Look for the task's exact words side by side, which is how a quoted message or line of code is found."""
     pairs_by_file = {path: reading.shared_pairs for path, reading in readings.items()}
     scores = shared_out(pairs_by_file, partial(query.pair_worth, rare))
@@ -9289,34 +9273,37 @@ class Settings(NamedTuple):
     part: Callable[[str], object] | None = None  # picks out what those read, if the file has other uses
 
 
-SETTINGS_FILES = (
+ONLY_SETTINGS = any_of(
     # Python
-    Settings(r"conftest\.py|noxfile\.py|(?:site|user)customize\.py|\.flake8|pyrightconfig\.json"),
-    Settings(rf"\.?(?:{PYTHON_TOOLS}|ty)(?:\.ini|\.toml|\.cfg|rc)"),
-    Settings(rf"(?<=^/)(?:{PYTHON_TOOLS}|unittest)(?:\.py|/__main__\.py)"),  # `python -m` would run these
-    Settings(r"pyproject\.toml|setup\.cfg", partial(sections_named, rf"^$|^tool$|{PYTHON_TOOLS}|\.(?:ty|poe|envs)\b")),
+    r"conftest\.py|noxfile\.py|(?:site|user)customize\.py|\.flake8|pyrightconfig\.json",
+    rf"\.?(?:{PYTHON_TOOLS}|ty)(?:\.ini|\.toml|\.cfg|rc)",
+    rf"(?<=^/)(?:{PYTHON_TOOLS}|unittest)(?:\.py|/__main__\.py)",  # `python -m` would run these
     # JavaScript
-    Settings(r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+"),
-    Settings(r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts"),
-    Settings(r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+"),
-    Settings(r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json"),
+    r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+",
+    r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts",
+    r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+",
+    r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json",
+    # Go and Rust
+    r"go\.work|\.golangci\.\w+|staticcheck\.conf",
+    r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml",
+    # Ruby, PHP, Java and C
+    r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
+    r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+",
+    # Any
+    r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|(?<=^/)\.gitignore",
+)
+SETTINGS_FILES = (
+    Settings(ONLY_SETTINGS),
+    Settings(r"pyproject\.toml|setup\.cfg", partial(sections_named, rf"^$|^tool$|{PYTHON_TOOLS}|\.(?:ty|poe|envs)\b")),
     Settings(r"vite\.config\.\w+", partial(re.findall, r"(?s)\b(?:test|root|alias)[\"']?\s*[:,=].*")),
     Settings(r"package\.json", package_settings),
     Settings(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
-    # Go and Rust
-    Settings(r"go\.work|\.golangci\.\w+|staticcheck\.conf"),
     Settings(r"[^/]*_test\.go", partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)")),
-    Settings(r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml"),
     Settings(r"Cargo\.toml", cargo_settings),
-    # Ruby, PHP, Java and C
-    Settings(r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml"),
-    Settings(r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+"),
     Settings(r"pom\.xml", partial(re.findall, r"(?is)surefire.*?</plugin>|<[\w.]*(?:skip|failure)[^>]*>[^<]*")),
     Settings(r"\w+\.gradle(?:\.kts)?", partial(re.findall, r"(?s)\b[Tt]est\W{0,4} *\{.*?\n\}|\btest\.\w+ *=[^\n]*")),
     Settings(r"CMakeLists\.txt", partial(re.findall, r"(?i)\w*test\w* *\([^)]*")),
-    # Any
     Settings(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
-    Settings(r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|(?<=^/)\.gitignore"),
 )
 
 
@@ -9525,7 +9512,7 @@ class Checkpoint:
         self.path = path
         self.changes: dict[str, Change] = {}
         self.head = ""  # git's commit before the turn's first command
-        if saved := json_object(decode(contents_of(os.fsencode(path)) or b"")):
+        if saved := json_object(decode(contents_of(path) or b"")):
             self.head = saved["head"]
             for name, (before, after, before_model, is_mixed) in saved["changes"].items():
                 found = Version(*before_model) if before_model else None
@@ -9888,10 +9875,8 @@ class Ledger:
 
 def committed_files(project: Project) -> dict[str, tuple[str, int]]:
     """Return the digest and the size of each file in git's HEAD."""
-    with suppress(Unreadable):
-        entries = re.findall(IN_A_TREE, project.git("ls-tree", "-rlz", "HEAD"))
-        return {path: (digest, int(size)) for digest, size, path in entries}
-    return {}
+    entries = re.findall(IN_A_TREE, project.ask_git("ls-tree", "-rlz", "HEAD"))
+    return {path: (digest, int(size)) for digest, size, path in entries}
 
 
 def version_in(tree: Tree, path: str) -> Version:
@@ -10197,7 +10182,7 @@ class Checker:
         known = package["scripts"] if isinstance(package.get("scripts"), dict) else {}
         lines = [re.sub(PACKAGE_SCRIPT, lambda run: str(known.get(run[1], run[0])), line) for line in self.lines]
         paths = *self.scripts, *scripts_of(lines, self.config.user_folder)
-        scripts = [project.relative(os.fsencode(path)) for path in paths]
+        scripts = [project.relative(path) for path in paths]
         self.ledger.protection.guard_check(lines, [path for path in scripts if re.search(JUDGING_SCRIPT, path)])
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
@@ -10385,8 +10370,7 @@ class Sandbox:
 
 def writable_places(project: Project, home: str) -> Iterator[str]:
     yield from (project.config.root, *DEVICES.split())
-    with suppress(Unreadable):  # a worktree's lies outside
-        yield os.path.join(project.config.root, project.git("rev-parse", "--git-common-dir").rstrip("\n"))
+    yield os.path.join(project.config.root, project.ask_git("rev-parse", "--git-common-dir"))  # a worktree's is outside
     caches = [value for name, value in os.environ.items() if re.search(NAMES_A_CACHE, name) and os.path.isabs(value)]
     for folder in caches + [os.path.join(home, name) for name, program in CACHES.items() if shutil.which(program)]:
         with suppress(OSError):  # a command could not make it
@@ -10521,7 +10505,7 @@ def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -
         # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
         files += [os.path.join(config.root, word) for word in (*leaf.argv, *" ".join(leaf.argv).split())]
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
-    paths = {project.relative(os.fsencode(file)).lower() for file in files}
+    paths = {project.relative(file).lower() for file in files}
     return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
 
 
@@ -10957,7 +10941,6 @@ UNSEEN_LINE_END = any_of(BLANK, INVISIBLE) + "{0,200}" + LINE_END
 # the invisible ones before it and its accents.
 GLYPH = rf"(?s){UNSEEN_LINE_END}|{INVISIBLE}*.{ACCENT}*"
 MOST_MATCHES_NAMED = 20
-UNNAMED = {"\t": "TAB", " ": "SPACE at a line's end"}
 HIDDEN = "\ud800"  # stands for a secret during an edit; neither a file nor a model's text can hold it
 
 
@@ -11097,19 +11080,11 @@ def require_one_match(pattern: str, text: str, old: str) -> None:
 
 
 def unseen_difference(found: str, old: str) -> str:
-    """Return sentences on the characters that only one of two texts has and a model cannot see, or ""."""
-    from unicodedata import name
-
-    in_file, in_old = (set(re.findall(r"[^\n\r -~]| (?=\r?\n)", text)) for text in (found, old))
-    sentences = ""
-    for odd, words in (
-        (in_file - in_old, ". There the file has {}, unlike old"),
-        (in_old - in_file, ". Unlike the file, old has {}"),
-    ):
-        names = [f"U+{ord(one):04X} ({UNNAMED.get(one) or name(one, 'a control character')})" for one in sorted(odd)]
-        if names:
-            sentences += words.format(", ".join(names[:5]))
-    return sentences
+    """Return a sentence on the characters that only one of two texts has and a model cannot see, or ""."""
+    in_file, in_old = (set(re.findall(r"[^\n\r -~]| \r?\n", text)) for text in (found, old))
+    if in_file == in_old:
+        return ""
+    return f". There the file has {sorted(in_file - in_old)!a}, and old has {sorted(in_old - in_file)!a}"
 
 
 def nearest_text(text: str, old: str) -> str:
@@ -11774,7 +11749,7 @@ def read_session(path: str, scope: Scope) -> History:
     """Read a saved session without locking it. Another process may be writing to it."""
     history = History()
     try:
-        history.load(contents_of(os.fsencode(path)) or b"", path)
+        history.load(contents_of(path) or b"", path)
     except (OctomindError, OSError) as error:
         scope.warn(str(error))
     return history
@@ -11810,7 +11785,7 @@ class Log(History):
         except OSError as error:
             self.give_up(error)
         if os.path.isfile(self.path):
-            self.recover(contents_of(os.fsencode(self.path)) or b"")
+            self.recover(contents_of(self.path) or b"")
 
     def recover(self, data: bytes) -> None:
         """Load the file's data, and repair a last line that a crash has left unfinished."""
@@ -13296,7 +13271,7 @@ class Terminal:
             readline.add_history(message)
 
     def history(self) -> list[str]:
-        return decode(contents_of(os.fsencode(self.history_file)) or b"").split("\0")[-HISTORY_LENGTH:-1]
+        return decode(contents_of(self.history_file) or b"").split("\0")[-HISTORY_LENGTH:-1]
 
     def complete(self, word: str, number: int) -> str | None:
         """Return one completion of a word, as readline asks for them."""
@@ -13486,7 +13461,7 @@ def is_trusted(config: Config, scope: Scope) -> bool:
     if not config.is_found or from_environment("OCTOMIND_TRUST") == "1":
         return True
     with suppress(OSError):
-        if contents_of(os.fsencode(trust_record(config.root))) == os.fsencode(config.root):
+        if contents_of(trust_record(config.root)) == os.fsencode(config.root):
             return True
     # Who runs a project's own copy of us runs that project's code already.
     project = Project(config, scope)

@@ -51,12 +51,12 @@ def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, o
 @pytest.mark.parametrize(
     "before, old, words",
     [
-        ("a\xa0= 1\na\u202f= 1\n", "a = 1", "U+00A0 (NO-BREAK SPACE), U+202F"),
-        ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", "U+0020 (SPACE at a line's end)"),
-        ("say('it\u2019s late')\n", "say('it's late')", "U+2019 (RIGHT SINGLE QUOTATION MARK)"),
+        ("a\xa0= 1\na\u202f= 1\n", "a = 1", r"['\xa0', '\u202f']"),
+        ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", r"file has [' \n']"),
+        ("say('it\u2019s late')\n", "say('it's late')", r"file has ['\u2019']"),
         ("a = 1\nb = 2\n", "\u200b", "old was not found"),
-        ("cafe\u0301\n", "cafe", "U+0301 (COMBINING ACUTE ACCENT)"),
-        ("if a:\n\tcall_it()\n", "if a:\n    call_it()", "U+0009 (TAB)"),
+        ("cafe\u0301\n", "cafe", r"file has ['\u0301']"),
+        ("if a:\n\tcall_it()\n", "if a:\n    call_it()", r"file has ['\t']"),
         ("if a:\n    call_it()\n", "if a:\n  call_it()", "The nearest is:\n1: if a:\n2:     call_it()"),
     ],
     ids=["two places", "two with line ends", "curly", "invisible", "half a glyph", "tab", "indent"],

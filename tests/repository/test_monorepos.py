@@ -35,7 +35,7 @@ def test_the_users_package_comes_first_unless_the_task_names_another_place(box, 
     assert box.run("hook", stdin=event).out.startswith(f"=== Detected Files ===\npackages/{best}\n")
 
 
-def test_installed_packages_that_nobody_ignored_are_left_out_with_one_notice(box):
+def test_installed_packages_that_nobody_ignored_are_left_out(box):
     box.commit(files={"cart.py": CART, "kept/node_modules/cart.js": CART})
     for name in (
         "web/node_modules/a/cart.js",
@@ -47,7 +47,6 @@ def test_installed_packages_that_nobody_ignored_are_left_out_with_one_notice(box
         box.write(name, CART)
     done = box.run("context", "the cart total")
     assert "Uncommitted changes: none" in done.out and "Python (1 file), JavaScript (1 file)" in done.out
-    assert done.err.count("leaving out .venv/, env3/, web/node_modules/,") == 1
 
 
 def test_the_output_is_the_same_on_one_core(box):
