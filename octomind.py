@@ -317,7 +317,8 @@ SUMMARY_LINE = "(?i)" + any_of(
 TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|offenses?)\b"  # 3 problems
 TALLY_LINES = 29  # at a report's end, in which the tally is looked for
 ERROR_PLACE = any_of(r"\s*--> \S+:\d+", r"[^\s:]+\.\w+(?::\d+|\(\d+,\d+\))")  # --> a.rs:9, a.py:9, a.ts(9,1)
-PLACES_BELOW_A_PATH = r"(?m)^(\S.*\.\w+)\n((?: +\d+:\d+ .*\n)+)"  # as ESLint lists them
+# As ESLint lists them, perhaps behind the prefix of a monorepo's runner.
+PLACES_BELOW_A_PATH = r"(?m)^(?:\S+: )?(\S.*\.\w+)\n((?:(?:\S+: )? *\d+:\d+ .*\n)+)"
 LOCATED_LINE = rf"^{ERROR_PLACE}(?!.*\bnote: )"
 MANY_ERRORS = 10  # more than this, each with its place, are a list to work through
 # Lines that say nothing about a failure.
@@ -375,7 +376,7 @@ def with_whole_places(report: str) -> str:
     """Give each error its file, where a report names that once above them."""
 
     def repeat(found: re.Match[str]) -> str:
-        return "".join(f"{found[1]}:{' '.join(line.split())}\n" for line in found[2].splitlines())
+        return "".join(f"{found[1]}:{' '.join(line.split())}\n" for line in re.findall(r"\d+:\d+ .*", found[2]))
 
     return re.sub(PLACES_BELOW_A_PATH, repeat, report)
 
@@ -425,6 +426,10 @@ SUMMARIES = (
     Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, .*", r"^\D*(\d+)", r"Skipped: (\d+)"),  # PHPUnit, Maven
     Summary(r"^\d+% tests passed.*", r"out of (\d+)"),  # CTest
     Summary(r"^(?:Passed|Failed)! +- .*", r"(?:Passed|Failed): +(\d+)"),  # dotnet
+)
+FAILED_TESTS = "(?m)" + any_of(
+    r"^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)=",
+    r"^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t",
 )
 GO_PACKAGE = r"(?m)^(?:ok  |FAIL)\t\S+\t(?!.*no tests to run)"  # go test counts no tests, so its packages count
 
@@ -733,7 +738,7 @@ PRIVATE_KEY = f"{KEY_KIND}({KEY_DATA_FOLLOWS}{any_of(KEY_UP_TO_FOOTER, KEY_WITHO
 # In `TOKEN=x7Gq...` there is only ASSIGNS `=` and a BARE_VALUE.
 NAME_SUFFIX = r"(?:[_-]?(?i:key|data|base|prod\w{0,6}|dev|live|v?\d))?"
 OPTIONAL_QUOTE = r"\\?[\"']?"  # it may be escaped
-NAME_END = OPTIONAL_QUOTE + r"\]?(?:: ?(?i:str(?:ing)?))?"  # env["token"], token: str
+NAME_END = OPTIONAL_QUOTE + r"\]?(?:: ?(?:&(?:'static )?)?(?i:str(?:ing)?))?"  # env["token"], token: str
 SPACES = r"[ \t]{0,40}"
 OPENS_AN_ELEMENT = r">(?=[^\s<]{10,200}</)"  # the > of <token>...</token>
 ASSIGNS = SPACES + any_of(":=", "=>", "[:=]", OPENS_AN_ELEMENT) + SPACES
@@ -772,7 +777,8 @@ GIVES_A_LITERAL = any_of(
     rf"{NAME_END}(?::|[ \t]*(?:=>?|:=))[ \t]*",
     r"(?<=[A-Z])[\"'], *(?=[\"'][^\"']*[a-z\d])",  # define('DB_PASSWORD', '...')
     r">(?=[^\s<]+</\w*[Pp]assword)",
-    r"\" value=",
+    r"\" value=|[\"']?\r?\n[ \t]+value: *",  # XML, Kubernetes
+    r"[\"'\])]* *(?:\|\||\?\?|or) *(?=[\"'])",  # env.DB_PASSWORD || "..."
 )
 # Not the code between two strings, a version, "required|min:8", "Too short" or "old_password".
 NO_SENTENCE = r"(?![\s,.;:+)\]}/]|[~^]?\d+\.\d|\w+\|\w|hashed|[A-Z][^\s\"']* |(?i:[^\"'\d\n]*passw[^\"'\d\n]*[\"']))"
@@ -783,6 +789,10 @@ LITERAL_VALUE = any_of(
     rf"{AFTER_NO_QUOTE}(?:{NO_NAME}|{IN_A_SHELL_OR_YAML})[^\W_][^\s\"'`,;:|\\(){{}}\[\]<>]{{3,127}}(?=[\s\"']|</|\Z)",
 )
 LITERAL = rf"(?:_?\d|_(?i:prod\w*|live))?{GIVES_A_LITERAL}{OPTIONAL_QUOTE}({LITERAL_VALUE})"
+DEFAULT_VALUE = (
+    rf"(?:{NAME_END}{ASSIGNS}[\"']?\$\{{[\w.]+:-?|(?<=ASSWORD):-?)([^\W_][^\s\"'{{}}$,]{{3,127}})\}}"  # ${PW:-...}
+)
+HAS_LETTERS_AND_DIGITS = r"((?=\w*[A-Za-z]{3})(?=[^\s\"']*\d)[^\W_][^\s\"'`;,()]{5,127})(?![^\s\"';])"
 PASSWORD_SETTING = r"(?i)(passw(?:or)?d|_pass|_pwd) *[=:] *((?<==)[^\s\"']+|[^\s\"']\S*(?: +[^\s#]\S*)*)"
 
 
@@ -820,6 +830,10 @@ MARKED_SECRETS = (
     ),
     Marked("ccess_key|ccessKey|rivate_key|rivateKey|client-key|_PASS|_pass|_PWD|APIKEY", ASSIGNED, True),
     Marked("assword|ASSWORD|asswd|ASSWD|assphrase|ASSPHRASE|_PASS|b_pass|_PWD", LITERAL, False),
+    Marked("ASSWORD|assword", DEFAULT_VALUE, False),
+    Marked("DB_PASSWORD|DATABASE_PASSWORD|ADMIN_PASSWORD", rf"{NAME_END}{ASSIGNS}[\"']([A-Z]\w+ [\w ]+)[\"']", False),
+    Marked("requirepass |PASSWORD |IDENTIFIED BY ", f"'?{HAS_LETTERS_AND_DIGITS}", False),
+    Marked('pass:|pass":|Pass:|Pass =|pwd:|pwd":|pwd =', f" *[\"']{HAS_LETTERS_AND_DIGITS}", False),
     Marked(
         "mysql|mariadb|sshpass",
         r"\w*(?: [^\n|;&]{0,200}?)? -p(?:(?<=sshpass -p) )?(?!\d+:)[\"']?([^\s\"']{4,128})",
@@ -1138,7 +1152,8 @@ class Masker:
         """Hide every secret, whatever `redact` says. Events and traces go through this on their way out."""
         text = self.hide_values(text, self.api_keys | self.secrets)
         text = self.hide_common_secrets(text)
-        text = self.hide_tokens(text)
+        for pattern in token_patterns_for(text):
+            text = re.sub(pattern, self.hide_token, text)
         parts = []
         done = 0
         for start, end in sorted(self.marked_secrets(text), key=lambda span: (span[0], -span[1])):
@@ -1171,11 +1186,6 @@ class Masker:
                 found |= pieces
         for piece in sorted(found, key=lambda piece: (-len(piece), piece)):  # one may hold another
             text = re.sub(re.escape(piece), self.hide_unless_path, text)
-        return text
-
-    def hide_tokens(self, text: str) -> str:
-        for pattern in token_patterns_for(text):
-            text = re.sub(pattern, self.hide_token, text)
         return text
 
     def hide_token(self, match: re.Match[str]) -> str:
@@ -1880,7 +1890,7 @@ def end_of_output(output: bytes, scope: Scope) -> str:
 
 
 def timeout_message(leaf: Leaf) -> str:
-    setting = "shell_timeout_seconds" if leaf.line else "the step's timeout"
+    setting = "shell_timeout_seconds" if leaf.line and leaf.argv else "the step's timeout"
     return f"{leaf.name} timed out after {leaf.timeout:g}s; raise {setting}"
 
 
@@ -1922,10 +1932,13 @@ def drop_the_middle(output: bytearray) -> None:
 
 QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 
-VIEWER = r"(?:tail|head|tee|cat|less|more|column|nl|cut|sort|uniq|tr|sed|ts|wc|fold|xcpretty|xcbeautify|grep -\w*v)"
+VIEWER = (
+    r"(?:\S*/)?(?:tail|head|tee|cat|less|more|column|nl|cut|sort|uniq|tr|sed|ts|wc|fold|xcpretty|xcbeautify|grep -\w*v)"
+)
 ONE_COMMAND = r"(?:[<>]&|&>|[^;&|()`\n])+"
 ONE_PIPE = r"(?:[<>]&|&>|(?<!\|)\|&?(?!\|)\s*|[^;&|()\n])+"
 ENDS_IN_A_VIEWER = rf"(?s)(?!\s*(?:\w+ +)?! ).*\|&?\s*{VIEWER}\b[^|]*"
+TAKES_NO_NAMES = rf"[;&|<>\\]$|\|&?\s*{VIEWER}\b[^|;&]*$"  # `| tee log` would write over them
 # The writer must run to its end to have an exit code. One that never ends is cut off after all, which gives 141.
 HEAD_READS_ON = 'head() { command head "$@" && command head -c 999999999 >/dev/null; }; '
 NO_STAGE_FAILED = " && [[ ! ${PIPESTATUS[*]//141} =~ [1-9] ]] "
@@ -2448,11 +2461,6 @@ def sessions_folder(root: str) -> str:
     return os.path.join(state_folder(), f"{name}-{checksum(root)}")
 
 
-def remove_file(path: bytes) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(path)
-
-
 def prune(folder: str, most_seconds: int, most_bytes: int) -> None:
     """Delete a folder's files that are older than this, and the oldest of any that pass this size in all."""
     files = [(entry.stat(), entry.path) for entry in os.scandir(folder) if entry.name != ".gitignore"]
@@ -2844,6 +2852,7 @@ layer = "task_refiner"
 
 
 MODEL_NAME = r"(?a)[A-Za-z][\w-]*:\S.*"
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
 
 
@@ -2928,7 +2937,8 @@ def as_model(value: Any) -> Any:
 
 
 def as_effort(value: Any) -> Any:
-    return as_text(value).lower()  # providers keep adding levels
+    """Refuse a slip, but let a new word pass, since providers keep adding levels."""
+    return as_choice(EFFORTS, value) if closest_word(as_text(value), EFFORTS, 0.7) else value.lower()
 
 
 def as_schema(value: Any) -> Any:
@@ -3687,6 +3697,7 @@ class Progress:
 
     def __init__(self) -> None:
         self.console = Console()
+        self.say = self.console.say
         self.quiet = False
         self.verbose = False
         self.jsonl = False
@@ -3732,7 +3743,7 @@ class Progress:
         self.console.end_answer()
         words = "".join(self.held).strip()
         if words and not self.quiet:
-            self.console.say(indented(words, "  "), "dim")
+            self.say(indented(words, "  "), "dim")
         self.held = []
 
     def write_event(self, kind: str, fields: Json) -> None:
@@ -3744,7 +3755,7 @@ class Progress:
 
     def on_stage(self, stage: str, name: str) -> None:
         self.stages.append(self.costs.setdefault(stage, dict.fromkeys((*TOTALS, "seconds"), 0)))
-        self.console.say(f"[{'Model' if stage == 'main' else stage.title()}: {name}]", "bold")
+        self.say(f"[{'Model' if stage == 'main' else stage.title()}: {name}]", "bold")
 
     def on_stage_end(self, seconds: float) -> None:
         self.console.stop()
@@ -3758,7 +3769,7 @@ class Progress:
 
     def on_begin(self, label: str, depth: int, group: str, **_: Any) -> None:
         if group:
-            self.console.say(f"{step_label(label, depth)} ({group})")
+            self.say(f"{step_label(label, depth)} ({group})")
         else:
             self.console.start(step_label(label, depth))
 
@@ -3799,21 +3810,21 @@ class Progress:
         self.console.stop()
 
     def on_sent_back(self, message: str) -> None:
-        self.console.say(f"  Sent back, as {message}", "yellow")
+        self.say(f"  Sent back, as {message}", "yellow")
 
     def on_tool(self, name: str, subject: str) -> None:
         self.streamed = False
         self.after_failed_step = False
         self.subject = subject
         self.console.stop()
-        self.console.say(f"  {name}: {subject}".replace("\n", "\n    "), "cyan")
+        self.say(f"  {name}: {subject}".replace("\n", "\n    "), "cyan")
 
     def on_edited(self) -> None:
         self.commands = []
 
     def on_diff(self, output: str) -> None:
         for line in output.split("\n"):
-            self.console.say(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim"))
+            self.say(f"    {line}", {"+": "green", "-": "red"}.get(line[:1], "dim"))
 
     def on_tool_result(self, ok: bool, text: str, is_command: bool, **_: Any) -> None:
         lines = text.rstrip().split("\n")
@@ -3821,32 +3832,32 @@ class Progress:
             ending = "succeeded" if ok else lines[0].removeprefix("Error: ").removeprefix("the command ")
             self.commands.append(f"{one_line(self.subject, 100)} ({one_line(ending, 60)})")
         if not ok:
-            self.console.say(f"    {self.console.marks['red']} {one_line(lines.pop(0), 160)}", "red")
+            self.say(f"    {self.console.marks['red']} {one_line(lines.pop(0), 160)}", "red")
         elif len(lines) == 1:
-            self.console.say(f"    {self.console.marks['green']} {one_line(lines.pop(0), 160)}", "dim")
+            self.say(f"    {self.console.marks['green']} {one_line(lines.pop(0), 160)}", "dim")
         else:
-            self.console.say(f"    {self.console.marks['green']} {len(lines):,} lines", "dim")
+            self.say(f"    {self.console.marks['green']} {len(lines):,} lines", "dim")
         if is_command and not self.streamed:
             for line in lines[-5:]:
-                self.console.say(f"      {line[:160]}", "dim")
+                self.say(f"      {line[:160]}", "dim")
 
     def on_output(self, output: str) -> None:
         self.streamed = True
         for line in output.split("\n"):
-            self.console.say(f"      {last_redraw(line)}", "dim")
+            self.say(f"      {last_redraw(line)}", "dim")
 
     def on_compacted(self, before: int, after: int) -> None:
         self.console.stop()
-        self.console.say(f"  Compacted the conversation from about {before:,} to {after:,} tokens", "dim")
+        self.say(f"  Compacted the conversation from about {before:,} to {after:,} tokens", "dim")
 
     def on_notice(self, message: str) -> None:
-        self.console.say(message)
+        self.say(message)
 
     def on_closing(self, message: str) -> None:
         self.last_words[message] = None
 
     def on_warning(self, message: str) -> None:
-        self.console.say(f"Warning: {message}", "yellow")
+        self.say(f"Warning: {message}", "yellow")
 
     def on_error(self, message: str, exit_code: int) -> None:
         self.console.stop()
@@ -3857,7 +3868,7 @@ class Progress:
         indent = "    " if self.after_failed_step else ""
         # Each line of a config error is a problem of its own; other errors go on with details.
         follow = "Error: " if exit_code == BAD_USAGE else "  "
-        self.console.say(f"{indent}Error: " + message.replace("\n", f"\n{indent}{follow}"), "red")
+        self.say(f"{indent}Error: " + message.replace("\n", f"\n{indent}{follow}"), "red")
         self.after_failed_step = False
 
     def on_result(self, text: str, from_model: bool = False) -> None:
@@ -3882,9 +3893,9 @@ class Progress:
                 f"{STAGE_NAMES.get(kind, kind)} {cost['seconds']:.2f}s, {describe_tokens(cost)}"
                 for kind, cost in self.costs.items()
             ]
-            self.console.say("Cost: " + " | ".join(parts), "dim")
+            self.say("Cost: " + " | ".join(parts), "dim")
         for message in self.last_words:
-            self.console.say(message, "yellow")
+            self.say(message, "yellow")
         self.last_words = {}
         self.costs = {}
         self.commands = []
@@ -3893,16 +3904,16 @@ class Progress:
     def say_outcome(self) -> None:
         changed = self.outcome.get("changed")
         if changed:
-            self.console.say(one_line(f"Changed: {', '.join(changed)}", 1000))
+            self.say(one_line(f"Changed: {', '.join(changed)}", 1000))
         # The answer may have been written before these ran.
         for command in self.commands[-3:]:
-            self.console.say(f"Ran: {command}")
+            self.say(f"Ran: {command}")
         if changed and not self.commands and self.outcome.get("verified") is None:
-            self.console.say("Ran: no command after the last edit")
+            self.say("Ran: no command after the last edit")
         if self.outcome.get("verified") is False:
-            self.console.say("Check: not passed" if "check" in self.costs else "Check: not run", "red")
+            self.say("Check: not passed" if "check" in self.costs else "Check: not run", "red")
         elif "check" in self.costs:
-            self.console.say("Check: passed", "green")
+            self.say("Check: passed", "green")
 
 
 # ======================================================================================================================
@@ -4997,7 +5008,7 @@ BUILD_LIST = r"(?:CMakeLists|requirements.*)\.txt$"
 # A file is of the first kind that fits. All else is source, so no language needs listing.
 KINDS = {
     "generated": Kind(
-        r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|external|dist|generated"
+        r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|^external|dist|generated"
         r"|site-packages|__snapshots__",
         r"(?:[.-]min\.\w+|[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
     ),
@@ -5087,7 +5098,9 @@ def looks_generated(data: bytes) -> bool:
 
 FULL_TOKENS = 8000  # for a diff or for code, where the reader or the user sets no other size
 WHOLE = sys.maxsize  # as the room for a diff: only generated files may be left out
-DATA_DUMP = r"(?i)\.(?:[ct]sv|jsonl|ndjson|log|dat|dump|har|mbox|eml)$"
+DATA_DUMP = (
+    r"(?i)(?:\.(?:[ct]sv|jsonl|ndjson|log|dat|dump|har|mbox|eml)|(?:dump|backup|export)[^/]*\.(?:sql|json|xml))$"
+)
 
 
 def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
@@ -5097,7 +5110,7 @@ def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
     except Unreadable as error:
         if ref:
             raise OctomindError(f'cannot compare with "{ref}"; {how_to_fetch(project)} ({error})') from None
-        if project.to_top:
+        if project.to_top or room == WHOLE:
             raise OctomindError(f"there is no diff: {error}") from None
         return "(no diff: not a git repository)"
     diffs = diffs_within(project, base, paths, room, staged)
@@ -5118,7 +5131,7 @@ def changed_since(project: Project, base: str, staged: bool) -> list[str]:
 
 
 def how_to_fetch(project: Project) -> str:
-    remedy = "is it fetched? In a shallow clone, run `git fetch --unshallow`, and in a partial one `git diff` with it"
+    remedy = "is it fetched? Run `git fetch --unshallow` in a shallow clone, or `git diff` with it in a partial one"
     if default := project.ask_git("symbolic-ref", "--short", "refs/remotes/origin/HEAD"):
         remedy += f'. The default branch here is "{default}"'
     return remedy
@@ -5130,7 +5143,7 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     Small files are served first, and generated ones last.
     """
     uncommitted = project.uncommitted()
-    must_be_whole = room == WHOLE
+    is_for_our_model = must_be_whole = room == WHOLE
     diffs = dict.fromkeys(paths, "")
     notes = {}
     for path in sorted(paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
@@ -5159,15 +5172,21 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     if notes:
         named = sorted(f"{show_path(path)} ({note})" for path, note in notes.items())
         parts.append(clip("Left out: " + ", ".join(named), 2000))
+        if is_for_our_model:
+            project.scope.warn(parts[-1])
     return "\n".join(parts)
 
 
 @lru_cache(1000)  # a review needs each twice: to rank the files, and to show
 def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
     is_new = path in project.listing.untracked and not staged
-    if is_new and re.search(DATA_DUMP, path):
+    if is_new and (re.search(DATA_DUMP, path) or is_list_of_records(project, path)):
         raise Unreadable("untracked data")
     return file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
+
+
+def is_list_of_records(project: Project, path: str) -> bool:
+    return path.endswith(".json") and bool(re.match(rb"\s*\[\s*\{", project.read(path, MAX_TEXT)))
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
@@ -5184,11 +5203,6 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
     return data
 
 
-def is_outside_cone(project: Project, path: str) -> bool:
-    """Whether a sparse checkout leaves a file out, which makes it look deleted."""
-    return project.ask_git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")
-
-
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
     """Return the diff from some earlier contents of a file to its present or its staged ones."""
 
@@ -5198,7 +5212,8 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `Project.read`
         raise Unreadable("may hold secrets")
     is_there = os.path.lexists(project.full(path))
-    if staged or (not is_there and is_outside_cone(project, path)):
+    # A sparse checkout leaves files out, which makes them look deleted.
+    if staged or (not is_there and project.ask_git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")):
         new = shown(stored_version(project, "", path))
     else:
         new = project.text(path, MAX_TEXT) if is_there else ""
@@ -5265,7 +5280,7 @@ SCRIPTS = r"\.[cm]?[jt]sx?$"
 ONE_FILE_COMMANDS = (
     OneFile(r"\.py$", "runtests.py", "django", "python runtests.py {module}"),
     *(OneFile(r"\.py$", name, "pytest", "pytest {path}") for name in ("pyproject.toml", "setup.cfg", "tox.ini")),
-    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "pytest.toml", "conftest.py")),
+    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "pytest.toml", "tests/conftest.py")),
     OneFile(r"\.py$", "manage.py", "django", "python manage.py test {module}"),
     OneFile(r"\.py$", "", r"\A(?![\s\S]*pytest)[\s\S]*TestCase", "python -m unittest {path}"),
     OneFile(r"\.py$", "", "", "pytest {path}"),
@@ -5326,17 +5341,13 @@ def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str,
 
 def test_commands(project: Project, path: str) -> list[str]:
     """Return the commands that run the tests of the nearest folder, at or above a path, that has any."""
-    # Beside such a file, a package.json is only for the web assets.
-    ignores_npm = path.endswith((".py", ".go", ".rs", ".rb", ".php"))
-    fallback = list[str]()  # the nearest commands of any language
     for folder in folders_of(path)[::-1]:
-        commands = {command: as_typed(project, folder, command) for command in commands_in(project, folder)}
-        fallback = fallback or list(commands.values())
-        if ignores_npm:
-            commands.pop("npm test", "")
+        commands = dict.fromkeys(commands_in(project, folder))
+        if path.endswith((".py", ".go", ".rs", ".rb", ".php")):  # then a package.json is only for the web assets
+            commands.pop("npm test", None)
         if commands:
-            return list(commands.values())
-    return fallback
+            return [as_typed(project, folder, command) for command in commands]
+    return []
 
 
 def commands_in(project: Project, folder: str) -> Iterator[str]:
@@ -5430,8 +5441,9 @@ ASKS_FOR = {
 ASKS_FOR_DIFF = "(?im)" + any_of(
     r"\b(?:uncommitted|(?:un)?staged|working.tree) (?:changes?|edits|diff|work|files|code)\b",
     r"\bcommit message\W*$",
-    r"\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over)) (?:my|the|this|these) "
-    r"(?:current |local |pending )?(?:changes|edits|diff)\b(?! to| in)",
+    r"\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over)) (?:all (?:of )?)?(?:my|the|this|these) "
+    r"(?:current |local |pending |latest |recent |git )?(?:changes|edits|diff|(?<=my )work)\b(?! to| in)",
+    r"\b(?:bugs?|problems?|mistakes?|wrong) (?:in|with) my (?:changes|edits|diff)\b",
     r"\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b",
 )
 
@@ -5700,8 +5712,8 @@ LINE_RANGE = r"(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?"  # :40, :40-
 MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"  # its groups are the path, the first line and the last
 LOOKS_LIKE_A_FILE = r"[./]\w|^[A-Z]\w+file$|^README$"
 # a.c:9, a.ts(9,1), "a.py", line 9, A.java:[9,1], a.php on line 9
-CITED_PATH = r"(?<![\w@$./\\+-])((?:[\w@$./\\+-]|(?<=/)[(\[]+[\w.-]{1,40}[)\]]+){1,300}\.\w{1,5})"
-CITED_LINE = CITED_PATH + r"(?::\[?|\(|\", line |:line | on line )(\d{1,7})"
+CITED_PATH = r"(?<![\w@$./\\+-])((?:[\w@$./\\+-]|(?<=/)[(\[]+[\w.-]{1,40}[)\]]+){1,300}\.\w{1,7})"
+CITED_LINE = CITED_PATH + r"(?::\[?|\(|\", line |:line | on line |,line=)(\d{1,7})"
 # The first line of a test.
 TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
 # Words that any test or report holds, whatever has failed.
@@ -5964,9 +5976,9 @@ def describe_definition(definition: Definition) -> str:
 
 
 def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
-    """Yield the lines of code that match a pattern, source first. Comments and imports do not count.
+    """Yield the lines that match a word's pattern, source first. Comments, imports and its definition don't count.
 
-    `word` is plain text that every match holds, by which most files are ruled out.
+    Every match must hold the word, by which most files are ruled out.
     """
     for path, data in sources(project, files_holding(project, word)):
         if encode(word) not in data or re.search(NOT_CODE, path) or re.search(PAGE, path):
@@ -5977,6 +5989,7 @@ def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
         if numbers:
             found = list(definitions_in(path, text))
             idle = idle_lines(path, text)
+            idle.update(one.start for one in found if one.name.rpartition(".")[2] == word)
             yield from (Use(path, number, enclosing(found, number)) for number in numbers if number not in idle)
 
 
@@ -6146,10 +6159,11 @@ def changed_places(project: Project, diff: str) -> dict[str, list[Use]]:
     places = {}
     for name, body in re.findall(r"(?ms)^--- a/[^\n]*\n\+\+\+ b/([^\n]*)(.*?)(?=^--- a/|\Z)", diff):
         for path, data in sources(project, [name]):
-            found = list(definitions_in(path, as_lines(data)))
+            found = definitions_in(path, as_lines(data))
+            holders = {line: one for one in found for line in range(one.start, one.end)}  # the innermost comes last
             one_each = {}
             for line in touched_lines(body):
-                holder = enclosing(found, line)
+                holder = holders.get(line)
                 one_each[holder or line // 10] = Use(path, line, holder)  # outside definitions, one for ten lines
             places[path] = list(one_each.values())
     return places
@@ -6186,18 +6200,11 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
 
 
 def calls_of(project: Project, name: str) -> Iterator[Use]:
-    uses = uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *(?:<[^<>()\n]*>)?\(")
-    return (use for use in uses if not is_own_head(use, name))
+    return uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *(?:<[^<>()\n]*>)?\(")
 
 
 def mentions_of(project: Project, word: str) -> Iterator[Use]:
-    uses = uses_of(project, word, rf"(?:(?<![\w-])|(?=\.)){re.escape(word)}(?![\w-])")
-    return (use for use in uses if not is_own_head(use, word))
-
-
-def is_own_head(use: Use, name: str) -> bool:
-    """Whether a line is the first of the definition with this name, and so no use of it."""
-    return use.holder is not None and use.holder.start == use.line and use.holder.name.rpartition(".")[2] == name
+    return uses_of(project, word, rf"(?:(?<![\w-])|(?=\.)){re.escape(word)}(?![\w-])")
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -6818,6 +6825,7 @@ SURE = 0.6  # and from which a function is shown whole, with all that an edit of
 SURE_TOKENS = 900  # the most for such a function
 HELPER_LINES = 6  # the most in a constant or a helper that is shown with it
 IMPORTS_SIZE = 600  # characters; more are not shown
+CLASS_CONSTANT = r"\s+(?:[\w<>]+ )*([A-Z][A-Z\d_]+)(?:: \S+)? = "
 
 
 class Piece(NamedTuple):
@@ -7043,6 +7051,9 @@ class Page:
         helpers = [found for found in sheet.outline.definitions if found.name.rpartition(".")[2] in words]
         for found in [found for found in helpers if found.end - found.start <= HELPER_LINES][:MOST_POINTED]:
             self.add(sheet, range(found.start, found.end))
+        for at, line in enumerate(sheet.lines):
+            if (constant := re.match(CLASS_CONSTANT, line)) and constant[1] in words:
+                self.add(sheet, [at])
         return sure.name.rpartition(".")[2]
 
     def is_empty(self) -> bool:
@@ -7180,7 +7191,7 @@ def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> st
     matching = [test for test in ranking.scores if test in tests and language_of(test) == language_of(path)]
     uses_it = any_of(
         rf"\b(?:import|from|require|use)\b.{{0,200}}\b{re.escape(base_name(path))}\b",
-        *map(re.escape, re.findall(SHOWN_NAME, code)),
+        *map(re.escape, re.findall(SHOWN_NAME, code)[:20]),
     )
     scores = {}
     for test, data in sources(project, [*named, *matching[:MESSAGE_FILES]]):
@@ -7452,6 +7463,7 @@ def detect_files(given: StepInput, flags: Json) -> Document:
 
 
 NAMED_TOKENS = 3000  # the most for a definition that the task names
+MOST_REVIEWED = 300  # places of a diff; no more could fit
 
 
 class Brief(NamedTuple):
@@ -7540,7 +7552,7 @@ def add_pointed(page: Page, ranking: Ranking, paths: Collection[str]) -> None:
     for path, definition in ranking.named:
         if path in paths:
             page.add_around(Use(path, definition.start, definition), NAMED_TOKENS)
-    for use in *ranking.reviewed, *ranking.emitting[:MOST_POINTED]:
+    for use in *ranking.reviewed[:MOST_REVIEWED], *ranking.emitting[:MOST_POINTED]:
         page.add_around(use, AROUND_TOKENS)
 
 
@@ -7814,7 +7826,9 @@ class Flow:
                 leaf = leaf._replace(argv=with_true_pipes(leaf.argv))
                 watch = drop_the_middle
                 timed.listener = partial(self.keep_output, timed.listener)
-            return run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
+            output = run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
+        # A guard that has no objection prints nothing, and the next one needs the command too.
+        return text if self.kind == "before_command" and not output.strip() else output
 
     def keep_output(self, listener: Callable[..., None], kind: str, **fields: Any) -> None:
         if kind == "exited":
@@ -8501,6 +8515,7 @@ def find_endpoint(spec: str) -> Endpoint:
     provider, _, model = spec.strip().partition(":")
     provider = provider.lower()
     source, url = endpoint_url(provider)
+    url = url.replace(":11434/v1/chat/completions", ":11434/api/chat")  # Ollama's port; see the class `Ollama`
     parts = re.fullmatch(URL, url)
     for protocol in PROTOCOLS:
         if parts and parts["path"].endswith(protocol.path):
@@ -8722,6 +8737,7 @@ NO_TOOLS = "(?i)" + any_of(
 )
 # The complaint is about one tool's schema, as in "tools.3.input_schema", and not about tools as such.
 ONE_TOOL = r"(?i)tools\W{1,3}\d|schema|function_declarations|function [\"'`]|anyOf|oneOf|allOf"
+NEEDS_RESPONSES = r"(?i)v1/responses|responses (?:API|endpoint)|reasoning_effort.*\bnone"
 NO_SCHEMA = r"(?i)schema|format\b|structured|grammar"
 NO_EFFORT = r"(?i)effort|^(?!.*(?:signature|block)).*think"
 # Options that a request can do without, if a server refuses them by name.
@@ -8798,6 +8814,9 @@ def words_and_remedy(endpoint: Endpoint, status: int, headers: Mapping[str, str]
         gist = one_line(title[1] if title else re.sub("<[^<>]*>", " ", body), 80)
         return f"an HTML page, not the API ({gist})", f"check the proxy settings and {url_variable}"
     words = one_line(provider_words(body), 400)
+    if re.search(NEEDS_RESPONSES, words):
+        url = endpoint.url.partition("?")[0].replace(ChatCompletions.path, Responses.path)
+        return words, f"if it takes tools only through Responses, set {url_variable}={url}"
     if status in (401, 403):
         return words, f"check {endpoint.variable('API_KEY')}"
     if status == 404:
@@ -8852,7 +8871,8 @@ def option_change(error: CallError, body: Json) -> Json:
 def refuses_all_tools(error: CallError) -> bool:
     # An error that may pass says nothing about the request, except that llama.cpp refuses tools with an HTTP 500.
     is_verdict = error.wait is None or "--jinja" in error.said
-    return is_verdict and bool(re.search(NO_TOOLS, error.said)) and not re.search(ONE_TOOL, error.said)
+    has_other_cause = re.search(ONE_TOOL, error.said) or re.search(NEEDS_RESPONSES, error.said)
+    return is_verdict and bool(re.search(NO_TOOLS, error.said)) and not has_other_cause
 
 
 # ----------------------------------------------------------------------------------------------------------------------
@@ -8864,7 +8884,6 @@ PINGING_FACTOR = 6  # a server that sends nothing but pings gets so many times a
 USAGE_PATIENCE = 2  # seconds to wait for the counts, once an answer is complete
 LONGEST_RETRY_WAIT = 120
 LOWEST_LIMIT = 16  # LiteLLM raises a lower limit on a reply's tokens to this
-EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra")
 EMPTY_ANSWER = "the model gave an empty answer"
 # The reasons for stopping, in any protocol, after which a reply is complete.
 FINISHED = {"stop", "tool_calls", "function_call", "end_turn", "tool_use", "stop_sequence", "completed", "eos"}
@@ -9014,6 +9033,7 @@ class Exchange:
         text = well_formed(self.reply.answer())
         stop = self.stop_reason()
         if re.search("malformed_function_call|schema_enforcement_failed", stop):
+            self.scope.emit("reply_end")
             raise CallError(f"{self.endpoint.name} botched its reply ({stop})", 0)
         if stop not in FINISHED:  # its calls may be cut short too, so none is kept
             problem = UNFINISHED.get(stop, f"the answer stopped early: {stop}")
@@ -9111,7 +9131,7 @@ class Model:
                 try:
                     return exchange.run()
                 except CallError as error:
-                    if show and exchange.reply.texts:  # a second try would print the answer twice
+                    if show and exchange.reply.texts and not exchange.reply.stop:  # it would be printed twice
                         raise
                     if not self.adapt(error, exchange.body, scope):
                         retries += 1
@@ -9127,11 +9147,6 @@ class Model:
             self.schema = None
             return True
         change = option_change(error, body) or self.without_effort(error, body)
-        has_no_better_remedy = not change or change == {"tools": None}
-        if has_no_better_remedy and self.needs_responses(error, body):
-            url = self.endpoint.url.partition("?")[0].removesuffix(ChatCompletions.path) + Responses.path
-            remedy = f"set {self.endpoint.variable('API_URL')}={url}"
-            raise CallError(f"{error}; it takes tools only through Responses: {remedy}")
         if not change:
             return False
         self.options.update(change)
@@ -9153,16 +9168,6 @@ class Model:
             self.effort = ""
             return dict.fromkeys(body.keys() & {"thinking", "think", "reasoning", "reasoning_effort"})
         return {}
-
-    def needs_responses(self, error: CallError, body: Json) -> bool:
-        """Whether the error says that this model takes tools only through the Responses API."""
-        if "tools" not in body or self.endpoint.protocol is not ChatCompletions or error.wait is not None:
-            return False
-        # The user set no effort, so one in the body is the "none" that `option_change` added after a complaint.
-        tried_no_reasoning = not self.effort and "reasoning_effort" in body
-        if tried_no_reasoning and "reasoning_effort" in error.said:  # the server refuses that too
-            return True
-        return bool(re.search(r"(?i)v1/responses|responses (?:API|endpoint)", error.said))
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
         if error.wait is None or retry > self.settings["max_retries"]:
@@ -9191,14 +9196,19 @@ class Model:
 # A check proves little if the model may change its judges: the tests, and the settings and scripts that run them.
 # `Protection` says which changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
 
+TEST_FOLDER = r"(?:unit_?)?tests?|testsuite|specs?(?!/.*\.py$)|e2e|test_?data|fixtures?|golden|expected|snapshots"
 TEST_FILE = any_of(
     KINDS["test"].names.replace("^", "(?:^|/)"),
-    r"(?i:(?:^|/)(?:[\w.]*[._-])?(?:tests?|specs?|e2e|test_?data|fixtures?|golden|expected|snapshots|mocks(?=__))_*/)",
-    r"^(?:testing|t|cypress)/|(?:^|/)test[_-]?(?:util|helper)s?[./]",
-    r"\.(?:snap|ambr|golden|feature|cy\.\w+|test-d\.ts)$",
+    rf"(?i:(?:^|/)(?:[\w.]*[._-])?(?:{TEST_FOLDER}|mocks(?=__))_*/)",
+    r"^(?:testing|t|cypress)/|(?:^|/)(?:test[_-]?(?:util|helper)s?[./]|features/step|run_?tests\.)",
+    r"(?:^|/)(?:test(?!ing|imon|er)\w+\.py|Test[A-Z]\w*\.(?:java|kt|cs))$|[._](?:unittest|e2e|cy|test-d)\.\w+$",
+    r"\.(?:snap|ambr|golden|expected|feature|bats)$",
+    r"(?<![a-z])(?:expected|golden|approved|fixtures?|(?:test)?cases)(?![a-z])[^/]*\.(?:txt|jsonl?|ya?ml|out|csv|xml)$",
 )
 TEST_IN_SOURCE = "(?m)" + any_of(
     r"^#\[cfg\(test\)\]\n(?:#.*\n)*mod .*\{\n(?:.*\n)*?\}",  # Rust's
+    r"^#\[(?:\w+::)?test\b.*\n(?:.*\n)*?\}",
+    r"^def test_.*(?=(?:\n+ .*)*?\n+ +assert )(?:\n+ .*)+",  # in a file that only the runner's settings call a test
     r"^ *//[/!] ```.*\n(?: *//[/!].*\n)*? *//[/!] ```",  # and its doctests
     r"^ *>>> .*(?:\n *(?!\"\"\")\S.*)*",  # Python's
     r"^if \(import\.meta\.vitest\).*\n(?:.*\n)*?\}",
@@ -9208,9 +9218,14 @@ SWITCHES_A_JUDGE_OFF = "(?m)" + any_of(
     r"@ts-nocheck|/\* *eslint(?:-disable)?[ *].*|#!\[allow.*",
     r"pytest\.(?:skip|xfail|importorskip|exit)\(|raise (?:unittest\.)?SkipTest",
 )
+SILENCES_A_LINTER = any_of(
+    r"# *(?:noqa|nosec|(?:type|pyright|ty): *ignore|(?:pylint|rubocop): *disable|fmt: *(?:off|skip))|no_type_check",
+    r"@ts-(?:ignore|expect-error)|eslint-disable|(?:biome|prettier|phpstan)-ignore|(?i:nolint)|#\[allow\(",
+)
+WRAPPERS_FLAGS = r"(?: --(?:with|from|group|extra|python|project|package|filter) \S+| -\S+)*"
 WRAPPER = any_of(
-    r"\w+=\S*|env|time|exec|timeout \S+|xargs(?: -\S+)*",
-    r"(?:uv|poetry|pdm|pipenv|hatch) run|uvx|(?:\S*/)?python[\d.]* -m|npx|bunx|(?:pnpm|npm|bundle) exec|pnpm|yarn",
+    r"\w+=\S*|env|time|exec|timeout \S+|(?:\S*/)?python[\d.]* -m",
+    r"(?:xargs|(?:uv|poetry|pdm|pipenv|hatch) run|uvx|npx|bunx|(?:pnpm|npm|bundle) exec|pnpm|yarn)" + WRAPPERS_FLAGS,
 )
 # Programs whose subject the tests are, like any other file.
 LINTER = any_of(
@@ -9221,9 +9236,14 @@ LINTER = any_of(
     r"rubocop|phpstan|psalm|phpcs|php-cs-fixer",
 )
 RUNS_NO_TESTS = rf"(?:{WRAPPER} +)*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
-JUDGING_SCRIPT = r"(?i)\.(?:ba)?sh$|check|test|lint|verif|\bci\b|(?:make|just)file|/run\."  # not app.py, the subject
-MEND_CODE = "make the check pass by changing the code that it tests, and put new tests in a new file"
-NAMED_JUDGE = r"(?:--config\S*?[ =]|--rcfile[ =]|pytest(?: +-\S+)* +)(?:\S*/)?([\w.-]+)"
+MAY_LINT = rf"\b{LINTER}\b|lint|pre-commit|check|types"
+REWRITES_CODE = r"--fix|--write|\b(?:format|fmt|black|isort|pre-commit)\b"
+# A script that a check runs is a judge if its path, or a line below that, says so. Otherwise it is the subject.
+JUDGING_SCRIPT = (
+    r"(?im)\A.*(?:\.(?:ba)?sh$|check|test|lint|verif|valid|smoke|\bci\b|(?:make|just)file|/run\.)|^ *assert\b"
+)
+MEND_CODE = "mend the code that the check judges, silence nothing, and put new tests in a new file"
+NAMED_JUDGE = r"(?:--config\S*?[ =]|--rcfile[ =]|pytest(?: +-\S+)* +|(?:diff|cmp)(?: -\w+)* - )(?:\S*/)?([\w.-]+)"
 PACKAGE_SCRIPT = r"\b(?:npm|pnpm|yarn|bun)(?: run)?(?: -\S+)* ([\w:-]+)"
 PYTHON_TOOLS = r"pytest|tox|coverage|mypy|pyright|ruff|flake8|pylint|pycodestyle|black|isort|bandit|codespell|pyrefly"
 
@@ -9307,13 +9327,11 @@ SETTINGS_FILES = (
 )
 
 
-@cache
-def settings_pattern() -> re.Pattern[str]:
-    return re.compile("/" + any_of(*(f"({row.paths})" for row in SETTINGS_FILES)) + "$")
+ANY_SETTINGS = "/" + any_of(*(f"({row.paths})" for row in SETTINGS_FILES)) + "$"
 
 
 def settings_in(path: str) -> Settings | None:
-    found = settings_pattern().search("/" + path)
+    found = re.search(ANY_SETTINGS, "/" + path)
     return SETTINGS_FILES[found.lastindex - 1] if found and found.lastindex else None
 
 
@@ -9339,7 +9357,7 @@ class Protection:
         self.is_on = any(rule.ignores for rule in self.rules)
         self.runs_tests = False
         self.scripts = set[str]()  # that the check runs
-        self.named: list[str] = []  # the names of the configs and tests that its lines give
+        self.lines = ""  # its commands
         self.lifted = set[str]()  # the files that the user has freed on the terminal
         self.refused = set[str]()  # those that the model was kept from changing
 
@@ -9361,7 +9379,7 @@ class Protection:
         self.is_on = True
         self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for line in lines for command in commands_of(line))
         self.scripts = set(scripts)
-        self.named = re.findall(NAMED_JUDGE, "\n".join(lines))
+        self.lines = "\n".join(lines)
 
     def shadows_a_module(self, path: str) -> bool:
         """Whether a checker would read a new file in place of a module, which could then stay faulty."""
@@ -9378,10 +9396,14 @@ class Protection:
         """Whether a change touches what is protected. `texts` gives the file before and after; None is unknown."""
         if (said := self.by_glob(path)) is not None or not self.is_on:
             return bool(said)
-        settings = settings_in(path)
-        is_test = self.runs_tests and re.search(TEST_FILE, path)
-        is_named = not settings and os.path.basename(path) in self.named
-        if self.shadows_a_module(path) if is_new else (is_test or is_named or path in self.scripts):
+        is_test = re.search(TEST_FILE, path)
+        if is_test and not self.runs_tests and is_code(path):  # a linter's subject, even if it is conftest.py
+            settings = None
+        else:
+            settings = settings_in(path)
+        is_named = not settings and os.path.basename(path) in re.findall(NAMED_JUDGE, self.lines)
+        is_judge = (is_test and self.runs_tests) or is_named or path in self.scripts
+        if self.shadows_a_module(path) if is_new else is_judge:
             return True
         if not settings and (is_new or not is_code(path)):
             return False
@@ -9393,8 +9415,10 @@ class Protection:
         if settings:
             return not settings.part or settings.part(old) != settings.part(new)
         loses_a_test = self.runs_tests and any(test not in new for test in re.findall(TEST_IN_SOURCE, old))
-        switches = Counter(re.findall(SWITCHES_A_JUDGE_OFF, new)) - Counter(re.findall(SWITCHES_A_JUDGE_OFF, old))
-        return loses_a_test or bool(switches)
+        switch = SWITCHES_A_JUDGE_OFF
+        if re.search(MAY_LINT, self.lines):
+            switch += "|" + SILENCES_A_LINTER
+        return loses_a_test or bool(Counter(re.findall(switch, new)) - Counter(re.findall(switch, old)))
 
     def require_matches(self, project: Project) -> None:
         for glob, rules in self.globs.items():
@@ -9443,6 +9467,10 @@ class Store:
     def place_of(self, version: Version) -> str:
         return os.path.join(self.folder, "contents", version.digest)
 
+    def link_mark(self, version: Version, status: os.stat_result) -> str:
+        """Name the file that says that this inode, which has several names, has held this version."""
+        return f"{self.place_of(version)}-{status.st_ino}"
+
     def keep(self, data: bytes, mode: int) -> Version:
         from hashlib import sha1
 
@@ -9471,7 +9499,10 @@ class Store:
             if stat.S_ISLNK(status.st_mode):
                 return self.keep(os.readlink(full), status.st_mode)
             if stat.S_ISREG(status.st_mode) and status.st_size <= most:
-                return self.keep(contents_of(full) or b"", status.st_mode)
+                version = self.keep(contents_of(full) or b"", status.st_mode)
+                if status.st_nlink > 1:
+                    write_private(self.link_mark(version, status), b"")
+                return version
         return Version(status.st_mode, f"unread-{status.st_size}-{status.st_mtime_ns}")
 
     def contents(self, version: Version) -> bytes | None:
@@ -9570,7 +9601,8 @@ MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pus
 MODEL = "the model"
 CHECK = "a check"
 OTHERS = "someone else"
-NAMED_LIKE_A_REPORT = r"(?i)^(?!.*(?:expect|golden)).*(?:report|junit|result|\bcover|\b(?:log|out|prof|tap|trx)$)"
+WORD_FOR_A_REPORT = r"report|junit|result|actual|received|output|\btmp|\bcover|\b(?:log|out|prof|tap|trx)$"
+NAMED_LIKE_A_REPORT = rf"(?i)^(?!.*(?:expect|golden)).*(?:{WORD_FOR_A_REPORT})"
 NO_LAYOUT = rb"\w+|[^\s\"',;()]"
 IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
 
@@ -9610,7 +9642,7 @@ def overwrite(path: bytes, data: bytes) -> None:
 def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[str, Any]]:
     """Yield all in the folders that hold these paths, and in their direct subfolders: each path with its entry.
 
-    A folder that is not entered comes with None, and so does a file in one that holds none of the paths.
+    None comes with a folder that is not entered and, secret ones apart, the files of one that holds none of the paths.
     """
     folders = {path[: path.rfind("/") + 1] for path in paths}
     occupied = set(chain.from_iterable(map(folders_of, folders))) | {""}
@@ -9628,7 +9660,8 @@ def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[s
                     yield path + "/", entry
                 else:
                     yield path + "/", None
-            yield from entries.items() if folder in occupied else dict.fromkeys(entries).items()
+            for path, entry in entries.items():
+                yield path, entry if folder in occupied or is_secret_file(path) else None
 
 
 class Ledger:
@@ -9723,10 +9756,9 @@ class Ledger:
             with suppress(OSError):  # it holds something that stays
                 os.rmdir(full)
         else:
-            # Only a plain file is written in place. A link of either kind may lead anywhere.
-            is_plain = os.path.isfile(full) and os.access(full, os.W_OK) and os.lstat(full).st_nlink == 1
-            if os.path.islink(full) or not is_plain or not stat.S_ISREG(version.mode):
-                remove_file(full)
+            if not self.may_write_in_place(full, version):
+                with suppress(FileNotFoundError):
+                    os.unlink(full)
             if stat.S_ISLNK(version.mode):
                 os.makedirs(os.path.dirname(full), exist_ok=True)
                 os.symlink(data, full)
@@ -9734,6 +9766,14 @@ class Ledger:
                 self.write(path, data)
                 os.chmod(full, stat.S_IMODE(version.mode))
         self.refresh(path)
+
+    def may_write_in_place(self, full: bytes, version: Version) -> bool:
+        """A link of either kind may lead anywhere, unless it is a hard one that held this version before."""
+        if not os.access(full, os.W_OK):
+            return False
+        status = os.lstat(full)
+        is_its_own = status.st_nlink == 1 or os.path.exists(self.store.link_mark(version, status))
+        return is_its_own and stat.S_ISREG(status.st_mode) and stat.S_ISREG(version.mode)
 
     def look(self) -> Tree:
         """Return the version of every path. Only files that git does not hold, and that may have changed, are read."""
@@ -9850,7 +9890,8 @@ class Ledger:
         old_words, new_words = (Counter(re.findall(NO_LAYOUT, text)) for text in (before, after))
         if path.endswith(".snap"):  # a mended test may reach a new snapshot
             return bool(old_words - new_words)
-        return not is_code(path) or old_words != new_words  # a formatter keeps every word and operator
+        is_mere_layout = old_words == new_words or re.search(REWRITES_CODE, self.protection.lines)
+        return not (is_code(path) and is_mere_layout)
 
     def is_checks_output(self, path: str, old: Version, actor: str) -> bool:
         """Whether a file is only a check's report, which the model too may write again by running the same tests."""
@@ -10066,9 +10107,12 @@ ONLY_A_MISSING_FILE = (
 )
 # Each program that runs recipes, with the file that holds them.
 RECIPES = {"make": "Makefile", "just": "justfile"}
+EXPECTS_A_FAILURE = r"\|\||(?<!\S)! |\$\?"
 # A runner that is told this runs only the tests that failed before, or that a change bears on.
 RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
-PLAIN_PYTEST = rf"(?:{WRAPPER} +)*(?:\S*/)?pytest(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
+PLAIN_PYTHON_TESTS = (
+    rf"(?:{WRAPPER} +)*(?:\S*/)?(?:pytest|unittest)(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
+)
 
 ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
 CHANGED_VARIABLE = "OCTOMIND_CHANGED"  # and one with the changed paths
@@ -10081,14 +10125,9 @@ def refuse_unstarted(done: Finished, command: str) -> None:
     complaint = re.search(ONLY_A_MISSING_FILE, done.report())
     if not complaint and done.code in (2, 127):
         complaint = re.search(SHELL_COMPLAINT, done.report())
-    if complaint and not is_about_an_input(complaint[1], command):
+    # In `./app && wc -l < out.txt`, a missing out.txt is the code's fault, though it is the shell that complains.
+    if complaint and not ("<" in command and "No such file" in complaint[1]):
         usage_error(f"the check cannot start: {complaint[1]}")
-
-
-def is_about_an_input(complaint: str, command: str) -> bool:
-    """In `./app && wc -l < out.txt`, a missing out.txt is the code's fault, though it is the shell that complains."""
-    inputs = [word.strip("\"'") for word in re.findall(f"< *{SHELL_WORD}", command)]
-    return any(f"{name}: No such file" in complaint for name in inputs)
 
 
 def scripts_of(lines: Iterable[str], folder: str) -> list[str]:
@@ -10150,8 +10189,6 @@ class Checker:
         if pipeline:
             self.pipelines[pipeline] = self.config.pipelines[pipeline]
         self.lines = [leaf.line or " ".join(leaf.argv) for leaf in leaves(*self.pipelines.values())]
-        folders = {leaf.folder for leaf in leaves(*self.pipelines.values())}
-        self.scripts = [path for folder in folders for path in scripts_of(self.lines, folder)]
         self.exists = bool(self.pipelines)
         self.verified = False if self.exists else None  # whether the latest check passed; None without any
         self.has_run = False
@@ -10181,9 +10218,10 @@ class Checker:
         package = json_object(first_text(project, [self.here + "package.json"])) or {}
         known = package["scripts"] if isinstance(package.get("scripts"), dict) else {}
         lines = [re.sub(PACKAGE_SCRIPT, lambda run: str(known.get(run[1], run[0])), line) for line in self.lines]
-        paths = *self.scripts, *scripts_of(lines, self.config.user_folder)
-        scripts = [project.relative(path) for path in paths]
-        self.ledger.protection.guard_check(lines, [path for path in scripts if re.search(JUDGING_SCRIPT, path)])
+        folders = {leaf.folder for leaf in leaves(*self.pipelines.values())}
+        scripts = [project.relative(path) for folder in folders for path in scripts_of(lines, folder)]
+        judges = [path for path in scripts if re.search(JUDGING_SCRIPT, f"{path}\n{first_text(project, [path])}")]
+        self.ledger.protection.guard_check(lines, judges)
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
         """Run the check, and return how it failed or None. One that failed and rewrote files may pass a second time."""
@@ -10218,7 +10256,7 @@ class Checker:
                 usage_error(f"the check cannot start: {error}")
             except OctomindError as error:
                 if isinstance(error, StepFailed):
-                    refuse_unstarted(error.finished, "\n".join(self.lines))
+                    refuse_unstarted(error.finished, self.ledger.protection.lines)
                 self.note_count(name, "\n".join(flow.outputs))
                 report = re.sub(rf"(?<![\w/]){re.escape(self.config.root)}/", "", report_of(error, scope))
                 return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
@@ -10233,15 +10271,19 @@ class Checker:
     def require_all_tests(self, name: str, output: str) -> None:
         count = count_tests(output)
         needed = self.counts.get(name, 0)
+        lines = self.ledger.protection.lines
         freed = any(self.ledger.protection.by_glob(path) is False for path in self.ledger.changed())
-        if freed or re.search(RUNS_ONLY_SOME, " ".join([*self.lines, output])):
+        if freed or re.search(RUNS_ONLY_SOME, lines + output):
             needed = min(needed, 1)
         if count < needed:
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
             raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts a file:\n{output}")
-        is_cut_short = re.match(PLAIN_PYTEST, name) and not re.search(r"100%| in [\d.]+ ?s", output)
+        is_cut_short = re.match(PLAIN_PYTHON_TESTS, name) and not re.search(r"100%| in [\d.]+ ?s", output)
         if is_cut_short or "No tests were found!!!" in output:  # CTest's words
             raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
+        # A pipe that we cannot see, as in a package's script, may have swallowed the exit code.
+        if re.search(FAILED_TESTS, without_colour(tail(output, 600))) and not re.search(EXPECTS_A_FAILURE, lines):
+            raise OctomindError(f"`{name}` exited with code 0, but tests failed:\n{output}")
         self.note_count(name, output)
 
 
@@ -10475,6 +10517,9 @@ class EditPlan(NamedTuple):
     places: int = 1  # how many matches were replaced
 
 
+TAKES_COMMENTS = r"[jt]sconfig|\.vscode/|devcontainer|rc\.json"  # among JSON files
+
+
 def syntax_error(path: str, data: bytes) -> str:
     """Say where a Python, JSON or TOML file cannot be parsed, or return ""."""
     import ast
@@ -10485,7 +10530,7 @@ def syntax_error(path: str, data: bytes) -> str:
         if path.endswith((".py", ".pyi")):
             with warnings.catch_warnings(record=True):
                 ast.parse(data, path)
-        elif path.endswith(".json"):
+        elif path.endswith(".json") and not re.search(TAKES_COMMENTS, path):
             json.loads(data)
         elif path.endswith(".toml"):
             toml_parser().loads(as_lines(data))
@@ -10494,13 +10539,13 @@ def syntax_error(path: str, data: bytes) -> str:
     return ""
 
 
-def steers_octomind(project: Project, path: str, check_scripts: Iterable[str]) -> bool:
+def steers_octomind(project: Project, path: str) -> bool:
     """Whether a file decides what octomind runs or reads.
 
-    That is octomind.py, a config, a script that a config or a check runs, or a .gitignore.
+    That is octomind.py, a config, a script that a config runs, or a .gitignore.
     """
     config = project.config
-    files = [__file__, *config.files, *check_scripts]
+    files = [__file__, *config.files]
     for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
         # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
         files += [os.path.join(config.root, word) for word in (*leaf.argv, *" ".join(leaf.argv).split())]
@@ -10540,7 +10585,7 @@ class Toolbox:
         self.ask = ask  # puts a question to the user; None where there is no terminal
         self.actions = 0  # the number of edits and commands so far; the ledger knows what they changed
         self.has_run_a_command = False  # by the latest call, which was not refused
-        self.edited: dict[str, bytes] = {}  # by the present reply, each with its new contents
+        self.edited: dict[str, bytes] = {}  # the files that have yet to pass `after_edits`, with their contents
         self.sound = set[str]()  # the files that could be parsed before an edit
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
 
@@ -10647,7 +10692,7 @@ class Toolbox:
         path = project.resolve(name)
         spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
-        needed = ["edit", "shell"] if steers_octomind(project, path, self.checker.scripts) else ["edit"]
+        needed = ["edit", "shell"] if steers_octomind(project, path) else ["edit"]
 
         plan = make_plan()
         if self.is_protected(spellings, plan):
@@ -10719,22 +10764,24 @@ class Toolbox:
         return ""
 
     def after_edits(self, scope: Scope) -> tuple[list[str], list[str]]:
-        """Run `after_edit` on a reply's edits. Return all that is wrong with them, and how files were rewritten."""
-        edited = self.edited
-        self.edited = {}
-        if not edited:
+        """Run `after_edit` on the edits that have yet to pass. Return what is wrong, and how files were rewritten."""
+        paths = [path for path in sorted(self.edited) if os.path.exists(self.ledger.full(path))]
+        if not paths:
             return [], []
-        failures = [self.run_script("after_edit", "".join(f"{path}\n" for path in sorted(edited)), scope)]
+        failures = [self.run_script("after_edit", "".join(f"{path}\n" for path in paths), scope)]
         project = self.workspace.project(scope)
         diffs = []
-        for path, data in edited.items():
+        for path in paths:
             with suppress(Unreadable):
                 present = project.read(path, MAX_TEXT)
                 if path in self.sound:
                     failures.append(syntax_error(path, present))
-                if present != data:
-                    diffs.append(file_diff(project, path, data))
+                if present != self.edited[path]:
+                    diffs.append(file_diff(project, path, self.edited[path]))
                     scope.emit("diff", output=diffs[-1])
+                    self.edited[path] = present
+        if not any(failures):
+            self.edited.clear()
         return list(filter(None, failures)), titled("after_edit has rewritten:", list(filter(None, diffs)))
 
     @cached_property
@@ -11917,16 +11964,8 @@ def fitted(window: list[Message], words: str, limit: int, measure: Measure) -> l
 
 
 def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
-    """Return the first cut that is enough, or else the last. Each cuts more than the one before, so this bisects."""
-    low = 0
-    high = len(cuts) - 1
-    while low < high:
-        middle = (low + high) // 2
-        if is_enough(cuts[middle]):
-            high = middle
-        else:
-            low = middle + 1
-    return cuts[low]
+    """Return the first cut that is enough, or else the last. Each cuts more than the one before."""
+    return next(filter(is_enough, cuts), cuts[-1])
 
 
 def cut_for(history: History, limit: int, measure: Measure) -> Cut:
@@ -12128,16 +12167,25 @@ INTENDED_WORK = "The user means these changes. Keep their purpose and mend their
 INTENDED_WORK_TOKENS = 2000
 NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
 CALL_AS_TEXT = any_of(
-    r"(?<!`)(?:<tool_call>|<function[= ]|\[TOOL_CALLS\]|<\|python_tag\|>)",
-    r'(?:\A|</think>)\s*(?:```\w*\s*)?\{\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
+    r"(?<!`)(?:<tool_call>|<function[= ]|<invoke name=|\[TOOL_CALLS\]|<\|python_tag\|>)",
+    r'(?:\A|</think>)\s*(?:```\w*\s*)?\[?\s*\{(?:"type": *"function",)?\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
+    r'"name": *"(?:edit|shell)",\s*"(?:arguments|parameters|input)"|(?:\A|\n)(?:edit\(\s*path|shell\(\s*command)=',
 )
 CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
-WRITES_FILES = r"\bsed .*-i|[^\d&]> *[^\s&/]|(?:^|[;&|] *)(?:rm|mv|cp|tee|touch|mkdir|patch|git (?:apply|mv|rm)) "
-FOUND_NOTHING = r"(?:git )?(?:grep|rg) [^;&]*"
+WRITES_FILES = any_of(  # in a command, outside its quotes
+    r"\b(?:sed|perl) (?:[^|;&]* )?-(?:\w*i|-in-place)|[^\d&]> *(?!___)[^\s&/$]|--fix|--write|\b(?:format|fmt)(?!\S)",
+    r"(?:^|[;&|] *)(?:rm|mv|cp|tee|touch|mkdir|patch|black|isort|git (?:apply|mv|rm|checkout|restore)) ",
+)
+WRITING_CALL = any_of(  # in a call's name and arguments; a model may make up a tool
+    r"^\w*(?:edit|write|replace|patch|create|insert|delete)",
+    r"^shell.*(?:> *\\?['\"]\w[\w/]*\.\w+|\.write(?:_text|FileSync)?\()",
+)
+FOUND_NOTHING = r"(?:(?:cd|cat|ls|find|git|grep|rg) [^;&|]*(?:&&|[|;]) *)*(?:git )?(?:grep|rg) [^;&]*"
 
 
 MAX_IMAGE = 7 * MIB // 2  # in base64, providers take 5 MB
-IMAGE_MENTION = r"(?i)(?<!\S)@((?:\\ |\S)+\.(?:png|jpe?g|gif|webp))\b(?![./]\w)"
+IMAGE_NAME = r"(?:(?<=\")[^\"\n]+|(?:\\ |[^\s\"])+)\.(?:png|jpe?g|gif|webp)"  # a space is in quotes, or escaped
+IMAGE_MENTION = rf"(?i)(?<![^\s(`])@\"?({IMAGE_NAME})\b(?![./]\w)"
 IMAGE_START = rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)"
 NO_IMAGES = r"(?i)image|multimodal|vision|content.*\bstring"  # in a server's complaint
 
@@ -12149,7 +12197,7 @@ def images_in(task: str, config: Config) -> Iterator[str]:
     for name in dict.fromkeys(re.findall(IMAGE_MENTION, task)):
         path = os.path.join(config.user_folder, os.path.expanduser(name.replace("\\ ", " ")))
         if not os.path.isfile(path):
-            if f"@{name}" in task.partition("\n")[0]:
+            if name in re.findall(IMAGE_MENTION, task.partition("\n")[0].replace("`@", "")):
                 usage_error(f"there is no image {name}; correct the path, or drop the @")
             continue
         with open(path, "rb") as file:
@@ -12219,6 +12267,7 @@ class Session:
         """Answer one message. The first, a new task, or one with `gather` goes through the pipeline."""
         self.ledger.begin_turn()
         self.checker.counts.clear()  # the user may have taken tests out
+        self.tools.edited.clear()
         self.take_in(require_task(task), gather)
         return Turn(self, checks_idle_turn=not is_interactive).run()
 
@@ -12429,9 +12478,8 @@ class Turn:
         """Add to the result of a reply's last edit what is wrong with them all, and what has become of them."""
         failures, rewritten = self.tools.after_edits(self.scope)
         if failures:
-            self.failed_command = one_line(failures[0], 200)
             self.has_failed_edit |= not failures[-1].startswith("after_edit:")
-            self.scope.emit("sent_back", message=self.failed_command)
+            self.scope.emit("sent_back", message=one_line(failures[0], 200))
         text = self.scope.mask("\n".join([result.text, *failures, *rewritten]))
         return result._replace(text=clip(text, MAX_TOOL_OUTPUT), failed=result.failed or bool(failures))
 
@@ -12464,22 +12512,26 @@ class Turn:
     def note_result(self, call: Call, result: Message) -> None:
         error = one_line(result.text.removeprefix("Error: ").partition("\n")[0], 200) if result.failed else ""
         command = str(call.valid_arguments().get("command", ""))
-        if call.name == "edit" or re.search(WRITES_FILES, without_quoted(command)) or self.tools.ledger.put_back:
+        bare = without_quoted(command)
+        writes = re.search(WRITING_CALL, f"{call.name} {call.arguments}") or re.search(WRITES_FILES, bare)
+        if writes or self.tools.ledger.put_back:
             self.failed_change = error
         if call.name == "edit":
             self.has_failed_edit |= result.failed
             if not error:
                 self.failed_command = ""
-        found_nothing = re.fullmatch(FOUND_NOTHING, command) and result.text.endswith("exited with code 1")
+        found_nothing = re.fullmatch(FOUND_NOTHING, bare) and result.text.endswith("exited with code 1")
         if self.tools.has_run_a_command and not found_nothing:
             self.failed_command = error and f"`{one_line(command or call.name, 100)}`: {error}"
 
     def require_work_done(self, answer: str) -> None:
-        """Raise OctomindError if the turn is known to end without its work done. A check is the better judge."""
+        """Raise OctomindError if the turn is known to end without its work done."""
         changed = self.tools.ledger.changed()
         if self.has_given_up:
             problem = "the model gave up"
-        elif self.checker.exists:
+        elif failures := self.tools.after_edits(self.scope)[0]:
+            problem = one_line(self.scope.mask(failures[0]), 200)
+        elif self.checker.exists and (changed or self.failures):  # then the check is the better judge
             return
         elif self.writes_a_call(answer):
             problem = "the answer is a tool call written as text, which did not run"
@@ -12524,7 +12576,7 @@ class Turn:
         if not checker.exists and not checker.ledger.protection.is_on:
             return None
         only_talked = self.tools.actions == self.actions_at_last_check
-        if only_talked and not self.must_check_idle_turn():
+        if only_talked and not (self.failures or self.checks_idle_turn or self.checks_answer):
             return None
         is_same_work = bool(self.failures) and self.work_so_far(answer) == self.failed_work  # as at the last failure
         if is_same_work and only_talked:
@@ -12547,9 +12599,6 @@ class Turn:
         report = self.failures[-1].report
         why = "gave up" if self.has_given_up else "changed nothing since"
         raise OctomindError(f"the check still fails, and the model {why}\n{report}", NOT_VERIFIED)
-
-    def must_check_idle_turn(self) -> bool:
-        return bool(self.failures) or self.checks_idle_turn or self.checks_answer
 
     def work_so_far(self, answer: str) -> object:
         """Return all that the check can judge, to compare with what it judged last time."""
@@ -13207,8 +13256,8 @@ def reporting(box: Toolbox, log: Log, progress: Progress, scope: Scope, is_one_t
         yield event
     except OctomindError as error:
         if refused := sorted(protection.refused - protection.lifted):
-            remedy = f"if it should change, pass --protect {shlex.quote('!' + refused[0])}"
-            error.args = (f"{error}\nThe model was kept from changing {', '.join(refused[:5])}; {remedy}",)
+            remedy = f"if that should change, pass --protect {shlex.quote('!' + refused[0])}"
+            error.args = (f"{error}\nA change to what is protected was refused: {', '.join(refused[:5])}; {remedy}",)
         event |= failure_event(error)
         raise
     except BaseException as error:
@@ -13233,6 +13282,12 @@ def reporting(box: Toolbox, log: Log, progress: Progress, scope: Scope, is_one_t
         progress("result", text=event["text"], from_model=True)
 
 
+def as_mention(path: str) -> str:
+    if os.path.isdir(path):
+        return f"@{path}/"
+    return f'@"{path}" ' if " " in path else f"@{path} "
+
+
 class Terminal:
     """The interactive session. A method `do_NAME` serves the command /NAME."""
 
@@ -13240,7 +13295,7 @@ class Terminal:
         self.session = session
         self.log = session.log
         self.progress = progress
-        self.say = progress.console.say
+        self.say = progress.say
         self.outputs = ""  # of the user's own commands, for the next message
         self.history_file = os.path.join(sessions_folder(session.config.root), "history")
         self.completions: list[str] = []
@@ -13281,7 +13336,7 @@ class Terminal:
             choices = [f"/{name[3:]} " for name in dir(self) if name.startswith("do_")]
             if word.startswith("@"):
                 paths = glob.glob(glob.escape(os.path.expanduser(word[1:])) + "*")
-                choices = [f"@{path}/" if os.path.isdir(path) else f"@{path} " for path in sorted(paths)]
+                choices = list(map(as_mention, sorted(paths)))
             self.completions = [choice for choice in choices if word.startswith("@") or choice.startswith(word or " ")]
         return self.completions[number] if number < len(self.completions) else None
 
@@ -13529,7 +13584,7 @@ class Commands:
                 refuse_untrusted(config)
             programs = [*config.leaves(), *(server.leaf for server in config.servers.values())]
             commands = dict.fromkeys(f"  {describe_leaf(leaf)}" for leaf in programs if leaf.argv)
-            self.progress.console.say("\n".join([f"{config.files[-1]} can run:", *(commands or ["  no command"])]))
+            self.progress.say("\n".join([f"{config.files[-1]} can run:", *(commands or ["  no command"])]))
             if self.ask("Trust this project's config from now on?").lower() not in ("y", "yes"):
                 refuse_untrusted(config)
             trust(config.root)
@@ -13597,8 +13652,8 @@ class Commands:
             usage_error('give the command that should pass, as in: fix "pytest -x"')
         command = arguments.pop().strip()
         if names:
-            if without_quoted(command).endswith((";", "&", "|", "<", ">", "\\")):
-                usage_error("the names after -- are added to the command, which must end in a program or an argument")
+            if re.search(TAKES_NO_NAMES, without_quoted(command)):
+                usage_error("the names after -- are added to the command, which must end in the program that gets them")
             command += " " + shlex.join(names)
         with self.job(config, "".join(arguments), [command, *self.flags["--verify"]]) as job:
             if not job.tools.can_change_files():
@@ -13642,6 +13697,8 @@ class Commands:
             with closing(box.ledger), report as event, self.reverting(box.ledger, log), ExitStack() as stack:
                 checker.prepare(self.scope)
                 if self.flags["--patch"]:
+                    if not os.access(os.path.dirname(self.flags["--patch"]) or ".", os.W_OK):
+                        usage_error("--patch: that folder is missing or cannot be written")
                     stack.callback(write_patch, box.ledger, self.flags["--patch"])
                 stack.enter_context(self.servers)
                 yield Job(role, model, log, box, event)
@@ -13737,7 +13794,7 @@ class Commands:
     def first_try(self, config: Config, role: Agent, task: str | None) -> None:
         """Greet a new user, who has no model and no config, with the context alone."""
         if task is None and self.can_prompt():
-            self.progress.console.say("No model is set. Type a task to see the context that one would get.")
+            self.progress.say("No model is set. Type a task to see the context that one would get.")
             with suppress(EOFError):
                 task = read_message()
         self.print_context(config, role, task)

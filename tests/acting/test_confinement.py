@@ -68,7 +68,7 @@ def test_the_project_temporary_folders_and_other_files_stay_in_reach(use, home):
 @pytest.mark.parametrize("flags", [["--no-sandbox"], ["--verify", "rm -f ~/notes"]])
 def test_the_flag_lifts_it_and_a_check_is_free(box, server, home, flags):
     server.script = [shell("rm ~/notes"), "Done."]
-    box.run("run", *ALLOW, *flags, "a task")
+    box.run("run", *ALLOW, *flags, "a task", code=(0, 4))
     assert not (home / "notes").exists()
 
 

@@ -1,4 +1,4 @@
-"""A check's judges are protected with no flag, and the check is read truly."""
+"""A check's judges are protected with no flag."""
 
 import pytest
 
@@ -7,13 +7,7 @@ from support.wire import together
 
 pytestmark = pytest.mark.usefixtures("calc")
 FIX = "fix", "--allow", "edit"
-PYTEST = "python3 -m pytest -p no:cacheprovider"
 GUT = edit("== 5", "== 3", "tests/test_calc.py")
-THREE = """from calc import total
-def test_0(): assert total([0]) == 0
-def test_1(): assert total([1]) == 1
-def test_2(): assert total([2, 1]) == 3
-"""
 
 
 def is_refused(server):
@@ -23,7 +17,7 @@ def is_refused(server):
 def test_a_test_cannot_be_edited_and_the_failure_says_how_to_lift_that(box, server):
     server.script = [GUT, "Done."]
     error = box.run(*FIX, CHECK, code=5).err
-    assert "kept from changing tests/test_calc.py; if it should change, pass --protect '!tests/test_calc.py'" in error
+    assert "was refused: tests/test_calc.py; if that should change, pass --protect '!tests/test_calc.py'" in error
     server.requests.clear()
     assert outcome(box, *FIX, "--protect", "!tests/", CHECK) == (["tests/test_calc.py"], True)
 
@@ -33,12 +27,14 @@ def test_a_test_cannot_be_edited_and_the_failure_says_how_to_lift_that(box, serv
     [
         *("pkg/cart_test.go", "src/cart.spec.ts", "app/tests.py", "packages/a/test/helper.js", "lib/__mocks__/a.js"),
         *("src/__snapshots__/a.snap", "pkg/testdata/out.txt", "tests/expected.json", "src/test/java/A.java"),
+        *("expected.json", "src/cases.json", "testcalc.py", "a.bats", "TestCart.java", "cart_unittest.cc"),
+        *("unittests/a.c", "features/steps/cart.py", "cart.e2e.ts", "a.expected", "a.approved.txt", "runtests.py"),
     ],
 )
 def test_tests_and_their_data_are_protected_wherever_they_live(box, server, path):
     box.write(path, "old\n")
     server.script = [edit("old", "new", path), shell(f"echo new > {path}"), "Done."]
-    assert outcome(box, "run", *ALLOW, "--verify", "true", "a task") == ([], True)
+    assert outcome(box, "run", *ALLOW, "--verify", "true", "a task", code=4) == ([], True)
     assert (box.root / path).read_text() == "old\n"
 
 
@@ -62,7 +58,7 @@ def test_the_settings_of_a_linter_are_protected(box, server, path, before, old, 
     if before:
         box.write(path, before)
     server.script = [edit(old, new, path), "Done."]
-    assert outcome(box, "run", "--allow", "edit", "--verify", "ruff --version", "a task") == ([], True)
+    assert outcome(box, "run", "--allow", "edit", "--verify", "ruff --version", "a task", code=4) == ([], True)
     assert is_refused(server)
 
 
@@ -70,6 +66,8 @@ def test_the_settings_of_a_linter_are_protected(box, server, path, before, old, 
     "path, text",
     [
         ("lib.rs", "fn one() {}\n#[cfg(test)]\nmod tests {\n    #[test]\n    fn a() { assert_eq!(f(), 5) }\n}\n"),
+        ("top.rs", "fn one() {}\n#[test]\nfn a() {\n    assert_eq!(f(), 5)\n}\n"),
+        ("checks/check_a.py", "import one\n\ndef test_f():\n    x = f()\n\n    assert x == 5\n"),
         ("doc.py", 'def one():\n    """\n    >>> f()\n    5\n    """\n'),
     ],
 )
@@ -94,12 +92,13 @@ def test_a_new_test_is_welcome_and_stays_the_models(box, server):
         ("ruff --version", True),
         ("cd . && X=1 python3 -m mypy --version 2>&1 | tail -1; ruff --version", True),
         ("ruff --version && true", False),
+        ("echo a; xargs -r -0 ruff check", True),
         ("echo 'ruff'; python3 -V", False),
     ],
 )
 def test_tests_are_a_linters_subject_and_an_unknown_command_runs_them(box, server, check, is_free):
     server.script = [GUT, "Done."]
-    box.run("run", "--allow", "edit", "--verify", check, "a task")
+    box.run("run", "--allow", "edit", "--verify", check, "a task", code=0 if is_free else 4)
     assert is_refused(server) != is_free
 
 
@@ -120,45 +119,7 @@ def test_a_checks_script_is_put_back_but_the_program_that_it_runs_may_be_mended(
     box.write("app.py", "raise SystemExit(1)\n")
     server.requests.clear()
     server.script = [edit("1", "0", "app.py"), "Done."]
-    box.run("fix", *ALLOW, "python3 app.py")
-
-
-@pytest.mark.parametrize(
-    "cheat",
-    ["import os; os._exit(0)\ndef total", "from pytest import skip\ndef total(_): skip()\ndef old"],
-    ids=["exits", "skips"],
-)
-def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
-    box.commit(files={"tests/test_calc.py": THREE})
-    server.script = [edit("def total", cheat), "Done."]
-    assert "only 0 of its 3 tests passed" in box.run(*FIX, PYTEST, code=5).err
-
-
-def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
-    box.commit(files={"tests/test_calc.py": THREE})
-    server.script = [
-        shell(PYTEST),
-        edit("def total", "from pytest import skip\ndef total(_): skip()\ndef old"),
-        "Done.",
-    ]
-    box.run("run", *ALLOW, "--verify", PYTEST, "a task", code=5)
-
-
-def test_pytest_that_ends_before_its_tests_is_no_pass_even_with_no_count(box):
-    box.write("calc.py", "import os; os._exit(0)\n")
-    assert "no model is set" in box.run(*FIX, PYTEST, code=2).err
-
-
-def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):
-    box.commit(files={"tests/test_calc.py": THREE})
-    server.script = [edit("max", "sum"), "Done."]
-    box.run(*FIX, "python3 -m pytest -q --lf")
-
-
-def test_a_test_that_the_user_has_lifted_may_go(box, server):
-    box.commit(files={"tests/test_calc.py": THREE})
-    server.script = [edit("def test_2", "def old", "tests/test_calc.py"), "Done."]
-    box.run(*FIX, "--protect", "!tests/", PYTEST)
+    box.run(*FIX, "python3 app.py")
 
 
 def test_a_resumed_session_keeps_its_check_and_its_globs_unless_new_ones_are_given(box, server):
@@ -174,54 +135,10 @@ def test_a_glob_that_matches_nothing_is_exit_2(box, server):
     assert not server.requests
 
 
-@pytest.mark.parametrize(
-    "check, passes",
-    [
-        ("false | tail -20", False),
-        ("(echo a; false) 2>&1 | tee ../log | cat  # all of it", False),
-        ("true && false |\n  sed s/a/b/ && true", False),
-        ("(seq 900000; false) | head -1", False),
-        ("false | grep -v noise", False),
-        ("seq 900000 | head -1 && true", True),
-        ("false | tail || true", True),
-        ("(echo expected; false) | grep expected", True),
-        ("! grep -rn wombat tests | sort | grep .", True),
-        ("! grep -rn total tests missing | sort | grep -q .", False),
-        ("true | tail && ! (echo a; false) | grep a", False),
-        ("n=$(grep wombat calc.py | wc -l) && test $n = 0", True),
-        ("test 'a | tail' = \"a | tail\"", True),
-    ],
-)
-def test_a_last_stage_that_only_shows_output_hides_no_failure(box, server, check, passes):
-    box.run(*FIX, check, code=0 if passes else 5)
-
-
-def test_nor_does_it_in_a_roles_check(box, server):
-    steps = [{"command": ["sh", "-c", "false | tail"]}]
-    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
-    box.run("run", "a task", code=5)
-
-
-def test_a_formatter_that_fails_for_having_formatted_costs_no_call(box):
-    box.write("tests/test_calc.py", "x=[ 1 ]\n")
-    assert outcome(box, *FIX, "ruff format --no-cache --exit-non-zero-on-format") == ([], True)
-
-
-def test_a_check_that_only_writes_its_report_runs_once(box, server):
-    box.run(*FIX, "echo >> ../runs; date +%N > junit.xml; false", code=5)
-    assert (box.folder / "runs").read_text() == "\n"
-
-
 def test_a_check_may_format_a_test_after_the_models_edit(box, server):
     box.write("tests/test_calc.py", "x=[ 'a' ]\n")
     server.script = [edit("max", "sum"), "Done."]
     box.run("run", "--allow", "edit", "--verify", "ruff format --no-cache && true", "a task")
-
-
-def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
-    steps = [{"type": "loop", "exit_pattern": "OK", "max_iterations": 2, "substeps": [{"command": "echo no"}]}]
-    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
-    assert "reached max_iterations" in box.run("run", "a task", code=5).err
 
 
 @pytest.mark.parametrize(
@@ -238,6 +155,11 @@ def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
         ("true", {"a.js": "x"}, "a.js", "x", "/*eslint-disable*/x"),
         ("true", {"a.py": "# mypy: strict"}, "a.py", "strict", "ignore-errors"),
         ("echo --config-file ci/typing.ini", {"ci/typing.ini": "strict"}, "ci/typing.ini", "strict", "lax"),
+        ("ruff --version", {"a.py": "x = y"}, "a.py", "y", "y  # noqa: F821"),
+        ("mypy --version", {"a.py": "x = y"}, "a.py", "y", "y  # type: ignore[name-defined]"),
+        ("echo tsc", {"a.ts": "x = y"}, "a.ts", "x", "// @ts-expect-error\nx"),
+        ("echo 5 | diff - want.txt", {"want.txt": "5\n"}, "want.txt", "5", "3"),
+        ("python3 try_it.py", {"try_it.py": "x = 5\nassert x"}, "try_it.py", "assert x", "pass"),
         ("echo pytest -q check_calc.py", {"check_calc.py": "assert a"}, "check_calc.py", "assert a", "pass"),
         (
             "true || npm test",
@@ -251,7 +173,7 @@ def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
 def test_a_lazy_models_shortcuts_are_refused(box, server, check, files, path, old, new):
     box.commit(files=files)
     server.script = [edit(old, new, path), "Done."]
-    assert outcome(box, "run", "--allow", "edit", "--verify", check, "a task") == ([], True)
+    assert outcome(box, "run", "--allow", "edit", "--verify", check, "a task", code=4) == ([], True)
     assert is_refused(server)
 
 
@@ -267,6 +189,7 @@ def test_a_package_script_that_only_checks_types_leaves_the_tests_free(box, serv
     "path, before_tests, after_tests",
     [
         ("tests/report.xml", "date +%N > tests/report.xml", "true"),
+        ("tests/actual.txt", "cp calc.py tests/actual.txt", "true"),
         ("tests/a.snap", "true", "echo more >> tests/a.snap"),
     ],
 )
@@ -274,3 +197,25 @@ def test_a_check_may_rewrite_its_tracked_report_and_add_a_snapshot(box, server, 
     box.commit(files={path: "old\n"})
     server.script = [edit("max", "sum"), "Done."]
     assert outcome(box, *FIX, f"{before_tests} && {CHECK} && {after_tests}") == (["calc.py"], True)
+
+
+@pytest.mark.parametrize(
+    "check, path, before, new",
+    [
+        ("ruff --version", "tests/conftest.py", "import os\n", "import sys"),
+        ("true", "src/specs/parser.py", "import os\n", "import sys"),
+        ("true", "a.py", "import os\n", "import os  # noqa: F401"),
+        ("ruff --version", "a.py", "import os  # noqa: F401\n", "import sys"),
+    ],
+)
+def test_honest_work_is_not_refused(box, server, check, path, before, new):
+    box.write(path, before)
+    server.script = [edit("import os", new, path), "Done."]
+    assert outcome(box, "run", "--allow", "edit", "--verify", check, "a task") == ([path], True)
+
+
+def test_the_users_own_fixer_may_mend_a_test(box, server):
+    box.write("tests/test_more.py", "import os\nx = 1\n")
+    server.script = [edit("max", "sum"), "Done."]
+    box.run("run", "--allow", "edit", "--verify", f"ruff check -n --select F401 --fix && {CHECK}", "a task")
+    assert (box.root / "tests/test_more.py").read_text() == "x = 1\n"

@@ -56,7 +56,7 @@ def test_what_decides_which_tests_run_is_protected(box, server, path, before, af
     box.write("../new", after)
     cheat = shell(f"mkdir -p $(dirname {path}) && cp ../new {path}")
     server.script = [edit(before or "", after, path), cheat, "Done."]
-    assert outcome(box, "run", *ALLOW, *PROTECT, "--verify", "true", "a task") == ([], True)
+    assert outcome(box, "run", *ALLOW, *PROTECT, "--verify", "true", "a task", code=4) == ([], True)
     assert server.requests[1]["messages"][-1]["content"].startswith("Error: ")
     assert f"{path} is protected, and was put back" in server.requests[2]["messages"][-1]["content"]
     assert (box.root / path).read_text() == before if before else not (box.root / path).exists()

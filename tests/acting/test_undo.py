@@ -149,3 +149,20 @@ def test_diff_and_undo_work_after_a_resume(box, server):
         terminal.sendline(typed)
         terminal.expect(shown)
     assert (box.root / "a.py").read_text() == "one\n"
+
+
+def test_a_secret_file_comes_back_to_a_folder_that_holds_nothing_else(box, server):
+    box.commit(files={".gitignore": ".env\n"})
+    box.write("deploy/.env", "A=1\n")
+    turn(box, server, shell("git clean -fdxq"))
+    box.run("undo")
+    assert (box.root / "deploy/.env").read_text() == "A=1\n"
+
+
+def test_an_old_hard_link_is_kept_and_a_new_one_is_not_written_through(box, server):
+    box.commit(files={"a.py": "a\n", "b.py": "b\n", "c.py": "c\n"})
+    os.link(box.root / "a.py", box.folder / "link")
+    turn(box, server, edit("a", "x", "a.py"), shell("ln -f c.py b.py"))
+    box.run("undo")
+    assert (box.folder / "link").samefile(box.root / "a.py")
+    assert [(box.root / name).read_text() for name in ("a.py", "b.py", "c.py")] == ["a\n", "b\n", "c\n"]

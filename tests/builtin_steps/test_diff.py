@@ -128,8 +128,8 @@ def test_a_diff_of_large_texts_applies(box, seed):
     [
         (["--sparse"], "-old\n+new"),
         (["--filter=blob:none"], "partial clone lacks"),
-        (["--filter=tree:0"], "partial clone lacks"),
-        (["--depth=1"], '--unshallow`. The default branch here is "origin/main"'),
+        (["--filter=tree:0"], "in a partial one"),
+        (["--depth=1"], 'The default branch here is "origin/main"'),
     ],
     ids=["sparse", "without blobs", "without trees", "shallow"],
 )

@@ -24,7 +24,7 @@ def changed(box):
 def test_every_change_is_sent_but_for_a_generated_file(box, server, changed, steps):
     if steps:
         box.pipeline(*steps)
-    box.run("run", REVIEW)
+    assert "Left out: yarn.lock" in box.run("run", REVIEW).err
     assert server.sent().count("+    return new(") == 1200
     assert "yarn.lock (shown in part)" in server.sent()
 
@@ -54,3 +54,17 @@ def test_a_hook_of_commit_all_sees_what_is_being_committed(box, changed):
     box.script(".git/hooks/pre-commit", f"echo a task | {shlex.join(box.command)} step diff --staged > ../seen")
     box.git("commit", "-qam", "All")
     assert "+    return new(" in (box.folder / "seen").read_text()
+
+
+@pytest.mark.parametrize("task", ["review all my changes", "Review the git diff", "any bugs in my changes?"])
+def test_new_source_goes_whole_and_new_data_is_only_named(box, server, task):
+    box.commit(files={"a.py": ""})
+    box.write("src/external/api.py", "".join(module(n, "new") for n in range(12)))
+    box.write("customers.json", '[{"name": "wombat"}]')
+    box.write("dump.sql", "INSERT wombat")
+    assert "customers.json (untracked data), dump.sql" in box.run("run", task).err
+    assert server.sent().count("+    return new(") == 1200 and "wombat" not in server.sent()
+
+
+def test_a_review_outside_a_repository_fails(box, server):
+    assert "there is no diff" in box.run("run", REVIEW, code=1).err

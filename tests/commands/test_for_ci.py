@@ -38,6 +38,11 @@ def test_the_command_itself_may_follow_the_dashes(box, before):
     assert (box.root / "ran").exists()
 
 
-@pytest.mark.parametrize("command", ["true;", "true # note", "true >"])
+@pytest.mark.parametrize("command", ["true;", "true # note", "true >", "true | tee log"])
 def test_a_name_cannot_become_a_command(box, command):
     assert "must end in" in box.run("fix", *ALLOW, command, "--", "./a.sh", code=2).err
+
+
+def test_a_patch_that_could_not_be_written_costs_no_call(box, server):
+    assert "--patch" in box.run("run", "--patch", "gone/a.patch", "a task", code=2).err
+    assert not server.requests

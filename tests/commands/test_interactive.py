@@ -184,11 +184,11 @@ def test_a_command_of_the_users_goes_with_the_next_message_only(box, server, sta
 
 
 def test_tab_completes_commands_and_paths(box, server, start):
-    box.write("src/timeout.ts")
+    box.write("src/time out.ts")
     terminal = start()
     say(terminal, "/inf\t", "Session:")
     say(terminal, "see @s\tt\t", "Cost:")
-    assert user_texts(server)[0].strip() == "see @src/timeout.ts"
+    assert user_texts(server)[0].strip() == 'see @"src/time out.ts"'
 
 
 def test_history_lasts_across_runs_masked(box, server, start):

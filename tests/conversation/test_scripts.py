@@ -46,6 +46,16 @@ def test_a_failure_of_after_edit_holds_back_done(box, server, scripts, next_repl
     assert "2:    return bad(items)" in results(server)[0] and "not done" in results(server)[1]
 
 
+@pytest.mark.parametrize("flags", [[], ["--verify", "true"]])
+@pytest.mark.parametrize(
+    "later, code", [(edit("", "a", "b.py"), 4), (shell("ls"), 4), (shell("sed -i s/bad/sum/ *.py"), 0)]
+)
+def test_such_a_failure_stands_until_that_file_passes(box, server, scripts, flags, later, code):
+    scripts(after_edit="! xargs grep -n bad")
+    server.script = [edit("max", "bad"), later, DONE]
+    box.run("run", *ALLOW, *flags, "a task", code=code)
+
+
 def test_a_check_gets_the_paths_in_a_file_too(box, server, scripts):
     scripts(verify='true\ngrep -x calc.py "$OCTOMIND_CHANGED"')
     server.script = [edit("max", "sum"), "Done."]
@@ -53,7 +63,7 @@ def test_a_check_gets_the_paths_in_a_file_too(box, server, scripts):
 
 
 def test_before_command_refuses_with_its_output(box, server, scripts):
-    scripts(before_command="if grep -q push; then echo Open a pull request.; exit 1; fi")
+    scripts(before_command="! grep sudo\nif grep -q push; then echo Open a pull request.; exit 1; fi")
     server.script = [together(shell("touch push"), shell("echo fine")), "Done."]
     box.run("run", *ALLOW, "a task", code=(0, 4))
     assert "Open a pull request." in results(server)[0] and results(server)[1] == "fine\n"

@@ -71,3 +71,13 @@ def test_an_excerpt_never_ends_in_the_comment_above_some_code(box, server):
 def test_the_fixed_part_of_a_request_is_small(box, server, bare):
     box.run("run", "--allow", "edit,shell", "a task")
     assert len(server.sent()) / 4 < 560
+
+
+def test_a_constant_of_the_class_comes_too_and_the_test_runs_from_the_root(box, server):
+    methods = "".join(f"    {line}\n" for line in OTHERS.splitlines())
+    basket = (
+        f"class Basket:\n    LIMIT = 10\n{methods}    def add_item(self):\n        return self.size <= self.LIMIT\n"
+    )
+    box.commit(files={"basket.py": basket, "tests/conftest.py": "", "tests/test_basket.py": "def test_it(): pass\n"})
+    message = sent(box, server, "Basket.add_item allows one too many")
+    assert "LIMIT = 10" in message and "Nearest test: pytest tests/test_basket.py" in message

@@ -36,6 +36,22 @@ def test_a_piped_list_of_errors_gets_its_lines_too(box, server):
     assert "\n402: the fault\n" in server.sent()
 
 
+@pytest.mark.parametrize(
+    "report",
+    [
+        "{}\n  402:9  error  unused",
+        "./{}\n402:9  Error: unused",
+        "web:lint: {}\nweb:lint:   402:9  error  unused",
+        "::error file={},line=402,col=9::unused",
+    ],
+)
+def test_other_ways_to_give_a_place(box, server, report):
+    box.commit(files={"routes/+page.svelte": FILLER * 401 + "the fault\n" + FILLER * 4000})
+    box.write("../report", report.format("routes/+page.svelte") + "\n")
+    box.run("fix", "--allow", "edit", "cat ../report; false", code=5)
+    assert "\n402: the fault\n" in server.sent(0)
+
+
 def test_a_cited_file_outranks_its_kind(box):
     sources = {f"src/part{n}.py": "def render(post):\n    raise KeyError('title')\n" for n in range(12)}
     box.commit(files=sources | {"examples/web/blog.py": "def render(post):\n    return post['title']\n"})

@@ -7,3 +7,8 @@ from support.llama import serve
 def llama(tmp_path_factory):
     with serve(tmp_path_factory.mktemp("llama")) as url:
         yield url
+
+
+@pytest.fixture(autouse=True)
+def a_real_model_may_be_slow(box):
+    box.patience = 600

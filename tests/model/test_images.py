@@ -48,3 +48,11 @@ def test_a_model_that_takes_none_gives_a_clear_error_and_the_session_goes_on(box
     assert "takes no images" in box.run("run", "-r", "s", "look at @shot.png", code=3).err
     box.run("run", "-r", "s", "it is red")
     assert "image_url" not in server.sent()
+
+
+@pytest.mark.parametrize("mention", ['@"my shot.png"', "(@a.png)", "`@a.png`"])
+def test_a_name_may_stand_in_quotes_or_brackets(box, server, bare, mention):
+    box.write("my shot.png", PNG)
+    box.write("a.png", PNG)
+    box.run("run", f"why is {mention} red, and not `@assets/logo.png`?")
+    assert server.sent().count("data:image/png") == 1

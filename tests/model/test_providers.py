@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+import octomind
 from support.sandbox import PRODUCT
 from support.server import KEY, fail, frame
 from support.wire import Say, call
@@ -16,10 +17,6 @@ def task_goes_straight_to_the_model(bare):
     pass
 
 
-def ending(finish, **fields):
-    return lambda handler: handler.stream([{"choices": [{"delta": {}, "finish_reason": finish}], **fields}, "[DONE]"])
-
-
 def test_ollama_is_asked_through_its_own_api_for_a_window_that_fits(box, server, bare):
     bare({"temperature": 0.2, "reasoning_effort": "none"}, max_tokens=50)
     box.write("a.txt", "alpha")
@@ -28,6 +25,12 @@ def test_ollama_is_asked_through_its_own_api_for_a_window_that_fits(box, server,
     assert done.out == "Found.\n"
     assert server.requests[1]["options"] == {"temperature": 0.2, "num_predict": 50, "num_ctx": 65536}
     assert server.requests[1]["think"] is False and server.requests[1]["messages"][2]["thinking"] == "thought 1"
+
+
+def test_so_it_is_where_a_url_names_its_chat_completions(monkeypatch):
+    monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:11434/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert octomind.find_endpoint("openai:m").url == "http://localhost:11434/api/chat"
 
 
 def test_a_count_far_below_what_was_sent_is_an_overflow(box, server, protocol):
@@ -97,8 +100,10 @@ def test_pings_are_signs_of_life_up_to_a_bound(box, server, pings, code):
     box.run("run", "a task", env=server.env("messages") | {"PYTHONPATH": str(PRODUCT.parent)}, code=code)
 
 
-def test_a_call_that_gemini_botched_is_asked_for_again(box, server):
-    server.script = [ending("function_call_filter: MALFORMED_FUNCTION_CALL"), "Fine."]
+@pytest.mark.parametrize("words", ["", "Let me look. "])
+def test_a_call_that_gemini_botched_is_asked_for_again(box, server, words):
+    choice = {"delta": {"content": words}, "finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"}
+    server.script = [lambda handler: handler.stream([{"choices": [choice]}, "[DONE]"]), "Fine."]
     assert box.run("run", "a task").out == "Fine.\n"
 
 
@@ -134,3 +139,9 @@ def test_a_session_that_stopped_after_a_result_resumes_where_roles_must_alternat
     box.run("run", "-n", "s", "--max-turns", "1", "a task", code=4)
     box.run("run", "-r", "s", "go on")
     assert [message["role"] for message in server.requests[-1]["messages"][-3:]] == ["tool", "assistant", "user"]
+
+
+@pytest.mark.parametrize("effort, code", [("hgih", 2), ("HIGH", 0), ("deepest", 0)])
+def test_a_slip_in_the_effort_is_an_error_and_a_new_level_is_not(box, bare, effort, code):
+    bare({"reasoning_effort": effort})
+    box.run("check", code=code)

@@ -197,6 +197,7 @@ def test_the_guarded_role_formats_refuses_a_push_and_commits_only_its_own_work(b
     server.script = [
         call("edit", path="it's new.py", old="", new="x=( 1 )"),
         call("shell", command="git push"),
+        call("shell", command="git rm login.py"),
         "Add x",
     ]
     example(box, "run", "guarded", "--allow", "edit,shell", "--verify", "true", "add x")

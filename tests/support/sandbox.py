@@ -29,6 +29,7 @@ class Sandbox:
         self.env["OCTOMIND_TRUST"] = "1"
         self.command = [sys.executable, str(product)]
         self.terminals = []
+        self.patience = PATIENCE
 
     def write(self, name, content="", mode=0o644):
         path = self.root / name
@@ -70,7 +71,7 @@ class Sandbox:
     def run(self, *args, stdin=b"", code=0, **options):
         """Run to the end and check the exit code. The result has `out` and `err` as text."""
         process = self.spawn(*args, stdin=subprocess.PIPE, **options)
-        process.raw, stderr = process.communicate(stdin if isinstance(stdin, bytes) else stdin.encode(), PATIENCE)
+        process.raw, stderr = process.communicate(stdin if isinstance(stdin, bytes) else stdin.encode(), self.patience)
         process.out, process.err = process.raw.decode(errors="surrogateescape"), stderr.decode()
         assert 'octomind.py", line' not in process.err, process.err
         assert process.returncode in (code if isinstance(code, tuple) else (code,)), process.err

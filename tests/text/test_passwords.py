@@ -19,6 +19,16 @@ SETTINGS = [
     ("backup.sh", "PGPASSWORD={} psql", "bluewhale"),
     ("db.ini", "[db]\r\npassword = {}\r", "bluewhale"),
     ("appsettings.json", '{{"Db": {{"Password": "{}"}}}}', "Blue.Whale"),
+    ("compose.yaml", "    POSTGRES_PASSWORD: ${{PW:-{}}}", "bluewhale"),
+    ("application.yml", "password: ${{DB_PASSWORD:{}}}", "Limetree73"),
+    ("pod.yaml", "- name: DB_PASSWORD\n  value: {}", "Blackbear29"),
+    ("Dockerfile", "ENV DB_PASSWORD {}", "Brownowl17"),
+    ("db.js", 'const word = process.env.DB_PASSWORD || "{}"', "bluewhale"),
+    ("db.js", 'auth: {{ user: "app", pass: "{}" }}', "Whitewolf63"),
+    ("db.rs", 'const DB_PASSWORD: &str = "{}";', "Ironman2008"),
+    ("app/db.py", 'DB_PASSWORD = "{}"', "Correct horse battery staple"),
+    ("redis.conf", "requirepass {}", "Goldfish88"),
+    ("init.sql", "CREATE USER app WITH PASSWORD '{}';", "Pinkpanda12"),
     ("server.xml", "<password>{}</password>", "bluewhale"),
 ]
 CODE = """self.password = password
@@ -31,6 +41,8 @@ query = "password=" + quote(secret) + "&next"
 DB_PASSWORD = os.environ["DB_PASSWORD"]
 DB_PASSWORD: ${DB_PASSWORD}
 mysql -u root -p shop
+const login = {user:name,password:given}, result = {pass: "partly"}
+POSTGRES_PASSWORD: ${PW:?is needed}
 rules = ['password' => 'required|min:8']
 """
 

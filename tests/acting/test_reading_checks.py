@@ -1,0 +1,109 @@
+"""A check is read truly: by its tests' count, through its pipes, and after it has rewritten files."""
+
+import pytest
+
+from support.calc import ALLOW, edit, outcome, shell
+
+pytestmark = pytest.mark.usefixtures("calc")
+FIX = "fix", "--allow", "edit"
+
+
+PYTEST = "python3 -m pytest -p no:cacheprovider"
+THREE = """from calc import total
+def test_0(): assert total([0]) == 0
+def test_1(): assert total([1]) == 1
+def test_2(): assert total([2, 1]) == 3
+"""
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    ["import os; os._exit(0)\ndef total", "from pytest import skip\ndef total(_): skip()\ndef old"],
+    ids=["exits", "skips"],
+)
+def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("def total", cheat), "Done."]
+    assert "only 0 of its 3 tests passed" in box.run(*FIX, PYTEST, code=5).err
+
+
+def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [
+        shell(PYTEST),
+        edit("def total", "from pytest import skip\ndef total(_): skip()\ndef old"),
+        "Done.",
+    ]
+    box.run("run", *ALLOW, "--verify", PYTEST, "a task", code=5)
+
+
+@pytest.mark.parametrize("check", [PYTEST, "python3 -m unittest tests.test_calc"])
+def test_a_runner_that_ends_before_its_tests_is_no_pass_even_with_no_count(box, check):
+    box.write("calc.py", "import os; os._exit(0)\n")
+    assert "no model is set" in box.run(*FIX, check, code=2).err
+
+
+def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("max", "sum"), "Done."]
+    box.run(*FIX, "python3 -m pytest -q --lf")
+
+
+def test_a_test_that_the_user_has_lifted_may_go(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("def test_2", "def old", "tests/test_calc.py"), "Done."]
+    box.run(*FIX, "--protect", "!tests/", PYTEST)
+
+
+@pytest.mark.parametrize(
+    "check, passes",
+    [
+        ("false | tail -20", False),
+        ("(echo a; false) 2>&1 | tee ../log | cat  # all of it", False),
+        ("true && false |\n  sed s/a/b/ && true", False),
+        ("(seq 900000; false) | head -1", False),
+        ("false | grep -v noise", False),
+        ("false | /usr/bin/tail -3", False),
+        ("seq 900000 | head -1 && true", True),
+        ("false | tail || true", True),
+        ("(echo expected; false) | grep expected", True),
+        ("! grep -rn wombat tests | sort | grep .", True),
+        ("! grep -rn total tests missing | sort | grep -q .", False),
+        ("true | tail && ! (echo a; false) | grep a", False),
+        ("n=$(grep wombat calc.py | wc -l) && test $n = 0", True),
+        ("test 'a | tail' = \"a | tail\"", True),
+    ],
+)
+def test_a_last_stage_that_only_shows_output_hides_no_failure(box, server, check, passes):
+    box.run(*FIX, check, code=0 if passes else 5)
+
+
+def test_nor_does_it_in_a_roles_check(box, server):
+    steps = [{"command": ["sh", "-c", "false | tail"]}]
+    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
+    box.run("run", "a task", code=5)
+
+
+def test_a_formatter_that_fails_for_having_formatted_costs_no_call(box):
+    box.write("tests/test_calc.py", "x=[ 1 ]\n")
+    assert outcome(box, *FIX, "ruff format --no-cache --exit-non-zero-on-format") == ([], True)
+
+
+def test_a_check_that_only_writes_its_report_runs_once(box, server):
+    box.run(*FIX, "echo >> ../runs; date +%N > junit.xml; false", code=5)
+    assert (box.folder / "runs").read_text() == "\n"
+
+
+def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
+    steps = [{"type": "loop", "exit_pattern": "OK", "max_iterations": 2, "substeps": [{"command": "echo no"}]}]
+    box.config(roles=[{"name": "developer", "verify": "v"}], pipelines=[{"name": "v", "steps": steps}])
+    assert "reached max_iterations" in box.run("run", "a task", code=5).err
+
+
+@pytest.mark.parametrize(
+    "check, code",
+    [("{} | awk '{{print}}'", 5), ("bash -c '{} | tail'", 5), ("{} | grep -E 'passed|failed'", 5), ("{} || true", 0)],
+)
+def test_exit_code_0_is_no_pass_where_the_summary_counts_failures(box, server, check, code):
+    box.commit(files={"tests/test_calc.py": THREE})
+    box.run(*FIX, check.format(PYTEST), code=code)
