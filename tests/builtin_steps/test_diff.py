@@ -124,23 +124,30 @@ def test_a_diff_of_large_texts_applies(box, seed):
 
 
 @pytest.mark.parametrize(
-    "options, words",
-    [
-        (["--sparse"], "-old\n+new"),
-        (["--filter=blob:none"], "partial clone lacks"),
-        (["--filter=tree:0"], "in a partial one"),
-        (["--depth=1"], 'The default branch here is "origin/main"'),
-    ],
+    "option, remedy",
+    [("--sparse", ""), ("--filter=blob:none", "diff"), ("--filter=tree:0", "diff"), ("--depth=1", "fetch --unshallow")],
     ids=["sparse", "without blobs", "without trees", "shallow"],
 )
-def test_a_checkout_as_ci_makes_it_gets_the_diff_or_the_remedy(box, options, words):
+def test_a_checkout_as_ci_makes_it_gets_the_diff_or_a_remedy_that_works(box, option, remedy):
     box.commit(files={"deep/a": "old\n"})
     box.git("branch", "base")
     box.commit("Change", {"deep/a": "new\n"})
     box.git("config", "uploadpack.allowFilter", "true")
-    box.git("clone", "-q", "--no-single-branch", *options, box.root.as_uri(), "../clone")
-    done = diff(box, "--base", "origin/base", cwd=box.folder / "clone", code=(0, 1))
-    assert words in done.out + done.err
+    box.git("clone", "-q", "--no-single-branch", option, box.root.as_uri(), "../clone")
+    clone = box.folder / "clone"
+    if remedy:
+        # An old git wants every blob even to list the paths, so it fails where a new one lacks a single file.
+        done = diff(box, "--base", "origin/base", cwd=clone, code=(0, 1))
+        assert f"`git {remedy}`" in done.out + done.err and "+new" not in done.out
+        box.git("-C", str(clone), *remedy.split(), "origin/base" if remedy == "diff" else "origin")
+    assert "-old\n+new" in diff(box, "--base", "origin/base", cwd=clone).out
+
+
+def test_a_base_that_is_not_there_is_answered_with_the_default_branch(box):
+    box.commit(files={"a": "old\n"})
+    box.git("clone", "-q", box.root.as_uri(), "../clone")
+    done = diff(box, "--base", "origin/master", cwd=box.folder / "clone", code=1)
+    assert 'The default branch here is "origin/main"' in done.err
 
 
 def test_a_file_in_lfs_is_named_and_not_compared_with_its_pointer(box):
