@@ -422,8 +422,8 @@ SUMMARIES = (
     Summary(r"^ +\d+ (?:passing|failing|pass$|fail$|tests? passed|tests? failed)", PASSED_OR_FAILED),  # mocha, bun, ava
     Summary(r"^[#\u2139] (?:pass|fail) +\d+$", r"(\d+)"),  # node --test
     Summary(r"^test result: .*|\d+ tests? run: .*", PASSED_OR_FAILED),  # cargo, nextest
-    Summary(r"^\d+ (?:examples?|runs|tests?), .*\d+ failure.*", r"^(\d+)", SKIPPED),  # rspec, minitest, ExUnit
-    Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, .*", r"^\D*(\d+)", r"Skipped: (\d+)"),  # PHPUnit, Maven
+    Summary(r"^\d+ [a-z]+, .*\d+ failure.*", r"(\d+) (?:example|run|(?:doc)?test)", SKIPPED),  # rspec, minitest, ExUnit
+    Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, (?!.*Time).*", r"^\D*(\d+)", r"Skipped: (\d+)"),  # PHPUnit, Maven
     Summary(r"^\d+% tests passed.*", r"out of (\d+)"),  # CTest
     Summary(r"^(?:Passed|Failed)! +- .*", r"(?:Passed|Failed): +(\d+)"),  # dotnet
 )
@@ -5712,8 +5712,7 @@ LINE_RANGE = r"(?::|#L)(\d{1,7})(?:(?:C\d+)?[-\u2013]L?(\d{1,7}))?"  # :40, :40-
 MENTION = rf"({QUOTED_PATH}|{BARE_PATH})[\"`]?(?:{LINE_RANGE})?"  # its groups are the path, the first line and the last
 LOOKS_LIKE_A_FILE = r"[./]\w|^[A-Z]\w+file$|^README$"
 # a.c:9, a.ts(9,1), "a.py", line 9, A.java:[9,1], a.php on line 9
-CITED_PATH = r"(?<![\w@$./\\+-])((?:[\w@$./\\+-]|(?<=/)[(\[]+[\w.-]{1,40}[)\]]+){1,300}\.\w{1,7})"
-CITED_LINE = CITED_PATH + r"(?::\[?|\(|\", line |:line | on line |,line=)(\d{1,7})"
+CITED_LINE = r"(\.\w{1,7})(?::\[?|\(|\", line |:line | on line |,line=)(\d{1,7})"  # from the file's ending on
 # The first line of a test.
 TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|@Test|TEST|(?:public )?function test)"
 # Words that any test or report holds, whatever has failed.
@@ -5818,18 +5817,30 @@ def the_file(project: Project, mention: str) -> str:
         if path in project.files:
             return path
     namesakes = project.by_name[mention.rpartition("/")[2]]
-    fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}") or mention.endswith(f"/{path}")]
+    fits = [path for path in namesakes if f"/{path}".endswith(f"/{mention}")]
+    if not fits:  # it may start above the root
+        return max((path for path in namesakes if mention.endswith(f"/{path}")), key=len, default="")
     fits = [path for path in fits if path.startswith(project.config.here)] or fits
     return fits[0] if len(fits) == 1 else ""
 
 
+def file_at_end(project: Project, text: str) -> str:
+    """Return the longest path that a text ends in. A name may hold spaces and brackets, so nothing marks its start."""
+    from urllib.parse import unquote
+
+    text = unquote(text)  # Node writes paths as URLs
+    starts = re.finditer(r"(?<![\w@$./\\+-])\S", text)
+    return max((the_file(project, text[start.start() :]) for start in starts), key=len, default="")
+
+
 def cited_lines(project: Project, report: str) -> dict[str, list[int]]:
     """Return the lines, from 1, that a report cites in each of the project's files."""
-    path_of = Memo(partial(the_file, project))
+    path_of = Memo(partial(file_at_end, project))
     cited = defaultdict[str, list[int]](list)
-    for name, line in re.findall(CITED_LINE, report):
-        if path_of[name] and int(line) not in cited[path_of[name]]:
-            cited[path_of[name]].append(int(line))
+    for place in re.finditer(CITED_LINE, report):
+        path = path_of[report[max(0, place.start() - 300) : place.end(1)].rpartition("\n")[2]]
+        if path and int(place[2]) not in cited[path]:
+            cited[path].append(int(place[2]))
     return cited
 
 
@@ -8853,8 +8864,6 @@ def option_change(error: CallError, body: Json) -> Json:
     for key in DISPENSABLE:
         if key in body and key in said:
             return {key: None}
-    if "effort" in body.get("output_config", ()) and "effort" in said:
-        return {"output_config": None}
     if "include" in body and re.search("(?i)encrypted.content is not supported", said):
         return {"include": None}
     if "max_tokens" in body and "max_completion_tokens" in said:
@@ -9166,7 +9175,7 @@ class Model:
         """If the model refuses the user's reasoning effort, return the change that takes it out."""
         if self.effort and error.status in (400, 422) and re.search(NO_EFFORT, error.said):
             self.effort = ""
-            return dict.fromkeys(body.keys() & {"thinking", "think", "reasoning", "reasoning_effort"})
+            return dict.fromkeys(body.keys() & {"thinking", "think", "reasoning", "reasoning_effort", "output_config"})
         return {}
 
     def pause(self, error: CallError, retry: int, scope: Scope) -> None:
@@ -10110,6 +10119,7 @@ RECIPES = {"make": "Makefile", "just": "justfile"}
 EXPECTS_A_FAILURE = r"\|\||(?<!\S)! |\$\?"
 # A runner that is told this runs only the tests that failed before, or that a change bears on.
 RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
+SILENT_UNLESS_IT_FAILS = r"mvnw? (?:.* )?(?:-q|--quiet)\b|pre-commit|prek|lint-staged|chronic|errors-only|>.*\|\|"
 PLAIN_PYTHON_TESTS = (
     rf"(?:{WRAPPER} +)*(?:\S*/)?(?:pytest|unittest)(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
 )
@@ -10275,7 +10285,7 @@ class Checker:
         freed = any(self.ledger.protection.by_glob(path) is False for path in self.ledger.changed())
         if freed or re.search(RUNS_ONLY_SOME, lines + output):
             needed = min(needed, 1)
-        if count < needed:
+        if count < needed and (count or not re.search(SILENT_UNLESS_IT_FAILS, lines)):
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
             raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts a file:\n{output}")
         is_cut_short = re.match(PLAIN_PYTHON_TESTS, name) and not re.search(r"100%| in [\d.]+ ?s", output)
@@ -10590,20 +10600,8 @@ class Toolbox:
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
 
     def offers(self, name: str) -> bool:
-        """Whether the model is told of a tool.
-
-        To save tokens, it is not told of one that would always be refused, nor of `done` where no tool can change a
-        file.
-        """
-        tool = self.tools.get(name)
-        if not tool:
-            return False
-        if tool.ends_turn:
-            return self.can_change_files()
-        return self.may_be_approved(tool)
-
-    def may_be_approved(self, tool: Tool) -> bool:
-        """Whether a tool needs no permission, or has it, or there is a user who could give it."""
+        """Whether the model is told of a tool. It is, unless each call would be refused."""
+        tool = self.tools[name]
         return not tool.needs or bool(self.ask) or any(f"{word}:".startswith(f"{tool.needs}:") for word in self.allowed)
 
     def can_change_files(self) -> bool:
@@ -10634,7 +10632,7 @@ class Toolbox:
         actions_before = self.actions
         try:
             # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
-            if not self.may_be_approved(tool):
+            if tool.needs and not self.offers(call.name):
                 raise not_allowed(needed)
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
@@ -12159,7 +12157,9 @@ class Workflow:
 # ----------------------------------------------------------------------------------------------------------------------
 
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
-CANNOT_EDIT = "\nIn this run you cannot edit files directly and have no shell, so describe any change in your answer."
+CANNOT_EDIT = """
+In this run you cannot edit files directly and have no shell. If you are asked to make a change, describe it, and \
+give up. Answer anything else in plain text."""
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 ANSWER_AGAIN = "The check failed. Mend the cause, and give your whole answer again.\n"
 
@@ -12250,10 +12250,10 @@ class Session:
         system = self.log.system
         schemas = self.tools.schemas()
         advice = ""
-        if self.tools.offers("done") and self.tools.ends_turn("done"):
+        if not self.tools.can_change_files():
+            advice = CANNOT_EDIT if "edit" in self.tools.tools else ""
+        elif self.tools.ends_turn("done"):
             advice = HOW_TO_FINISH
-        elif "edit" in self.tools.tools and not self.tools.can_change_files():
-            advice = CANNOT_EDIT
         if system == MAIN_PROMPT or not schemas:
             system += advice
         else:
@@ -12529,6 +12529,8 @@ class Turn:
         changed = self.tools.ledger.changed()
         if self.has_given_up:
             problem = "the model gave up"
+            if not self.tools.can_change_files():
+                problem += "; it can change no file without --allow edit"
         elif failures := self.tools.after_edits(self.scope)[0]:
             problem = one_line(self.scope.mask(failures[0]), 200)
         elif self.checker.exists and (changed or self.failures):  # then the check is the better judge
@@ -13333,11 +13335,11 @@ class Terminal:
         import glob
 
         if number == 0:
-            choices = [f"/{name[3:]} " for name in dir(self) if name.startswith("do_")]
+            self.completions = []
             if word.startswith("@"):
-                paths = glob.glob(glob.escape(os.path.expanduser(word[1:])) + "*")
-                choices = list(map(as_mention, sorted(paths)))
-            self.completions = [choice for choice in choices if word.startswith("@") or choice.startswith(word or " ")]
+                self.completions += map(as_mention, sorted(glob.glob(glob.escape(os.path.expanduser(word[1:])) + "*")))
+            elif word.startswith("/"):
+                self.completions += [f"/{name[3:]} " for name in dir(self) if name.startswith("do_" + word[1:])]
         return self.completions[number] if number < len(self.completions) else None
 
     def greet(self) -> None:

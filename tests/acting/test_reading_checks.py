@@ -49,6 +49,17 @@ def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):
     box.run(*FIX, "python3 -m pytest -q --lf")
 
 
+@pytest.mark.parametrize(
+    "check", [f"{PYTEST} > ../log || (cat ../log; false)", "../mvn -B -q test", "../pre-commit run --all-files"]
+)
+def test_a_check_that_speaks_only_when_it_fails_may_pass_with_no_count(box, server, check):
+    box.commit(files={"tests/test_calc.py": THREE})
+    for name in "mvn", "pre-commit":
+        box.write(f"../{name}", f'#!/bin/sh\nout=$({PYTEST}) || {{ echo "$out"; exit 1; }}\n').chmod(0o755)
+    server.script = [edit("max", "sum"), "Done."]
+    box.run(*FIX, check)
+
+
 def test_a_test_that_the_user_has_lifted_may_go(box, server):
     box.commit(files={"tests/test_calc.py": THREE})
     server.script = [edit("def test_2", "def old", "tests/test_calc.py"), "Done."]

@@ -70,12 +70,12 @@ def test_the_check_runs_and_its_failure_goes_back(box, server, protocol):
     assert "The check failed" in server.sent(1)
 
 
-def test_done_and_its_advice_come_only_where_files_can_change(box, server):
+def test_the_advice_on_finishing_comes_only_where_files_can_change(box, server):
     box.run("run", *ALLOW, "a task")
     assert offered(server) == ["read", "search", "edit", "shell", "done"]
     assert "never that tests passed" in server.requests[-1]["messages"][0]["content"]
     box.run("run", "a task")
-    assert "done" not in json.dumps([server.requests[-1]["tools"], server.requests[-1]["messages"][0]])
+    assert offered(server) == ["read", "search", "done"] and "never that tests passed" not in server.sent()
 
 
 def test_a_list_of_tools_is_offered_as_it_is(box, server, bare):

@@ -69,3 +69,10 @@ def test_a_model_that_gives_up_on_a_check_is_not_asked_again(box, server):
     server.script = [together(edit("max", "min"), GIVE_UP)]
     assert "the model gave up" in box.run("fix", *ALLOW, CHECK, code=5).err
     assert len(server.requests) == 1
+
+
+def test_a_run_with_no_flags_lets_the_model_say_that_it_could_only_describe_the_change(box, server):
+    server.script = [call("done", answer="Use sum.", gave_up=True)]
+    done = box.run("run", "fix the total", code=4)
+    assert "done" in [tool["function"]["name"] for tool in server.requests[0]["tools"]]
+    assert done.out == "Use sum.\n" and "without --allow edit" in done.err

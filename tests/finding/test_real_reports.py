@@ -52,6 +52,24 @@ def test_other_ways_to_give_a_place(box, server, report):
     assert "\n402: the fault\n" in server.sent(0)
 
 
+@pytest.mark.parametrize(
+    "path, report",
+    [
+        ("my app/a b.py", 'File "/elsewhere/my app/a b.py", line {}, in total'),
+        ("my app/cart.py", "my app/cart.py:{}:9: F821 Undefined name"),
+        ("my app/cart.py", "error in my app/cart.py:{}"),
+        ("app/café au lait.mjs", "    at total (file:///elsewhere/app/caf%C3%A9%20au%20lait.mjs:{}:9)"),
+        ("app/[id]/a (copy).ts", "app/[id]/a (copy).ts({},9): error TS2304"),
+        ("shop/cart.py", 'File "/elsewhere/shop/cart.py", line {}, in total'),
+    ],
+)
+def test_a_cited_path_is_told_from_its_namesake_whatever_it_holds(box, server, path, report):
+    box.commit(files={path: FILLER * 401 + "the fault\n" + FILLER * 4000, "cart.py": FILLER * 4000})
+    box.write("../report", "\n".join(map(report.format, range(402, 4000, 300))))  # a list, so nothing is guessed
+    box.run("fix", "--allow", "edit", "cat ../report; false", code=5)
+    assert "\n402: the fault\n" in server.sent(0)
+
+
 def test_a_cited_file_outranks_its_kind(box):
     sources = {f"src/part{n}.py": "def render(post):\n    raise KeyError('title')\n" for n in range(12)}
     box.commit(files=sources | {"examples/web/blog.py": "def render(post):\n    return post['title']\n"})
