@@ -147,16 +147,13 @@ def without_colour(text: str) -> str:
 
 def within_limit(text: str, what: str, exit_code: int = STEP_FAILED) -> str:
     """Return the text, or raise if it is over MAX_TEXT bytes. `what` names it in the error."""
-    may_be_over = len(text) > MAX_TEXT // 4  # a character takes four bytes at most; this spares the encoding
-    if may_be_over and len(encode(text)) > MAX_TEXT:
+    if len(encode(text)) > MAX_TEXT:
         raise OctomindError(f"{what} is over the limit of 32 MiB", exit_code)
     return text
 
 
 def counted(number: int, noun: str) -> str:
-    if number == 1:
-        return f"1 {noun}"
-    return f"{number:,} {noun}s"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def titled(title: str, lines: list[str]) -> list[str]:
@@ -180,10 +177,7 @@ def as_several(value: Any) -> list[Any]:
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
     """Count the leading items that two sequences have in common."""
-    for at, (mine, theirs) in enumerate(zip(one, other)):
-        if mine != theirs:
-            return at
-    return min(len(one), len(other))
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def any_of(*patterns: str) -> str:
@@ -225,20 +219,13 @@ def nesting_of(value: object) -> int:
     return 1 + max(map(nesting_of, value), default=0)
 
 
-@cache
-def json_decoder() -> Any:
-    import json
-
-    return json.JSONDecoder(strict=False)  # models put raw line breaks in strings
-
-
 def json_object(text: str) -> Json | None:
     """Parse a JSON object as models and servers write it. Return None for anything else."""
+    import json
+
     with suppress(ValueError, RecursionError):
-        value = json_decoder().decode(text)
-        # What is nested more deeply could be read, but not written again.
-        is_shallow = text.count("[") + text.count("{") <= MAX_JSON_DEPTH or nesting_of(value) <= MAX_JSON_DEPTH
-        if isinstance(value, dict) and is_shallow:
+        value = json.loads(text, strict=False)  # models put raw line breaks in strings
+        if isinstance(value, dict) and nesting_of(value) <= MAX_JSON_DEPTH:  # or it could not be written again
             return value
     return None
 
@@ -263,11 +250,9 @@ def check_shape(value: Any, shape: Any) -> None:
         check_shape(value, list)
         for item in value:
             check_shape(item, shape[0])
-    elif shape is int:  # an index
-        if type(value) is not int or not 0 <= value < LARGEST_NUMBER:
-            raise ValueError(value)
-    elif shape is float:
-        if type(value) not in (int, float) or not abs(value) < LARGEST_NUMBER:
+    elif shape in (int, float):
+        least = 0 if shape is int else -LARGEST_NUMBER
+        if type(value) not in (int, shape) or not least <= value < LARGEST_NUMBER:
             raise ValueError(value)
     elif not isinstance(value, shape):
         raise ValueError(value)
@@ -431,13 +416,14 @@ FAILED_TESTS = "(?m)" + any_of(
     r"^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)=",
     r"^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t",
 )
+NO_TEST_OF_ITS_OWN = r'(?m)^SUBFAIL|" hook.*:$'  # pytest's subtests and mocha's hooks, which count only when they fail
 GO_PACKAGE = r"(?m)^(?:ok  |FAIL)\t\S+\t(?!.*no tests to run)"  # go test counts no tests, so its packages count
 
 
 def count_tests(output: str) -> int:
     """Return how many tests passed or failed, by the summaries in a runner's output. Without any, return 0."""
     text = "\n".join(map(last_redraw, without_colour(output).split("\n")))
-    count = len(re.findall(GO_PACKAGE, text))
+    count = len(re.findall(GO_PACKAGE, text)) - len(re.findall(NO_TEST_OF_ITS_OWN, text))
     for summary in SUMMARIES:
         for found in re.findall(summary.lines, text, re.MULTILINE):
             count += sum(map(int, re.findall(summary.counts, found))) - sum(map(int, re.findall(summary.less, found)))
@@ -605,10 +591,8 @@ def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]
     return list(first.values())
 
 
-def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterator[int]:
-    for number in numbers:
-        for offset in offsets:
-            yield number + offset
+def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterable[int]:
+    return map(sum, product(numbers, offsets))
 
 
 def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterator[int]:
@@ -692,8 +676,8 @@ NAMED_LIKE_SETTINGS = "(?i)" + any_of(
 )
 PLAIN_SETTINGS = r"(?i)(?:\.(?:ya?ml|properties|ini|cfg|co?nf|sh|service|npmrc)|(?:docker|make)file)$"  # need no quotes
 MAKES_THINGS_UP = (
-    r"(?i)(?<![a-z])(?:tests?|specs?|docs?|e2e|examples?|samples?|fixtures?|locales?|i18n|lang)(?![a-z])"
-    r"|(?-i:Tests?\b)|test(?:data|ing|\.py)|\.(?:mdx?|rst|adoc)$"
+    r"(?i)(?<![a-z])(?:tests?|specs?|docs?|e2e|examples?|samples?|fixtures?|locales?|i18n|l10n|lang)(?![a-z])"
+    r"|(?-i:Tests?\b)|test(?:data|ing|\.py)|\.(?:mdx?|rst|adoc|po|arb)$|translations/|(?:^|/)(?:en|messages/[\w-]+)\.json$"
 )
 
 
@@ -750,7 +734,7 @@ LONG_BASE64 = r"[A-Za-z0-9+/]{200,}=*"
 # A BARE_VALUE has no quotes. It is 10 to 200 characters that do not look like code, and do not end in , ; or (
 CODE_AS_VALUE = any_of(
     r"</?[a-z]+>",  # Password:</th>
-    r"function\(",
+    r"(?:function|[a-z]\.[a-z]{3,})\(",  # z.string()
     r"\S{0,9},\w{3,}:",  # {password:!0,image:!0}
     r"[A-Za-z_$]{2}\w*(?:\.[A-Za-z_]{3}|->|::)",  # request.form, ctx->token
     r"[A-Za-z_$]{2}\w*[(\[<]\S*[)\]>,(]:?(?!\S)",  # load(1), keys[0]
@@ -4212,7 +4196,7 @@ class Project:
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
         """The paths for each name, such as cart.py, and for each cart.*"""
-        names = defaultdict[str, list[str]](list)
+        names = defaultdict(list)
         for path, (_, name) in self.files.items():
             names[name].append(path)
             names[name.partition(".")[0] + ".*"].append(path)
@@ -4394,7 +4378,7 @@ def without_installed(paths: list[str]) -> list[str]:
 def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
     """Return the names of the folders from git's top level to the root, and the ignore rules from above the root."""
     above = project.to_top[::-1] or [project.config.root]
-    base = [decode(os.fsencode(os.path.basename(folder))) for folder in above[1:]]
+    base = root_from_top(project.config.root).split("/")[:-1]
     users_file = os.path.join(xdg_folder("XDG_CONFIG_HOME", "~/.config"), "git/ignore")
     rules = ignore_rules(project.ask_git("config", "--path", "core.excludesFile") or users_file, [])
     rules += ignore_rules(above[0] + "/.git/info/exclude", [])
@@ -4511,9 +4495,7 @@ def hunks(old: list[str], new: list[str], runs: list[Run], line_end: str) -> Ite
 
 
 def lines_to_compare(text: str) -> list[str]:
-    if not text:
-        return []
-    return text.replace("\r\n", "\n").removesuffix("\n").split("\n")
+    return text.replace("\r\n", "\n").removesuffix("\n").split("\n") if text else []
 
 
 def hunk_range(start: int, end: int) -> str:
@@ -5546,7 +5528,6 @@ class Query:
         self.title_weights = dict.fromkeys(self.task_terms(self.headline), 1.0)  # of the first line's terms
         self.weights = self.weigh(self.task_terms(self.text))  # of all terms
         self.word_pairs = set(pairs(words_in(self.text.lower())))
-        self.pair_starts = {first for first, _ in self.word_pairs}
         self.may_match = quick_search(self.weights)
 
     @cached_property
@@ -5624,10 +5605,7 @@ class Query:
 
     def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
         """Return the pairs of words that stand side by side both in the task and in this text."""
-        words = words_in(text.lower())
-        if self.pair_starts.isdisjoint(words):
-            return set()
-        return self.word_pairs.intersection(pairs(words))
+        return self.word_pairs.intersection(pairs(words_in(text.lower())))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
         worth = 0.0
@@ -5719,7 +5697,7 @@ TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|
 RUNNER_WORD = (
     r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
 )
-CHANGELOG = r"(?i)(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?"
+CHANGELOG = r"(?i:(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?)"
 ASKS_FOR_ENTRY = (
     r"(?i)^(?=.*\b(?:change ?log|release notes|changes\.\w+)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
 )
@@ -5778,7 +5756,9 @@ def asked_for(project: Project, query: Query) -> list[Passage]:
     passages = list(named_passages(project, query.text))
     if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
         logs = [passage.path for passage in passages if re.fullmatch(CHANGELOG, os.path.basename(passage.path))]
-        passages += [Passage(path, 0, 40) for path in logs or islice(changelogs(project), 1)]
+        for folder in folders_of(project.config.here)[::-1]:  # or else the nearest
+            logs = logs or list(filter(re.compile(re.escape(folder) + CHANGELOG).fullmatch, project.files))[:1]
+        passages += [Passage(path, 0, 40) for path in logs]
     return list(dict.fromkeys(passages))
 
 
@@ -5796,14 +5776,6 @@ def named_passages(project: Project, task: str) -> Iterator[Passage]:
                 yield Passage(path, max(0, start - 1), end)
             elif path:
                 yield Passage(path)
-
-
-def changelogs(project: Project) -> Iterator[str]:
-    """Yield the project's changelogs, the nearest to the user's folder first."""
-    for folder in folders_of(project.config.here)[::-1]:
-        for path in project.files:
-            if path.startswith(folder) and re.fullmatch(CHANGELOG, path[len(folder) :]):
-                yield path
 
 
 def the_file(project: Project, mention: str) -> str:
@@ -6200,7 +6172,7 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     callers = []
     names = [holder.name for path, _, holder in changed if holder and holder.is_function and is_code(path)]
     for name in list(dict.fromkeys(name.rpartition(".")[2] for name in names))[:MOST_CHANGED_NAMES]:
-        by_kind = defaultdict[str, list[Use]](list)
+        by_kind = defaultdict(list)
         for use in islice(calls_of(project, name), MOST_CALLS):
             if (use.path, use.holder) not in known:
                 known.add((use.path, use.holder))
@@ -6288,7 +6260,7 @@ def scan(project: Project, query: Query, kinds: dict[str, str], signals: Signals
     is_large = sum(sizes.values()) > MIB
     found = in_workers(partial(count_terms, project, query, terms), list(sizes), is_large, project.scope)
     # If a term of the title is in none of those, the task may be about one of the files that were passed over.
-    held = set[str]().union(*(counts for counts, _ in found.values()))
+    held = set().union(*(counts for counts, _ in found.values()))
     if rest and (missing := [term for term in query.title_weights if term not in held][:3]):
         holders = set(project.may_hold(missing, ".")).intersection(rest)
         found.update(count_terms(project, query, terms, sorted(holders)[:RESPELL_FILES]))
@@ -6604,7 +6576,7 @@ def kind_signals(project: Project, query: Query, scanned: Scan, kinds: Mapping[s
     named = quoted_paths(project, re.sub(STACK_FRAME, "", query.headline))
     cited = cited_lines(project, query.text)
     found: Json = {name: {} for name in ("kind asked for", *KINDS)}
-    for path in set[str]().union(*signals.values()):
+    for path in set().union(*signals.values()):
         kind = kinds[path]
         if kind != "source":
             # A trace passes through tests and vendored code on its way to the fault.
@@ -6858,14 +6830,14 @@ class Sheet:
         self.query = query
         self.lines = text.removesuffix("\n").split("\n")
         self.outline: Outline = query.outlines[path, text]
-        self.folds = folds_in(path, text) if is_lean else set[int]()
+        self.folds = folds_in(path, text) if is_lean else set()
         self.width = MAX_LINE
         self.shown = set[int]()
 
     def size(self, start: int, end: int) -> int:
         """Estimate the characters that some lines take, with their numbers and the mark above them."""
-        lines = [self.lines[at] for at in range(start, end) if at not in self.folds]
-        return min(len("".join(lines)), MAX_LINE * len(lines)) + LINE_NUMBER_SIZE * len(lines) + GAP_MARK_SIZE
+        sizes = (len(self.lines[at][:MAX_LINE]) + LINE_NUMBER_SIZE for at in range(start, end) if at not in self.folds)
+        return sum(sizes) + GAP_MARK_SIZE
 
     def drawn(self, numbers: Iterable[int]) -> str:
         parts = []
@@ -6984,8 +6956,9 @@ class Page:
         return True
 
     def add_place(self, sheet: Sheet, start: int, end: int, most: int = MAX_TEXT) -> bool:
-        """Add some lines with their margin, which goes on to the code below a last comment."""
-        end += self.margin
+        """Add some lines with their margin. It starts after their last code, and goes on past a comment."""
+        if self.margin:
+            end = start + "\n".join(sheet.lines[start:end]).rstrip().count("\n") + 1 + self.margin
         while self.margin and end < len(sheet.lines) and re.match(r"\s+(?:#|//)", sheet.lines[end - 1]):
             end += 1
         lines = [at for at in range(max(0, start - self.margin), min(end, len(sheet.lines))) if at not in sheet.folds]
@@ -7934,8 +7907,6 @@ class Protocol:
     event_shape: Any = dict  # for `check_shape`, of each event in a stream
     replay_shape: Any = [dict]  # for `check_shape`, of a `Message.replay` in a saved session
     efforts = {"ultra": "max"}  # each reasoning effort that it lacks, with the nearest that it has
-    marks_cache = False  # a request must ask for the cache
-    ends_with_done = False  # its stream's last line is [DONE]
 
     def __init__(self) -> None:
         self.texts: list[str] = []  # the pieces of the answer
@@ -8024,7 +7995,6 @@ class ChatCompletions(Protocol):
     usage_names = ("prompt_tokens", "completion_tokens")
     event_shape = {"usage": USAGE_SHAPE, "choices": [{"finish_reason": str, "delta": DELTA, "message": DELTA}]}
     replay_shape = {"extra_content": dict}
-    ends_with_done = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -8206,7 +8176,6 @@ class Messages(Protocol):
     }
 
     efforts = {"minimal": "low", "ultra": "max"}
-    marks_cache = True
 
     @staticmethod
     def headers(key: str, is_bearer: bool) -> dict[str, str]:
@@ -8988,7 +8957,7 @@ class Exchange:
 
     def feed(self, data: bytes) -> None:
         if data == b"[DONE]":
-            self.reply.closed = self.reply.ends_with_done
+            self.reply.closed = isinstance(self.reply, ChatCompletions)  # the others have a last event of their own
             return
         with self.understood(data):
             event: Any = json_object(data.decode("utf-8", "replace"))
@@ -9076,7 +9045,7 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
-    if cache_key and (protocol.marks_cache or is_marked_model):
+    if cache_key and (protocol is Messages or is_marked_model):
         options["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
     return options
 
@@ -9239,18 +9208,20 @@ WRAPPER = any_of(
 # Programs whose subject the tests are, like any other file.
 LINTER = any_of(
     r"ruff|mypy|(?:based)?pyright|ty|pyrefly|flake8|pyflakes|pylint|black|isort|bandit|codespell|compileall",
-    r"(?:vue-)?tsc|eslint|prettier|biome|oxlint|stylelint|deno (?:lint|check|fmt)|shellcheck|shfmt",
+    r"(?:vue-)?tsc|eslint|prettier|biome|oxlint|stylelint|deno (?:lint|check|fmt)|shellcheck|shfmt|(?:ba)?sh -n",
     r"go (?:vet|build|fmt)|gofmt|goimports|golangci-lint|staticcheck|cargo (?:check|clippy|build|fmt)|rustfmt|rustc",
     r"g?cc|[gc]\+\+|clang\S*|javac|ktlint|swiftlint|dotnet (?:build|format)|mix (?:compile|format|credo)",
     r"rubocop|phpstan|psalm|phpcs|php-cs-fixer",
 )
-RUNS_NO_TESTS = rf"(?:{WRAPPER} +)*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
+RUNS_NO_TESTS = rf"(?:{WRAPPER} +|test -z \"\$\()*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
 MAY_LINT = rf"\b{LINTER}\b|lint|pre-commit|check|types"
 REWRITES_CODE = r"--fix|--write|\b(?:format|fmt|black|isort|pre-commit)\b"
 # A script that a check runs is a judge if its path, or a line below that, says so. Otherwise it is the subject.
 JUDGING_SCRIPT = (
     r"(?im)\A.*(?:\.(?:ba)?sh$|check|test|lint|verif|valid|smoke|\bci\b|(?:make|just)file|/run\.)|^ *assert\b"
 )
+# Settings in a new folder, such as a build's, bear on nothing that was there. These do.
+REACHES_OUT_OF_ITS_FOLDER = r"\.(?:pyi?|rb)$|\.(?:cargo|config|mvn)/"
 MEND_CODE = "mend the code that the check judges, silence nothing, and put new tests in a new file"
 NAMED_JUDGE = r"(?:--config\S*?[ =]|--rcfile[ =]|pytest(?: +-\S+)* +|(?:diff|cmp)(?: -\w+)* - )(?:\S*/)?([\w.-]+)"
 PACKAGE_SCRIPT = r"\b(?:npm|pnpm|yarn|bun)(?: run)?(?: -\S+)* ([\w:-]+)"
@@ -9401,10 +9372,12 @@ class Protection:
             return False
         return next((rule.ignores for rule in reversed(self.rules) if names_path(rule, path)), None)
 
-    def forbids(self, path: str, is_new: bool, texts: Callable[[], Sequence[bytes | None]]) -> bool:
+    def forbids(self, path: str, is_new: bool, in_new_folder: bool, texts: Callable[[], Sequence[Any]]) -> bool:
         """Whether a change touches what is protected. `texts` gives the file before and after; None is unknown."""
         if (said := self.by_glob(path)) is not None or not self.is_on:
             return bool(said)
+        if in_new_folder and not re.search(REACHES_OUT_OF_ITS_FOLDER, path):
+            return False
         is_test = re.search(TEST_FILE, path)
         if is_test and not self.runs_tests and is_code(path):  # a linter's subject, even if it is conftest.py
             settings = None
@@ -9612,6 +9585,7 @@ CHECK = "a check"
 OTHERS = "someone else"
 WORD_FOR_A_REPORT = r"report|junit|result|actual|received|output|\btmp|\bcover|\b(?:log|out|prof|tap|trx)$"
 NAMED_LIKE_A_REPORT = rf"(?i)^(?!.*(?:expect|golden)).*(?:{WORD_FOR_A_REPORT})"
+COMPILED = rb"\x7fELF|\xcf\xfa\xed\xfe|\xca\xfe\xba\xbe"  # for Linux, macOS or Java
 NO_LAYOUT = rb"\w+|[^\s\"',;()]"
 IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
 
@@ -9887,13 +9861,20 @@ class Ledger:
         """Whether the turn began without a file, whose version until now was `old`."""
         return self.checkpoint.changes.get(path, Change(old, old, None)).before == ABSENT
 
+    def in_new_folder(self, path: str) -> bool:
+        return any(self.is_new(folder, FOLDER) for folder in folders_of(path))
+
     def is_forbidden(self, path: str, old: Version, new: Version, actor: str) -> bool:
         def texts() -> list[bytes | None]:
             return [self.store.contents(old), None if stat.S_ISLNK(new.mode) else self.store.contents(new)]
 
-        if path.endswith("/") or not self.protection.forbids(path, self.is_new(path, old), texts):
+        if path.endswith("/") or not self.protection.forbids(
+            path, self.is_new(path, old), self.in_new_folder(path), texts
+        ):
             return False
         before, after = texts()
+        if re.match(COMPILED, before or b"") and not self.store.project.tracks(path):  # an earlier build's
+            return False
         if actor != CHECK or not before or not after:
             return True
         old_words, new_words = (Counter(re.findall(NO_LAYOUT, text)) for text in (before, after))
@@ -9913,6 +9894,12 @@ class Ledger:
             is_checks = actor == CHECK and old == ABSENT
         has_met_a_check = actor == CHECK or bool(first and not first.before_model)
         return is_checks or (has_met_a_check and bool(re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))))
+
+    def is_by_product(self, path: str) -> bool:
+        """Whether merely running the tests may have left a file, as it does a report or a first lock file."""
+        return not is_code(path) and bool(
+            self.is_new(path, UNWATCHED) or re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))
+        )
 
     def saved_turns(self) -> list[Checkpoint]:
         return [Checkpoint(path) for path, session in saved_checkpoints(self.config.root) if session == self.session]
@@ -10104,7 +10091,7 @@ def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
 
 
 INTERPRETER = r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\."
-BEFORE_A_SCRIPT = rf"(?:(?:\S*/)?(?:{WRAPPER}|{INTERPRETER}|-\S+) +)*"  # `uv run python3 -u `
+BEFORE_A_SCRIPT = rf"(?:(?:\S*/)?(?:{WRAPPER}|{INTERPRETER}|-(?!n )\S+) +)*"  # `uv run python3 -u `
 SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
 PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
 # Our shell, which `run_shell` names "octomind", cannot find a program or parse the line.
@@ -10273,10 +10260,11 @@ class Checker:
         return None
 
     def note_count(self, name: str, output: str) -> None:
-        """Remember how many tests a run had, unless some are the model's own, which it may take out again."""
-        has_own_tests = any(re.search(TEST_FILE, path) for path in self.ledger.changed())
-        if name in self.pipelines and not (self.counts.get(name) and has_own_tests):
-            self.counts[name] = max(self.counts.get(name, 0), count_tests(output))
+        """Remember how many tests a run had. If some are the model's own, which it may take out, one must stay."""
+        count = count_tests(output)
+        if any(re.search(TEST_FILE, path) for path in self.ledger.changed()):
+            count = min(count, 1)
+        self.counts[name] = max(self.counts.get(name, 0), count)
 
     def require_all_tests(self, name: str, output: str) -> None:
         count = count_tests(output)
@@ -10287,7 +10275,9 @@ class Checker:
             needed = min(needed, 1)
         if count < needed and (count or not re.search(SILENT_UNLESS_IT_FAILS, lines)):
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
-            raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts a file:\n{output}")
+            raise OctomindError(
+                f"{problem}; none may go or be skipped, unless --protect lifts a changed file:\n{output}"
+            )
         is_cut_short = re.match(PLAIN_PYTHON_TESTS, name) and not re.search(r"100%| in [\d.]+ ?s", output)
         if is_cut_short or "No tests were found!!!" in output:  # CTest's words
             raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
@@ -10527,6 +10517,9 @@ class EditPlan(NamedTuple):
     places: int = 1  # how many matches were replaced
 
 
+NEWER_PYTHON = (
+    r"\s*(?:match .*:$|type \w.*=|except ?\*|(?:async )?(?:def|class) \w+\[)"  # ours may be older than theirs
+)
 TAKES_COMMENTS = r"[jt]sconfig|\.vscode/|devcontainer|rc\.json"  # among JSON files
 
 
@@ -10545,7 +10538,8 @@ def syntax_error(path: str, data: bytes) -> str:
         elif path.endswith(".toml"):
             toml_parser().loads(as_lines(data))
     except (SyntaxError, ValueError, RecursionError, MemoryError, OctomindError) as error:
-        return f"{path} can no longer be parsed: {error}"
+        if not re.match(NEWER_PYTHON, getattr(error, "text", "") or ""):
+            return f"{path} can no longer be parsed: {error}"
     return ""
 
 
@@ -10616,23 +10610,25 @@ class Toolbox:
             wait_for_tools = self.starting_servers[0]
             self.tools.update(wait_for_tools())
             del self.starting_servers[0]  # only now, so that a Ctrl-C during the wait does not lose the server
-        offered = {name: tool for name, tool in self.tools.items() if self.offers(name)}
         return [
             {"name": name, "description": tool.description, "parameters": tool.parameters}
-            for name, tool in offered.items()
+            for name, tool in self.tools.items()
+            if self.offers(name)
         ]
 
     def run(self, call: Call, scope: Scope) -> Message:
         """Run one call, and return its masked result. A tool's failure is a result too, for the model to read."""
-        tool = self.tools.get(call.name) or self.unknown_tool(call.name)
+        tool = self.tools.get(call.name) or Tool("", {}, str, is_foreign=True)  # an unknown one is shown whole
         subject = subject_of(call, tool)
         needed = [tool.needs] if tool.needs else []
         scope.emit("tool", name=call.name, subject=subject, is_exact=self.will_ask(needed, subject))
         failed = True
         actions_before = self.actions
         try:
+            if call.name not in self.tools:
+                raise ToolError(unknown_name("tool", call.name, list(filter(self.offers, self.tools))))
             # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
-            if tool.needs and not self.offers(call.name):
+            if not self.offers(call.name):
                 raise not_allowed(needed)
             text = tool.run(self, scope, **tool_arguments(call, tool))
             failed = False
@@ -10647,14 +10643,6 @@ class Toolbox:
         self.has_run_a_command = tool.is_command and self.actions > actions_before
         scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=self.has_run_a_command)
         return Message("tool", text, call_id=call.id, failed=failed)
-
-    def unknown_tool(self, name: str) -> Tool:
-        """Return a tool that takes any arguments and fails, so that a wrong name is reported like any other error."""
-
-        def refuse(*_: object, **__: object) -> NoReturn:
-            raise ToolError(unknown_name("tool", name, list(filter(self.offers, self.tools))))
-
-        return Tool("", {}, refuse, is_foreign=True)
 
     def will_ask(self, needed: Sequence[str], command: str = "") -> bool:
         """Whether the user will be asked for approval, and so must be shown the call unmasked."""
@@ -10725,7 +10713,10 @@ class Toolbox:
         protection = self.ledger.protection
         for path in spellings:
             is_new = plan.before is None or self.ledger.is_new(path, UNWATCHED)
-            if protection.forbids(path, is_new, lambda: (plan.before or b"", plan.after)):
+            in_new_folder = self.ledger.in_new_folder(path) or not os.path.exists(
+                os.path.dirname(self.ledger.full(path))
+            )
+            if protection.forbids(path, is_new, in_new_folder, lambda: (plan.before or b"", plan.after)):
                 protection.refused.add(path)
                 if not self.ask or protection.by_glob(path):
                     raise ToolError(f"this would change what is protected in {path}; {MEND_CODE}")
@@ -10804,7 +10795,6 @@ class Toolbox:
 # ----------------------------------------------------------------------------------------------------------------------
 
 MAX_SEARCH_HITS = 60
-MOST_NAMESAKES = 10
 REGEX_SECONDS = 10
 
 NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are not searched."
@@ -10864,10 +10854,8 @@ def read_definition(project: Project, name: str, place: str) -> str:
     lines = read_lines(text, start + 1, definition.end, folds_in(path, text))
     result = f"--- {show_path(path)}: {describe_definition(definition)} ---\n{lines}"
     if others:
-        places = [f"{show_path(path)}: {describe_definition(other)}" for path, other in others[:MOST_NAMESAKES]]
-        if len(others) > MOST_NAMESAKES:
-            places.append(f"and {len(others) - MOST_NAMESAKES} more")
-        result += "Others of that name:\n" + "\n".join(places)
+        places = [f"{show_path(path)}: {describe_definition(other)}" for path, other in others]
+        result += "Others of that name:\n" + clip("\n".join(places), 700)
     return result
 
 
@@ -11559,6 +11547,7 @@ PLACEHOLDER = r"\{\{([A-Z_]+(?::[\w.-]+)?)\}\}"  # {{DATE}}, {{ENV:USER}}
 KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
 SYSTEM_PARTS = ("DATE", "OS", "SHELL", "CWD", "BINARIES")
 CONTEXT_PARTS = ("README", "GIT_STATUS", "GIT_TREE")
+READMES = ("README.md", "README.rst", "README.txt", "README")
 PLACEHOLDER_SIZE = 8000  # the most characters of a file, or of the list of files
 
 
@@ -11567,14 +11556,6 @@ def status_text(project: Project) -> str:
         return "\n".join(git_status(project))
     except Unreadable as error:
         return f"(no status: {error})"
-
-
-def tree_text(project: Project) -> str:
-    return clip("\n".join(map(show_path, project.files)), PLACEHOLDER_SIZE)
-
-
-def readme_text(project: Project) -> str:
-    return clip(first_text(project, ("README.md", "README.rst", "README.txt", "README")), PLACEHOLDER_SIZE)
 
 
 # Functions, so that only those in use are worked out.
@@ -11586,8 +11567,8 @@ PLACEHOLDERS: dict[str, Callable[[Project], str]] = {
     "OS": lambda _: f"{os.uname().sysname} {os.uname().machine}",
     "BINARIES": lambda _: ", ".join(filter(shutil.which, KNOWN_PROGRAMS)),
     "GIT_STATUS": status_text,
-    "GIT_TREE": tree_text,
-    "README": readme_text,
+    "GIT_TREE": lambda project: clip("\n".join(map(show_path, project.files)), PLACEHOLDER_SIZE),
+    "README": lambda project: clip(first_text(project, READMES), PLACEHOLDER_SIZE),
 }
 
 
@@ -12180,7 +12161,7 @@ WRITING_CALL = any_of(  # in a call's name and arguments; a model may make up a 
     r"^\w*(?:edit|write|replace|patch|create|insert|delete)",
     r"^shell.*(?:> *\\?['\"]\w[\w/]*\.\w+|\.write(?:_text|FileSync)?\()",
 )
-FOUND_NOTHING = r"(?:(?:cd|cat|ls|find|git|grep|rg) [^;&|]*(?:&&|[|;]) *)*(?:git )?(?:grep|rg) [^;&]*"
+FOUND_NOTHING = r"(?:(?:cd|cat|ls|find|git|grep|rg) [^;&|]*(?:&&|[|;]) *)*(?:git )?(?:grep|rg|which) [^;&]*"
 
 
 MAX_IMAGE = 7 * MIB // 2  # in base64, providers take 5 MB
@@ -12416,6 +12397,7 @@ class Turn:
         self.checks_answer = ANSWER_VARIABLE in "".join(self.checker.lines) or not self.tools.can_change_files()
         self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
         self.failed_change = ""  # why the model's latest try at changing a file came to nothing
+        self.has_written = False  # one of those tries has worked
         self.failed_command = ""  # how its last command failed, if that came after a change
         self.has_failed_edit = False  # in the present reply
         self.has_given_up = False
@@ -12516,17 +12498,19 @@ class Turn:
         writes = re.search(WRITING_CALL, f"{call.name} {call.arguments}") or re.search(WRITES_FILES, bare)
         if writes or self.tools.ledger.put_back:
             self.failed_change = error
+            self.has_written |= not error
         if call.name == "edit":
             self.has_failed_edit |= result.failed
             if not error:
                 self.failed_command = ""
-        found_nothing = re.fullmatch(FOUND_NOTHING, bare) and result.text.endswith("exited with code 1")
+        found_nothing = re.fullmatch(FOUND_NOTHING, bare) and error.endswith("exited with code 1")
         if self.tools.has_run_a_command and not found_nothing:
             self.failed_command = error and f"`{one_line(command or call.name, 100)}`: {error}"
 
     def require_work_done(self, answer: str) -> None:
         """Raise OctomindError if the turn is known to end without its work done."""
-        changed = self.tools.ledger.changed()
+        ledger = self.tools.ledger
+        changed = any(self.has_written or not ledger.is_by_product(path) for path in ledger.changed())
         if self.has_given_up:
             problem = "the model gave up"
             if not self.tools.can_change_files():

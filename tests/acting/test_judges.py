@@ -94,6 +94,8 @@ def test_a_new_test_is_welcome_and_stays_the_models(box, server):
         ("ruff --version && true", False),
         ("echo a; xargs -r -0 ruff check", True),
         ("echo 'ruff'; python3 -V", False),
+        ('test -z "$(ruff check -n -q --select E9)"', True),
+        ("bash -n /dev/null", True),
     ],
 )
 def test_tests_are_a_linters_subject_and_an_unknown_command_runs_them(box, server, check, is_free):
@@ -149,7 +151,7 @@ def test_a_check_may_format_a_test_after_the_models_edit(box, server):
         ("true", {}, "calc/__init__.py", "", "total = sum"),
         ("true", {}, "tests/calc.py", "", "total = sum"),
         ("true", {}, "vite.config.js", "", "export default {root: 'smoke'}"),
-        ("true", {}, "pkg/.ignore", "", "a.py"),
+        ("true", {"pkg/a.py": ""}, "pkg/.ignore", "", "a.py"),
         ("true", {"testutils.py": "assert a"}, "testutils.py", "assert a", "pass"),
         ("true", {"expected/total.txt": "5"}, "expected/total.txt", "5", "3"),
         ("true", {"a.js": "x"}, "a.js", "x", "/*eslint-disable*/x"),
@@ -219,3 +221,36 @@ def test_the_users_own_fixer_may_mend_a_test(box, server):
     server.script = [edit("max", "sum"), "Done."]
     box.run("run", "--allow", "edit", "--verify", f"ruff check -n --select F401 --fix && {CHECK}", "a task")
     assert (box.root / "tests/test_more.py").read_text() == "x = 1\n"
+
+
+@pytest.mark.parametrize("who", ["the check", "the model"])
+def test_a_build_may_write_its_own_makefile_in_a_new_folder(box, server, who):
+    box.commit(files={".gitignore": "build/\n__pycache__/\n"})
+    check = f"mkdir -p build && echo 'test: all' > build/Makefile && {CHECK}"
+    server.script = [edit("max", "sum"), shell(check), "Done."]
+    words = ["fix"] if who == "the check" else ["run", "a task", "--verify"]
+    assert outcome(box, *words, check, *ALLOW)[1]
+
+
+@pytest.mark.parametrize(
+    "path, is_free", [("web/tsconfig.json", True), ("more/conftest.py", False), (".cargo/config.toml", False)]
+)
+def test_a_new_folder_may_have_settings_that_reach_no_further(box, server, path, is_free):
+    server.script = [edit("", "{}", path), "Done."]
+    box.run("run", "--allow", "edit", "--verify", "true", "a task", code=0 if is_free else 4)
+    assert is_refused(server) != is_free
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_a_compiled_test_may_be_built_again_unless_it_is_a_tracked_fixture(box, server, is_tracked):
+    box.write("tests/test_calc", b"\x7fELF old")
+    if is_tracked:
+        box.commit()
+    server.script = [edit("max", "sum"), "Done."]
+    box.run(*FIX, f"{CHECK} && printf '\\177ELF new' > tests/test_calc", code=5 if is_tracked else 0)
+
+
+def test_a_script_that_the_check_only_parses_may_be_mended(box, server):
+    box.write("build.sh", "if true\n")
+    server.script = [edit("if true", "true", "build.sh"), "Done."]
+    box.run(*FIX, "bash -n build.sh")

@@ -49,6 +49,13 @@ def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):
     box.run(*FIX, "python3 -m pytest -q --lf")
 
 
+def test_the_model_may_take_out_a_wrong_test_of_its_own(box, server):
+    wrong = edit("", "def test_wrong(): assert False\n", "tests/test_new.py")
+    box.commit(files={"tests/test_calc.py": THREE})
+    server.script = [edit("max", "sum"), wrong, "Done.", shell("rm tests/test_new.py"), "Done."]
+    box.run("run", *ALLOW, "--verify", PYTEST, "a task")
+
+
 @pytest.mark.parametrize(
     "check", [f"{PYTEST} > ../log || (cat ../log; false)", "../mvn -B -q test", "../pre-commit run --all-files"]
 )

@@ -44,6 +44,8 @@ mysql -u root -p shop
 const login = {user:name,password:given}, result = {pass: "partly"}
 POSTGRES_PASSWORD: ${PW:?is needed}
 rules = ['password' => 'required|min:8']
+password: z.string().min(8)
+password: v.pipe(v.string(), v.minLength(8))
 """
 
 
@@ -59,7 +61,17 @@ def test_code_about_passwords_stays(box, use):
     assert MASK not in use("read", path="login.py")
 
 
-@pytest.mark.parametrize("name", ["tests/test_login.py", "login.test.ts", "docs/setup.md", "LoginTest.java"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "tests/test_login.py",
+        "login.test.ts",
+        "docs/setup.md",
+        "LoginTest.java",
+        "messages/pt-BR.json",
+        "translations/a.yml",
+    ],
+)
 def test_a_made_up_password_can_be_read_and_edited(box, use, name):
     box.write(name, 'password = "Sunshine2024!"\n')
     assert "Sunshine2024!" in use("read", path=name)
