@@ -4254,17 +4254,14 @@ class Project:
             return -1
         return status.st_size if stat.S_ISREG(status.st_mode) else -1
 
-    def admits(self, path: str) -> bool:
-        """Whether a file may be read. Git lists a file even after a link has replaced its folder."""
-        return path in self.files and not self.has_link[os.path.dirname(path)]
-
     def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
         """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
         self.scope.check()
         size = self.size(path)
         if size < 0 and not os.path.lexists(self.full(path)):
             raise NotText("no such file")
-        if size < 0 or not self.admits(path):
+        # Git lists a file even after a link has replaced its folder.
+        if size < 0 or path not in self.files or self.has_link[os.path.dirname(path)]:
             raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
             raise OutOfReach(f"over {limit // MIB} MiB")
@@ -4503,9 +4500,7 @@ def hunk_range(start: int, end: int) -> str:
     count = end - start
     if count == 0:
         return f"{start},0"  # an empty range names the line before it
-    if count == 1:
-        return str(start + 1)
-    return f"{start + 1},{count}"
+    return f"{start + 1},{count}".removesuffix(",1")
 
 
 class Run(NamedTuple):
@@ -6276,16 +6271,16 @@ def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], sign
 
     All source is read, and so are files that the task names. Others follow in order of promise while the budget lasts.
     """
-    here = project.config.here
     chosen = {}
-    promise = {}  # of the others: a point each for a matching path, a kind that is asked for, and nearness
+    promise = {}  # of the others: a point each for a matching path, a kind that is asked for or not, and nearness
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
         if kind == "source" or signals["module or frame"].get(path, 0) > 0.2:
             chosen[path] = project.size(path)
         else:
-            promise[path] = signals["task in path"].get(path, 0) + (kind in query.asks) + path.startswith(here)
+            of_kind = kind in query.asks or -(kind == "generated")
+            promise[path] = signals["task in path"].get(path, 0) + of_kind + path.startswith(project.config.here)
     room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET // (2 if query.asks else 8))
     sizes = {
         path: project.size(path)
@@ -6438,7 +6433,7 @@ class Ranking(NamedTuple):
 
 def rank(project: Project, task: Query) -> Ranking:
     wait_for_files = meanwhile(lambda: project.listing)
-    task.outline(("a.py", "def a(): pass"))  # compiles patterns while git works, and once for all workers
+    task.outline(("a.py", "class A:\n    def a():\n        def b(): pass"))  # compiles patterns while git works
     wait_for_files()
     wait_for_history = meanwhile(lambda: project.history)
     here = project.config.here
@@ -6528,11 +6523,11 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
 
 
 def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
-    terms_in = Memo(lambda part: dict.fromkeys(query.terms(encode(part)), 1))
+    terms_in = Memo(lambda part: query.terms(encode(part)))
     counts = {}
     for path, (folder, name) in files.items():
-        if terms := terms_in[folder] | terms_in[name]:
-            counts[path] = terms
+        if terms := terms_in[folder] + terms_in[name]:
+            counts[path] = dict.fromkeys(terms, 1)
     worth = weighted(query.weights, rarity(counts.values(), len(files)))
     scores = Counter({path: bm25(terms, worth) for path, terms in counts.items()})
     return scaled(dict(scores.most_common(MOST_OTHERS)))
@@ -6803,6 +6798,7 @@ def cut_line(line: str, width: int, focus: Query | None) -> str:
 
 
 GUESSED_TOKENS = 2500  # the most in a brief for code that the task does not point at
+NEGLIGIBLE = 0.003  # a chance; leaving such pieces out keeps a file of many definitions quick
 LIKELY = 0.3  # a chance of holding the fix, from which a file's imports are shown
 SURE = 0.6  # and from which a function is shown whole, with all that an edit of it needs
 SURE_TOKENS = 900  # the most for such a function
@@ -7020,7 +7016,7 @@ class Page:
 
     def add_needs(self, sheet: Sheet, pieces: Sequence[Piece], named: Sequence[Located]) -> str:
         """Add what an edit of a likely file takes. Return the name of a function that is sure to hold the fix."""
-        pieces = [piece for piece in pieces if piece.path == sheet.path]
+        pieces = [piece for piece in pieces if piece.path == sheet.path and piece.chance > NEGLIGIBLE]
         sure = None
         for found in sheet.outline.definitions:  # so the innermost wins
             chance = sum(piece.chance for piece in pieces if found.start < piece.end and piece.start < found.end)
@@ -13240,13 +13236,10 @@ def reporting(box: Toolbox, log: Log, progress: Progress, scope: Scope, is_one_t
     protection = box.ledger.protection
     try:
         yield event
-    except OctomindError as error:
-        if refused := sorted(protection.refused - protection.lifted):
+    except BaseException as error:
+        if isinstance(error, OctomindError) and (refused := sorted(protection.refused - protection.lifted)):
             remedy = f"if that should change, pass --protect {shlex.quote('!' + refused[0])}"
             error.args = (f"{error}\nA change to what is protected was refused: {', '.join(refused[:5])}; {remedy}",)
-        event |= failure_event(error)
-        raise
-    except BaseException as error:
         event |= failure_event(error)
         raise
     finally:
