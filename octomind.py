@@ -140,8 +140,6 @@ def well_formed(text: str) -> str:
 
 
 def without_colour(text: str) -> str:
-    if "\x1b" not in text:
-        return text
     return re.sub(COLOUR_CODE, "", text)
 
 
@@ -5240,6 +5238,7 @@ RUNNERS = (
     ("python", ".venv/bin/python", "{file}"),
     ("mvn", "mvnw", "{file}"),
 )
+PYTHON_LOCKS = ("uv.lock", "poetry.lock")  # in a container, pip may have installed their packages without the tool
 TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.sh)|tests/run"
 
 
@@ -5365,7 +5364,8 @@ def runner_for(project: Project, folder: str, program: str) -> str:
     """Return what the project uses in a program's place, such as pnpm for npm, or else the program."""
     for steps_up, above in enumerate(folders_of(folder)[::-1]):
         for plain, marker, runner in RUNNERS:
-            if plain == program and os.path.exists(project.full(above + marker)):
+            is_missing = marker in PYTHON_LOCKS and not shutil.which(base_name(marker))
+            if plain == program and os.path.exists(project.full(above + marker)) and not is_missing:
                 file = "../" * steps_up + marker
                 return runner.format(file=file if "/" in file else f"./{file}")
     return program
@@ -5797,7 +5797,7 @@ def file_at_end(project: Project, text: str) -> str:
 
     text = unquote(text)  # Node writes paths as URLs
     starts = re.finditer(r"(?<![\w@$./\\+-])\S", text)
-    return max((the_file(project, text[start.start() :]) for start in starts), key=len, default="")
+    return max((the_file(project, text[start.start() :]) for start in starts), key=len)
 
 
 def cited_lines(project: Project, report: str) -> dict[str, list[int]]:
@@ -6832,8 +6832,8 @@ class Sheet:
 
     def size(self, start: int, end: int) -> int:
         """Estimate the characters that some lines take, with their numbers and the mark above them."""
-        sizes = (len(self.lines[at][:MAX_LINE]) + LINE_NUMBER_SIZE for at in range(start, end) if at not in self.folds)
-        return sum(sizes) + GAP_MARK_SIZE
+        shown = set(range(start, end)) - self.folds
+        return sum(len(self.lines[at][:MAX_LINE]) + LINE_NUMBER_SIZE for at in shown) + GAP_MARK_SIZE
 
     def drawn(self, numbers: Iterable[int]) -> str:
         parts = []
@@ -6955,8 +6955,8 @@ class Page:
         """Add some lines with their margin. It starts after their last code, and goes on past a comment."""
         if self.margin:
             end = start + "\n".join(sheet.lines[start:end]).rstrip().count("\n") + 1 + self.margin
-        while self.margin and end < len(sheet.lines) and re.match(r"\s+(?:#|//)", sheet.lines[end - 1]):
-            end += 1
+            while end < len(sheet.lines) and re.match(r"\s+(?:#|//)", sheet.lines[end - 1]):
+                end += 1
         lines = [at for at in range(max(0, start - self.margin), min(end, len(sheet.lines))) if at not in sheet.folds]
         return bool(lines) and self.add(sheet, range(lines[0], lines[-1] + 1), most)
 
@@ -10603,8 +10603,7 @@ class Toolbox:
     def schemas(self) -> list[Json]:
         """Describe the offered tools for a request. This first waits for any MCP servers that are still starting."""
         while self.starting_servers:
-            wait_for_tools = self.starting_servers[0]
-            self.tools.update(wait_for_tools())
+            self.tools.update(self.starting_servers[0]())
             del self.starting_servers[0]  # only now, so that a Ctrl-C during the wait does not lose the server
         return [
             {"name": name, "description": tool.description, "parameters": tool.parameters}

@@ -51,6 +51,7 @@ def test_what_decides_which_tests_run_is_protected(box, server, path, before, af
     if path.startswith("ignored"):
         path = "conftest.py"
         box.write(".git/info/exclude", path)
+    box.write("pkg/a.go", "package a\n")
     if before:
         box.commit(files={path: before})
     box.write("../new", after)

@@ -44,3 +44,8 @@ def test_past_32_kib_the_long_file_is_cut_with_a_warning(box):
 def test_the_test_command_is_that_of_the_nearest_manifest(box, files, command):
     box.commit(files=files | {"pkg/src/code." + ("js" if "pkg/package.json" in files else "py"): CODE})
     assert f"\nTests: {command}\n" in box.run("context", "the quokka").out
+
+
+def test_a_runner_that_the_machine_lacks_is_not_named(box):
+    box.commit(files={"pytest.ini": "", "uv.lock": ""})
+    assert "Tests: pytest\n" in box.run("step", "project-context", stdin="a task", env={"PATH": ""}).out
