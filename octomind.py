@@ -12135,7 +12135,7 @@ class Workflow:
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = """
 In this run you cannot edit files directly and have no shell. If you are asked to make a change, describe it, and \
-give up. Answer anything else in plain text."""
+give up. Answer anything else directly, without done."""
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 ANSWER_AGAIN = "The check failed. Mend the cause, and give your whole answer again.\n"
 
