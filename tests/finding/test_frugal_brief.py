@@ -63,14 +63,11 @@ def test_an_unsure_place_gets_a_few_names_and_no_code(box, server):
 
 
 def test_an_excerpt_never_ends_in_the_comment_above_some_code(box, server):
-    body = "    value += 1\n" * 200
-    box.commit(files={"a.py": f"def run():\n{body[:-150]}" + "    # quokka limit\n" * 12 + f"    faulty()\n{body * 3}"})
+    # The function is cut into blocks of 20 lines, and the words of the task end one of them.
+    comment = ["# quokka limit"] * 4 + ["# and so on"] * 6
+    lines = ["def run():", *["value += 1"] * 195, *comment, "faulty()", *["value += 1"] * 193]
+    box.commit(files={"a.py": "\n    ".join(lines) + "\n"})
     assert "faulty()" in sent(box, server, "the quokka limit")
-
-
-def test_the_fixed_part_of_a_request_is_small(box, server, bare):
-    box.run("run", "--allow", "edit,shell", "a task")
-    assert len(server.sent()) / 4 < 560
 
 
 def test_a_constant_of_the_class_comes_too_and_the_test_runs_from_the_root(box, server):

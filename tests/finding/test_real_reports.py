@@ -71,7 +71,7 @@ def test_a_cited_path_is_told_from_its_namesake_whatever_it_holds(box, server, p
 
 
 def test_a_cited_file_outranks_its_kind(box):
-    sources = {f"src/part{n}.py": "def render(post):\n    raise KeyError('title')\n" for n in range(12)}
-    box.commit(files=sources | {"examples/web/blog.py": "def render(post):\n    return post['title']\n"})
+    paths = ["examples/web/blog.py", *(f"src/part{n}.py" for n in range(12))]
+    box.commit(files=dict.fromkeys(paths, "def render(post):\n    return post['title']\n"))
     trace = "Traceback:\n  File \"examples/web/blog.py\", line 2, in render\n    return post['title']\nKeyError: title"
     assert box.detect(f"it crashes\n{trace}")[0] == "examples/web/blog.py"
