@@ -414,7 +414,8 @@ FAILED_TESTS = "(?m)" + any_of(
     r"^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)=",
     r"^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t",
 )
-NO_TEST_OF_ITS_OWN = r'(?m)^SUBFAIL|" hook.*:$'  # pytest's subtests and mocha's hooks, which count only when they fail
+# Pytest's subtests and mocha's hooks are counted only when they fail.
+NO_TEST_OF_ITS_OWN = r'(?m)^SUBFAIL|^ +"(?:before|after) (?:all|each)" hook.*:$'
 GO_PACKAGE = r"(?m)^(?:ok  |FAIL)\t\S+\t(?!.*no tests to run)"  # go test counts no tests, so its packages count
 
 
@@ -675,7 +676,8 @@ NAMED_LIKE_SETTINGS = "(?i)" + any_of(
 PLAIN_SETTINGS = r"(?i)(?:\.(?:ya?ml|properties|ini|cfg|co?nf|sh|service|npmrc)|(?:docker|make)file)$"  # need no quotes
 MAKES_THINGS_UP = (
     r"(?i)(?<![a-z])(?:tests?|specs?|docs?|e2e|examples?|samples?|fixtures?|locales?|i18n|l10n|lang)(?![a-z])"
-    r"|(?-i:Tests?\b)|test(?:data|ing|\.py)|\.(?:mdx?|rst|adoc|po|arb)$|translations/|(?:^|/)(?:en|messages/[\w-]+)\.json$"
+    r"|(?-i:Tests?\b)|test(?:data|ing|\.py)|\.(?:mdx?|rst|adoc|po|arb)$"
+    r"|translations/|(?:^|/)(?:en|messages/(?!db)\w\w(?:[_-]\w+)?)\.json$"
 )
 
 
@@ -1106,8 +1108,7 @@ class Masker:
     def learn_passwords(self, path: str, text: str) -> None:
         """Learn what only a file's path tells: that its passwords are made up, or that a bare word is one."""
         if re.search(MAKES_THINGS_UP, path):
-            found = [text[start:end] for start, end in self.marked_secrets(text)]
-            for value in found:
+            for value in [text[start:end] for start, end in self.marked_secrets(text)]:
                 if len(value) < (SHORTEST_RANDOM_SECRET if looks_random(value) else LONGEST_PASSWORD):
                     self.made_up.add(value)
         elif re.search(PLAIN_SETTINGS, path):
@@ -5606,8 +5607,7 @@ class Query:
         worth = 0.0
         for word in pair:
             if terms := self.terms_of[word]:  # filler has none
-                whole_term = terms[-1]
-                worth += rare.get(whole_term, 0)
+                worth += rare.get(terms[-1], 0)  # that of the whole word
         return worth
 
     def outline(self, file: tuple[str, str]) -> Outline:
@@ -9864,9 +9864,8 @@ class Ledger:
         def texts() -> list[bytes | None]:
             return [self.store.contents(old), None if stat.S_ISLNK(new.mode) else self.store.contents(new)]
 
-        if path.endswith("/") or not self.protection.forbids(
-            path, self.is_new(path, old), self.in_new_folder(path), texts
-        ):
+        is_new = self.is_new(path, old)
+        if path.endswith("/") or not self.protection.forbids(path, is_new, self.in_new_folder(path), texts):
             return False
         before, after = texts()
         if re.match(COMPILED, before or b"") and not self.store.project.tracks(path):  # an earlier build's
@@ -9893,9 +9892,8 @@ class Ledger:
 
     def is_by_product(self, path: str) -> bool:
         """Whether merely running the tests may have left a file, as it does a report or a first lock file."""
-        return not is_code(path) and bool(
-            self.is_new(path, UNWATCHED) or re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))
-        )
+        is_a_report = re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))
+        return not is_code(path) and bool(is_a_report or self.is_new(path, UNWATCHED))
 
     def saved_turns(self) -> list[Checkpoint]:
         return [Checkpoint(path) for path, session in saved_checkpoints(self.config.root) if session == self.session]
@@ -10102,7 +10100,7 @@ RECIPES = {"make": "Makefile", "just": "justfile"}
 EXPECTS_A_FAILURE = r"\|\||(?<!\S)! |\$\?"
 # A runner that is told this runs only the tests that failed before, or that a change bears on.
 RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
-SILENT_UNLESS_IT_FAILS = r"mvnw? (?:.* )?(?:-q|--quiet)\b|pre-commit|prek|lint-staged|chronic|errors-only|>.*\|\|"
+SILENT_UNLESS_IT_FAILS = r"mvnw? .*-q|pre-commit|\bprek\b|lint-staged|chronic |errors-only|[^2]> *[^&\s].*\|\|"
 PLAIN_PYTHON_TESTS = (
     rf"(?:{WRAPPER} +)*(?:\S*/)?(?:pytest|unittest)(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
 )
@@ -10271,9 +10269,7 @@ class Checker:
             needed = min(needed, 1)
         if count < needed and (count or not re.search(SILENT_UNLESS_IT_FAILS, lines)):
             problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
-            raise OctomindError(
-                f"{problem}; none may go or be skipped, unless --protect lifts a changed file:\n{output}"
-            )
+            raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts the change:\n{output}")
         is_cut_short = re.match(PLAIN_PYTHON_TESTS, name) and not re.search(r"100%| in [\d.]+ ?s", output)
         if is_cut_short or "No tests were found!!!" in output:  # CTest's words
             raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
@@ -10513,9 +10509,8 @@ class EditPlan(NamedTuple):
     places: int = 1  # how many matches were replaced
 
 
-NEWER_PYTHON = (
-    r"\s*(?:match .*:$|type \w.*=|except ?\*|(?:async )?(?:def|class) \w+\[)"  # ours may be older than theirs
-)
+# The project's Python may be newer than ours, and know these statements.
+NEWER_PYTHON = r"\s*(?:match .*:$|type \w.*=|except ?\*|(?:async )?(?:def|class) \w+\[)"
 TAKES_COMMENTS = r"[jt]sconfig|\.vscode/|devcontainer|rc\.json"  # among JSON files
 
 
@@ -10708,10 +10703,8 @@ class Toolbox:
         protection = self.ledger.protection
         for path in spellings:
             is_new = plan.before is None or self.ledger.is_new(path, UNWATCHED)
-            in_new_folder = self.ledger.in_new_folder(path) or not os.path.exists(
-                os.path.dirname(self.ledger.full(path))
-            )
-            if protection.forbids(path, is_new, in_new_folder, lambda: (plan.before or b"", plan.after)):
+            is_apart = self.ledger.in_new_folder(path) or not os.path.exists(os.path.dirname(self.ledger.full(path)))
+            if protection.forbids(path, is_new, is_apart, lambda: (plan.before or b"", plan.after)):
                 protection.refused.add(path)
                 if not self.ask or protection.by_glob(path):
                     raise ToolError(f"this would change what is protected in {path}; {MEND_CODE}")
