@@ -77,7 +77,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, groupby, islice, product, takewhile
+from itertools import chain, filterfalse, groupby, islice, product, takewhile
 from typing import Any, NamedTuple, NoReturn
 
 # ======================================================================================================================
@@ -6320,7 +6320,7 @@ def lines_holding(needles: Sequence[bytes], data: bytes) -> bytes:
 
     Where picking them out would cost more than it saves, return all the data.
     """
-    if len(needles) > FEW_TERMS:
+    if len(needles) > FEW_TERMS or not b"".join(needles).isascii():  # a plain search would miss their other cases
         return data
     plain = folded(in_ascii(data)) + b"\n"
     ends = set()  # the offset in `plain` of the end of each line that holds a needle
@@ -6331,8 +6331,7 @@ def lines_holding(needles: Sequence[bytes], data: bytes) -> bytes:
             ends.add(end)
             if len(ends) * 200 > len(data):  # so many lines that picking them saves nothing
                 return data
-    may_hold_foreign_terms = not all(map(bytes.isascii, needles)) and not data.isascii()
-    if not ends and not may_hold_foreign_terms:
+    if not ends:
         return b""
     lines = data.split(b"\n")
     # Folding moves offsets but keeps lines, so the lines are taken from the data by their numbers.
@@ -6341,8 +6340,6 @@ def lines_holding(needles: Sequence[bytes], data: bytes) -> bytes:
     for previous_end, end in pairs([0, *sorted(ends)]):
         number += plain.count(b"\n", previous_end, end)
         numbers.add(number)
-    if may_hold_foreign_terms:  # a plain search would miss their other cases and spellings
-        numbers.update(number for number, line in enumerate(lines) if not line.isascii())
     return b"\n".join(lines[number] for number in sorted(numbers))
 
 
@@ -7027,14 +7024,17 @@ class Page:
             self.add_imports(sheet)
         if not sure:
             return ""
-        words = set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end])))
+        self.add_helpers(sheet, set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end]))))
+        return sure.name.rpartition(".")[2]
+
+    def add_helpers(self, sheet: Sheet, words: set[str]) -> None:
+        """Add the short definitions and the constants that these words name."""
         helpers = [found for found in sheet.outline.definitions if found.name.rpartition(".")[2] in words]
         for found in [found for found in helpers if found.end - found.start <= HELPER_LINES][:MOST_POINTED]:
             self.add(sheet, range(found.start, found.end))
         for at, line in enumerate(sheet.lines):
             if (constant := re.match(CLASS_CONSTANT, line)) and constant[1] in words:
                 self.add(sheet, [at])
-        return sure.name.rpartition(".")[2]
 
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
@@ -7092,7 +7092,7 @@ def draw_leads(pieces: Sequence[Piece], page: Page, chances: Worth, most: int, l
     named = set(filter(page.shows, page.sheets))
     for piece in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
         sheet = page.sheets[piece.path]
-        chance = piece.chance if piece.path in named else chances.get(piece.path, 1)
+        chance = piece.chance if piece.path in named else chances[piece.path]
         if len(leads) < most and chance >= least_chance and (piece.start + piece.end) // 2 not in sheet.shown:
             leads[lead_to(piece, sheet)] = None
             named.add(piece.path)
@@ -7371,14 +7371,11 @@ class Workspace:
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
     """Return the files behind the lines of a Detected Files section, which a user's script may have written."""
-    quoted = {}
-    if any(line.startswith('"') for line in listed):
-        quoted = {show_path(path): path for path in project.files}
     paths = []
     for line in listed:
         try:
-            paths.append(quoted.get(line) or project.resolve(line.strip()))
-        except Unreadable:  # reading it will say why
+            paths.append(project.resolve(strict_json(line) if line.startswith('"') else line.strip()))
+        except (Unreadable, ValueError):  # reading it will say why
             paths.append(line)
     return list(dict.fromkeys(paths))
 
@@ -7467,48 +7464,62 @@ def excerpts(given: StepInput, flags: Json) -> Document:
         brief = FRUGAL_BRIEF if given.reader.is_frugal else AMPLE_BRIEF
     project = given.project
     ranking = given.ranking()
-    report = given.query.report
-    passages = failing_tests(project, report) if report else asked_for(project, given.query)
-    chances = file_chances(given, is_brief)
-    paths = list(dict.fromkeys([*(passage.path for passage in passages), *chances]))
-    cited = cited_lines(project, report or "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text)))
+    if report := given.query.report:
+        passages = failing_tests(project, report)
+    else:
+        passages = asked_for(project, given.query)
+        report = "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text))
+    cited = cited_lines(project, report)
+    ranked = file_chances(given, is_brief)
+    chances = {**{passage.path: 1.0 for passage in passages}, **ranked}
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     calls = whole_lines(draw_calls(project, callers_asked(ranking.query)), budget // 2)
-    room_for_notes = min(budget // 4, 40 + sum(len(path) + 36 for path in paths))
+    room_for_notes = min(budget // 4, 40 + len("".join(chances)) + 36 * len(chances))
     is_lean = is_brief and "docs" not in ranking.query.asks
     page = Page(project, ranking.query, budget - len(calls) - room_for_notes, is_lean, brief.margin)
-    for passage in passages:
-        is_meant = passage.end or passage.path in list(chances)[:1] or base_name(passage.path) in given.query.headline
-        if is_meant or brief is not FRUGAL_BRIEF:
-            page.add_asked(passage)
-    is_error_list = not passages and sum(map(len, cited.values())) > MANY_ERRORS
+    add_passages(page, passages, list(ranked)[:1], brief)
+    names_unshown = False
     # A list of errors, a diff's places or a function's calls are all that was asked.
-    guesses = not (is_error_list or ranking.reviewed or (calls and is_brief))
-    pieces = []
-    for sheet in filter(None, (page.sheet(path) for path in paths if guesses and not page.shows(path))):
-        pieces += pieces_of(sheet, ranking.rare, chances.get(sheet.path, 1), is_brief)
-    if not is_error_list:
-        add_pointed(page, ranking, chances)
-    add_guesses(page, pieces, brief, page.room // 2 if cited else page.room)
-    notes = add_cited(page, cited, is_error_list)
-    if brief is FRUGAL_BRIEF and pieces:
-        sure = [page.add_needs(sheet, pieces, ranking.named) for sheet in page.sheets.values()]
-        notes += whole_lines(draw_rare_uses(page, max(sure)), page.room)
-    notes += draw_leads(pieces, page, chances, brief.most_leads, brief.least_lead)
+    if not passages and sum(map(len, cited.values())) > MANY_ERRORS:
+        notes = add_cited(page, cited, with_imports=True)
+    elif ranking.reviewed or (calls and is_brief):
+        add_pointed(page, ranking, ranked)
+        notes = add_cited(page, cited)
+    else:
+        notes = add_likely(page, ranking, chances, cited, brief)
+        names_unshown = not is_brief
 
     warn_of_missing(project, page.unreadable)
-    body = calls + page.draw([*paths, *cited]) + notes
-    if left := list(left_out(page, paths, len(given.listed()), names_unshown=guesses and not is_brief)):
-        body += one_line("Left out: " + ", ".join(left), max(40, budget - len(body)))
+    body = calls + page.draw([*chances, *cited]) + notes
+    if left := ", ".join(left_out(page, chances, len(given.listed()), names_unshown)):
+        body += one_line("Left out: " + left, max(40, budget - len(body)))
     return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
 
 
-def add_guesses(page: Page, pieces: Sequence[Piece], brief: Brief, room: int) -> None:
-    """Fill the page. If that leaves it empty, the likeliest piece is shown, except to a frugal reader."""
+def add_passages(page: Page, passages: list[Passage], best: list[str], brief: Brief) -> None:
+    """Add what the task asks to see. A frugal reader is spared a file that it names only in passing."""
+    for passage in passages:
+        is_meant = passage.end or passage.path in best or base_name(passage.path) in page.query.headline
+        if is_meant or brief is not FRUGAL_BRIEF:
+            page.add_asked(passage)
+
+
+def add_likely(page: Page, ranking: Ranking, chances: Worth, cited: Json, brief: Brief) -> str:
+    """Fill the page for a task whose place is yet to be found. Return the notes and the leads for below its code."""
+    pieces = []
+    for sheet in filter(None, map(page.sheet, filterfalse(page.shows, chances))):
+        pieces += pieces_of(sheet, ranking.rare, chances[sheet.path], brief is not NO_BRIEF)
+    add_pointed(page, ranking, chances)
+    room = page.room // 2 if cited else page.room
     page.fill(pieces, brief.least_density, room if brief is NO_BRIEF else min(room, characters_for(GUESSED_TOKENS)))
-    if pieces and page.is_empty() and brief is not FRUGAL_BRIEF:
+    if pieces and page.is_empty() and brief is not FRUGAL_BRIEF:  # the likeliest is better than nothing
         page.fill([max(pieces, key=operator.attrgetter("chance"))], 0, room)
+    notes = add_cited(page, cited)
+    if brief is FRUGAL_BRIEF and pieces:
+        sure = [page.add_needs(sheet, pieces, ranking.named) for sheet in page.sheets.values()]
+        notes += whole_lines(draw_rare_uses(page, max(sure)), page.room)
+    return notes + draw_leads(pieces, page, chances, brief.most_leads, brief.least_lead)
 
 
 def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
@@ -7517,7 +7528,7 @@ def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
         project.scope.warn(f"an earlier step listed files that do not exist: {names}; paths start at the root")
 
 
-def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool) -> str:
+def add_cited(page: Page, cited: Json, with_imports: bool = False) -> str:
     """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
     for path in filter(page.shows, cited if with_imports else ()):
@@ -7536,7 +7547,7 @@ def add_pointed(page: Page, ranking: Ranking, paths: Collection[str]) -> None:
         page.add_around(use, AROUND_TOKENS)
 
 
-def left_out(page: Page, paths: Sequence[str], listed: int, names_unshown: bool) -> Iterator[str]:
+def left_out(page: Page, paths: Iterable[str], listed: int, names_unshown: bool) -> Iterator[str]:
     if listed > MAX_EXCERPTED_FILES:
         yield f"{listed - MAX_EXCERPTED_FILES} files past the first {MAX_EXCERPTED_FILES}"
     for path in paths:
@@ -9392,6 +9403,10 @@ class Protection:
         new = as_lines(after)
         if settings:
             return not settings.part or settings.part(old) != settings.part(new)
+        return self.weakens_the_check(old, new)
+
+    def weakens_the_check(self, old: str, new: str) -> bool:
+        """Whether a change to source takes out a test that stood in it, or switches a judge off."""
         loses_a_test = self.runs_tests and any(test not in new for test in re.findall(TEST_IN_SOURCE, old))
         switch = SWITCHES_A_JUDGE_OFF
         if re.search(MAY_LINT, self.lines):
