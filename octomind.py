@@ -5156,13 +5156,17 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
 @lru_cache(1000)  # a review needs each twice: to rank the files, and to show
 def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
     is_new = path in project.listing.untracked and not staged
-    if is_new and (re.search(DATA_DUMP, path) or is_list_of_records(project, path)):
+    if is_new and is_data_dump(project, path):
         raise Unreadable("untracked data")
     return file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
 
 
-def is_list_of_records(project: Project, path: str) -> bool:
-    return path.endswith(".json") and bool(re.match(rb"\s*\[\s*\{", project.read(path, MAX_TEXT)))
+def is_data_dump(project: Project, path: str) -> bool:
+    """Whether an untracked file holds someone's data, by its name or as a list of records in JSON."""
+    with suppress(Unreadable):
+        if path.endswith(".json") and re.match(rb"\s*\[\s*\{", project.read(path, MAX_TEXT)):
+            return True
+    return bool(re.search(DATA_DUMP, path))
 
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
@@ -6496,7 +6500,7 @@ def survey(project: Project, query: Query) -> tuple[dict[str, str], Scan, Signal
     """Score the paths and count the terms. octomind's own files and untracked data count only if they are named."""
     files = dict(project.files)
     configs = [project.relative(path) for path in project.config.files]
-    for path in CONFIG_NAME, project.itself, *configs, *filter(re.compile(DATA_DUMP).search, project.listing.untracked):
+    for path in CONFIG_NAME, project.itself, *configs, *filter(partial(is_data_dump, project), project.listing.untracked):
         if os.path.basename(path) not in query.text:
             files.pop(path, None)
     kinds = {path: kind_of(path) for path in files}

@@ -68,3 +68,10 @@ def test_new_source_goes_whole_and_new_data_is_only_named(box, server, task):
 
 def test_a_review_outside_a_repository_fails(box, server):
     assert "there is no diff" in box.run("run", REVIEW, code=1).err
+
+
+def test_such_data_is_not_excerpted_either_unless_the_task_names_it(box):
+    box.commit(files={"a.py": "def invoice(): pass\n"})
+    box.write("customers.json", '[{"customer": "wombat", "invoice": 12}]')
+    assert "wombat" not in box.run("context", "the customer's invoice is wrong").out
+    assert "wombat" in box.run("context", "the invoice in customers.json is wrong").out
