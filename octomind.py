@@ -410,9 +410,9 @@ SUMMARIES = (
     Summary(r"^\d+% tests passed.*", r"out of (\d+)"),  # CTest
     Summary(r"^(?:Passed|Failed)! +- .*", r"(?:Passed|Failed): +(\d+)"),  # dotnet
 )
-FAILED_TESTS = "(?m)" + any_of(
-    r"^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)=",
-    r"^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t",
+FAILED_TESTS = (
+    r"(?m)^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)="
+    r"|^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t"
 )
 # Pytest's subtests and mocha's hooks are counted only when they fail.
 NO_TEST_OF_ITS_OWN = r'(?m)^SUBFAIL|^ +"(?:before|after) (?:all|each)" hook.*:$'
@@ -4113,6 +4113,9 @@ class Project:
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
 
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(self.full(path))
+
     def relative(self, path: str | bytes) -> str:
         return decode(os.path.relpath(os.path.realpath(os.fsencode(path)), self.root))
 
@@ -4231,7 +4234,7 @@ class Project:
         """Return the root-relative path behind a name from a user, a script or a model. Raises Unreadable."""
         if "\0" in name:
             raise Unreadable("not a file name")
-        if re.match(r"~(?:\w*/|$)|\$\{?\w+\}?/", name) and not os.path.lexists(self.full(name.partition("/")[0])):
+        if re.match(r"~(?:\w*/|$)|\$\{?\w+\}?/", name) and not self.exists(name.partition("/")[0]):
             raise Unreadable("no shell expands ~ or $ here; give a path from the project's root")
         path = self.relative(os.path.join(self.root, encode(name)))
         if path.split("/")[0] == "..":
@@ -4257,7 +4260,7 @@ class Project:
         """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
         self.scope.check()
         size = self.size(path)
-        if size < 0 and not os.path.lexists(self.full(path)):
+        if size < 0 and not self.exists(path):
             raise NotText("no such file")
         # Git lists a file even after a link has replaced its folder.
         if size < 0 or path not in self.files or self.has_link[os.path.dirname(path)]:
@@ -4499,7 +4502,9 @@ def hunk_range(start: int, end: int) -> str:
     count = end - start
     if count == 0:
         return f"{start},0"  # an empty range names the line before it
-    return f"{start + 1},{count}".removesuffix(",1")
+    if count == 1:
+        return str(start + 1)
+    return f"{start + 1},{count}"
 
 
 class Run(NamedTuple):
@@ -4978,6 +4983,7 @@ class Kind(NamedTuple):
     names: str  # a pattern for the file's name
 
 
+LOCK_FILE = r"[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?$"
 NO_WORKFLOW = r"(?<!\.yml)(?<!\.yaml)"  # after a name: test.yml
 BUILD_LIST = r"(?:CMakeLists|requirements.*)\.txt$"
 
@@ -4986,7 +4992,7 @@ KINDS = {
     "generated": Kind(
         r"vendor|vendored|_vendor|third[_-]?party|node_modules|extern|^external|dist|generated"
         r"|site-packages|__snapshots__",
-        r"(?:[.-]min\.\w+|[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
+        LOCK_FILE + r"|(?:[.-]min\.\w+|_pb2\.py|[._](?:pb|gen|generated)\.\w+|\.(?:map|snap|sum|pot?|svg))$",
     ),
     "test": Kind(
         any_of(
@@ -5191,7 +5197,7 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
 
     if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `Project.read`
         raise Unreadable("may hold secrets")
-    is_there = os.path.lexists(project.full(path))
+    is_there = project.exists(path)
     # A sparse checkout leaves files out, which makes them look deleted.
     if staged or (not is_there and project.ask_git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")):
         new = shown(stored_version(project, "", path))
@@ -5435,6 +5441,10 @@ Worth = Mapping[str, float]  # a weight for each term, or for each file
 def dotted(name: str) -> str:
     """Write a name with dots alone: `Cart::add`, `Cart#add` and `Cart.prototype.add()` all give Cart.add."""
     return re.sub(r"::|#|\.prototype\.", ".", name.strip().strip("`").removesuffix("()"))
+
+
+def last_name(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def has_name(path: str, definition: str, name: str) -> bool:
@@ -5915,7 +5925,7 @@ def files_holding(project: Project, text: str, place: str = ".") -> list[str]:
 
 def named_in(path: str, text: str, found: Iterable[Definition], name: str) -> list[Definition]:
     *owners, last = name.split(".")
-    namesakes = [definition for definition in found if definition.name.rpartition(".")[2] == last]
+    namesakes = [definition for definition in found if last_name(definition.name) == last]
     if not owners or not namesakes:
         return namesakes
     lines = text.split("\n")
@@ -5935,7 +5945,7 @@ def definitions_named(project: Project, name: str, place: str) -> list[Located]:
 
     If Cart.add finds nothing, any `add` will do, since Cart may inherit it.
     """
-    last = name.rpartition(".")[2]
+    last = last_name(name)
     exact = []
     namesakes = []
     for path, data in sources(project, files_holding(project, last, place)):
@@ -5971,7 +5981,7 @@ def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
         if numbers:
             found = list(definitions_in(path, text))
             idle = idle_lines(path, text)
-            idle.update(one.start for one in found if one.name.rpartition(".")[2] == word)
+            idle.update(one.start for one in found if last_name(one.name) == word)
             yield from (Use(path, number, enclosing(found, number)) for number in numbers if number not in idle)
 
 
@@ -6170,7 +6180,7 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     known = {(use.path, use.holder) for use in changed}
     callers = []
     names = [holder.name for path, _, holder in changed if holder and holder.is_function and is_code(path)]
-    for name in list(dict.fromkeys(name.rpartition(".")[2] for name in names))[:MOST_CHANGED_NAMES]:
+    for name in list(dict.fromkeys(map(last_name, names)))[:MOST_CHANGED_NAMES]:
         by_kind = defaultdict(list)
         for use in islice(calls_of(project, name), MOST_CALLS):
             if (use.path, use.holder) not in known:
@@ -6276,20 +6286,20 @@ def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], sign
     All source is read, and so are files that the task names. Others follow in order of promise while the budget lasts.
     """
     chosen = {}
-    promise = {}  # of the others: a point each for a matching path, a kind that is asked for or not, and nearness
+    promise = {}  # of the others: a point each for a matching path, nearness and the kind
     for path, kind in kinds.items():
         if path.lower().endswith(BINARY_ENDINGS):
             continue
         if kind == "source" or signals["module or frame"].get(path, 0) > 0.2:
             chosen[path] = project.size(path)
         else:
-            of_kind = kind in query.asks or -(kind == "generated")
-            promise[path] = signals["task in path"].get(path, 0) + of_kind + path.startswith(project.config.here)
+            promise[path] = signals["task in path"].get(path, 0) + path.startswith(project.config.here)
+            if kind in query.asks:
+                promise[path] += 1
+            elif kind == "generated":
+                promise[path] -= 1
     room = max(SCAN_BUDGET - sum(chosen.values()), SCAN_BUDGET // (2 if query.asks else 8))
-    sizes = {
-        path: project.size(path)
-        for path in sorted(promise, key=promise.__getitem__, reverse=True)[: room // OPENING_COST]
-    }
+    sizes = {path: project.size(path) for path, _ in Counter(promise).most_common(room // OPENING_COST)}
     for path in sorted(sizes, key=lambda path: (-promise[path], sizes[path])):
         room -= min(sizes[path], MIB // 4) + OPENING_COST  # so that one huge file does not shut out the rest
         if room > 0:
@@ -6500,7 +6510,12 @@ def survey(project: Project, query: Query) -> tuple[dict[str, str], Scan, Signal
     """Score the paths and count the terms. octomind's own files and untracked data count only if they are named."""
     files = dict(project.files)
     configs = [project.relative(path) for path in project.config.files]
-    for path in CONFIG_NAME, project.itself, *configs, *filter(partial(is_data_dump, project), project.listing.untracked):
+    for path in (
+        CONFIG_NAME,
+        project.itself,
+        *configs,
+        *filter(partial(is_data_dump, project), project.listing.untracked),
+    ):
         if os.path.basename(path) not in query.text:
             files.pop(path, None)
     kinds = {path: kind_of(path) for path in files}
@@ -6547,7 +6562,7 @@ def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -
 
 def files_defining_the_task(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
     """If the task is nothing but a name, such as Cart.add_up, yield the files that define it."""
-    name = encode(query.name.rpartition(".")[2])
+    name = encode(last_name(query.name))
     name_terms = query.terms_of[name]
     if not name_terms:
         return
@@ -6643,7 +6658,7 @@ def name_signals(query: Query, readings: Readings, rare: Worth) -> Signals:
     defines_a_method = {}
     for path, reading in readings.items():
         full_names = [block.name for block in reading.blocks]
-        names = dict.fromkeys(name.rpartition(".")[2] for name in full_names)
+        names = dict.fromkeys(map(last_name, full_names))
         counts = Counter(query.terms(encode(" ".join(names))))
         task_in_names[path] = bm25(counts, worth, len(names) / USUAL_NAMES)
         exact_names[path] = words.intersection(names)
@@ -6753,7 +6768,7 @@ MARGIN = 2  # lines on each side of one that a report cites, or that may have to
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
 # Each row: files that seldom hold a fix, and the words with which a task asks for them.
 SELDOM_FIXED = {
-    r"(?:[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?|/go\.sum)$": r"lock ?file|[.-]lock\b",
+    LOCK_FILE + r"|/go\.sum$": r"lock ?file|[.-]lock\b",
     r"/(?:LICEN[CS]E|COPYING|NOTICE)[^/a-z]*(?:\.md|\.txt)?$": r"licen[cs]|copyright",
     r"/(?:(?:package|composer)\.json|(?:Cargo|pyproject)\.toml|go\.mod|pom\.xml|Gemfile|setup\.cfg|MANIFEST\.in"
     r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": (
@@ -6885,7 +6900,7 @@ def own_features(sheet: Sheet) -> Features:
         cited[int(line)] = CITED_IN_TITLE if f":{line}" in query.headline else 1
     features = defaultdict[str, dict[int, float]](dict)
     for at, (start, end, name, _, _) in enumerate(sheet.outline.blocks):
-        own_name = name.rpartition(".")[2]
+        own_name = last_name(name)
         parts = query.split(encode(own_name))[:-1] if sheet.outline.name_terms[at] else []
         if query.is_named(sheet.path, name):
             features["own name"][at] = IS_THE_TASK
@@ -7029,12 +7044,16 @@ class Page:
         if not sure:
             return ""
         self.add_helpers(sheet, set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end]))))
-        return sure.name.rpartition(".")[2]
+        return last_name(sure.name)
 
     def add_helpers(self, sheet: Sheet, words: set[str]) -> None:
         """Add the short definitions and the constants that these words name."""
-        helpers = [found for found in sheet.outline.definitions if found.name.rpartition(".")[2] in words]
-        for found in [found for found in helpers if found.end - found.start <= HELPER_LINES][:MOST_POINTED]:
+        helpers = [
+            one
+            for one in sheet.outline.definitions
+            if last_name(one.name) in words and one.end - one.start <= HELPER_LINES
+        ]
+        for found in helpers[:MOST_POINTED]:
             self.add(sheet, range(found.start, found.end))
         for at, line in enumerate(sheet.lines):
             if (constant := re.match(CLASS_CONSTANT, line)) and constant[1] in words:
@@ -7147,7 +7166,7 @@ def draw_uses(project: Project, title: str, uses: Iterable[Use]) -> str:
 
 def draw_calls(project: Project, name: str) -> str:
     """List the lines that call a function or, if none does, those that name it."""
-    word = name.rpartition(".")[2]
+    word = last_name(name)
     if not word:
         return ""
     uses = list(islice(calls_of(project, word), MOST_CALLS + 1)) or islice(mentions_of(project, word), MOST_CALLS + 1)
@@ -7527,12 +7546,12 @@ def add_likely(page: Page, ranking: Ranking, chances: Worth, cited: Json, brief:
 
 
 def warn_of_missing(project: Project, paths: Iterable[str]) -> None:
-    if missing := [path for path in paths if "\0" not in path and not os.path.lexists(project.full(path))]:
+    if missing := [path for path in paths if "\0" not in path and not project.exists(path)]:
         names = one_line(", ".join(missing), 200)
         project.scope.warn(f"an earlier step listed files that do not exist: {names}; paths start at the root")
 
 
-def add_cited(page: Page, cited: Json, with_imports: bool = False) -> str:
+def add_cited(page: Page, cited: Mapping[str, list[int]], with_imports: bool = False) -> str:
     """Show the lines that a report cites. Return a note on those that found no room."""
     left = [path for path in cited if not page.add_cited(path, cited[path])]
     for path in filter(page.shows, cited if with_imports else ()):
@@ -7918,6 +7937,7 @@ class Protocol:
     event_shape: Any = dict  # for `check_shape`, of each event in a stream
     replay_shape: Any = [dict]  # for `check_shape`, of a `Message.replay` in a saved session
     efforts = {"ultra": "max"}  # each reasoning effort that it lacks, with the nearest that it has
+    marks_cache = False  # a request must ask for the cache
 
     def __init__(self) -> None:
         self.texts: list[str] = []  # the pieces of the answer
@@ -8187,6 +8207,7 @@ class Messages(Protocol):
     }
 
     efforts = {"minimal": "low", "ultra": "max"}
+    marks_cache = True
 
     @staticmethod
     def headers(key: str, is_bearer: bool) -> dict[str, str]:
@@ -9056,7 +9077,7 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
-    if cache_key and (protocol is Messages or is_marked_model):
+    if cache_key and (protocol.marks_cache or is_marked_model):
         options["cache_control"] = {"type": "ephemeral"}  # at the top level, the mark follows the last block
     return options
 
@@ -9421,7 +9442,7 @@ class Protection:
         for glob, rules in self.globs.items():
             paths = product(rules, project.listing.paths)
             is_idle = not glob.startswith("!") and not any(names_path(rule, path) for rule, path in paths)
-            if is_idle and not os.path.lexists(project.full(glob)):  # it may name an ignored file
+            if is_idle and not project.exists(glob):  # it may name an ignored file
                 usage_error(f'the protected pattern "{glob}" matches no file; correct it, or drop it')
 
 
@@ -10274,6 +10295,8 @@ class Checker:
 
     def note_count(self, name: str, output: str) -> None:
         """Remember how many tests a run had. If some are the model's own, which it may take out, one must stay."""
+        if name not in self.pipelines:
+            return
         count = count_tests(output)
         if any(re.search(TEST_FILE, path) for path in self.ledger.changed()):
             count = min(count, 1)
@@ -10871,7 +10894,7 @@ def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: 
         raise ToolError("give text from one line as the query")
     project = box.workspace.project(scope)
     place = project.resolve(path)
-    if os.path.lexists(project.full(place)):
+    if project.exists(place):
         return search(project, query, regex, place, MAX_SEARCH_HITS)
     hits = search(project, query, regex, ".", MAX_SEARCH_HITS)  # a wrong guess need not cost another call
     return f"{hits}\n[there is no {path}, so the whole project was searched]"
@@ -10997,7 +11020,7 @@ def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bo
 
 def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bool) -> EditPlan:
     before = None
-    if old or os.path.lexists(project.full(path)):
+    if old or project.exists(path):
         before = project.read(path, MAX_TEXT)
     if obstacle := why_not_editable(project, path, before, old, new):
         raise ToolError(obstacle)

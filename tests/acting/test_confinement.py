@@ -65,10 +65,10 @@ def test_the_project_temporary_folders_and_other_files_stay_in_reach(use, home):
     assert use("shell", command=work).endswith("my notes\n")
 
 
-@pytest.mark.parametrize("flags", [["--no-sandbox"], ["--verify", "rm -f ~/notes"]])
-def test_the_flag_lifts_it_and_a_check_is_free(box, server, home, flags):
+@pytest.mark.parametrize("flags, code", [(["--no-sandbox"], 0), (["--verify", "rm -f ~/notes"], 4)])
+def test_the_flag_lifts_it_and_a_check_is_free(box, server, home, flags, code):
     server.script = [shell("rm ~/notes"), "Done."]
-    box.run("run", *ALLOW, *flags, "a task", code=(0, 4))
+    box.run("run", *ALLOW, *flags, "a task", code=code)
     assert not (home / "notes").exists()
 
 

@@ -2,11 +2,10 @@
 
 import pytest
 
-from support.calc import ALLOW, CHECK, edit, outcome, shell
+from support.calc import ALLOW, CHECK, FIX, edit, outcome, shell
 from support.wire import together
 
 pytestmark = pytest.mark.usefixtures("calc")
-FIX = "fix", "--allow", "edit"
 GUT = edit("== 5", "== 3", "tests/test_calc.py")
 
 

@@ -2,12 +2,9 @@
 
 import pytest
 
-from support.calc import ALLOW, edit, outcome, shell
+from support.calc import ALLOW, FIX, edit, outcome, shell
 
 pytestmark = pytest.mark.usefixtures("calc")
-FIX = "fix", "--allow", "edit"
-
-
 PYTEST = "python3 -m pytest -p no:cacheprovider"
 THREE = """from calc import total
 def test_0(): assert total([0]) == 0

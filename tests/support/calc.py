@@ -4,6 +4,7 @@ from support.wire import call
 
 CHECK = "python3 -m tests.test_calc"
 ALLOW = "--allow", "edit,shell"
+FIX = "fix", "--allow", "edit"
 
 
 def edit(old, new, path="calc.py"):
