@@ -14,7 +14,7 @@ name is private.
     report ----^  (a failed check's report takes the same way in)      |
        ^---------------------------------------------------------------+
 
-The file has ten parts, and each uses only what stands above it. Search for "# Part 4" to get to one.
+The file has ten parts, and each uses only what stands above it. Search for "Part 4" to get to one.
 
      1 Text              errors, cutting, and the `Masker`, which all text passes as it enters
      2 Steps             the `Interpreter` runs steps on a `Document`; the `Loader` reads them from
@@ -80,13 +80,9 @@ from functools import cache, cached_property, lru_cache, partial
 from itertools import chain, filterfalse, groupby, islice, product, takewhile
 from typing import Any, NamedTuple, NoReturn
 
-# ======================================================================================================================
-# Part 1. Text: errors, cutting and masking
-# ======================================================================================================================
+# === Part 1. Text: errors, cutting and masking
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Basics: errors, text and JSON
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Basics: errors, text and JSON
 
 __version__ = "2.0.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
@@ -268,9 +264,7 @@ def check_fields(value: Any, shapes: Json) -> None:
             check_shape(field, shapes[key])
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Reports: what the lines of a program's output say
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Reports: what the lines of a program's output say
 
 # A report is the output of a test runner, a linter or a compiler. The cutters below go by these to keep its best lines.
 
@@ -429,9 +423,7 @@ def count_tests(output: str) -> int:
     return count
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Cutters: the one way to count tokens, and the only functions that shorten text
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Cutters: the one way to count tokens, and the only functions that shorten text
 
 # The promise that a request fits rests on these: none returns more characters than its `limit`.
 # Mask text before it is cut, since half a credential cannot be recognised.
@@ -613,9 +605,7 @@ def condensed_report(output: str, limit: int = REPORT_SIZE) -> str:
     return f"{condense(text, limit - len(counts) - 1)}\n{counts}"
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Secrets: the files that are never read, and the masker
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Secrets: the files that are never read, and the masker
 
 # `Masker`, at the end of this section, owns the promise that no secret leaves. Each run has one, in its `Scope`. What
 # stands above it answers four questions for it, in this order:
@@ -1251,13 +1241,9 @@ def pieces_in(text: str, value: str) -> Iterator[str]:
             found = text.find(probe, end)
 
 
-# ======================================================================================================================
-# Part 2. Steps: processes, the interpreter, the config and progress lines
-# ======================================================================================================================
+# === Part 2. Steps: processes, the interpreter, the config and progress lines
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Scope: what all running work is handed
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Scope: what all running work is handed
 
 TICK = 0.05  # seconds that a wait may last before it looks for a reason to stop
 
@@ -1328,9 +1314,7 @@ class Scope:
             self.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Flags: the words of a command line, and the names that were mistyped in them
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Flags: the words of a command line, and the names that were mistyped in them
 
 SHORT_FLAGS = {"-m": "--model", "-n": "--name", "-r": "--resume", "-h": "--help"}
 
@@ -1421,9 +1405,7 @@ def flag_value(value: str, so_far: object) -> object:
     return int(value)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Records: a loaded config, as the inner sections see it
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Records: a loaded config, as the inner sections see it
 
 # Most fields hold the config key of the same name, which docs/configuration.md explains. The section Config fills them.
 
@@ -1563,9 +1545,7 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
         yield from filter(None, (step.leaf, *step.on_match, *step.on_no_match))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Process: run one command under a deadline and an output cap
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Process: run one command under a deadline and an output cap
 
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
 GRACE = 0.5  # seconds between TERM and KILL
@@ -1909,9 +1889,7 @@ def drop_the_middle(output: bytearray) -> None:
         output[start : output.find(b"\n", -4 * MIB)] = b"[...]"
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Shell lines: the commands in a line that a user or a model has typed
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Shell lines: the commands in a line that a user or a model has typed
 
 QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
 
@@ -1955,9 +1933,7 @@ def with_true_pipes(argv: tuple[str, ...]) -> tuple[str, ...]:
     return bash, "-c", HEAD_READS_ON + line, *argv[3:]
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Concurrency: work in threads and in forked processes
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Concurrency: work in threads and in forked processes
 
 MAX_THREADS = 64
 WORKER_LIFETIME = 600  # the most seconds that a forked worker runs
@@ -2115,9 +2091,7 @@ def end_worker(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Document: a task, and the sections that steps add below it
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Document: a task, and the sections that steps add below it
 
 # Steps pass plain text, so that any program can be one. `Document` is the one reader of that text.
 
@@ -2173,9 +2147,7 @@ class Document:
         return text
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Interpreter: run a pipeline or a workflow, given a function that runs a leaf
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Interpreter: run a pipeline or a workflow, given a function that runs a leaf
 
 MAX_ITEMS = 10_000
 EXHAUSTED = "out of rounds"
@@ -2396,9 +2368,7 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
     return items
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Places: folders and files on this machine, and what we keep outside the project
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Places: folders and files on this machine, and what we keep outside the project
 
 
 def folders_to_top(folder: str) -> list[str]:
@@ -2471,9 +2441,7 @@ def write_json(path: str, **fields: Any) -> None:
     write_private(path, encode(json.dumps({"v": 1, **fields})))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Schemas: whether an answer meets a JSON Schema
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Schemas: whether an answer meets a JSON Schema
 
 # The first half checks a schema itself, as the config is loaded. The second, from `is_of_type` on, checks an answer.
 
@@ -2747,9 +2715,7 @@ def answer_mismatch(answer: str, schema: Json) -> str:
     return "It is nested too deeply to be checked"
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Defaults: the settings, the prompts and the config that apply without a file
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Defaults: the settings, the prompts and the config that apply without a file
 
 SETTINGS: Json = {
     "model": "",
@@ -2827,9 +2793,7 @@ layer = "task_refiner"
 """
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Keys: what each key of a config may hold
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Keys: what each key of a config may hold
 
 # Each `as_` function returns a key's value in its one inner form, or raises ValueError with the fix.
 
@@ -3051,9 +3015,7 @@ def step_keys(as_branch: Callable[[Any], Any]) -> Json:
     }
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Config: TOML files to validated records
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Config: TOML files to validated records
 
 MAX_NESTING = 16
 STEP_TIMEOUT = 30  # seconds, by default
@@ -3452,9 +3414,7 @@ def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
             yield f'{key} has no use in a step of type "{kind}"; remove it or set type = "{types[0]}"'
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Trace: each step and each request, as numbered files
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Trace: each step and each request, as numbered files
 
 
 class Trace:
@@ -3514,9 +3474,7 @@ class Trace:
         write_private(os.path.join(self.folder, name), encode(self.scope.masker.mask_fully(text)))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Progress: events to terminal lines or JSON
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Progress: events to terminal lines or JSON
 
 
 LEADER_WIDTH = 49  # characters of a step's label and the dots after it
@@ -3899,13 +3857,9 @@ class Progress:
             self.say("Check: passed", "green")
 
 
-# ======================================================================================================================
-# Part 3. The repository: files, git, diffs and outlines
-# ======================================================================================================================
+# === Part 3. The repository: files, git, diffs and outlines
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Ignoring: the rules of .gitignore, for protected files and for where git cannot be asked
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Ignoring: the rules of .gitignore, for protected files and for where git cannot be asked
 
 
 POSIX_CLASSES = {
@@ -3997,9 +3951,7 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
     return rule is not None and rule.ignores
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Files: what a project holds, what may be read, and what git knows
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Files: what a project holds, what may be read, and what git knows
 
 # From here on a path is text, relative to the project's root, and a folder ends in a slash: "shop/", or "" for the
 # root.
@@ -4456,9 +4408,7 @@ def read_history(project: Project) -> list[Commit]:
     return commits
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Diffs: the difference between two texts
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Diffs: the difference between two texts
 
 # We compare texts ourselves, after masking them. Git's own diff would show secret files, and hunks that hold only part
 # of a credential, which the masker could not recognise.
@@ -4564,9 +4514,7 @@ def anchors(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
         yield from ((old_places[line], new_places[line]) for line in lines[start : start + size])
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Outline: a file's definitions, told by their looks in any language
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Outline: a file's definitions, told by their looks in any language
 
 # There is no parser. `skeleton` blanks out the long strings and comments. In what is left, a pattern finds each
 # definition's first line, and indentation tells where it ends. `split_blocks` then cuts the file into the blocks that
@@ -4971,9 +4919,7 @@ def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Bloc
     return blocks
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Kinds: whether a file is source, a test, a page, data or generated
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Kinds: whether a file is source, a test, a page, data or generated
 
 
 class Kind(NamedTuple):
@@ -5073,9 +5019,7 @@ def looks_generated(data: bytes) -> bool:
     return len(data) > 5000 and data.count(b"\n", 0, 5000) < 5  # minified
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Changes: what differs from a commit, as a diff within some room
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Changes: what differs from a commit, as a diff within some room
 
 
 FULL_TOKENS = 8000  # for a diff or for code, where the reader or the user sets no other size
@@ -5206,9 +5150,7 @@ def file_diff(project: Project, path: str, before: bytes | None, staged: bool = 
     return show_diff(show_path(path), shown(before), new)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Conventions: a project's languages, its rules for agents, and how its tests are run
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Conventions: a project's languages, its rules for agents, and how its tests are run
 
 MAX_RULES = 32 * 1024
 JUST_RECIPE = r"(?m)^@?test(?: [^:\n]*)?:(?!=)"
@@ -5382,13 +5324,9 @@ def runner_for(project: Project, folder: str, program: str) -> str:
     return program
 
 
-# ======================================================================================================================
-# Part 4. Finding code: the query, the ranking and the excerpts
-# ======================================================================================================================
+# === Part 4. Finding code: the query, the ranking and the excerpts
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Query: a task as search terms, and the arithmetic for matching them
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Query: a task as search terms, and the arithmetic for matching them
 
 # A term is the stem of a word or of one of its parts: "parseHeaders" gives "pars", "head" and "parsehead". A file
 # matches a task where both have the same term. Files are searched as bytes, which is quicker than decoding them.
@@ -5688,9 +5626,7 @@ def softmax(scores: Sequence[float]) -> list[float]:
     return [one / total for one in odds]
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Mentions: the files and lines that a task or a report points at
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Mentions: the files and lines that a task or a report points at
 
 STACK_FRAME = r'(?m)^.*(?:", line \d|\.py in ).*|^\s+at .*'
 QUOTED_PATH = r"(?<=[\"`])[\w./ -]{1,200}\.\w+(?=[\"`:#])"  # which may have spaces
@@ -5885,9 +5821,7 @@ def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Itera
             yield path
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Lookup: definitions by their name, and the places that use one
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Lookup: definitions by their name, and the places that use one
 
 
 class Located(NamedTuple):
@@ -5992,9 +5926,7 @@ def idle_lines(path: str, text: str) -> set[int]:
     return lines | {number for number, line in enumerate(text.split("\n")) if is_idle(line)}
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Pointers: the definitions that a task points at, by their name or by what they print
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Pointers: the definitions that a task points at, by their name or by what they print
 
 # A task can point at code in three ways. It names a definition (`named_definitions`), it quotes a message that some
 # function gives out (`emitters`), or it is about a diff (`changed_places` and `callers_of`).
@@ -6199,9 +6131,7 @@ def mentions_of(project: Project, word: str) -> Iterator[Use]:
     return uses_of(project, word, rf"(?:(?<![\w-])|(?=\.)){re.escape(word)}(?![\w-])")
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Scanning: count a task's terms in as much of the tree as can pay
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Scanning: count a task's terms in as much of the tree as can pay
 
 # There is no index, so each run reads the tree. `scan` reads all source, and as many other files as a budget allows.
 
@@ -6402,9 +6332,7 @@ def words_like(project: Project, query: Query, words: Sequence[str], paths: Sequ
     return sorted(vocabulary)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Ranking: which files a task is about
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Ranking: which files a task is about
 
 # `rank` works in two passes. The first gives every file cheap signals, from its path and from the counts of the task's
 # terms in it. The second outlines the best few files, and adds signals from their blocks, names and history. A signal
@@ -6735,9 +6663,7 @@ def subject_likeness(query: Query, history: Sequence[Commit]) -> list[float]:
     return [score / best for score in scores]
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Excerpts: which lines of the ranked files to show, and which to point at
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Excerpts: which lines of the ranked files to show, and which to point at
 
 # A `Page` is the code that will be shown, with a `Sheet` for each file. Each file has a chance of holding the fix,
 # which its blocks share by how well they match. That makes them `Piece`s, and the page takes those with the most chance
@@ -7094,9 +7020,7 @@ def is_seldom_fixed(path: str, query: Query) -> bool:
     return False
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Leads: where else to look, who calls a function, and which test is nearest
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Leads: where else to look, who calls a function, and which test is nearest
 
 # A lead is one line that stands for a definition that is not shown: its path, its range and its name. The model can
 # read that range in one call, where it would otherwise have to search.
@@ -7205,9 +7129,7 @@ def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> st
     return min(scores, key=lambda test: (-scores[test], test), default="")
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Follow-ups: whether a prompt is a new task, or goes on with the last
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Follow-ups: whether a prompt is a new task, or goes on with the last
 
 # A prompt of nothing but these words, and FILLER, says nothing about the code.
 CHATTER = """again agreed ahead alright approach approved awesome both bye carry changes cheers commit continue cool
@@ -7316,13 +7238,9 @@ def confidence(ranking: Ranking) -> int:
     return most
 
 
-# ======================================================================================================================
-# Part 5. Built-in steps: their table, and pipelines that run in a project
-# ======================================================================================================================
+# === Part 5. Built-in steps: their table, and pipelines that run in a project
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Readers: who gets the context, and what a built-in step works from
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Readers: who gets the context, and what a built-in step works from
 
 # A built-in step is a function from a `StepInput` and its flags to a `Document`, and a row in BUILTINS.
 
@@ -7443,9 +7361,7 @@ class StepInput:
         return paths_in(self.project, self.listed()[:10])
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Code steps: the files and the code for a task
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Code steps: the files and the code for a task
 
 
 def detect_files(given: StepInput, flags: Json) -> Document:
@@ -7597,9 +7513,7 @@ def file_chances(given: StepInput, is_brief: bool) -> Worth:
     return {path: chances[path] for path in paths if not (is_brief and is_seldom_fixed(path, ranking.query))} or chances
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Git steps: the branch, the commits and the diff
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Git steps: the branch, the commits and the diff
 
 
 def git_status(project: Project) -> list[str]:
@@ -7653,9 +7567,7 @@ def diff(given: StepInput, flags: Json) -> Document:
     return given.document.adding(DIFF, diff_text(given.project, flags["--base"], flags["--staged"], room))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Other steps: the project, condensing and follow-ups; and the table of all
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Other steps: the project, condensing and follow-ups; and the table of all
 
 
 def project_context(given: StepInput, _: Json) -> Document:
@@ -7707,9 +7619,7 @@ BUILTINS = {
 }
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Pipelines: run steps in a project, for any caller
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Pipelines: run steps in a project, for any caller
 
 
 REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
@@ -7872,13 +7782,9 @@ class Flow:
         return within_limit(document.text, "the step's output")
 
 
-# ======================================================================================================================
-# Part 6. The model: protocols, providers and retries
-# ======================================================================================================================
+# === Part 6. The model: protocols, providers and retries
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Protocols: one kind of message, to and from four wire formats
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Protocols: one kind of message, to and from four wire formats
 
 # The rest of the file knows only `Message`. Each subclass of `Protocol` speaks one API: OpenAI's Chat Completions,
 # Anthropic's Messages, OpenAI's Responses or Ollama's. Its class methods write a request. An instance gathers one
@@ -8415,9 +8321,7 @@ def with_unique_ids(messages: Iterable[Message], origin: str) -> Iterator[Messag
         yield message._replace(calls=tuple(call._replace(id=renamed[call.id]) for call in message.calls))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Endpoints: the providers, and what the environment says about them
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Endpoints: the providers, and what the environment says about them
 
 
 class Provider(NamedTuple):
@@ -8596,9 +8500,7 @@ def key_headers(provider: str, protocol: type[Protocol], is_optional: bool) -> d
     return protocol.headers("", is_bearer=False)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Transport: post a request, and stream what comes back
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Transport: post a request, and stream what comes back
 
 # A transport yields the status and headers, then the body as it arrives.
 
@@ -8715,9 +8617,7 @@ def event_batches(chunks: Iterable[bytes]) -> Iterator[list[bytes]]:
         yield batch
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Failures: what a provider's error means, and what may be done about it
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Failures: what a provider's error means, and what may be done about it
 
 SPENT_QUOTA = r"insufficient_quota|credit.balance|spend_limit|usage_limit_exceeded"
 OVERFLOW = (
@@ -8885,9 +8785,7 @@ def refuses_all_tools(error: CallError) -> bool:
     return is_verdict and bool(re.search(NO_TOOLS, error.said)) and not has_other_cause
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Model: one call, with its retries
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Model: one call, with its retries
 
 LONGEST_SILENCE = 600  # seconds
 PINGING_FACTOR = 6  # a server that sends nothing but pings gets so many times as long
@@ -9195,13 +9093,9 @@ class Model:
             scope.check()
 
 
-# ======================================================================================================================
-# Part 7. Acting: protection, checkpoints, checks and tools
-# ======================================================================================================================
+# === Part 7. Acting: protection, checkpoints, checks and tools
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Protection: the files that a run must leave alone
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Protection: the files that a run must leave alone
 
 # A check proves little if the model may change its judges: the tests, and the settings and scripts that run them.
 # `Protection` says which changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
@@ -9446,9 +9340,7 @@ class Protection:
                 usage_error(f'the protected pattern "{glob}" matches no file; correct it, or drop it')
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Checkpoints: what files held before each turn
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Checkpoints: what files held before each turn
 
 # A checkpoint holds the version that each file had before a turn changed it. `changed`, /diff, undo, a revert and its
 # patch all read checkpoints. They lie on disk, so they outlive the process, and need no git.
@@ -9603,9 +9495,7 @@ class Checkpoint:
             heart.join()
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Ledger: what has changed, and who changed it
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Ledger: what has changed, and who changed it
 
 # The ledger writes edits itself. A command may write anywhere, so the ledger looks at the tree before and after it.
 # What differs between those two looks is the command's work. What differs between one command and the next is someone
@@ -9990,9 +9880,7 @@ def finish_killed_turns(config: Config, scope: Scope) -> None:
             os.unlink(file.name)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Reverting: save changes as a patch, and take them back
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Reverting: save changes as a patch, and take them back
 
 
 CHANGED_SINCE = "someone else has changed it since"
@@ -10119,9 +10007,7 @@ def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
     return "".join(lines) if len(lines) > 1 else ""
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Checks: whether the user's check passes
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Checks: whether the user's check passes
 
 
 INTERPRETER = r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\."
@@ -10321,9 +10207,7 @@ class Checker:
         self.note_count(name, output)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Permissions: which commands may run, and how far one can reach that nobody has approved
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Permissions: which commands may run, and how far one can reach that nobody has approved
 
 SOME_COMMANDS = "shell:"  # in --allow, before a pattern
 HARMLESS_REDIRECTION = r"(?:(?<!\S)\d)?>&\d(?![^\s;|&])|(?:\d|&)?> ?/dev/null(?![^\s;|&])"
@@ -10454,9 +10338,7 @@ def writable_places(project: Project, home: str) -> Iterator[str]:
             yield folder
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Toolbox: run the main model's calls
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Toolbox: run the main model's calls
 
 # To add a tool:
 #
@@ -10820,9 +10702,7 @@ class Toolbox:
         return options
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Reading tools: read, search and find
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Reading tools: read, search and find
 
 MAX_SEARCH_HITS = 60
 REGEX_SECONDS = 10
@@ -10986,9 +10866,7 @@ def find_tool(box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
         raise ToolError(str(error)) from None
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Editing tool: replace text that a model has copied, as far as it could see it
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Editing tool: replace text that a model has copied, as far as it could see it
 
 # A model cannot see a file's CRLF endings, trailing blanks, no-break spaces or invisible characters, so its `old` lacks
 # them. An edit first looks for `old` exactly, with either line ending. Only if it is nowhere does the edit look for
@@ -11196,9 +11074,7 @@ def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
     return text
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Running tools: the shell, pipelines, and the end of a turn
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Running tools: the shell, pipelines, and the end of a turn
 
 CUT_OFF = 141  # the exit code of a writer whose reader has gone: 128 + SIGPIPE
 HAS_A_PIPE = r"(?<!\|)\|(?!\|)"
@@ -11253,9 +11129,7 @@ def done_tool(box: Toolbox, scope: Scope, answer: str, gave_up: bool = False) ->
     return answer
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Tools: the table of those that are built in
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Tools: the table of those that are built in
 
 TOOLS = {
     "read": Tool(
@@ -11323,9 +11197,7 @@ def tools_of(config: Config, role: Agent) -> dict[str, Tool]:
     return {name: tools[name] for name in role.tools}
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# MCP client: the tools of other servers, over stdio
-# ----------------------------------------------------------------------------------------------------------------------
+# --- MCP client: the tools of other servers, over stdio
 
 # MCP has two eras. In these versions, newest first, a connection opens with `initialize`. From STATELESS_VERSION on
 # there is no handshake, and each request names its version in `_meta`.
@@ -11565,13 +11437,9 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
     stack.callback(scope.close)
 
 
-# ======================================================================================================================
-# Part 8. The conversation: the log, fitting and turns
-# ======================================================================================================================
+# === Part 8. The conversation: the log, fitting and turns
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Placeholders: the {{NAME}} marks in prompts
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Placeholders: the {{NAME}} marks in prompts
 
 PLACEHOLDER = r"\{\{([A-Z_]+(?::[\w.-]+)?)\}\}"  # {{DATE}}, {{ENV:USER}}
 KNOWN_PROGRAMS = ("git", "rg", "make", "python3", "node", "cargo", "go", "java", "docker")
@@ -11626,9 +11494,7 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
     return project.scope.mask(re.sub(PLACEHOLDER, expand, template))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Log: sessions saved as append-only files
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Log: sessions saved as append-only files
 
 # A session's file has one JSON record a line, and only ever grows. `History` is the state that the records add up to.
 # `Log` is a `History` that also writes each new record to the file.
@@ -11905,9 +11771,7 @@ class Log(History):
             self.add(objection(f"I undid your last changes to {', '.join(paths)}."))
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Fitting: what gives way when a request is too large
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Fitting: what gives way when a request is too large
 
 # Old results become one line each, and then old replies go. That is a `Cut`, which is saved with the session, and made
 # in big steps, since each change costs the provider's cache. If that is not enough, one cap shortens all that is left,
@@ -12036,9 +11900,7 @@ class Fitter:
         return limit < sent
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Workflows: layers that refine the pipeline's output
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Workflows: layers that refine the pipeline's output
 
 
 USUAL_FIX_ROUNDS = 3  # where max_fix_rounds is not set; rounds that make progress are then free
@@ -12163,9 +12025,7 @@ class Workflow:
         return answer
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Session: the way from a task to an answer
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Session: the way from a task to an answer
 
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
 CANNOT_EDIT = """
@@ -12637,13 +12497,9 @@ class Turn:
         self.scope.emit("sent_back", message=f"{problem}: {one_line(self.scope.mask(details), 200)}")
 
 
-# ======================================================================================================================
-# Part 9. Serving others: the hook and the MCP server
-# ======================================================================================================================
+# === Part 9. Serving others: the hook and the MCP server
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Hook: context for another agent, which keeps all that it is given
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Hook: context for another agent, which keeps all that it is given
 
 # A host, such as Claude Code, runs the hook before each prompt, and keeps whatever that prints for the rest of its
 # session. So wrong or repeated context costs tokens on every later call. The hook prints nothing for chatter ("thanks")
@@ -12728,9 +12584,7 @@ class HookMemory:
             os.unlink(self.path)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# MCP server: our tools for other agents, over stdio
-# ----------------------------------------------------------------------------------------------------------------------
+# --- MCP server: our tools for other agents, over stdio
 
 
 INSTRUCTIONS = "Call find with the task before you search this project: it gives the likeliest code, and leads to more."
@@ -12856,13 +12710,9 @@ def is_stateless(method: object, params: Json) -> bool:
     return bool(version) or method == "server/discover"
 
 
-# ======================================================================================================================
-# Part 10. Commands: flags, the terminal and exit codes
-# ======================================================================================================================
+# === Part 10. Commands: flags, the terminal and exit codes
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Usage: the tables of commands and flags
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Usage: the tables of commands and flags
 
 
 class Flag(NamedTuple):
@@ -12986,9 +12836,7 @@ def failure_event(error: BaseException) -> Json:
     return {"type": "error", "message": str(error), "exit_code": getattr(error, "exit_code", STEP_FAILED)}
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Parsing: words to a command, and the help
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Parsing: words to a command, and the help
 
 
 class Invocation(NamedTuple):
@@ -13083,9 +12931,7 @@ def command_help(name: str) -> str:
     return "\n".join([*lines, "", f"example: python octomind.py {command.example}", ""])
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Input: a task from stdin or the terminal
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Input: a task from stdin or the terminal
 
 
 def tidy_task(text: str) -> str:
@@ -13158,9 +13004,7 @@ def prompt(text: str) -> str:
     return input()
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Listings: the plan of a config, and the saved sessions
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Listings: the plan of a config, and the saved sessions
 
 
 def configured_model(config: Config, role: Agent) -> str:
@@ -13255,9 +13099,7 @@ def session_line(path: str, history: History) -> str:
     return "\t".join([session_name(path), when, f"{len(history.messages)} messages", title])
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Terminal: the interactive session
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Terminal: the interactive session
 
 
 @contextmanager
@@ -13478,9 +13320,7 @@ class Terminal:
         self.log.tell_of_undo(undo(self.session.ledger).paths)
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Commands: a method for each
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Commands: a method for each
 
 
 def find_project(cwd: str, discover: bool) -> tuple[str, str]:
@@ -13945,9 +13785,7 @@ class Commands:
             self.scope.notice("This project has no saved sessions.")
 
 
-# ----------------------------------------------------------------------------------------------------------------------
-# Entry: signals, exit codes and the Python API
-# ----------------------------------------------------------------------------------------------------------------------
+# --- Entry: signals, exit codes and the Python API
 
 
 def unwind(number: int, _: object) -> None:

@@ -6,7 +6,7 @@ import re
 from support.sandbox import PRODUCT
 
 SOURCE = PRODUCT.read_text()
-BANNERS = [(SOURCE.count("\n", 0, m.start()), m[1]) for m in re.finditer(r"# -+\n# ([\w -]+):", SOURCE)]
+BANNERS = [(SOURCE.count("\n", 0, m.start()), m[1]) for m in re.finditer(r"(?m)^# --- ([\w -]+):", SOURCE)]
 STATEMENTS = [node for node in ast.parse(SOURCE).body if node.lineno > BANNERS[0][0]]
 
 
@@ -44,7 +44,7 @@ def test_only_progress_and_the_commands_print_prompt_or_exit():
 
 
 def test_the_header_maps_the_ten_parts_by_names_that_lie_in_them():
-    parts = re.split(r"(?m)^# Part \d+\. ", SOURCE)[1:]
+    parts = re.split(r"(?m)^# === Part \d+\. ", SOURCE)[1:]
     rows = re.split(r"(?m)^ +\d+ ", ast.get_docstring(ast.parse(SOURCE)).rpartition("\n\n")[0])[1:]
     assert len(parts) == len(rows) == 10
     for part, row in zip(parts, rows):
