@@ -5642,10 +5642,6 @@ TEST_HEAD = r"\s*(?:(?:async )?def test|func Test|(?:it|test|specify)\b|#\[test|
 RUNNER_WORD = (
     r"(?i)(?<![a-z/])(?:tests?|spec|assert[a-z]*|expect[a-z]*|must_?[a-z]*|fail[a-z]*|def|async|await|const)(?![a-z/.])"
 )
-CHANGELOG = r"(?i:(?:docs?/)?(?:change_?log|changes|history|news|release.?notes)(?:\.(?:md|rst|txt|adoc))?)"
-ASKS_FOR_ENTRY = (
-    r"(?i)^(?=.*\b(?:change ?log|release notes|changes\.\w+)\b).*\b(?:add|entry|entries|update|mention|note|write)\b"
-)
 
 
 class Passage(NamedTuple):
@@ -5696,19 +5692,9 @@ def best_fits(folders: list[str], paths: list[str], least_agreeing: int = 0) -> 
     return tuple(path for path in paths if fits[path] == best)
 
 
-def asked_for(project: Project, query: Query) -> list[Passage]:
-    """Return what a task asks to see: the files and lines that it names beyond doubt, or the changelog's top."""
-    passages = list(named_passages(project, query.text))
-    if re.search(ASKS_FOR_ENTRY, query.headline[:300]):
-        logs = [passage.path for passage in passages if re.fullmatch(CHANGELOG, os.path.basename(passage.path))]
-        for folder in folders_of(project.config.here)[::-1]:  # or else the nearest
-            logs = logs or list(filter(re.compile(re.escape(folder) + CHANGELOG).fullmatch, project.files))[:1]
-        passages += [Passage(path, 0, 40) for path in logs]
-    return list(dict.fromkeys(passages))
-
-
-def named_passages(project: Project, task: str) -> Iterator[Passage]:
-    """Yield the files and ranges that the user names. Those in a stack or a command are not the user's choice."""
+def named_passages(project: Project, task: str) -> list[Passage]:
+    """Return the files and ranges that the user names. Those in a stack trace or a command are not their choice."""
+    passages = []
     without_commands = re.sub(STACK_FRAME + r"|\bpython3? \S+", "", task)
     for number, line in enumerate(without_commands.split("\n")):
         for mention, first, last in re.findall(MENTION, line):
@@ -5718,9 +5704,10 @@ def named_passages(project: Project, task: str) -> Iterator[Passage]:
             path = the_file(project, mention)
             if path and last:
                 start, end = sorted((int(first), int(last)))
-                yield Passage(path, max(0, start - 1), end)
+                passages.append(Passage(path, max(0, start - 1), end))
             elif path:
-                yield Passage(path)
+                passages.append(Passage(path))
+    return list(dict.fromkeys(passages))
 
 
 def the_file(project: Project, mention: str) -> str:
@@ -5943,11 +5930,6 @@ MARKED_NAME = any_of(
 )
 NAME_IN_TITLE = any_of(MARKED_NAME, r"\b\w+(?:(?:\.|::|#)\w+)+", COMPOUND_NAME)
 QUOTED_CODE = rf"(?ms)^ *{FENCE}.*?(?:^ *{FENCE}|\Z)|^(?:    |\t|>>>|\.\.\.)[^\n]*"  # fenced, indented or at a prompt
-ASKS_FOR_CALLERS = "(?i)" + any_of(
-    rf"\b(?:who|what|which \w+) (?:calls?|uses?|invokes?) (?:the )?`?({NAME})",
-    rf"\bwhere (?:is|are|does) (?:the )?`?({NAME})\S* (?:\w+ )?(?:called|used|invoked)",
-    rf"\b(?:callers|call ?sites|usages) (?:of|for) (?:the )?`?({NAME})",
-)
 ERROR_CODE = r"\b(?:[A-Z][A-Z0-9]*(?:_[A-Z0-9]+)+|[A-Z]{1,5}\d{3,5})\b"  # ERR_NO_CART, W0611
 MESSAGE_ID = r"(?<![\w./-])[a-z]+(?:[-._][a-z]+)+(?![\w/-])"  # unused-import, cart.empty
 # Eight characters or more in any kind of quotes, or after a word such as "Error:".
@@ -5961,19 +5943,13 @@ KEY = r"\s*(?:\w+ +){0,4}[\"']?([\w.-]+)[\"']?(?: *: *[\w&'<>\[\] ]+?)? *(?:=(?!
 DISTINCTIVE = r"(?=.{5}).*(?:[A-Za-z][-._][A-Za-z]|[a-z][A-Z]|[A-Z]\d{3})"
 
 
-def callers_asked(query: Query) -> str:
-    """Return the name whose callers the title asks for, as in "who calls add_up?", or ""."""
-    asked = re.search(ASKS_FOR_CALLERS, query.headline[:300])
-    return dotted(asked[asked.lastindex or 0]).rstrip("?!") if asked else ""
-
-
 def named_definitions(query: Query, readings: Readings) -> list[Located]:
     """Return the definitions that a task names. `readings` are those of the source files, best first.
 
     If its title names none, that is the first name that its prose marks as code and the best file defines.
     """
     places = []
-    for name in filter(None, [callers_asked(query) or query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]):
+    for name in filter(None, [query.name, *re.findall(NAME_IN_TITLE, query.headline[:300])]):
         places += definitions_for(dotted(name), readings)
     prose = re.sub(STACK_FRAME, "", re.sub(QUOTED_CODE, "", query.text))
     for name in re.findall(MARKED_NAME, prose)[:15]:
@@ -6114,17 +6090,14 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
     names = [holder.name for path, _, holder in changed if holder and holder.is_function and is_code(path)]
     for name in list(dict.fromkeys(map(last_name, names)))[:MOST_CHANGED_NAMES]:
         by_kind = defaultdict(list)
-        for use in islice(calls_of(project, name), MOST_CALLS):
+        call = rf"(?<![\w$]){re.escape(name)}[?!]? *(?:<[^<>()\n]*>)?\("
+        for use in islice(uses_of(project, name, call), MOST_CALLS):
             if (use.path, use.holder) not in known:
                 known.add((use.path, use.holder))
                 by_kind[kind_of(use.path)].append(use)
         if len(by_kind["source"]) <= 2 * MOST_USERS:  # or else the name is too common to tell
             callers += by_kind["source"][:MOST_POINTED] + by_kind["test"][:1]
     return callers
-
-
-def calls_of(project: Project, name: str) -> Iterator[Use]:
-    return uses_of(project, name, rf"(?<![\w$]){re.escape(name)}[?!]? *(?:<[^<>()\n]*>)?\(")
 
 
 def mentions_of(project: Project, word: str) -> Iterator[Use]:
@@ -6460,7 +6433,7 @@ def path_signals(project: Project, query: Query, files: Mapping[str, tuple[str, 
     mentioned = {path: share for path, share in quoted_paths(project, query.text, True).items() if path in files}
     named = {}
     if project.config.here:  # "index.js" fits many files, but a user in a subfolder means the one there
-        named = {passage.path: 1.0 for passage in asked_for(project, query) if passage.path in files}
+        named = {passage.path: 1.0 for passage in named_passages(project, query.text) if passage.path in files}
     if mentioned and not named:
         named = quoted_paths(project, re.sub(STACK_FRAME, "", query.text))
     return {"task in path": path_scores(query, files), "module or frame": mentioned, "file named": named}
@@ -6478,7 +6451,7 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
 
 
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
-    for passage in asked_for(project, query):
+    for passage in named_passages(project, query.text):
         has_line_range = passage.end > 0  # cart.py:40-60
         if has_line_range:
             yield passage.path
@@ -6692,16 +6665,6 @@ HEADING_SIZE = 46  # characters in a file's heading, beside its path
 EXCERPT_HEADING = r"(?m)^--- (.+) \([\w ]+\) ---\r?$"
 MARGIN = 2  # lines on each side of one that a report cites, or that may have to change
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
-# Each row: files that seldom hold a fix, and the words with which a task asks for them.
-SELDOM_FIXED = {
-    LOCK_FILE + r"|/go\.sum$": r"lock ?file|[.-]lock\b",
-    r"/(?:LICEN[CS]E|COPYING|NOTICE)[^/a-z]*(?:\.md|\.txt)?$": r"licen[cs]|copyright",
-    r"/(?:(?:package|composer)\.json|(?:Cargo|pyproject)\.toml|go\.mod|pom\.xml|Gemfile|setup\.cfg|MANIFEST\.in"
-    r"|requirements[\w-]*\.txt)$|\.(?:gemspec|csproj)$": (
-        r"depend|bump|upgrade|version|manifest|package|packaging|require|script"
-    ),
-    r"/(?:_*fixtures?_*|testdata|__snapshots__)/|\.snap$": r"fixture|snapshot|test ?data",
-}
 
 
 def numbered(
@@ -7013,14 +6976,7 @@ def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
     return runs
 
 
-def is_seldom_fixed(path: str, query: Query) -> bool:
-    for files, words in SELDOM_FIXED.items():
-        if re.search(files, "/" + path) and not re.search(words, query.headline.lower()):
-            return True
-    return False
-
-
-# --- Leads: where else to look, who calls a function, and which test is nearest
+# --- Leads: where else to look, and which test is nearest
 
 # A lead is one line that stands for a definition that is not shown: its path, its range and its name. The model can
 # read that range in one call, where it would otherwise have to search.
@@ -7080,23 +7036,6 @@ def without_numbers(part: str) -> str:
     return f"--- {heading[1]} ---\n{body.lstrip()}"
 
 
-def draw_uses(project: Project, title: str, uses: Iterable[Use]) -> str:
-    lines_of = Memo(lambda path: project.text(path).split("\n"))
-    hits = [hit_line(path, at + 1, one_line(lines_of[path][at], MAX_LINE // 2), holder) for path, at, holder in uses]
-    if len(hits) > MOST_CALLS:
-        hits[MOST_CALLS:] = ["[more calls are left out]"]
-    return "".join(f"{line}\n" for line in titled(title, hits))
-
-
-def draw_calls(project: Project, name: str) -> str:
-    """List the lines that call a function or, if none does, those that name it."""
-    word = last_name(name)
-    if not word:
-        return ""
-    uses = list(islice(calls_of(project, word), MOST_CALLS + 1)) or islice(mentions_of(project, word), MOST_CALLS + 1)
-    return draw_uses(project, f"Calls of {word}:", uses)
-
-
 def draw_rare_uses(page: Page, function: str) -> str:
     """List the lines of source that use a function, or a literal of the task's title, where they are few."""
     unseen = {}
@@ -7105,7 +7044,11 @@ def draw_rare_uses(page: Page, function: str) -> str:
         uses = (use for use in in_source if not (page.shows(use.path) and use.line in page.sheets[use.path].shown))
         if len(few := list(islice(uses, FEW_USES + 1))) <= FEW_USES:
             unseen.update(dict.fromkeys(few))
-    return draw_uses(page.project, "Other uses:", unseen)
+    hits = []
+    for path, line, holder in unseen:
+        text = page.project.text(path).split("\n")[line]
+        hits.append(hit_line(path, line + 1, one_line(text, MAX_LINE // 2), holder) + "\n")
+    return "".join(titled("Other uses:\n", hits))
 
 
 def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> str:
@@ -7123,7 +7066,7 @@ def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> st
     scores = {}
     for test, data in sources(project, [*named, *matching[:MESSAGE_FILES]]):
         text = as_lines(data)
-        if (test in named or re.search(HOLDS_A_TEST, text)) and not is_seldom_fixed(test, ranking.query):
+        if test in named or re.search(HOLDS_A_TEST, text):
             ties = 2 * (test in named) + bool(re.search(uses_it, text))
             scores[test] = ranking.scores.get(test, WEIGHTS["test"]) + TEST_BONUS * ties
     return min(scores, key=lambda test: (-scores[test], test), default="")
@@ -7406,23 +7349,22 @@ def excerpts(given: StepInput, flags: Json) -> Document:
     if report := given.query.report:
         passages = failing_tests(project, report)
     else:
-        passages = asked_for(project, given.query)
+        passages = named_passages(project, given.query.text)
         report = "\n".join(re.findall(f"(?m){LOCATED_LINE}.*", given.query.text))
     cited = cited_lines(project, report)
     ranked = file_chances(given, is_brief)
     chances = {**{passage.path: 1.0 for passage in passages}, **ranked}
 
     budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
-    calls = whole_lines(draw_calls(project, callers_asked(ranking.query)), budget // 2)
     room_for_notes = min(budget // 4, 40 + len("".join(chances)) + 36 * len(chances))
     is_lean = is_brief and "docs" not in ranking.query.asks
-    page = Page(project, ranking.query, budget - len(calls) - room_for_notes, is_lean, brief.margin)
+    page = Page(project, ranking.query, budget - room_for_notes, is_lean, brief.margin)
     add_passages(page, passages, list(ranked)[:1], brief)
     names_unshown = False
-    # A list of errors, a diff's places or a function's calls are all that was asked.
+    # For a list of errors or a diff, their places are all that is needed.
     if not passages and sum(map(len, cited.values())) > MANY_ERRORS:
         notes = add_cited(page, cited, with_imports=True)
-    elif ranking.reviewed or (calls and is_brief):
+    elif ranking.reviewed:
         add_pointed(page, ranking, ranked)
         notes = add_cited(page, cited)
     else:
@@ -7430,7 +7372,7 @@ def excerpts(given: StepInput, flags: Json) -> Document:
         names_unshown = not is_brief
 
     warn_of_missing(project, page.unreadable)
-    body = calls + page.draw([*chances, *cited]) + notes
+    body = page.draw([*chances, *cited]) + notes
     if left := ", ".join(left_out(page, chances, len(given.listed()), names_unshown)):
         body += one_line("Left out: " + left, max(40, budget - len(body)))
     return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
@@ -7499,7 +7441,7 @@ def left_out(page: Page, paths: Iterable[str], listed: int, names_unshown: bool)
 def file_chances(given: StepInput, is_brief: bool) -> Worth:
     """Share a chance of 1 among the listed files by their order and, if the list is the ranking's, by their scores.
 
-    The brief goes by the scores alone, and passes over lock files and the like.
+    The brief goes by the scores alone.
     """
     ranking = given.ranking()
     paths = paths_in(given.project, given.listed()[:MAX_EXCERPTED_FILES])
@@ -7509,8 +7451,7 @@ def file_chances(given: StepInput, is_brief: bool) -> Worth:
     if paths == list(islice(ranking.scores, len(paths))):
         by_score = softmax([0.6 * ranking.scores[path] for path in paths])  # the fit is too sure of itself
         shares = by_score if is_brief else [(one + other) / 2 for one, other in zip(shares, by_score)]
-    chances = dict(zip(paths, shares))
-    return {path: chances[path] for path in paths if not (is_brief and is_seldom_fixed(path, ranking.query))} or chances
+    return dict(zip(paths, shares))
 
 
 # --- Git steps: the branch, the commits and the diff

@@ -62,13 +62,6 @@ def test_the_hook_gets_the_brief_and_steps_in_a_pipe_agree_with_context(box, sho
     assert "Leads:" not in box.run("context", task).out
 
 
-def test_manifests_and_the_like_get_no_excerpt_unless_asked_for(box):
-    dull = ["package.json", "yarn.lock", "LICENSE", "test/fixtures/a.txt"]
-    box.commit(files=dict.fromkeys(dull, "quokka\n") | {"a.js": "quokka()\n"})
-    assert not [path for path in dull if path in code_for(box, "--brief", "the quokka")]
-    assert "--- package.json" in code_for(box, "--brief", "bump the quokka dependency")
-
-
 @SIZES
 def test_a_named_file_is_shown_whole_if_it_fits(box, shop, size):
     box.write("web/app.py", "".join(function(f"f{n}", 30) for n in range(20)))
@@ -82,14 +75,6 @@ def test_a_named_file_is_shown_whole_if_it_fits(box, shop, size):
 def test_named_lines_are_shown_exactly(box, size, place):
     box.commit(files={"web/main.js": "".join(f"function f{n}() {{\n  main(web)\n}}\n" for n in range(3000))})
     assert shown_lines(code_for(box, *size, f"explain web/main.js{place}."), "web/main.js") == list(range(4001, 4061))
-
-
-@SIZES
-def test_a_changelog_entry_shows_the_top_of_the_changelog(box, size):
-    old = "".join(f"## 0.{n}\n- Add an entry to the changelog\n" for n in range(3000))
-    box.commit(files={"CHANGES.md": "## Unreleased\n" + "- A change\n" * 50 + old, "entry.py": "def add(): pass"})
-    for task in "Add a changelog entry", "Add an entry to CHANGES.md", "Add a changelog entry for entry.py":
-        assert "---\n1: ## Unreleased\n" in code_for(box, *size, task).replace("... in Unreleased\n", "")
 
 
 def test_a_notebook_is_its_cells_and_a_utf_16_file_is_named(box):

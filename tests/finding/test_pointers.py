@@ -76,24 +76,6 @@ def test_a_lead_starts_at_a_definition_and_bears_its_name(box):
 
 
 @pytest.mark.parametrize(
-    "task", ["who calls mergePath?", "Where is `mergePath` used?", "list the callers of mergePath()"]
-)
-def test_a_question_for_callers_gets_the_call_sites(box, task):
-    box.commit(
-        files={
-            "url.ts": "export function mergePath(a, b) {\n  return a + b\n}\n",
-            "app.ts": "import { mergePath } from './url'\n// mergePath(1)\n"
-            "function route(p) {\n  mergePath(base, p)\n}\n",
-            "url.test.ts": "import { mergePath } from './url'\nexpect(mergePath(1, 2))\n",
-        }
-    )
-    assert code_for(box, "--brief", task).startswith(
-        "Calls of mergePath:\napp.ts:4: mergePath(base, p)  [in route 3-5]\nurl.test.ts:2: expect(mergePath(1, 2))\n"
-        "--- url.ts (whole) ---"
-    )
-
-
-@pytest.mark.parametrize(
     "files, line",
     [
         (
