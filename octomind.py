@@ -5191,43 +5191,7 @@ RUNNERS = (
     ("python", ".venv/bin/python", "{file}"),
     ("mvn", "mvnw", "{file}"),
 )
-PYTHON_LOCKS = ("uv.lock", "poetry.lock")  # in a container, pip may have installed their packages without the tool
 TEST_SCRIPT = r"(?:(?:tests?|scripts?)/)?(?:run[_-]?tests?(?:\.py|\.sh)?|test\.sh)|tests/run"
-
-
-class OneFile(NamedTuple):
-    files: str  # a pattern for its path
-    marker: str  # a file in the test's folder or above, in whose folder the command runs; "" for the root
-    holds: str  # a pattern that the marker must hold or, without a marker, the test itself
-    # {path} is the test's path from that folder, {name} its base name, {folder} its folder and {module} its dotted
-    # path. {1} is the first group of `holds`.
-    command: str
-
-
-SCRIPTS = r"\.[cm]?[jt]sx?$"
-# The first row that fits counts.
-ONE_FILE_COMMANDS = (
-    OneFile(r"\.py$", "runtests.py", "django", "python runtests.py {module}"),
-    *(OneFile(r"\.py$", name, "pytest", "pytest {path}") for name in ("pyproject.toml", "setup.cfg", "tox.ini")),
-    *(OneFile(r"\.py$", name, "", "pytest {path}") for name in ("pytest.ini", "pytest.toml", "tests/conftest.py")),
-    OneFile(r"\.py$", "manage.py", "django", "python manage.py test {module}"),
-    OneFile(r"\.py$", "", r"\A(?![\s\S]*pytest)[\s\S]*TestCase", "python -m unittest {path}"),
-    OneFile(r"\.py$", "", "", "pytest {path}"),
-    OneFile(SCRIPTS, "", r"['\"]node:test['\"]", "node --test {path}"),
-    OneFile(SCRIPTS, "package.json", '"vitest"', "npx vitest run {path}"),
-    OneFile(SCRIPTS, "package.json", '"jest"', "npx jest {path}"),
-    OneFile(SCRIPTS, "package.json", r'(?:"test": "mocha[^"]*?( --require [\w./-]+)|"mocha":)', "npx mocha{1} {path}"),
-    OneFile(SCRIPTS, "package.json", '"(tap|ava)":', "npx {1} {path}"),
-    OneFile(r"_test\.go$", "go.mod", "", "go test ./{folder}"),
-    OneFile(r"(?:^|/)tests/[^/]+\.rs$", "Cargo.toml", "", "cargo test --test {name}"),
-    OneFile(r"_spec\.rb$", "", "", "bundle exec rspec {path}"),
-    OneFile(r"\.rb$", "", "", "bundle exec ruby -Ilib -Itest {path}"),
-    OneFile(r"\.php$", "composer.json", "phpunit", "vendor/bin/phpunit {path}"),
-    OneFile(r"\.(?:java|kt)$", "pom.xml", "", "mvn test -Dtest={name}"),
-    OneFile(r"\.(?:java|kt)$", "gradlew", "", "./gradlew test --tests {name}"),
-    OneFile(r"\.exs$", "mix.exs", "", "mix test {path}"),
-    OneFile(r"\.cs$", "", "", "dotnet test --filter {name}"),
-)
 
 
 def first_text(project: Project, names: Iterable[str]) -> str:
@@ -5290,20 +5254,6 @@ def commands_in(project: Project, folder: str) -> Iterator[str]:
         yield from filter(re.compile(TEST_SCRIPT).fullmatch, project.files)
 
 
-def command_for_test(project: Project, test: str) -> str:
-    rows = [row for row in ONE_FILE_COMMANDS if re.search(row.files, test)]
-    for row, folder in product(rows, folders_of(test)[::-1]):
-        is_the_place = folder + row.marker in project.files if row.marker else not folder
-        if is_the_place and (found := re.search(row.holds, first_text(project, [folder + (row.marker or test)]))):
-            path = test.removeprefix(folder)
-            module = os.path.splitext(path)[0].replace("/", ".")
-            words = {"path": path, "name": base_name(path), "folder": os.path.dirname(path), "module": module}
-            quoted = {key: word and shlex.quote(word) for key, word in words.items()}
-            command = as_typed(project, folder, row.command.format("", *found.groups(""), **quoted))
-            return command if "{path}" in row.command else f"{show_path(test)}, run by {command}"
-    return ""
-
-
 def as_typed(project: Project, folder: str, command: str) -> str:
     """Write a folder's command as it would be typed in the root, with the runner that the project uses."""
     program, space, arguments = command.partition(" ")
@@ -5314,13 +5264,16 @@ def as_typed(project: Project, folder: str, command: str) -> str:
 
 
 def runner_for(project: Project, folder: str, program: str) -> str:
-    """Return what the project uses in a program's place, such as pnpm for npm, or else the program."""
+    """Return what the project uses in a program's place, such as pnpm for npm, if that is installed."""
     for steps_up, above in enumerate(folders_of(folder)[::-1]):
         for plain, marker, runner in RUNNERS:
-            is_missing = marker in PYTHON_LOCKS and not shutil.which(base_name(marker))
-            if plain == program and os.path.exists(project.full(above + marker)) and not is_missing:
+            if plain != program or not os.path.exists(project.full(above + marker)):
+                continue
+            if runner == "{file}":
                 file = "../" * steps_up + marker
-                return runner.format(file=file if "/" in file else f"./{file}")
+                return file if "/" in file else f"./{file}"
+            if shutil.which(runner.split()[0]):
+                return runner
     return program
 
 
@@ -7520,7 +7473,7 @@ def project_context(given: StepInput, _: Json) -> Document:
         f"Tests: {'; '.join(commands) or 'no command found'}",
     ]
     if paths and (test := nearest_test(project, given.ranking(), paths[0], given.document.body(CODE) or "")):
-        lines.append(f"Nearest test: {command_for_test(project, test) or show_path(test)}")
+        lines.append(f"Nearest test: {show_path(test)}")
     rules = rules_to_send(given)
     room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
@@ -7568,7 +7521,7 @@ REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
 SPARED = {
     FILES: r"(?s)\A[^(].*",
     CHANGES: r"(?s)\A.*changes: none.*|\nLatest commits:.*",
-    PROJECT: r"\ALanguages: .*\n(?:Tests: (?:no command found\n?|.*\n(?=Nearest test: \S+ )))?",
+    PROJECT: r"\ALanguages: .*\n(?:Tests: no command found\n?)?",
 }
 NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {REPORT} ==="
 

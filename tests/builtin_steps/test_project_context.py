@@ -42,6 +42,9 @@ def test_past_32_kib_the_long_file_is_cut_with_a_warning(box):
     ],
 )
 def test_the_test_command_is_that_of_the_nearest_manifest(box, files, command):
+    for runner in "pnpm", "yarn":
+        box.script(f"../bin/{runner}", "")
+    box.env["PATH"] += f":{box.folder}/bin"
     box.commit(files=files | {"pkg/src/code." + ("js" if "pkg/package.json" in files else "py"): CODE})
     assert f"\nTests: {command}\n" in box.run("context", "the quokka").out
 

@@ -45,7 +45,7 @@ def test_a_sure_place_comes_with_its_imports_helpers_callers_and_test(box, serve
         assert needed in message
     assert "if expire_coupon(cart.coupon):" in message
     assert "KINDS = ['.tsx']" in message
-    assert "Nearest test: pytest tests/test_sales.py" in message
+    assert "Nearest test: tests/test_sales.py" in message
     assert len(message) < 2000
 
 
@@ -70,11 +70,11 @@ def test_an_excerpt_never_ends_in_the_comment_above_some_code(box, server):
     assert "faulty()" in sent(box, server, "the quokka limit")
 
 
-def test_a_constant_of_the_class_comes_too_and_the_test_runs_from_the_root(box, server):
+def test_a_constant_of_the_class_comes_too(box, server):
     methods = "".join(f"    {line}\n" for line in OTHERS.splitlines())
     basket = (
         f"class Basket:\n    LIMIT = 10\n{methods}    def add_item(self):\n        return self.size <= self.LIMIT\n"
     )
     box.commit(files={"basket.py": basket, "tests/conftest.py": "", "tests/test_basket.py": "def test_it(): pass\n"})
     message = sent(box, server, "Basket.add_item allows one too many")
-    assert "LIMIT = 10" in message and "Nearest test: pytest tests/test_basket.py" in message
+    assert "LIMIT = 10" in message and "Nearest test: tests/test_basket.py" in message

@@ -76,26 +76,16 @@ def test_a_lead_starts_at_a_definition_and_bears_its_name(box):
 
 
 @pytest.mark.parametrize(
-    "files, line",
+    "source, test, text",
     [
-        (
-            {"a/quokka.py": "", "a/pytest.ini": "", "a/t/test_quokka.py": "", "uv.lock": ""},
-            "cd a && uv run pytest t/test_quokka.py",
-        ),
-        ({"quokka.py": "", "test_quokka.py": "unittest.TestCase"}, "python -m unittest test_quokka.py"),
-        ({"quokka.js": "", "my test/quokka.test.js": "require('node:test')"}, "node --test 'my test/quokka.test.js'"),
-        ({"quokka.ts": "", "quokka.spec.ts": "", "package.json": '{"vitest": "1"}'}, "npx vitest run quokka.spec.ts"),
-        (
-            {"quokka.js": "", "test/zoo.js": "it(quokka)", "package.json": '{"test": "mocha --require env test/"}'},
-            "npx mocha --require env test/zoo.js",
-        ),
-        ({"z/quokka.go": "", "z/quokka_test.go": "", "go.mod": ""}, "z/quokka_test.go, run by go test ./z"),
-        ({"lib/quokka.rb": "", "spec/quokka_spec.rb": ""}, "bundle exec rspec spec/quokka_spec.rb"),
+        ("a/quokka.py", "a/t/test_quokka.py", ""),
+        ("quokka.js", "test/zoo.js", "it(quokka)"),
+        ("quokka.go", "quokka_test.go", ""),
     ],
 )
-def test_the_nearest_test_is_named_with_its_command(box, files, line):
-    box.commit(files=files)
-    assert f"\nNearest test: {line}\n" in box.run("context", "the quokka").out
+def test_the_nearest_test_is_named(box, source, test, text):
+    box.commit(files={source: "", test: text})
+    assert f"\nNearest test: {test}\n" in box.run("context", "the quokka").out
 
 
 def test_the_main_model_gets_no_list_subjects_or_shares_but_steps_and_layers_do(box, server):
