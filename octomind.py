@@ -10762,19 +10762,14 @@ def find_tool(box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
 
 # --- Editing tool: replace text that a model has copied, as far as it could see it
 
-# A model cannot see a file's CRLF endings, trailing blanks, no-break spaces or invisible characters, so its `old` lacks
-# them. An edit first looks for `old` exactly, with either line ending. Only if it is nowhere does the edit look for
-# text that looks the same. Either way, the file keeps its own bytes wherever `new` agrees with `old`.
+# A model cannot see CRLF endings, trailing blanks or no-break spaces, so its `old` lacks them. They are overlooked
+# only if `old` is found nowhere else, and the file keeps them wherever `new` agrees with `old`.
 
 LINE_END = r"\r?\n"
 NOT_INSIDE_CRLF = r"(?!(?<=\r)\n)"
-BLANK = "[ \t\xa0\u1680\u2000-\u200a\u202f\u205f\u3000]"
-INVISIBLE = "[\xad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
-ACCENT = "[\u0300-\u036f\u3099\u309a\ufe0e\ufe0f]"  # or another mark that joins the character before it
-UNSEEN_LINE_END = any_of(BLANK, INVISIBLE) + "{0,200}" + LINE_END
-# A glyph is what a reader sees as one character: a line's end with the blanks before it, or any other character with
-# the invisible ones before it and its accents.
-GLYPH = rf"(?s){UNSEEN_LINE_END}|{INVISIBLE}*.{ACCENT}*"
+BLANK = any_of("[ \t]", ODD_SPACE)
+UNSEEN_LINE_END = BLANK + "{0,200}" + LINE_END
+SEEN_CHARACTER = f"(?s){UNSEEN_LINE_END}|."
 MOST_MATCHES_NAMED = 20
 HIDDEN = "\ud800"  # stands for a secret during an edit; neither a file nor a model's text can hold it
 
@@ -10802,16 +10797,16 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
     text = decode(source_of(path, before or b"", is_whole=True))
     shown = project.shown(path, decode(source_of(path, before or b"")))
     visible, secrets = without_secrets(text, shown)
-    pattern = exact_pattern(old)
+    pattern = NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
     if not re.search(pattern, visible):
-        pattern = look_alike_pattern(old)
+        pattern = pattern_for_unseen_blanks(old)
     if not re.search(pattern, visible):
         if MASK in old:
             raise ToolError(EDIT_AROUND_THE_MASK)
         raise ToolError(f"old was not found; copy the text exactly{nearest_text(as_lines(encode(shown)), old)}")
     if not everywhere:
         require_one_match(pattern, visible, old)
-    after, places = re.subn(pattern, partial(with_unseen_bytes_of, old=old, new=new), visible)
+    after, places = re.subn(pattern, partial(with_the_files_blanks, old=old, new=new), visible)
     after = re.sub(HIDDEN, lambda _: secrets.popleft(), after)
     if after == text:
         raise ToolError("this changes nothing, since an edit keeps the file's line endings and unseen characters")
@@ -10871,37 +10866,12 @@ def why_not_editable(project: Project, path: str, before: bytes | None, old: str
     return ""
 
 
-def exact_pattern(old: str) -> str:
-    """Return a pattern for this very text, with either line ending, since models always write LF."""
-    lines = map(re.escape, re.split(LINE_END, old))
-    no_accent_follows = f"(?!{ACCENT})"  # or it would move to the new text
-    return NOT_INSIDE_CRLF + LINE_END.join(lines) + no_accent_follows
-
-
-def look_alike_pattern(old: str) -> str:
-    """Return a pattern for text that looks the same, glyph for glyph. A tab is not a space, so indents must agree."""
-    is_all_invisible = not re.sub(INVISIBLE, "", old)
-    if is_all_invisible:
-        return re.escape(old)  # nothing looks like it
-    pattern = "".join(map(look_alikes_of, re.findall(GLYPH, old)))
-    starts_with_a_line_end = old.lstrip(" \t").startswith(("\n", "\r\n"))
-    if starts_with_a_line_end:
-        # The match must take all the blanks before that line end, or each of them would start another match.
-        return rf"(?<!{BLANK}|{INVISIBLE}|\r)" + pattern
-    return pattern.removeprefix(f"{INVISIBLE}*")  # invisible characters before a match are no part of it
-
-
-def look_alikes_of(glyph: str) -> str:
-    """Return a pattern for every way to write what looks like this glyph."""
-    from unicodedata import normalize
-
-    if glyph.endswith("\n"):
-        return UNSEEN_LINE_END
-    seen = re.sub(INVISIBLE, "", glyph)
-    if seen == " " or re.fullmatch(ODD_SPACE, seen):
-        return f"{INVISIBLE}*{any_of(' ', ODD_SPACE)}"
-    spellings = {re.escape(normalize("NFC", seen)), re.escape(normalize("NFD", seen))}
-    return f"{INVISIBLE}*{any_of(*sorted(spellings))}(?!{ACCENT})"
+def pattern_for_unseen_blanks(old: str) -> str:
+    """A tab is not a space, so indents must agree."""
+    lines = [re.escape(re.sub(ODD_SPACE, " ", line)) for line in re.split(UNSEEN_LINE_END, old)]
+    pattern = UNSEEN_LINE_END.join(line.replace(r"\ ", any_of(" ", ODD_SPACE)) for line in lines)
+    # From a line's end, the match must take all the blanks, or each of them would start another match.
+    return pattern if lines[0] else rf"(?<!{BLANK}|\r){pattern}"
 
 
 def require_one_match(pattern: str, text: str, old: str) -> None:
@@ -10938,31 +10908,24 @@ def nearest_text(text: str, old: str) -> str:
     return f"{unseen}. The nearest is:\n{numbered(lines, shown, MAX_LINE)}"
 
 
-def nearest_ending(match: re.Match[str]) -> str:
-    """Return the line ending that follows a match's start or, on the last line, the file's first."""
-    nearby = re.compile(LINE_END).search(match.string, match.start()) or re.search(LINE_END, match.string)
-    return nearby[0] if nearby else "\n"
-
-
-def with_unseen_bytes_of(match: re.Match[str], old: str, new: str) -> str:
-    """Return `new`, with the file's own bytes for each glyph that it has in common with `old`."""
+def with_the_files_blanks(match: re.Match[str], old: str, new: str) -> str:
+    """Return `new`, with the file's own bytes for all that it has in common with `old`."""
     import difflib
 
-    ending = nearest_ending(match)
+    nearby = re.compile(LINE_END).search(match.string, match.start()) or re.search(LINE_END, match.string)
+    ending = nearby[0] if nearby else "\n"
     if match[0] == re.sub(LINE_END, ending, old):
         return re.sub(LINE_END, ending, new)
     in_file, in_old, in_new = (re.findall(r".*\n|.+", text) for text in (match[0], old, new))
     text = ""
     # Whole lines are matched first, so that the blanks at the end of one line cannot move to another.
     for _, start, end, new_start, new_end in difflib.SequenceMatcher(None, in_old, in_new).get_opcodes():
-        found, wanted = (re.findall(GLYPH, "".join(lines[start:end])) for lines in (in_file, in_old))
-        if len(found) != len(wanted):
-            raise ToolError(f"old was not found; copy the text exactly{unseen_difference(match[0], old)}")
-        given = re.findall(GLYPH, "".join(in_new[new_start:new_end]))
-        glyphs = [re.sub(LINE_END, ending, glyph) for glyph in given]
+        found, wanted = (re.findall(SEEN_CHARACTER, "".join(lines[start:end])) for lines in (in_file, in_old))
+        given = re.findall(SEEN_CHARACTER, "".join(in_new[new_start:new_end]))
+        result = [re.sub(LINE_END, ending, character) for character in given]
         for old_at, new_at, size in runs_between(wanted, given):
-            glyphs[new_at : new_at + size] = found[old_at : old_at + size]
-        text += "".join(glyphs)
+            result[new_at : new_at + size] = found[old_at : old_at + size]
+        text += "".join(result)
     if "\\\n" in new:  # a backslash continues a line only if no blank follows it
         text = re.sub(rf"(?<=\\){BLANK}+(?={LINE_END})", "", text)
     return text

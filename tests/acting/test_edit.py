@@ -25,22 +25,10 @@ def test_all_replaces_every_match_and_says_how_many(box, use):
         ("a \r\nb\r\n", "a\nb", "a\nnew\nb", "a \r\nnew\r\nb\r\n"),
         ("a\nb\n", "a \nb", "a \nc", "a\nc\n"),
         ("x = '5\xa0km' + y\n", "x = '5 km' + y", "w = '5 km' + z", "w = '5\xa0km' + z\n"),
-        ("zero\u200bwidth = 1\n", "zerowidth = 1", "zerowidth = 2", "zero\u200bwidth = 2\n"),
-        ("cafe\u0301 = 1\n", "caf\xe9 = 1", "caf\xe9 = 2", "cafe\u0301 = 2\n"),
         ("if a:  \n    b\xa0= 1\n", "\n    b = 1", "\n    b = 2", "if a:  \n    b\xa0= 2\n"),
         ("x = 1  \ny\n", "x = 1\ny", "x = 1 + \\\n    3\ny", "x = 1 + \\\n    3\ny\n"),
     ],
-    ids=[
-        "line ends",
-        "blank line",
-        "CRLF",
-        "the model's own",
-        "no-break",
-        "zero width",
-        "accent",
-        "from a line's end",
-        "backslash",
-    ],
+    ids=["line ends", "blank line", "CRLF", "the model's own", "no-break", "from a line's end", "backslash"],
 )
 def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, old, new, after):
     box.write("a", before)
@@ -55,11 +43,11 @@ def test_one_look_alike_is_edited_and_keeps_its_unseen_bytes(box, use, before, o
         ("a = 1 \nb\na = 1  \nb\n", "a = 1\nb", r"file has [' \n']"),
         ("say('it\u2019s late')\n", "say('it's late')", r"file has ['\u2019']"),
         ("a = 1\nb = 2\n", "\u200b", "old was not found"),
-        ("cafe\u0301\n", "cafe", r"file has ['\u0301']"),
+        ("zero\u200bwidth\n", "zerowidth", r"file has ['\u200b']"),
         ("if a:\n\tcall_it()\n", "if a:\n    call_it()", r"file has ['\t']"),
         ("if a:\n    call_it()\n", "if a:\n  call_it()", "The nearest is:\n1: if a:\n2:     call_it()"),
     ],
-    ids=["two places", "two with line ends", "curly", "invisible", "half a glyph", "tab", "indent"],
+    ids=["two places", "two with line ends", "curly", "invisible", "zero width", "tab", "indent"],
 )
 def test_otherwise_the_code_point_is_named_and_nothing_is_written(box, use, before, old, words):
     box.write("a", before)
@@ -74,10 +62,10 @@ LINES = st.lists(st.text("ab \t", max_size=6).map(str.rstrip), min_size=1, max_s
 @given(LINES, LINES, st.data())
 def test_a_look_alike_edit_shows_exactly_as_new(old_lines, new_lines, data):
     old, new = ("x" + "\n".join(lines) + "\nend" for lines in (old_lines, new_lines))
-    endings = st.sampled_from(["\n", " \n", "\t\r\n", "\xa0\u200b\n"])
+    endings = st.sampled_from(["\n", " \n", "\t\r\n", "\xa0\n"])
     text = "".join(data.draw({"\n": endings, " ": st.sampled_from(" \xa0")}.get(one, st.just(one))) for one in old)
-    match = octomind.re.fullmatch(octomind.look_alike_pattern(old), text)
-    result = octomind.with_unseen_bytes_of(match, old, new).replace("\xa0", " ").replace("\u200b", "")
+    match = octomind.re.fullmatch(octomind.pattern_for_unseen_blanks(old), text)
+    result = octomind.with_the_files_blanks(match, old, new).replace("\xa0", " ")
     assert [line.rstrip() for line in result.split("\n")] == new.split("\n")
 
 
