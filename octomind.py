@@ -2443,12 +2443,9 @@ def write_json(path: str, **fields: Any) -> None:
 
 # --- Schemas: whether an answer meets a JSON Schema
 
-# The first half checks a schema itself, as the config is loaded. The second, from `is_of_type` on, checks an answer.
-
 MOST_MISMATCHES = 10
 LEADING_THOUGHTS = r"(?s)\A\s*<think>.*?(?:</think>\s*|\Z)"  # as some local models put before their answer
 JSON_TYPES = {"null": type(None), "boolean": bool, "string": str, "array": list, "object": dict, "number": (int, float)}
-NUMBER = (int, float)
 # Each row: the type of value that a keyword bounds, the comparison that must hold, and the words for it.
 BOUNDS = {
     "minimum": ("number", operator.ge, "at least {}"),
@@ -2462,30 +2459,21 @@ BOUNDS = {
     "minProperties": ("object", operator.ge, "an object of at least {} properties"),
     "maxProperties": ("object", operator.le, "an object of at most {} properties"),
 }
-# The keywords that are supported, each with the type of its own value.
+TYPE_NAME = {"enum": [*JSON_TYPES, "integer"]}
+# What the supported keywords may hold, as a schema for schemas.
 KEYWORDS: Json = {
-    **dict.fromkeys(BOUNDS, NUMBER),
-    **dict.fromkeys(("properties", "$defs", "definitions"), dict),
-    **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
-    **dict.fromkeys(("additionalProperties", "propertyNames", "items", "not"), (dict, bool)),
-    **dict.fromkeys(("$ref", "pattern"), str),
-    "type": (str, list),
-    "uniqueItems": bool,
-    "const": object,
+    **dict.fromkeys(BOUNDS, {"type": "number"}),
+    **dict.fromkeys(("properties", "$defs", "definitions"), {"type": "object"}),
+    **dict.fromkeys(("enum", "anyOf", "oneOf", "allOf", "prefixItems"), {"type": "array"}),
+    **dict.fromkeys(("$ref", "pattern"), {"type": "string"}),
+    "items": {"type": ["object", "boolean"]},
+    "required": {"type": "array", "items": {"type": "string"}},
+    "type": {"anyOf": [TYPE_NAME, {"type": "array", "items": TYPE_NAME}]},
 }
 # These keywords are not supported. Passing over them would accept wrong answers, so a schema that has one is refused.
 # Any other, such as `description` or `format`, demands nothing and is passed over.
 REFUSED_KEYWORDS = """if then else contains minContains maxContains multipleOf patternProperties dependencies
 dependentRequired dependentSchemas additionalItems unevaluatedItems unevaluatedProperties $dynamicRef $recursiveRef"""
-
-
-def read_schema(path: str) -> Json:
-    data = small_file(path)
-    try:
-        schema = strict_json(data)
-    except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON: {error}") from None
-    return checked_schema(schema)
 
 
 def strict_json(text: str | bytes) -> Any:
@@ -2500,86 +2488,6 @@ def strict_json(text: str | bytes) -> Any:
         if nesting_of(value) <= MAX_JSON_DEPTH:
             return value
     raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} deep")
-
-
-def schemas_in(root: Json) -> Iterator[Json]:
-    """Yield a schema and each one within it, once. Raises ValueError."""
-    pending = [root]
-    seen = set()
-    for schema in pending:  # which grows as it is read
-        if isinstance(schema, bool) or id(schema) in seen:
-            continue
-        if not isinstance(schema, dict):
-            raise ValueError(f"{one_line(repr(schema), 40)} stands where a schema should")
-        seen.add(id(schema))
-        yield schema
-        pending += subschemas(schema, root)
-
-
-def checked_schema(root: object) -> Json:
-    """Return a schema once it is sure that answers can be checked against it. Raises ValueError."""
-    if not isinstance(root, dict):
-        raise ValueError("a schema must be a JSON object")
-    for schema in schemas_in(root):
-        for keyword, value in schema.items():
-            check_keyword(keyword, value)
-    for schema in schemas_in(root):
-        require_no_circle(schema, root, ())
-    return root
-
-
-def check_keyword(keyword: str, value: Any) -> None:
-    if keyword in REFUSED_KEYWORDS.split():
-        raise ValueError(f'the keyword "{keyword}" is not supported; leave it out, and check it with --verify')
-    if keyword not in KEYWORDS:
-        return
-    if not suits_keyword(keyword, value):
-        raise ValueError(f'"{keyword}" cannot be {one_line(repr(value), 40)} in JSON Schema 2020-12')
-    if keyword == "pattern":
-        try:
-            re.compile(value)
-        except BAD_PATTERN as error:
-            raise ValueError(f'"pattern" {value} is not a valid Python regular expression: {error}') from None
-
-
-def suits_keyword(keyword: str, value: Any) -> bool:
-    if not isinstance(value, KEYWORDS[keyword]):
-        return False
-    if keyword in BOUNDS:
-        return not isinstance(value, bool)  # which Python counts as a number
-    if keyword == "type":
-        return all(name in (*JSON_TYPES, "integer") for name in as_several(value))
-    if keyword == "required":
-        return all(isinstance(name, str) for name in value)
-    return True
-
-
-def same_value_schemas(schema: Json, root: Json) -> list[Any]:
-    """Return the inner schemas that apply to the same value as this one, and not to its items or fields."""
-    found = []
-    for keyword in "anyOf", "oneOf", "allOf", "not":
-        found += as_several(schema.get(keyword, []))
-    if "$ref" in schema:
-        found.append(referred_to(schema["$ref"], root))
-    return found
-
-
-def subschemas(schema: Json, root: Json) -> list[Any]:
-    found = same_value_schemas(schema, root)
-    for keyword in "additionalProperties", "propertyNames", "items", "prefixItems":
-        found += as_several(schema.get(keyword, []))
-    for keyword in "properties", "$defs", "definitions":
-        found += schema.get(keyword, {}).values()
-    return found
-
-
-def require_no_circle(schema: Any, root: Json, trail: tuple[int, ...]) -> None:
-    """Raise ValueError where checking a value would never end. `trail` has the id() of each schema on the way here."""
-    if id(schema) in trail or len(trail) > MAX_JSON_DEPTH:
-        raise ValueError('a "$ref" leads back to itself')
-    if isinstance(schema, dict):
-        for inner in same_value_schemas(schema, root):
-            require_no_circle(inner, root, (*trail, id(schema)))
 
 
 def referred_to(reference: str, root: Json) -> Any:
@@ -2695,6 +2603,61 @@ def unmet_bounds(value: Any, schema: Json) -> Iterator[str]:
             size = value if kind == "number" else len(value)
             if not is_within(size, schema[keyword]):
                 yield words.format(schema[keyword])
+
+
+def schemas_in(root: Json) -> Iterator[Json]:
+    """Yield a schema and each one within it, once."""
+    pending = [root]
+    seen = set()
+    for schema in pending:  # which grows as it is read
+        if isinstance(schema, bool) or id(schema) in seen:
+            continue
+        seen.add(id(schema))
+        yield schema
+        for keyword in (
+            "anyOf",
+            "oneOf",
+            "allOf",
+            "not",
+            "additionalProperties",
+            "propertyNames",
+            "items",
+            "prefixItems",
+        ):
+            pending += as_several(schema.get(keyword, []))
+        for keyword in "properties", "$defs", "definitions":
+            pending += schema.get(keyword, {}).values()
+        if "$ref" in schema:
+            pending.append(referred_to(schema["$ref"], root))
+
+
+def checked_schema(root: Any) -> Json:
+    """Return a schema once it is sure that answers can be checked against it. Raises ValueError."""
+    if not isinstance(root, dict):
+        raise ValueError("a schema must be a JSON object")
+    for schema in schemas_in(root):
+        for problem in Validator({}).mismatches(schema, {"type": "object", "properties": KEYWORDS}, "schema"):
+            raise ValueError(problem)
+        for keyword in schema.keys() & REFUSED_KEYWORDS.split():
+            raise ValueError(f'the keyword "{keyword}" is not supported; leave it out, and check it with --verify')
+    try:
+        for schema in schemas_in(root):
+            re.compile(schema.get("pattern", ""))
+            Validator(root).mismatches(None, schema, "")
+    except RecursionError:
+        raise ValueError('a "$ref" leads back to itself') from None
+    except BAD_PATTERN as error:
+        raise ValueError(f'a "pattern" is not a valid Python regular expression: {error}') from None
+    return root
+
+
+def read_schema(path: str) -> Json:
+    data = small_file(path)
+    try:
+        schema = strict_json(data)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    return checked_schema(schema)
 
 
 def without_fence(answer: str) -> str:
