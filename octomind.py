@@ -3029,32 +3029,12 @@ def read_toml(path: str) -> Any:
     except RecursionError:
         raise ValueError(f"it is nested too deeply; the limit is {MAX_NESTING}") from None
     except ValueError as error:
-        raise ValueError(f"invalid TOML: {error}{toml_hint(str(error), data)}") from None
-
-
-# Each row: what a line that is not TOML may hold, and the remedy.
-TOML_HINTS = {
-    "\0": "save the file as UTF-8, not UTF-16",
-    "[\u201c\u201d\u2018\u2019]": "replace the curly quotes with straight ones",
-    "[\xa0\u200b\ufeff]": "retype the line: it has a no-break space or an invisible character",
-    "\r(?!$)": "save the file with LF or CRLF line endings",
-    r'".*\\[^"\\]': "put text that has backslashes in 'single quotes'",
-    r"=\s*(True|False)": "write true and false in lower case",
-    r"=\s*(?!(?:true|false)\s*$)[^\s\"'\[{\d+-]": "put text in quotes",
-}
-
-
-def toml_hint(message: str, data: bytes) -> str:
-    """Return words that quote the line of a TOML error and, if its cause is a common one, the remedy."""
-    place = re.search(r"at line (\d+)", message)
-    if not place:
-        return ""
-    line = decode(data).split("\n")[int(place[1]) - 1]
-    quote = f" in `{one_line(line, 60)}`" if line.strip() else ""
-    for pattern, hint in TOML_HINTS.items():
-        if re.search(pattern, line):
-            return f"{quote}; {hint}"
-    return quote
+        place = re.search(r"at line (\d+)", str(error))
+        line = decode(data).split("\n")[int(place[1]) - 1] if place else ""
+        # In ASCII, the line shows its curly quotes, no-break spaces and other invisible causes.
+        quote = f" in {line[:60]!a}" if line.strip() else ""
+        remedy = "write text in straight 'single quotes', true and false in lower case, and save as UTF-8, not UTF-16"
+        raise ValueError(f"invalid TOML: {error}{quote}; {remedy}") from None
 
 
 def belongs_to_a_role(key: str, value: object, keys: Json) -> bool:
@@ -3076,7 +3056,7 @@ def stray_key_problem(key: str, value: object, keys: Json) -> str:
     """Say what is wrong with a key that its table lacks. Return "" if it may be one of the Rust Octomind's."""
     if belongs_to_a_role(key, value, keys):
         return f"{key}: move it directly below a [[roles]] heading"
-    if closest_word(key, keys, 0.85):
+    if closest_word(key, keys, max(0.85, 1 - 2 / (len(key) + 1))):  # a slip is a letter or two, however long the key
         return unknown_name("key", key, keys)
     if keys is PROFILE_KEYS or (keys is ROLE_KEYS and key in RUST_ROLE_KEYS):
         return ""

@@ -70,9 +70,9 @@ def test_a_file_as_people_save_it_gives_the_same_plan(box, change):
     [
         ('model = "a:b"'.encode("utf-16"), "save it as UTF-8"),
         ('model = "a:b"'.encode("utf-16-le"), "UTF-16"),
-        ("model = “a:b”", "curly quotes"),
-        ('model\xa0= "a:b"', "no-break space"),
-        ("model = a:b", "put text in quotes"),
+        ("model = “a:b”", r"\u201ca:b"),
+        ('model\xa0= "a:b"', r"model\xa0="),
+        ("model = a:b", "'model = a:b'; write text in straight"),
         ("redact = True", "lower case"),
         (ECHO + 'exit_pattern = "\\d+"\n', "single quotes"),
         ('model = "gpt"', "PROVIDER:MODEL"),
@@ -240,3 +240,10 @@ def test_a_roles_key_of_the_rust_octomind_is_only_named(box):
 def test_a_mistake_that_would_fake_a_verdict_or_widen_access_is_an_error(box, config):
     box.write("octomind.toml", config)
     assert "must be" in box.run("context", "a task", code=2).err
+
+
+def test_a_top_level_key_of_the_rust_octomind_is_no_slip_for_one_of_ours(box):
+    box.write("octomind.toml", "cache_timeout_seconds = 240\n")
+    assert "not supported: cache_timeout_seconds" in box.run("check").err
+    box.write("octomind.toml", "shell_timeout_second = 1\n")
+    assert 'did you mean "shell_timeout_seconds"' in box.run("check", code=2).err
