@@ -96,7 +96,7 @@ def test_a_file_as_people_save_it_gives_the_same_plan(box, change):
         (ECHO + 'command = "cat"\nverify = "context"', "below a [[roles]]"),
         ('[[roles]]\nname = "r"\n[roles.model]\nverify = "context"', "below a [[roles]]"),
         ('[[roles]]\nname = "r"\n[roles.mcp]\nallowed_tool = ["a"]', 'did you mean "allowed_tools"'),
-        ("redact = true\nredact = false\n", "`redact = false`\n"),
+        ("redact = true\nredact = false\n", "in 'redact = false';"),
         (ECHO + 'command = "cat"\ntimeout = 1e9', "under 1,000,000,000"),
         (ECHO + 'layer = "task_refiner"', "pipelines run commands"),
         (ECHO + 'type = "loop"', "needs exit_pattern"),
