@@ -21,18 +21,17 @@ The file has ten parts, and each uses only what stands above it. Search for "Par
                          the config, and `Progress` shows them
      3 The repository    a `Project` is the one way to its files and to git
      4 Finding code      `rank` orders the files for a `Query`, and a `Page` chooses their lines
-     5 Built-in steps    `BUILTINS` is their table, and a `Flow` runs a pipeline in a project
-     6 The model         `Model.ask` makes one call, in any of four protocols
-     7 Acting            the `Toolbox` runs the model's calls, the `Ledger` keeps a checkpoint for each
-                         turn, and the `Checker` judges the work
-     8 The conversation  a `Session` takes each message in, through a `Workflow` too; the `Fitter` makes
-                         it fit, and a `Turn` calls the model until there is an answer
-     9 Serving others    `hook_context` and `McpServer`, for other agents
+     5 The site          the `Site` starts every process, and its `Ledger` records what each changes
+     6 Pipelines         `BUILTINS` is the table of built-in steps, and a `Flow` runs a pipeline
+     7 The model         `Model.ask` makes one call, in any of four protocols
+     8 Acting            a `Check` judges the work, and a `Toolbox` runs the model's calls
+     9 The work          a `Job` is one role on one task: its `Loop` has a `Worker` try, and judges the
+                         answer. A `Workflow` and a `Queue` are made of jobs
     10 Commands          `main` parses the command line, and `Commands` has a method for each
 
-To follow a task, start at `Commands.do_run`. Its `job` sets up Part 7, and reverts and reports at the
-end. In between, `Session.answer` calls `take_in`, which runs the pipeline and the workflow, and then
-`Turn.run`.
+To follow a task, start at `Commands.do_run`. It calls `Run.answer`, which makes a `Job` and hands it to
+`perform`. That runs the pipeline and the workflow, and then `Job.finish` runs the loop. `Run.fix` enters
+the same loop at the check. Either ends in an `Outcome`.
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -75,9 +74,9 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import cache, cached_property, lru_cache, partial
-from itertools import chain, filterfalse, groupby, islice, product, takewhile
+from itertools import chain, cycle, filterfalse, groupby, islice, product, takewhile
 from typing import Any, NamedTuple, NoReturn
 
 # === Part 1. Text: errors, cutting and masking
@@ -324,7 +323,7 @@ def left_out_note(lines: Sequence[str]) -> str:
     return f"[{counted(len(lines), 'line')} left out]"
 
 
-def folded_lines(output: str) -> list[str]:
+def output_lines(output: str) -> list[str]:
     """Split output into lines, without colours and redraws, and with a count in place of repeats."""
     lines = []
     for line, run in groupby(map(last_redraw, without_colour(output).split("\n"))):
@@ -374,6 +373,20 @@ def located_lines(lines: Sequence[str]) -> list[int]:
     return numbers
 
 
+def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterator[int]:
+    """Rust gives an error's place as `--> a.rs:9`, and its message on the line above. Yield both."""
+    for number in located:
+        if "-->" in lines[number]:
+            yield number - 1
+        yield number
+
+
+def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterator[int]:
+    for number in numbers:
+        for offset in offsets:
+            yield number + offset
+
+
 def count_errors(report: str) -> int:
     """Return the tally near a report's end, as in "3 failed". If it has none, count its lines on errors."""
     lines = report.split("\n")
@@ -384,43 +397,115 @@ def count_errors(report: str) -> int:
     return len(located_lines(lines)) or len(error_lines(lines))
 
 
+class Counts(NamedTuple):
+    passed: int
+    failed: int
+    skipped: int
+
+
 class Summary(NamedTuple):
-    lines: str  # a pattern for the summary
-    counts: str  # a pattern for each number in it that counts tests
-    less: str = "(?!)"  # and for each that counts those among them that did not run
+    lines: str  # a pattern for a runner's summary
+    number_of: str  # a pattern for a number in it, where {} is the word for what that counts
+    total: str = ""  # a pattern for the number of all tests, where it does not say how many passed
 
 
-PASSED_OR_FAILED = r"(\d+) (?:tests? )?(?:pass|fail)"
-SKIPPED = r"(\d+) (?:pending|skip|excluded)"
+NUMBER_FIRST = r"(\d+) (?:tests? )?(?:{})"  # 3 passed
+WORD_FIRST = r"(?i)(?<!expected )(?:{})\w*[:= ] *(\d+)"  # Passed: 3
+OUTCOME_WORDS = ("pass", "fail|error", "skip|pending|ignored|excluded|xfail|todo")
 SUMMARIES = (
-    Summary(r"^(?:=+ )?\d+ [a-z]+(?:, \d+ [a-z ]+)* in [\d.]+ ?s", PASSED_OR_FAILED),  # pytest
-    Summary(r"^Ran \d+ tests? in .*\n\n.*", r"Ran (\d+)", r"skipped=(\d+)"),  # unittest
-    Summary(r"^ *Tests:? +\d+ [a-z].*", PASSED_OR_FAILED),  # jest, vitest
-    Summary(r"^ +\d+ (?:passing|failing|pass$|fail$|tests? passed|tests? failed)", PASSED_OR_FAILED),  # mocha, bun, ava
-    Summary(r"^[#\u2139] (?:pass|fail) +\d+$", r"(\d+)"),  # node --test
-    Summary(r"^test result: .*|\d+ tests? run: .*", PASSED_OR_FAILED),  # cargo, nextest
-    Summary(r"^\d+ [a-z]+, .*\d+ failure.*", r"(\d+) (?:example|run|(?:doc)?test)", SKIPPED),  # rspec, minitest, ExUnit
-    Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, (?!.*Time).*", r"^\D*(\d+)", r"Skipped: (\d+)"),  # PHPUnit, Maven
-    Summary(r"^\d+% tests passed.*", r"out of (\d+)"),  # CTest
-    Summary(r"^(?:Passed|Failed)! +- .*", r"(?:Passed|Failed): +(\d+)"),  # dotnet
+    Summary(r"^(?:=+ )?\d+ [a-z]+(?:, \d+ [a-z ]+)* in [\d.]+ ?s", NUMBER_FIRST),  # pytest
+    Summary(r"^Ran \d+ tests? in .*\n\n.*", WORD_FIRST, r"Ran (\d+)"),  # unittest
+    Summary(r"^ *Tests:? +\d+ [a-z].*|\d+ tests? run: .*", NUMBER_FIRST),  # jest, vitest, nextest
+    Summary(
+        r"(?:^ +\d+ (?:passing.*|failing|pending|pass|fail|skip|tests? \w+ed)\n)+", NUMBER_FIRST
+    ),  # mocha, bun, ava
+    Summary(r"^[#\u2139] pass +\d+(?:\n[#\u2139] .*)*", WORD_FIRST),  # node --test
+    Summary(r"^\d+ [a-z]+, .*\d+ failure.*", NUMBER_FIRST, r"(\d+) (?:example|run|(?:doc)?test)"),  # rspec, ExUnit
+    Summary(r"^OK \(\d+ test|Tests(?: run)?: \d+, (?!.*Time).*", WORD_FIRST, r"^\D*(\d+)"),  # PHPUnit, Maven
+    Summary(r"^\d+% tests passed.*", NUMBER_FIRST, r"out of (\d+)"),  # CTest
+    Summary(r"(?<=^Passed!).*|(?<=^Failed!).*", WORD_FIRST),  # dotnet
 )
-FAILED_TESTS = (
-    r"(?m)^(?:=+ )?[1-9]\d* failed\b.* in [\d.]+ ?s|^FAILED \((?:failures|errors)="
-    r"|^ *Tests:? +[1-9]\d* failed|^[#\u2139] fail +[1-9]|^ +[1-9]\d* failing$|^test result: FAILED|^FAIL\t"
-)
-# Pytest's subtests and mocha's hooks are counted only when they fail.
-NO_TEST_OF_ITS_OWN = r'(?m)^SUBFAIL|^ +"(?:before|after) (?:all|each)" hook.*:$'
-GO_PACKAGE = r"(?m)^(?:ok  |FAIL)\t\S+\t(?!.*no tests to run)"  # go test counts no tests, so its packages count
+# These two have no line for the whole, so their lines are added up. `go test` counts no tests, so its packages count.
+CARGO_RESULT = r"(?m)^test result: .*"
+GO_PACKAGE = r"(?m)^(ok  |FAIL)\t\S+\t(?!.*no tests to run)"
 
 
-def count_tests(output: str) -> int:
-    """Return how many tests passed or failed, by the summaries in a runner's output. Without any, return 0."""
-    text = "\n".join(map(last_redraw, without_colour(output).split("\n")))
-    count = len(re.findall(GO_PACKAGE, text)) - len(re.findall(NO_TEST_OF_ITS_OWN, text))
+def counts_in(text: str, summary: Summary) -> Counts:
+    passed, failed, skipped = (
+        sum(map(int, re.findall(summary.number_of.format(words), text))) for words in OUTCOME_WORDS
+    )
+    if summary.total:
+        passed = max(0, sum(map(int, re.findall(summary.total, text))) - failed - skipped)
+    return Counts(passed, failed, skipped)
+
+
+def test_counts(output: str) -> list[Counts]:
+    """Return what each summary in a test runner's output counts, in their order."""
+    text = "\n".join(map(last_redraw, without_colour(output).split("\n"))) + "\n"
+    found = {}
     for summary in SUMMARIES:
-        for found in re.findall(summary.lines, text, re.MULTILINE):
-            count += sum(map(int, re.findall(summary.counts, found))) - sum(map(int, re.findall(summary.less, found)))
-    return count
+        for match in re.finditer(summary.lines, text, re.MULTILINE):
+            found[match.start()] = counts_in(match[0], summary)
+    counts = [found[at] for at in sorted(found)]
+    if results := re.findall(CARGO_RESULT, text):
+        counts.append(counts_in("\n".join(results), Summary("", NUMBER_FIRST)))
+    if packages := re.findall(GO_PACKAGE, text):
+        counts.append(Counts(packages.count("ok  "), packages.count("FAIL"), 0))
+    return counts
+
+
+def has_failed_tests(output: str) -> bool:
+    return any(counts.failed for counts in test_counts(output[-4000:]))
+
+
+def fewer_tests(before: Counts, summaries: Sequence[Counts]) -> str:
+    """Say how a passing run has lost tests since an earlier run, or return ""."""
+    if not summaries:
+        return "the summary of its tests is gone, so they did not run to their end"
+    passed = sum(counts.passed for counts in summaries)
+    skipped = sum(counts.skipped for counts in summaries)
+    if passed < before.passed:
+        return f"only {passed} of its tests passed, where {before.passed} did before"
+    # A run that stopped at its first failure had not met all the skips. Then every test that it ran passes now.
+    if skipped > before.skipped and passed < before.passed + before.failed:
+        return f"{counted(skipped, 'test')} skipped, where {before.skipped} were before"
+    return ""
+
+
+REPEATS_KEPT = 3  # a line that comes more often is given once
+LIKE_LINES_KEPT = 5  # of more than MANY_LIKE_LINES that differ only in their names and numbers
+MANY_LIKE_LINES = 20
+
+
+def shape_of(line: str) -> str:
+    """Return a line without its names and numbers, or "" if no word is left."""
+    shape = " ".join("#" if re.search(r"[\d_/]", word) else word for word in line[:400].split())
+    return shape if re.search(r"[^\W\d]{2}|^# # #$", shape) else ""
+
+
+def without_repeats(output: str) -> str:
+    """Say each thing once, with a count. The first error stays whole, and so does each place in a linter's list."""
+    lines = output_lines(output)
+    needed = set(lines_around(error_lines(lines)[:1], range(40)))
+    if not has_failed_tests(output):
+        needed.update(with_their_messages(lines, located_lines(lines)))
+    times = Counter(lines)
+    shapes = {line: shape_of(line) for line in times}
+    alike = Counter(filter(None, shapes.values()))
+    seen = Counter[str]()
+    kept = []
+    for number, line in enumerate(lines):
+        key, most, note = line, math.inf, ""
+        if times[line] > REPEATS_KEPT and len(line.strip()) > 8:
+            most, note = 1, f"  [{times[line]:,} times]"
+        elif alike[shapes[line]] > MANY_LIKE_LINES and number not in needed:
+            key, most, note = shapes[line], LIKE_LINES_KEPT, f"\n[{alike[shapes[line]]:,} lines like this in all]"
+        seen[key] += 1
+        if seen[key] == most:
+            kept.append(line + note)
+        elif seen[key] < most or number in needed:
+            kept.append(line)
+    return re.sub(r"\n(?:\W*\n){3,}", "\n\n", "\n".join(kept)) if len(kept) < len(lines) else output
 
 
 # --- Cutters: the one way to count tokens, and the only functions that shorten text
@@ -431,6 +516,7 @@ def count_tests(output: str) -> int:
 
 TOKEN_SIZE = 4  # bytes
 REPORT_SIZE = 11_000  # characters
+SHORT_OUTPUT = 2000  # characters; repeats in no more than this are not worth folding
 REST_LEFT_OUT = "\n[the rest is left out]"
 GAP_NOTE_SIZE = 30  # characters for "[1,234 lines left out]"
 NEAR_LINE_END = 200  # the most characters that `clip` gives up in order to end with a whole line
@@ -479,6 +565,10 @@ def one_line(text: str, limit: int) -> str:
     return with_dots[:limit]  # a limit below 3 cuts the dots too
 
 
+def listed_names(paths: Iterable[str], limit: int = 300) -> str:
+    return one_line(", ".join(paths), limit)
+
+
 def both_ends(text: str, limit: int) -> str:
     """Leave out the middle of a text. Its start gets three quarters of the limit, and its end the rest."""
     gap = " [...] "
@@ -494,7 +584,7 @@ def condense(text: str, limit: int = REPORT_SIZE, fills_room: bool = False) -> s
 
     If the output has errors, only the lines about them are kept, to save tokens, unless `fills_room` is set.
     """
-    lines = folded_lines(text)
+    lines = output_lines(text)
     whole = "\n".join(lines).strip("\n")
     if len(whole) <= limit:
         return whole
@@ -528,7 +618,7 @@ def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
 def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int]:
     kept = set()
     room = limit - 2 * GAP_NOTE_SIZE  # there may be a gap at either end
-    for numbers, share in telling_lines(lines, fills_room):
+    for numbers, share in most_useful_lines(lines, fills_room):
         groups_room = room * share
         for number in numbers:
             if number in kept or not 0 <= number < len(lines):
@@ -544,7 +634,7 @@ def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int
     return kept
 
 
-def telling_lines(lines: Sequence[str], fills_room: bool) -> Iterator[tuple[Iterable[int], float]]:
+def most_useful_lines(lines: Sequence[str], fills_room: bool) -> Iterator[tuple[Iterable[int], float]]:
     """Yield groups of line numbers, the best first, each with the share that it may take of the room that is left."""
     errors = error_lines(lines)
     first_error = min(errors, default=0)
@@ -582,21 +672,11 @@ def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]
     return list(first.values())
 
 
-def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterable[int]:
-    return map(sum, product(numbers, offsets))
-
-
-def with_their_messages(lines: Sequence[str], located: Iterable[int]) -> Iterator[int]:
-    """Rust gives an error's place as `--> a.rs:9`, and its message on the line above. Yield both."""
-    for number in located:
-        if "-->" in lines[number]:
-            yield number - 1
-        yield number
-
-
 def condensed_report(output: str, limit: int = REPORT_SIZE) -> str:
     """Shorten a report to its errors. If a long list of them does not fit, it ends with each file's count."""
     text = without_noise(with_whole_places(without_colour(output)))
+    if len(text) > SHORT_OUTPUT:
+        text = without_repeats(text)
     lines = text.split("\n")
     if len(text) <= limit or len(located := located_lines(lines)) <= MANY_ERRORS:
         return condense(text, limit)
@@ -664,7 +744,7 @@ NAMED_LIKE_SETTINGS = "(?i)" + any_of(
     r"\.(?:properties|ini|cfg|cnf|npmrc|yarnrc\.yml)$",
 )
 PLAIN_SETTINGS = r"(?i)(?:\.(?:ya?ml|properties|ini|cfg|co?nf|sh|service|npmrc)|(?:docker|make)file)$"  # need no quotes
-MAKES_THINGS_UP = (
+HAS_MADE_UP_PASSWORDS = (
     r"(?i)(?<![a-z])(?:tests?|specs?|docs?|e2e|examples?|samples?|fixtures?|locales?|i18n|l10n|lang)(?![a-z])"
     r"|(?-i:Tests?\b)|test(?:data|ing|\.py)|\.(?:mdx?|rst|adoc|po|arb)$"
     r"|translations/|(?:^|/)(?:en|messages/(?!db)\w\w(?:[_-]\w+)?)\.json$"
@@ -786,7 +866,7 @@ class Marked(NamedTuple):
             return looks_random(value)
         if len(value) > LONGEST_PASSWORD:  # a private key, of which some part may look like a template by chance
             return True
-        return not is_stand_in(value)
+        return not is_placeholder(value)
 
 
 MARKED_SECRETS = (
@@ -818,16 +898,16 @@ MARKED_SECRETS = (
 # 3. What only looks like a credential.
 
 # A stand-in is what an example, or a server that needs no key, puts in a secret's place: your-key-here, lm-studio.
-STAND_IN_WORDS = (
+PLACEHOLDER_WORDS = (
     "sk lm studio ollama vllm llama cpp local no not none key api needed required used unused dummy fake empty my "
     "your here placeholder change me anything token abc abcd password passwd pass pwd pw word secret user name foo "
     "bar baz test root admin guest postgres mysql redis dev db app super oauth basic access x xx xxx p u a b "
     "string str optional hidden null true false"
 )
-JOINED_STAND_IN_WORDS = any_of(*STAND_IN_WORDS.split()) + "{1,4}"  # up to four, as in "mypassword"
+JOINED_PLACEHOLDER_WORDS = any_of(*PLACEHOLDER_WORDS.split()) + "{1,4}"  # up to four, as in "mypassword"
 MADE_UP_NUMBER = "1|123|1234|12345|123456"
-STAND_IN_PART = any_of(JOINED_STAND_IN_WORDS, MADE_UP_NUMBER)
-MOST_STAND_IN_PARTS = 6
+PLACEHOLDER_PART = any_of(JOINED_PLACEHOLDER_WORDS, MADE_UP_NUMBER)
+MOST_PLACEHOLDER_PARTS = 6
 TEMPLATE = any_of(
     r"^\*+$",  # ********
     r"^[<\[{].*[>\]}]$",  # <key>
@@ -847,7 +927,7 @@ JUDGED_LENGTH = 200  # characters at the start of a value, by which all of it is
 UNPRONOUNCEABLE = "(?i)[^aeiouy]{5}|q[^ul]"  # five consonants in a row, or a q that no u follows (SQL apart)
 
 
-def is_stand_in(value: str) -> bool:
+def is_placeholder(value: str) -> bool:
     """Whether a value is a template, such as ${KEY}, or is made of words such as "your-key-here"."""
     value = value[:JUDGED_LENGTH]
     if re.search(TEMPLATE, value):
@@ -855,7 +935,7 @@ def is_stand_in(value: str) -> bool:
     spelt_out = re.sub(r"%2\w", " ", value)  # a URL's escapes for a space and for signs
     spelt_out = spelt_out.replace("%40", "a").replace("@", "a")  # p@ssword, and p%40ssword in a URL
     parts = re.findall(r"[^\W\d_]+|[0-9]+", spelt_out.lower())  # runs of letters, and runs of digits
-    return len(parts) <= MOST_STAND_IN_PARTS and all(re.fullmatch(STAND_IN_PART, part) for part in parts)
+    return len(parts) <= MOST_PLACEHOLDER_PARTS and all(re.fullmatch(PLACEHOLDER_PART, part) for part in parts)
 
 
 def is_wordy(value: str) -> bool:
@@ -885,10 +965,10 @@ def is_jumbled(value: str) -> bool:
 
 def looks_random(value: str) -> bool:
     """Whether a value in any text may be a secret. In doubt, return False, so that the code can still be edited."""
-    return is_jumbled(value) and not is_stand_in(value)
+    return is_jumbled(value) and not is_placeholder(value)
 
 
-def is_surely_stand_in(value: str) -> bool:
+def is_surely_placeholder(value: str) -> bool:
     """Whether a secret's variable holds only a placeholder. In doubt, return False, so that the value is hidden."""
     if is_jumbled(value):  # Zq8v#{K2m holds a template's signs by chance
         return False
@@ -896,14 +976,14 @@ def is_surely_stand_in(value: str) -> bool:
         return False
     # To TEMPLATE, "example", "your" or "..." marks a placeholder. But a real password may hold them: ExampleCorp2024
     without_hints = re.sub(r"(?i)example|your|\.\.\.", "", value)
-    return is_stand_in(without_hints)
+    return is_placeholder(without_hints)
 
 
 # 4. Names and values, as a secret file or the environment has them.
 
 SINGLE_QUOTED = r"'[^']{0,4000}'"
 SHELL_APOSTROPHE = any_of(r"\\'", '"\'"')  # between two quoted parts: 'it'\''s' or 'it'"'"'s'
-SETTING_VALUE = any_of(
+ASSIGNED_VALUE = any_of(
     r'"(?:[^"\\]|\\.){0,4000}"',
     f"{SINGLE_QUOTED}(?:{SHELL_APOSTROPHE}{SINGLE_QUOTED})*",
     r"(?<==)\S+",  # right after an =, anything is a value
@@ -911,12 +991,12 @@ SETTING_VALUE = any_of(
 )
 SEVERAL_WORDS = r"[^\s\"'#]\S*(?: +[^\s#]\S*)+"  # without quotes, and up to a comment
 UNQUOTED_WORDS = rf"(?m)^[ \t]*(?:export )?([\w.-]{{1,80}})[ \t]*[=:][ \t]*({SEVERAL_WORDS})"  # A=two words # note
-SETTING_SIGN = any_of(
+ASSIGNMENT_SIGN = any_of(
     r"[ \t]*=[ \t]*",  # A=1
     r"[ \t]*:(?![ \t]*[A-Z_]{3,}=[^\s=])[ \t]*",  # "a": "1", but not the colon in `# old: PASSWORD=1`
     r"(?<=password)[ \t]+",  # .netrc's `password 1`
 )
-SETTING = rf'(\w{{1,80}})"?{SETTING_SIGN}({SETTING_VALUE})'
+ASSIGNMENT = rf'(\w{{1,80}})"?{ASSIGNMENT_SIGN}({ASSIGNED_VALUE})'
 
 PGPASS_LINE = r"(?m)^[^:\s#]+:(?:\d+|\*):[^:\n]+:([^:\n]+):(.+)"  # host:port:database:user:password
 WORD_FOR_A_SECRET = any_of(
@@ -1047,7 +1127,7 @@ class Masker:
         self.secrets: set[str] = set()  # hidden wherever they stand
         self.common_secrets: set[tuple[str, str]] = set()  # (name, value); the value is hidden only after its name
         self.made_up: set[str] = set()  # the passwords of tests and docs, which stay so that they can be edited
-        self.is_surely_stand_in = Memo(is_surely_stand_in)
+        self.is_surely_placeholder = Memo(is_surely_placeholder)
         self.exists = Memo(os.path.lexists)
         for name, value in os.environ.items():
             if name.endswith(("_API_KEY", "_AUTH_TOKEN")) and len(value.strip()) >= 8:
@@ -1081,13 +1161,13 @@ class Masker:
                 if is_secret_file(path):
                     self.learn_secret_file(text)
                 elif re.search("ass[wp]|ASS|_pass|_PWD|secret|SECRET|oken|OKEN", text) and not re.search(
-                    MAKES_THINGS_UP, path
+                    HAS_MADE_UP_PASSWORDS, path
                 ):
                     self.learn_passwords(path, text)
                     self.learn_text(text)
 
     def learn_secret_file(self, text: str) -> None:
-        for name, value in re.findall(SETTING, text) + re.findall(UNQUOTED_WORDS, text):
+        for name, value in re.findall(ASSIGNMENT, text) + re.findall(UNQUOTED_WORDS, text):
             for reading in readings_of(value):
                 self.learn(name, reading)
         for user, password in re.findall(PGPASS_LINE, text):
@@ -1097,7 +1177,7 @@ class Masker:
 
     def learn_passwords(self, path: str, text: str) -> None:
         """Learn what only a file's path tells: that its passwords are made up, or that a bare word is one."""
-        if re.search(MAKES_THINGS_UP, path):
+        if re.search(HAS_MADE_UP_PASSWORDS, path):
             for value in [text[start:end] for start, end in self.marked_secrets(text)]:
                 if len(value) < (SHORTEST_RANDOM_SECRET if looks_random(value) else LONGEST_PASSWORD):
                     self.made_up.add(value)
@@ -1146,7 +1226,7 @@ class Masker:
 
     def hide_common_secrets(self, text: str) -> str:
         for name, value in sorted(self.common_secrets):
-            if value in text and not self.is_surely_stand_in[value]:
+            if value in text and not self.is_surely_placeholder[value]:
                 name_and_signs = f"((?i:{re.escape(name)}){SIGNS_AFTER_A_NAME})"
                 text = re.sub(name_and_signs + re.escape(value), rf"\1{MASK}", text)
         return text
@@ -1155,7 +1235,7 @@ class Masker:
         """Hide these values and any long piece of one, such as a test runner leaves when it shortens a value."""
         found = set()
         for value in values:
-            if (pieces := set(pieces_in(text, value))) and not self.is_surely_stand_in[value]:
+            if (pieces := set(pieces_in(text, value))) and not self.is_surely_placeholder[value]:
                 found |= pieces
         for piece in sorted(found, key=lambda piece: (-len(piece), piece)):  # one may hold another
             text = re.sub(re.escape(piece), self.hide_unless_path, text)
@@ -1211,7 +1291,7 @@ def is_credential(match: re.Match[str]) -> bool:
     token = match[0]
     after_prefix = match[1]
     is_plain_json = token.startswith("eyJ") and "." not in token  # any JSON in base64 starts so; a JWT has dots
-    return not (is_plain_json or is_wordy(after_prefix) or is_stand_in(after_prefix))
+    return not (is_plain_json or is_wordy(after_prefix) or is_placeholder(after_prefix))
 
 
 def token_start(prefix: str) -> str:
@@ -1272,6 +1352,15 @@ class Scope:
         scope.deadline = min(self.deadline, time.monotonic() + seconds)
         return scope
 
+    def observed_by(self, observe: Callable[[str, Json], None]) -> Scope:
+        """Return a scope whose events first pass an observer, which may add fields to them."""
+
+        def listener(kind: str, **fields: Any) -> None:
+            observe(kind, fields)
+            self.listener(kind, **fields)
+
+        return Scope(listener, self)
+
     def detached(self) -> Scope:
         """Return a scope that never ends, for what must be done even after a cancellation."""
         scope = Scope(self.listener, self)
@@ -1287,6 +1376,12 @@ class Scope:
             raise Cancelled
         if time.monotonic() > self.deadline:
             raise Expired
+
+    def sleep(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            time.sleep(TICK)
+            self.check()
 
     def close(self) -> None:
         """Stop whatever still runs under this scope, in any thread."""
@@ -1309,7 +1404,7 @@ class Scope:
     def mask(self, text: str) -> str:
         return self.masker.mask(text)
 
-    def tell_of_masks(self, text: str) -> None:
+    def warn_of_masks(self, text: str) -> None:
         if MASK in text:
             self.warn(f"credentials were masked as {MASK} (see the setting `redact`)")
 
@@ -1422,7 +1517,7 @@ class Builtin(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """What a step runs: a program, a built-in step or, if it is neither, the layer of its name (a model call)."""
+    """What a step runs: a program, a built-in step, a role or, if it is none of those, the layer of its name."""
 
     name: str
     argv: tuple[str, ...] = ()  # for a program
@@ -1431,12 +1526,15 @@ class Leaf(NamedTuple):
     folder: str = ""  # where a relative program is found
     timeout: float = math.inf
     where: str = ""  # the file and entry, for errors
-    ok_exit: tuple[int, ...] = (0,)  # a program's exit codes that are no failure
+    ok_exit: tuple[int, ...] = (0,)
     line: str = ""  # a built-in step as it is written; or a program's line for a shell, which runs in `folder`
+    role: str = ""
+    task: str = ""  # for a role
+    verify: tuple[str, ...] = ()  # for a role
 
     @property
     def layer(self) -> str:
-        return "" if self.argv or self.builtin else self.name
+        return "" if self.argv or self.builtin or self.role else self.name
 
 
 class Step(NamedTuple):
@@ -1461,17 +1559,15 @@ class Step(NamedTuple):
         return self.append or self.adds_by_nature()
 
     def adds_by_nature(self) -> bool:
-        """Whether that is so even without `append = true`: for a built-in step, and for lanes that hold one."""
+        """Whether that is so even without `append = true`: for a built-in step, a role, and lanes that hold one."""
         if self.leaf:
-            return self.type == "once" and bool(self.leaf.builtin and self.leaf.builtin.only_adds)
+            adds = self.leaf.role or (self.leaf.builtin and self.leaf.builtin.only_adds)
+            return self.type == "once" and bool(adds)
         return self.type == "parallel" and any(lane.only_adds() for lane in self.substeps)
 
 
 class Agent(NamedTuple):
-    """A role, which the user talks to, or a layer, which a workflow calls.
-
-    Both are a prompt and a way to call a model with it.
-    """
+    """A role or a layer: a prompt, a model and tools. A layer has no tools."""
 
     name: str
     where: str  # the file and entry, for errors
@@ -1496,7 +1592,8 @@ class Agent(NamedTuple):
     output_mode: str = "none"
     parameters: Json = {}
     borrows: str = ""  # the role whose prompt and model a layer takes, by `command = "octomind acp ROLE"`
-    schema: Json | None = None  # the JSON Schema that its answer must meet
+    schema: Json | None = None
+    agent: str = ""  # another agent's command line, which works in place of our model
 
 
 class Server(NamedTuple):
@@ -1519,6 +1616,7 @@ class Config(NamedTuple):
     pipeline_tools: dict[str, str]  # the description of each pipeline that the model may call as a tool
     servers: dict[str, Server]
     rewriting_pipelines: set[str]  # those with `rewrites_task = true`, whose output need not hold the task
+    workflow_sources: dict[str, str]  # each one's steps as they were written, to tell whether it has changed
     is_found: bool = False  # the project's config was found by searching, and so needs trust
     is_no_project: bool = False  # the root is merely the home folder or /, whose private files would pass for code
 
@@ -1530,6 +1628,17 @@ class Config(NamedTuple):
         if name not in self.roles:
             usage_error(unknown_name("role", name, self.roles))
         return self.roles[name]
+
+    def roles_reached_by(self, role: Agent) -> list[Agent]:
+        """Return the roles that the steps of a role's workflow run, and those of their workflows."""
+        reached = list[Agent]()
+        pending = [role]
+        for caller in pending:  # which grows as it is read
+            for leaf in leaves(self.workflows.get(caller.workflow, ())):
+                if leaf.role in self.roles and self.roles[leaf.role] not in reached:
+                    reached.append(self.roles[leaf.role])
+                    pending.append(reached[-1])
+        return reached
 
     def masker(self) -> Masker:
         return Masker([self.root, self.user_folder] if self.here else [self.root], self.settings["redact"])
@@ -1545,6 +1654,10 @@ def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
         yield from filter(None, (step.leaf, *step.on_match, *step.on_no_match))
 
 
+def has_roles(steps: Iterable[Step]) -> bool:
+    return any(leaf.role for leaf in leaves(steps))
+
+
 # --- Process: run one command under a deadline and an output cap
 
 LINGER = 1.0  # seconds for a command's children to finish after it, as in `exec > >(sort)`
@@ -1553,8 +1666,8 @@ STDERR_TAIL = 4096  # characters of a failed step's output that the user is show
 Watch = Callable[[bytearray], object]  # is called again and again with a command's output so far
 Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)  # epoll would cost a descriptor each
 STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
-# If we are killed outright, this one's input ends, and it kills a group of processes.
-WATCHDOG = ("/bin/sh", "-c", 'read -r _; kill -KILL "-$0"')
+# It reads the id of a process group. If we are killed outright, its input ends, and it kills that group.
+WATCHDOG = ("/bin/sh", "-c", 'read -r group && { read -r _; kill -KILL "-$group"; }')
 # Nobody is there to close an editor or a pager, or to type a password.
 NEVER_ASK = {
     **dict.fromkeys(("EDITOR", "VISUAL", "GIT_EDITOR", "GIT_SEQUENCE_EDITOR"), "true"),
@@ -1637,17 +1750,34 @@ def stop_signals_held() -> Iterator[None]:
 class Child:
     """A process in a session of its own. It has no terminal, and all that it starts can be ended with it."""
 
-    def __init__(self, stack: ExitStack, argv: Sequence[str | bytes], is_watched: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        stack: ExitStack,
+        argv: Sequence[str | bytes],
+        is_watched: bool = True,
+        confine: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> None:
         """Start the process, which is ended when the stack closes. `options` are Popen's. Raises OSError."""
         pipe = subprocess.PIPE
         start: Any = partial(subprocess.Popen, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True)
+        watchdog = None
+
+        def before_exec() -> None:
+            """This runs in the child, so the watchdog knows of it even if we are killed at this very moment."""
+            if watchdog:
+                os.write(watchdog.stdin.fileno(), b"%d\n" % os.getpid())
+            if confine:
+                confine()
+
         with stop_signals_held():  # a Ctrl-C before the stack knows of the process would leave it running
+            if is_watched:
+                options["preexec_fn"] = before_exec
+                with suppress(OSError):
+                    watchdog = stack.enter_context(start(WATCHDOG, cwd="/", env={}))
+                    stack.callback(watchdog.kill)
             self.process = stack.enter_context(start(argv, **options))
             stack.callback(self.end)
-            with suppress(OSError):
-                if is_watched:
-                    watchdog = stack.enter_context(start([*WATCHDOG, str(self.process.pid)], cwd="/", env={}))
-                    stack.callback(watchdog.kill)
         self.stdout = bytearray()
         self.stderr = bytearray()
         self.unsent = memoryview(b"")  # of its input
@@ -1804,25 +1934,16 @@ def missing_interpreter(shebang: str) -> str:
     return ""
 
 
-def run_program(leaf: Leaf, cwd: str, scope: Scope, text: str, env: Mapping[bytes, bytes], watch: Watch) -> str:
-    name, *arguments = leaf.argv
-    if leaf.line:
-        cwd = leaf.folder
-    try:
-        done = run_process([locate(name, leaf.folder), *map(encode, arguments)], scope, text, watch, cwd=cwd, env=env)
-    except OSError as error:
-        raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
-    scope.emit("exited", argv=leaf.argv, finished=done)
+def accepted_output(leaf: Leaf, done: Finished, scope: Scope) -> str:
+    """Return what a step's program printed, or raise the error for its failure."""
     if is_ok_exit(leaf, done.code):
         done = done._replace(code=0)  # it may still have failed, by a timeout or by printing too much
     elif not done.failure():
-        raise StepFailed(f"{name} exited with code 0, which ok_exit does not list", done)
+        raise StepFailed(f"{leaf.argv[0]} exited with code 0, which ok_exit does not list", done)
     if done.failure():
         raise failure_of(leaf, done, scope)
     if done.stopped == "straggler":
-        scope.warn(
-            f"{leaf.name} left a background process; {LINGER:g}s later its output was closed and its group ended"
-        )
+        scope.warn(f"{leaf.name} left a background process, which was ended {LINGER:g}s later")
     if done.stderr.strip():
         scope.emit("stderr", output=decode(done.stderr))
     return decode(done.stdout)
@@ -1865,10 +1986,6 @@ def shell_argv(command: str) -> tuple[str, ...]:
     return shutil.which("bash") or "/bin/sh", "-c", f"exec 2>&1 </dev/null\n{command}", "octomind"
 
 
-def run_shell(command: str, scope: Scope, **options: Any) -> Finished:
-    return run_process(list(map(encode, shell_argv(command))), scope, **options)
-
-
 def line_printer(scope: Scope) -> Watch:
     """Return a watch that shows the user each whole line as it arrives."""
     shown = 0
@@ -1884,14 +2001,15 @@ def line_printer(scope: Scope) -> Watch:
 
 def drop_the_middle(output: bytearray) -> None:
     """The watch that lets a check print any amount. Its first errors and its summary stay, in whole lines."""
-    if len(output) > 12 * MIB:
-        start = output.rfind(b"\n", 0, 4 * MIB) + 1 or 4 * MIB
+    if len(output) > 24 * MIB:
+        start = output.rfind(b"\n", 0, 12 * MIB) + 1 or 12 * MIB
         output[start : output.find(b"\n", -4 * MIB)] = b"[...]"
 
 
 # --- Shell lines: the commands in a line that a user or a model has typed
 
 QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+HERE_DOCUMENT = r"""((?<!<)<<-? *["'\\]?([A-Za-z_]\w*).*)(?:\n.*)*?(?:\n\t*\2(?!.)|\Z)"""
 
 VIEWER = (
     r"(?:\S*/)?(?:tail|head|tee|cat|less|more|column|nl|cut|sort|uniq|tr|sed|ts|wc|fold|xcpretty|xcbeautify|grep -\w*v)"
@@ -1906,7 +2024,8 @@ NO_STAGE_FAILED = " && [[ ! ${PIPESTATUS[*]//141} =~ [1-9] ]] "
 
 
 def without_quoted(line: str, hidden: str = QUOTED) -> str:
-    """Blank out what the shell takes as plain text, and comments. Every offset stays the same."""
+    """Blank out what the shell takes as plain text, comments and here-documents. Every offset stays the same."""
+    line = re.sub(HERE_DOCUMENT, lambda found: found[1] + ";" * (len(found[0]) - len(found[1])), line)
     line = re.sub(hidden, lambda quoted: "_" * len(quoted[0]), line, flags=re.DOTALL)
     return re.sub(r"(?<!\S)#.*", lambda comment: ";" * len(comment[0]), line)
 
@@ -1926,7 +2045,7 @@ def with_true_pipes(argv: tuple[str, ...]) -> tuple[str, ...]:
     if not ends:
         return argv
     bash = shutil.which("bash")
-    if not bash or "<<" in bare:  # the lines of a here document are no commands
+    if not bash or "<<" in bare:
         return bash or argv[0], "-c", f"{HEAD_READS_ON}set -o pipefail; {line}", *argv[3:]
     for end in reversed(ends):
         line = line[:end] + NO_STAGE_FAILED + line[end:]
@@ -1939,7 +2058,7 @@ MAX_THREADS = 64
 WORKER_LIFETIME = 600  # the most seconds that a forked worker runs
 
 
-def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
+def in_background(work: Callable[[], Any]) -> Callable[[], Any]:
     """Start work that mostly waits, such as for git, in a thread.
 
     The function that is returned waits for the work, and then returns its result or raises its error.
@@ -1968,30 +2087,25 @@ def meanwhile(work: Callable[[], Any]) -> Callable[[], Any]:
     return result
 
 
-def run_lanes(lanes: Sequence[Callable[[Scope], str]], width: int, parent: Scope) -> list[str]:
+def run_lanes(lanes: Sequence[Callable[[Scope], Any]], width: int, parent: Scope) -> list[Any]:
     """Run `width` lanes at a time, in threads, and return their results in order. One failure stops them all."""
     scope = parent.child()
     waiting = iter(list(enumerate(lanes)))  # all threads draw their next lane from this
-    results = [""] * len(lanes)
+    results = [None] * len(lanes)
     failures = []
-    thread_count = min(width, len(lanes), MAX_THREADS)
-    sizes = [0] * thread_count  # of each thread's results
 
-    def work(thread: int) -> None:
+    def work() -> None:
         try:
             for index, lane in waiting:
-                results[index] = lane(scope).rstrip("\n")
-                sizes[thread] += len(results[index])
-                if sum(sizes) > MAX_TEXT:
-                    raise OctomindError("the joined output is over the limit of 32 MiB")
+                results[index] = lane(scope)
         except BaseException as error:
             failures.append(error)
             scope.close()
 
     running = []
     try:
-        for thread in range(thread_count):
-            running.append(meanwhile(partial(work, thread)))
+        for _ in range(min(width, len(lanes), MAX_THREADS)):
+            running.append(in_background(work))
         for wait in running:
             wait()
     finally:  # after a Ctrl-C, the lanes must stop their programs before we go on
@@ -2093,16 +2207,16 @@ def end_worker(pid: int) -> None:
 
 # --- Document: a task, and the sections that steps add below it
 
-# Steps pass plain text, so that any program can be one. `Document` is the one reader of that text.
-
 REPORT = "Report"  # of a failed check
 FILES = "Detected Files"
 CODE = "Code"
 CHANGES = "Recent Changes"
 DIFF = "Diff"
 PROJECT = "Project"
-OUR_HEADING = f"(?m)^=== {any_of(REPORT, FILES, CODE, CHANGES, DIFF, PROJECT)} ===\r?$"
+ANSWER = "Answer of "  # and a role's name
+OUR_HEADING = f"(?m)^=== {any_of(REPORT, FILES, CODE, CHANGES, DIFF, PROJECT, ANSWER + '.+')} ===\r?$"
 ANY_HEADING = "(?m)^=== (.*) ===\r?$"
+EXCERPT_HEADING = r"--- (.+) \([\w ]+\) ---\r?(?:\n|$)"
 
 
 def with_section(text: str, heading: str, body: str) -> str:
@@ -2110,51 +2224,107 @@ def with_section(text: str, heading: str, body: str) -> str:
     return f"{text}{gap}=== {heading} ===\n{body}\n"
 
 
+class Part(NamedTuple):
+    """A piece of a section, such as one file's excerpt, in the form that each reader gets."""
+
+    text: str
+    path: str = ""  # of the file that it shows, as `show_path` writes it
+    pointer: str = ""  # takes its place for a reader that has it already
+    unnumbered: str = ""  # an excerpt without its line numbers
+    is_background: bool = False  # a main model that has the brief does without it
+
+
 class Section(NamedTuple):
     heading: str
-    body: str
+    parts: tuple[Part, ...]
 
-    def parts(self) -> list[str]:
-        """Split the body before each file, and before the leads."""
-        parts = re.split(r"(?m)^(?=--- .* ---$|Leads:$)", self.body)
-        return [part.rstrip("\n") for part in parts if part]
+    @property
+    def body(self) -> str:
+        return "\n".join(part.text for part in self.parts)
 
 
-class Document:
-    """The task is all above the first heading of ours. From there on, a user's heading starts a section too."""
+def always_sent(text: str) -> Part:
+    return Part(text, pointer=text)
 
-    def __init__(self, text: str) -> None:
-        self.text = text
-        first = re.search(OUR_HEADING, text)
-        start = first.start() if first else len(text)
-        self.task = text[:start]
-        _, *pieces = re.split(ANY_HEADING, text[start:])
-        self.sections = [Section(heading, body.strip("\r\n")) for heading, body in zip(pieces[::2], pieces[1::2])]
+
+def parsed_section(heading: str, body: str) -> Section:
+    if len(body) < 200 and heading != CODE or heading == REPORT:  # a short status may go back and forth
+        return Section(heading, (always_sent(body),))
+    parts = []
+    for text in re.split(r"\n(?=--- .* ---(?:\n|$))", body):
+        excerpt = re.match(EXCERPT_HEADING, text)
+        parts.append(Part(text, excerpt[1] if excerpt else ""))
+    return Section(heading, tuple(parts))
+
+
+class Document(NamedTuple):
+    """What steps pass on. A program and the model get `text`, and only a program's output is ever parsed."""
+
+    text: str
+    task: str
+    sections: tuple[Section, ...] = ()
+    is_masked: bool = True  # a program's output goes to the next program as it is
 
     def body(self, heading: str) -> str | None:
-        return dict(self.sections).get(heading)
+        return next((section.body for section in reversed(self.sections) if section.heading == heading), None)
 
-    def adding(self, heading: str, body: str) -> Document:
-        body = re.sub(ANY_HEADING, r" \g<0>", body)  # indented, a line of a file or a report cannot end its section
-        return Document(with_section(self.text, heading, body))
+    def adding(self, heading: str, *parts: Part) -> Document:
+        # Indented, a line of a file or a report cannot pass for a heading.
+        section = Section(
+            heading, tuple(part._replace(text=re.sub(ANY_HEADING, r" \g<0>", part.text)) for part in parts)
+        )
+        return self._replace(text=with_section(self.text, heading, section.body), sections=(*self.sections, section))
 
-    def rewritten(self, new_body: Callable[[Section], str]) -> str:
-        """Return the text with a new body for each section. One that is left empty goes."""
-        text = self.task.removesuffix("\n") if self.sections else self.task
-        for section in self.sections:
-            if body := new_body(section):
-                text = with_section(text, section.heading, body)
-        return text
+    def with_sections(self, sections: Iterable[Section]) -> Document:
+        document = self._replace(text=self.task, sections=())
+        for heading, parts in sections:
+            document = document.adding(heading, *parts)
+        return document
+
+    def without(self, *headings: str) -> Document:
+        return self.with_sections(section for section in self.sections if section.heading not in headings)
+
+    def reread(self, output: str) -> Document:
+        """Parse what a program made of this document. The task and the sections that it passed on keep their form.
+
+        The task runs to the first heading of ours. From there on, a user's heading starts a section too.
+        """
+        task = self.task.rstrip()
+        task_end = output.index(task) + len(task) if task in output else 0
+        first = re.compile(OUR_HEADING).search(output, task_end)
+        if not first:
+            return Document(output, output, is_masked=False)
+        known = {(section.heading, section.body): section for section in self.sections}
+        _, *pieces = re.split(ANY_HEADING, output[first.start() :])
+        sections = []
+        for heading, body in zip(pieces[::2], pieces[1::2]):
+            body = body.strip("\r\n")
+            sections.append(known.get((heading, body)) or parsed_section(heading, body))
+        return Document(output, output[: first.start()].removesuffix("\n"), tuple(sections), is_masked=False)
+
+    def masked(self, scope: Scope) -> Document:
+        return self if self.is_masked else self.reread(scope.mask(self.text))._replace(is_masked=True)
+
+    def latest(self) -> str:
+        """Return what a step's pattern is matched against: a role's answer if that came last, and otherwise all."""
+        if self.sections and self.sections[-1].heading.startswith(ANSWER):
+            return self.sections[-1].body
+        return self.text
 
 
-# --- Interpreter: run a pipeline or a workflow, given a function that runs a leaf
+def task_document(task: str) -> Document:
+    return Document(task, task)
+
+
+# --- Interpreter: run the steps of a pipeline or a workflow
 
 MAX_ITEMS = 10_000
 EXHAUSTED = "out of rounds"
+FOUND_NOTHING = "found nothing"
 
 
 class Fork(NamedTuple):
-    """One turn on the way down to a step: which of several steps, rounds or lanes was entered."""
+    """One choice on the way down to a step: which of several steps, rounds or lanes was entered."""
 
     position: int
     is_lane: bool  # its siblings run at the same time, so they have no order
@@ -2168,9 +2338,9 @@ class Place(NamedTuple):
     owner: str = ""  # for a branch's leaf, the name of its step
     tags: tuple[str, ...] = ()  # such as ("Round 2", "Branch")
     trail: tuple[Fork, ...] = ()  # the way down from the top, which puts places in the config's order
+    item: str = ""  # within a foreach
 
     def at(self, position: int, tag: str = "", is_lane: bool = False) -> Place:
-        """Return the place one level down: that of the step, round or lane with this position."""
         tags = (*self.tags, tag) if tag else self.tags
         return self._replace(tags=tags, trail=(*self.trail, Fork(position, is_lane)))
 
@@ -2194,164 +2364,180 @@ def added_to(given: str, output: str) -> str:
     return output.strip("\n")
 
 
-def holds_lines(text: str, part: str) -> bool:
-    lines = part.strip("\r\n")
-    return f"\n{lines}\n" in f"\n{text}\n" or f"\n{lines}\r\n" in f"\n{text}"
-
-
-def branch_text(mode: str, given: str, output: str) -> str:
-    """Return a branch's input, from its condition's input and output. By default it gets both, each once."""
+def branch_input(mode: str, given: Document, output: Document) -> Document:
+    """By default a branch gets its condition's input and output, each once."""
     if mode == "input":
         return given
-    if mode == "output" or holds_lines(output, given):
+    lines = given.text.strip("\r\n")
+    if mode == "output" or f"\n{lines}\n" in f"\n{output.text}\n" or f"\n{lines}\r\n" in f"\n{output.text}":
         return output
-    return within_limit(f"{given}\n{output}", "the branch's input")
+    return given.reread(within_limit(f"{given.text}\n{output.text}", "the branch's input"))
 
 
-def joined(results: Iterable[str]) -> str:
-    return within_limit("\n\n".join(results), "the joined output")
-
-
-class Outcome:
-    output: str | None = None  # None if it failed
+class StepResult:
+    output: Document | None = None  # None if it failed
     note: str = ""  # for its line of progress
     error: str = ""
 
 
 class Interpreter:
-    """Runs steps. Each type of step has the method of its name."""
+    """Runs steps. Each type of step has the method of its name, and a subclass says how to run a leaf."""
 
-    def __init__(self, run_leaf: Callable[[Leaf, str, Place], str], task: str = "", is_check: bool = False) -> None:
-        self.run_leaf = run_leaf
-        self.is_check = is_check  # which must not pass for running out of rounds
-        self.task = task  # text that every output should still hold
-        self.dropped_by = ""  # words for the step that lost the task, unless a later one has brought it back
+    is_strict = False  # a loop fails if it runs out of rounds, as in a check
+    title = ""  # the task's first line, which every output should still hold; a step may well tidy the rest
+    dropped_by = ""  # the step that lost it, unless a later one has brought it back
 
-    def run(self, steps: Sequence[Step], text: str, scope: Scope) -> str:
+    def run_leaf(self, leaf: Leaf, given: Document, place: Place) -> Document:
+        raise NotImplementedError
+
+    def run_steps(self, steps: Sequence[Step], document: Document, scope: Scope) -> Document:
+        self.title = document.text.strip().partition("\n")[0].strip()
         for index, step in enumerate(steps, 1):
-            text = self.step(step, text, Place(scope, index, len(steps)).at(index))
-        return text
+            document = self.step(step, document, Place(scope, index, len(steps)).at(index))
+        return document
 
-    def sequence(self, steps: Sequence[Step], text: str, place: Place) -> str:
+    def sequence(self, steps: Sequence[Step], document: Document, place: Place) -> Document:
         for index, step in enumerate(steps):
-            text = self.step(step, text, place.at(index))
-        return text
+            document = self.step(step, document, place.at(index))
+        return document
 
-    def step(self, step: Step, text: str, place: Place) -> str:
+    def step(self, step: Step, given: Document, place: Place) -> Document:
         place = place._replace(name=step.name)
         try:
-            run_step = getattr(self, step.type)
-            output: str = run_step(step, text, place)
+            output: Document = getattr(self, step.type)(step, given, place)
         except OctomindError as error:
             if not step.optional:
                 raise
             place.scope.warn(f'optional step "{step.name}" failed, so its input goes on: {error}')
-            return text
+            return given
         if step.append and not step.adds_by_nature():
-            output = within_limit(with_section(text, step.name, added_to(text, output)), "the step's output")
-        if self.task in output:
+            text = with_section(given.text, step.name, added_to(given.text, output.text))
+            output = given.reread(within_limit(text, "the step's output"))
+        if self.title in output.text:
             self.dropped_by = ""
         elif not self.dropped_by:
             self.dropped_by = f'step {place.number}, "{step.name}",'
         return output
 
     @contextmanager
-    def reported(self, place: Place, text: str, group: str = "") -> Iterator[Outcome]:
-        """Emit an event before the block, and another after it. The block fills in the outcome."""
+    def reported(self, place: Place, given: Document, group: str = "") -> Iterator[StepResult]:
+        """Emit an event before the block, and another after it. The block fills in the result."""
         place.scope.check()
         shown = {"name": place.name, "label": place.label(), "depth": len(place.tags)}
         place.scope.emit("begin", group=group, **shown)
         start = time.monotonic()
-        outcome = Outcome()
+        result = StepResult()
         try:
-            yield outcome
+            yield result
         except (Cancelled, KeyboardInterrupt):
-            outcome.note = "stopped"
+            result.note = "stopped"
             raise
         except OctomindError as error:
-            outcome.error = str(error)
+            result.error = str(error)
             raise
         finally:
             seconds = round(time.monotonic() - start, 4)
-            ok = outcome.output is not None
-            texts = text, outcome.output or ""
-            place.scope.emit(
-                "step", ok=ok, seconds=seconds, note=outcome.note, error=outcome.error, texts=texts, **shown
-            )
+            ok = result.output is not None
+            texts = given.text, result.output.text if result.output else ""
+            place.scope.emit("step", ok=ok, seconds=seconds, note=result.note, error=result.error, texts=texts, **shown)
 
-    def leaf(self, leaf: Leaf, text: str, place: Place) -> str:
-        with self.reported(place, text) as outcome:
-            outcome.output = self.run_leaf(leaf, text, place)
-        return outcome.output
+    def leaf(self, leaf: Leaf, given: Document, place: Place) -> Document:
+        with self.reported(place, given, "role" if leaf.role else "") as result:
+            result.output = self.run_leaf(leaf, given, place)
+            if re.fullmatch(r"\s*=== .* ===\s*", added_to(given.text, result.output.text)):
+                result.note = FOUND_NOTHING
+        return result.output
 
-    def once(self, step: Step, text: str, place: Place) -> str:
+    def once(self, step: Step, given: Document, place: Place) -> Document:
         assert step.leaf
-        return self.leaf(step.leaf, text, place)
+        return self.leaf(step.leaf, given, place)
 
-    def conditional(self, step: Step, text: str, place: Place) -> str:
+    def conditional(self, step: Step, given: Document, place: Place) -> Document:
         assert step.leaf and step.pattern
-        with self.reported(place, text) as outcome:
-            outcome.output = self.run_leaf(step.leaf, text, place.at(0))
-            if step.pattern.search(outcome.output):
-                outcome.note = "matched"
+        with self.reported(place, given) as result:
+            result.output = self.run_leaf(step.leaf, given, place.at(0))
+            if step.pattern.search(result.output.latest()):
+                result.note = "matched"
                 branch = step.on_match
             else:
-                outcome.note = "not matched"
+                result.note = "not matched"
                 branch = step.on_no_match
-        text = branch_text(step.branch_input, text, outcome.output)
+        document = branch_input(step.branch_input, given, result.output)
         for index, leaf in enumerate(branch, 1):
-            text = self.leaf(leaf, text, place.at(index, "Branch")._replace(name=leaf.name, owner=step.name))
-        return text
+            document = self.leaf(leaf, document, place.at(index, "Branch")._replace(name=leaf.name, owner=step.name))
+        return document
 
-    def loop(self, step: Step, text: str, place: Place) -> str:
+    def loop(self, step: Step, document: Document, place: Place) -> Document:
         assert step.pattern
-        with self.reported(place, text, "loop") as outcome:
+        with self.reported(place, document, "loop") as result:
             for number in range(1, step.max_iterations + 1):
-                text = self.sequence(step.substeps, text, place.at(number, f"Round {number}"))
-                if step.pattern.search(text):
+                document = self.sequence(step.substeps, document, place.at(number, f"Round {number}"))
+                if step.pattern.search(document.latest()):
                     break
             else:
-                report_exhausted(step, text, place.scope, self.is_check)
-                outcome.note = EXHAUSTED
-            outcome.output = text
-        return text
+                self.exhausted(step, document, place)
+                result.note = EXHAUSTED
+            result.output = document
+        return document
 
-    def foreach(self, step: Step, text: str, place: Place) -> str:
-        with self.reported(place, text, "foreach") as outcome:
-            items = parse_items(step, text, place.scope)
+    def exhausted(self, loop: Step, document: Document, place: Place) -> None:
+        problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
+        if self.is_strict or loop.on_exhausted == "fail":
+            raise OctomindError(f"{problem}\n{condense(place.scope.mask(document.latest()), STDERR_TAIL)}".rstrip())
+        place.scope.warn(f"{problem}; going on with its last output")
+
+    def foreach(self, step: Step, given: Document, place: Place) -> Document:
+        with self.reported(place, given, "foreach") as result:
+            items = parse_items(step, given.latest(), place.scope)
             lanes = []
             for number, item in enumerate(items, 1):
-                lane_place = place.at(number, f"Item {number}/{len(items)}", is_lane=True)
-                lanes.append(partial(self.lane, step.substeps, item, lane_place))
-            outcome.output = joined(run_lanes(lanes, step.jobs, place.scope))
-        return outcome.output
+                item_place = place.at(number, f"Item {number}/{len(items)}", is_lane=True)._replace(item=item)
+                lanes.append(partial(self.item, step.substeps, Document(item, item, (), given.is_masked), item_place))
+            result.output = given.reread("\n\n".join(texts_of(lanes, step.jobs, place.scope)))
+        return result.output
 
-    def parallel(self, step: Step, text: str, place: Place) -> str:
-        with self.reported(place, text, "parallel") as outcome:
+    def parallel(self, step: Step, given: Document, place: Place) -> Document:
+        with self.reported(place, given, "parallel") as result:
             lanes = []
             for number, inner in enumerate(step.substeps, 1):
                 # The lanes share position 0, so that all of them come before the aggregator, at 1.
                 lane_place = place.at(0).at(number, f"Lane {number}/{len(step.substeps)}", is_lane=True)
-                lanes.append(partial(self.lane, [inner], text, lane_place))
-            results = run_lanes(lanes, len(lanes), place.scope)
+                lanes.append(partial(self.lane, [inner], given, lane_place))
+            known = list(given.sections)
+            texts = texts_of(lanes, len(lanes), place.scope, known)
             if any(inner.only_adds() for inner in step.substeps):  # the input once, then what each lane adds
-                additions = [added_to(text, result) for result in results]
-                results = [text.rstrip("\n"), *filter(None, additions)]
-            output = joined(results)
+                additions = [added_to(given.text, text) for text in texts]
+                texts = [given.text.rstrip("\n"), *filter(None, additions)]
+            output = given._replace(sections=tuple(known)).reread("\n\n".join(texts))
             if step.leaf:
                 output = self.leaf(step.leaf, output, place.at(1, "Aggregator")._replace(name=step.leaf.name))
-            outcome.output = output
+            result.output = output
         return output
 
-    def lane(self, steps: Sequence[Step], text: str, place: Place, scope: Scope) -> str:
-        return self.sequence(steps, text, place._replace(scope=scope))
+    def lane(self, steps: Sequence[Step], given: Document, place: Place, scope: Scope) -> Document:
+        return self.sequence(steps, given, place._replace(scope=scope))
+
+    def item(self, steps: Sequence[Step], given: Document, place: Place, scope: Scope) -> Document:
+        return self.lane(steps, given, place, scope)
 
 
-def report_exhausted(loop: Step, text: str, scope: Scope, is_check: bool) -> None:
-    problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
-    if is_check or loop.on_exhausted == "fail":
-        raise OctomindError(f"{problem}\n{condense(scope.mask(text), STDERR_TAIL)}".rstrip())
-    scope.warn(f"{problem}; going on with its last output")
+def texts_of(
+    lanes: Sequence[Callable[[Scope], Document]], width: int, scope: Scope, sections: list[Section] | None = None
+) -> list[str]:
+    """Run lanes, and return their texts. Their sections are added to `sections`."""
+    size = 0
+
+    def run(lane: Callable[[Scope], Document], scope: Scope) -> str:
+        nonlocal size
+        output = lane(scope)
+        size += len(output.text)
+        if size > MAX_TEXT:
+            raise OctomindError("the joined output is over the limit of 32 MiB")
+        if sections is not None:
+            sections.extend(output.sections)
+        return output.text.rstrip("\n")
+
+    return run_lanes([partial(run, lane) for lane in lanes], width, scope)
 
 
 def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
@@ -2689,7 +2875,7 @@ SETTINGS: Json = {
     "max_turns": 50,
     "max_fix_rounds": None,  # three, and any that make progress
     "shell_timeout_seconds": 300,
-    "max_session_tokens": 0,
+    "max_session_tokens": None,  # no limit, except for a queue
     "redact": True,
 }
 MAIN_PROMPT = """\
@@ -2907,6 +3093,7 @@ AGENT_KEYS = {
 ROLE_KEYS = {
     **AGENT_KEYS,
     **dict.fromkeys(("system", "welcome", "pipeline", "workflow", *ROLE_SCRIPTS), as_text),
+    "agent": as_argument,
     "tools": as_tools,
     **dict.fromkeys(("protect", "pass_env", "server_refs", "allowed_tools"), as_names),
     "mcp": as_table,
@@ -2950,18 +3137,32 @@ TOP_KEYS: Json = {
 }
 # For each type of step, the keys that it needs and the keys that it may have.
 STEP_TYPES = {
-    "once": (["command or layer"], []),
-    "conditional": (["command or layer", "condition_pattern"], ["on_match", "on_no_match", "branch_input"]),
+    "once": (["command or layer or role"], []),
+    "conditional": (["command or layer or role", "condition_pattern"], ["on_match", "on_no_match", "branch_input"]),
     "loop": (["substeps", "exit_pattern"], ["max_iterations", "on_exhausted"]),
     "foreach": (["substeps", "parse_pattern"], ["jobs"]),
     "parallel": (["substeps or parallel_layers"], ["aggregator"]),
 }
 
 
+ROLE_STEP_KEYS = {"role": as_name, "task": as_text, "verify": as_names}
+
+
+def as_workflow_branch(value: Any) -> Any:
+    """Accept the name of a layer or a role, or a table for a role with its task and its check."""
+    if not isinstance(value, dict):
+        return as_name(value)
+    expect(
+        "role" in value and value.keys() <= ROLE_STEP_KEYS.keys(), "a name, or a table of role, task and verify", value
+    )
+    return {key: ROLE_STEP_KEYS[key](item) for key, item in value.items()}
+
+
 def step_keys(as_branch: Callable[[Any], Any]) -> Json:
-    """Return a step's keys. `as_branch` reads a branch: a command in a pipeline, and a layer's name in a workflow."""
+    """Return a step's keys. `as_branch` reads a branch: a command in a pipeline, and an agent in a workflow."""
     return {
         **NAMED,
+        **ROLE_STEP_KEYS,
         **dict.fromkeys(("on_match", "on_no_match", "parallel_layers"), partial(as_list, as_branch)),
         **dict.fromkeys(("condition_pattern", "exit_pattern", "parse_pattern"), as_pattern),
         **dict.fromkeys(("max_iterations", "jobs"), partial(as_count, 1)),
@@ -3067,13 +3268,19 @@ def stray_key_problem(key: str, value: object, keys: Json) -> str:
     return ""
 
 
+def agent_leaf(where: str, value: str | Json) -> Leaf:
+    if isinstance(value, str):
+        return Leaf(value, where=where)
+    return Leaf(value["role"], where=where, **{key: value[key] for key in ROLE_STEP_KEYS if key in value})
+
+
 class Loader:
     """Lays config files over the defaults, gathering every problem instead of stopping at one."""
 
     def __init__(self, root: str, here: str, builtins: Mapping[str, Builtin], tools: Collection[str]) -> None:
         self.builtins = builtins
         self.tools = tools  # the names of the built-in ones
-        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {}, set())
+        self.config = Config(root, here, [], dict(SETTINGS), {}, {}, {}, {}, {}, {}, set(), {})
         self.problems: list[str] = []  # errors
         self.notices: list[str] = []  # warnings
         self.unsupported: dict[str, dict[str, None]] = {}  # each file's keys that have no effect here
@@ -3108,6 +3315,7 @@ class Loader:
             self.config.pipelines[name] = self.pipeline(name, table, where)
         for name, table, where in self.entries(top, "workflow"):
             self.config.workflows[name] = self.flow("workflow", table, FLOW_KEYS, where)[0]
+            self.config.workflow_sources[name] = repr(table.get("steps"))
 
     # Keys
 
@@ -3173,6 +3381,7 @@ class Loader:
     def layer(self, name: str, table: Json, where: str) -> Agent:
         values = self.with_schema(self.values(table, LAYER_KEYS, where), where)
         values["borrows"] = values.get("command", "")
+        values["tools"] = ()
         built_in_prompt = REFINER_PROMPT if name == "task_refiner" and not values["borrows"] else ""
         values["system"] = values.get("system_prompt", built_in_prompt)
         return agent_from(values, name, where)
@@ -3201,7 +3410,7 @@ class Loader:
         if tables and depth > MAX_NESTING:
             self.problems.append(f"{parent}: steps are nested past the limit of {MAX_NESTING}")
             return ()
-        keys = step_keys(as_command if flow == "pipeline" else as_name)
+        keys = step_keys(as_command if flow == "pipeline" else as_workflow_branch)
         steps = []
         for number, table in enumerate(tables, 1):
             where = f'{parent}, step "{table["name"]}"' if "name" in table else f"{parent}, step {number}"
@@ -3255,13 +3464,15 @@ class Loader:
 
     def step(self, flow: str, values: Json, substeps: tuple[Step, ...], where: str) -> Step:
         command = partial(self.command, where, values["timeout"])
-        layer = partial(Leaf, where=where)
-        branch = command if flow == "pipeline" else layer
+        agent = partial(agent_leaf, where)
+        branch = command if flow == "pipeline" else agent
         leaf = None
         if "command" in values:
             leaf = command(values["command"])._replace(ok_exit=values.get("ok_exit", (0,)))
         elif "layer" in values:
-            leaf = layer(values["layer"])
+            leaf = agent(values["layer"])
+        elif "role" in values:
+            leaf = agent(values)
         elif "aggregator" in values:
             leaf = branch(values["aggregator"])
         lanes = [Step(lane.name, "once", lane) for lane in map(branch, values.get("parallel_layers", ()))]
@@ -3286,8 +3497,11 @@ class Loader:
             config.roles["developer"] = developer._replace(workflow="refine")
         for role in config.roles.values():
             self.link_role(role)
-        for leaf in leaves(*config.workflows.values()):
-            self.require(leaf.where, "layer", leaf.layer, config.layers)
+        for name, steps in config.workflows.items():
+            config.workflows[name] = tuple(map(self.link_step, steps))
+        for role in config.roles.values():
+            if role in config.roles_reached_by(role):
+                self.problems.append(f"{role.where}: its workflow runs the role itself; give that step another role")
         for name, layer in config.layers.items():
             self.require(layer.where, "role", layer.borrows, config.roles)
             if lender := config.roles.get(layer.borrows):
@@ -3297,6 +3511,22 @@ class Loader:
                     reasoning_effort=layer.reasoning_effort or lender.reasoning_effort,
                     sampling={**lender.sampling, **layer.sampling},
                 )
+
+    def link_step(self, step: Step) -> Step:
+        return step._replace(
+            leaf=step.leaf and self.link_leaf(step.leaf),
+            substeps=tuple(map(self.link_step, step.substeps)),
+            on_match=tuple(map(self.link_leaf, step.on_match)),
+            on_no_match=tuple(map(self.link_leaf, step.on_no_match)),
+        )
+
+    def link_leaf(self, leaf: Leaf) -> Leaf:
+        """A bare name stands for a layer or, if there is none of that name, for a role."""
+        if leaf.layer not in self.config.layers and leaf.layer in self.config.roles:
+            return leaf._replace(role=leaf.layer)
+        self.require(leaf.where, "layer", leaf.layer, self.config.layers)
+        self.require(leaf.where, "role", leaf.role, self.config.roles)
+        return leaf
 
     def link_role(self, role: Agent) -> None:
         config = self.config
@@ -3346,8 +3576,12 @@ def agent_from(values: Json, name: str, where: str) -> Agent:
 
 def shape_problems(table: Json, kind: str, flow: str) -> Iterator[str]:
     """Yield an error for each key that a step of this type lacks, and each that belongs to another type."""
-    if "layer" in table and (flow == "pipeline" or "command" in table):
-        yield "layer: pipelines run commands, and a workflow's step runs a layer or a command; remove it"
+    runs = [key for key in ("command", "layer", "role") if key in table]
+    if runs[1:] or (flow == "pipeline" and runs not in ([], ["command"])):
+        yield f"{runs[-1]}: pipelines run commands, and a workflow's step runs one command, layer or role; remove it"
+    for key in "task", "verify":
+        if key in table and "role" not in table:
+            yield f"{key}: only a step with a role has one; or move it directly below a [[roles]] heading"
     for choices in STEP_TYPES[kind][0]:
         if all(table.get(key, []) == [] for key in choices.split(" or ")):
             yield f'a step of type "{kind}" needs {choices}; add it'
@@ -3428,6 +3662,7 @@ JSON_FIELDS = {
     "tool": "name subject",
     "tool_result": "name ok text",
     "usage": "model input_tokens output_tokens estimated cost cached_tokens",
+    "queue": "errors files set_aside tokens",
     "warning": "message",
     "error": "message exit_code",
     "result": "text",
@@ -3440,6 +3675,7 @@ SHOWN_WHEN_QUIET = ("text", "warning", "error", "result", "notice", "closing")
 # JSON allows these in a string, but some readers take them for a line's end.
 LINE_BREAKING = "[\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
 STAGE_NAMES = {"main": "main model"}
+SHOWN_OF_A_PART = ("usage", "warning", "closing", "stage_end")  # without -v; hundreds of edits would bury the totals
 
 
 def printable(text: str) -> str:
@@ -3479,7 +3715,7 @@ def describe_tokens(totals: Mapping[str, float]) -> str:
     sent = totals.get("input_tokens", 0)
     written = totals.get("output_tokens", 0)
     if not sent + written:
-        return "0 tokens"
+        return "tokens unknown" if totals.get("unknown") else "0 tokens"
     text = f"{sent:,.0f} in + {written:,.0f} out tokens"
     if totals["estimated"]:
         text += " (estimated)"
@@ -3487,6 +3723,8 @@ def describe_tokens(totals: Mapping[str, float]) -> str:
         text += f" ({totals['cached_tokens']:,.0f} cached)"
     if cost := totals["cost"]:
         text += f", ${cost:.{4 if cost >= 0.001 else 6}f}"
+    if totals.get("unknown"):
+        text += ", and another agent's, which are unknown"
     return text
 
 
@@ -3586,8 +3824,8 @@ class Progress:
         self.verbose = False
         self.jsonl = False
         self.warned: set[str] = set()
-        self.costs: dict[str, dict[str, float]] = {}  # of each kind of stage
-        self.stages: list[dict[str, float]] = []  # the costs of those that are running, innermost last
+        self.costs = defaultdict[str, Any](Counter)  # by the kind of stage
+        self.step_costs = defaultdict[str, Any](Counter)  # by the step of a workflow that runs a role
         self.stderr_of: dict[int, str] = {}  # by thread, until its step's line is drawn
         self.after_failed_step = False  # so an error is indented below it
         self.streamed = False  # the running tool's output has been shown as it came
@@ -3597,11 +3835,12 @@ class Progress:
         self.trace: Trace | None = None
         self.subject = ""  # of the running tool
         self.commands: list[str] = []  # that the model has run since its last edit, and how each ended
-        self.outcome: Json = {}  # of `run` and `fix`, for their last event and their closing lines
+        self.facts: Json = {}  # of the last event, for the closing lines
         self.last_words: dict[str, None] = {}
 
     def __call__(self, kind: str, **fields: Any) -> None:
         with self.console.lock:
+            is_hidden = fields.pop("in_a_part", False) and not self.verbose and kind not in SHOWN_OF_A_PART
             if self.trace:
                 self.trace.note(kind, fields)
             if kind == "advice" and not self.quiet:
@@ -3615,7 +3854,7 @@ class Progress:
             if kind in ("tool", "reply_end", "waiting", "sent_back"):
                 self.end_reply()
             draw = getattr(self, f"on_{kind}", None)
-            if draw and self.shows(kind):
+            if draw and self.shows(kind) and not is_hidden:
                 draw(**fields)
 
     def shows(self, kind: str) -> bool:
@@ -3633,23 +3872,32 @@ class Progress:
     def write_event(self, kind: str, fields: Json) -> None:
         event = {"v": 1, "type": kind} | {name: fields[name] for name in JSON_FIELDS[kind].split()}
         if kind in ("result", "error"):
-            event |= self.outcome
+            event |= self.facts
         self.console.stop()
         write_json_line(event)
 
     def on_stage(self, stage: str, name: str) -> None:
-        self.stages.append(self.costs.setdefault(stage, dict.fromkeys((*TOTALS, "seconds"), 0)))
+        self.costs[stage]["seconds"] += 0
         self.say(f"[{'Model' if stage == 'main' else stage.title()}: {name}]", "bold")
 
-    def on_stage_end(self, seconds: float) -> None:
+    def on_stage_end(self, stage: str, seconds: float, **_: Any) -> None:
         self.console.stop()
-        self.stages.pop()["seconds"] += seconds
-        if self.stages:  # a check's time is not also the main model's
-            self.stages[-1]["seconds"] -= seconds
+        self.costs[stage]["seconds"] += seconds
 
-    def on_usage(self, **usage: Any) -> None:
-        for key in TOTALS:
-            self.stages[-1][key] += usage[key] or 0
+    def on_usage(self, stage: str, step: str = "", **usage: Any) -> None:
+        counts = {key: usage[key] or 0 for key in TOTALS} | {"calls": 1, "unknown": usage["input_tokens"] is None}
+        self.costs[stage].update(counts)
+        if step:
+            self.step_costs[step].update(counts)
+
+    def on_queue(self, errors: int, files: int, set_aside: int, tokens: int | None) -> None:
+        self.console.stop()
+        line = f"[Queue: {counted(errors, 'error')} left in {counted(files, 'file')}"
+        if set_aside:
+            line += f", {set_aside:,} of those files set aside"
+        if tokens:
+            line += f"; {tokens:,} tokens so far"
+        self.say(line + "]", "bold")
 
     def on_begin(self, label: str, depth: int, group: str, **_: Any) -> None:
         if group:
@@ -3663,7 +3911,7 @@ class Progress:
         console = self.console
         label = step_label(label, depth)
         colour = "green" if ok else "red"
-        if note == EXHAUSTED:
+        if note in (EXHAUSTED, FOUND_NOTHING):
             colour = "yellow"
         line = f"{leader(label)} {seconds:.2f}s {console.paint(console.marks[colour], colour)}"
         console.stop(label)
@@ -3675,6 +3923,12 @@ class Progress:
             console.say(f"{indent}{len(encode(texts[0])):,} bytes in, {len(encode(texts[1])):,} bytes out", "dim")
             if stderr:
                 console.say(indented(stderr, f"{indent}stderr: "), "dim")
+
+    def on_done_before(self, label: str, depth: int) -> None:
+        self.say(f"{step_label(label, depth)} has finished in an earlier run", "dim")
+
+    def on_second_run(self, message: str) -> None:
+        self.say(f"The check runs again, with these files as they were: {message}")
 
     def on_stderr(self, output: str) -> None:
         self.stderr_of[threading.get_ident()] = tail(output, STDERR_TAIL).rstrip()
@@ -3778,25 +4032,31 @@ class Progress:
                 for kind, cost in self.costs.items()
             ]
             self.say("Cost: " + " | ".join(parts), "dim")
+        for step, cost in self.step_costs.items():
+            self.say(f"  {step}: {counted(cost['calls'], 'call')}, {describe_tokens(cost)}", "dim")
         for message in self.last_words:
             self.say(message, "yellow")
         self.last_words = {}
-        self.costs = {}
+        self.costs.clear()
+        self.step_costs.clear()
+        self.facts = {}
         self.commands = []
         self.warned = set()
 
     def say_outcome(self) -> None:
-        changed = self.outcome.get("changed")
+        changed = self.facts.get("changed")
         if changed:
             self.say(one_line(f"Changed: {', '.join(changed)}", 1000))
         # The answer may have been written before these ran.
         for command in self.commands[-3:]:
             self.say(f"Ran: {command}")
-        if changed and not self.commands and self.outcome.get("verified") is None:
+        if changed and not self.commands and "check" not in self.costs:
             self.say("Ran: no command after the last edit")
-        if self.outcome.get("verified") is False:
+        for objection in self.facts.get("overruled", ()):
+            self.say(f"The model says that this is as intended: {objection}", "yellow")
+        if self.facts.get("verified") is False:
             self.say("Check: not passed" if "check" in self.costs else "Check: not run", "red")
-        elif "check" in self.costs:
+        elif self.facts.get("verified") and "check" in self.costs:
             self.say("Check: passed", "green")
 
 
@@ -3901,6 +4161,7 @@ def is_ignored(rules: Sequence[IgnoreRule], names: Sequence[str], is_folder: boo
 
 MAX_RANKED_FILE = 2 * MIB
 
+INSTALLED = r"(?:^|/)(?:node_modules|site-packages|vendor)(?:/|$)"  # packages, which are read only by their path
 HISTORY_DEPTH = 1000  # commits
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
 GIT_OPTIONS = "--no-optional-locks -c core.fsmonitor=false -c core.quotePath=false"
@@ -3986,6 +4247,7 @@ class Listing(NamedTuple):
     paths: list[str]  # every regular file, sorted, the secret ones too
     untracked: set[str]
     unindexed: set[str]  # the paths that may differ from git's index (untracked, changed or links)
+    staged: dict[str, str]  # the entry of each path in the root's index
 
 
 class Project:
@@ -4004,6 +4266,15 @@ class Project:
         self.has_link: Memo = Memo(
             lambda path: path and (os.path.islink(self.full(path)) or self.has_link[os.path.dirname(path)])
         )
+
+    def after_edit(self, path: str) -> Project:
+        """Return a new look at the tree. After an edit of a listed file, it need not list the files again."""
+        project = Project(self.config, self.scope)
+        if "files" in vars(self) and path in self.files and os.path.basename(path) != ".gitignore":
+            project.listing = self.listing
+            project.files = self.files
+            project.listing.unindexed.add(path)
+        return project
 
     def full(self, path: str) -> bytes:
         return self.root + b"/" + encode(path)
@@ -4072,7 +4343,7 @@ class Project:
 
     @cached_property
     def listing(self) -> Listing:
-        listing = Listing([], set(), set())
+        listing = Listing([], set(), set(), {})
         list_folder(self, "", listing)
         listing.paths.sort()
         return listing
@@ -4103,7 +4374,17 @@ class Project:
         """Return the files at or below a place, as `resolve` gives it: "shop/cart.py", "shop", or "." for the root."""
         if place == ".":
             return list(self.files)
-        return [path for path in self.files if f"{path}/".startswith(place + "/")]
+        if place in self.files:
+            return [place]
+        return [path for path in self.files if path.startswith(place + "/")] or self.installed_under(place)
+
+    def installed_under(self, place: str) -> list[str]:
+        if not re.search(INSTALLED, place):
+            return []
+        paths = []
+        for folder, _, names in os.walk(self.full(place)):
+            paths += [decode(os.path.relpath(os.path.join(folder, name), self.root)) for name in names]
+        return sorted(filterfalse(is_secret_file, paths or [place]))
 
     def tracks(self, path: str) -> bool:
         return bool(self.ask_git("ls-files", "--", f":(literal){path}"))
@@ -4114,16 +4395,16 @@ class Project:
         `git grep` does that on every core. Files that it does not search as we do are kept.
         """
         options = "-lzaiF", "--no-color", "--no-full-name", "--no-recurse-submodules"
-        grep = meanwhile(
+        grep = in_background(
             partial(self.git_entries, "grep", *options, "-e", "\n".join(texts), "--", f":(literal){place}")
         )
         paths = self.under(place)
         with suppress(Unreadable, ValueError):
             found = {*grep(), *self.listing.unindexed, place}
-            return [path for path in paths if path in found or path.endswith(".ipynb")]
+            return [path for path in paths if path in found or path.endswith(".ipynb") or path not in self.files]
         return paths
 
-    # Outline
+    # Reading
 
     def resolve(self, name: str) -> str:
         """Return the root-relative path behind a name from a user, a script or a model. Raises Unreadable."""
@@ -4158,7 +4439,8 @@ class Project:
         if size < 0 and not self.exists(path):
             raise NotText("no such file")
         # Git lists a file even after a link has replaced its folder.
-        if size < 0 or path not in self.files or self.has_link[os.path.dirname(path)]:
+        is_listed = path in self.files or (re.search(INSTALLED, path) and not is_secret_file(path))
+        if size < 0 or not is_listed or self.has_link[os.path.dirname(path)]:
             raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
             raise OutOfReach(f"over {limit // MIB} MiB")
@@ -4238,8 +4520,10 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
 
     Return the other paths, which the caller must look at.
     """
-    others = meanwhile(partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder))
-    status = None if folder else meanwhile(lambda: project.status)  # only the root's is read
+    others = in_background(
+        partial(project.git_entries, "ls-files", "-z", "--others", "--exclude-standard", folder=folder)
+    )
+    status = None if folder else in_background(lambda: project.status)  # only the root's is read
     # Each entry is "H 100644 DIGEST 0\tPATH". H is a file that is checked out, and a mode of 100... a regular one.
     entries = project.git_entries("ls-files", "-zv", "--stage", folder=folder)
     tracked = {folder + entry.partition("\t")[2]: entry for entry in entries}  # by path
@@ -4247,6 +4531,7 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
         raise Unreadable("a submodule's .git is damaged")
     changed: Collection[str] = tracked.keys()  # without a status, any file may have changed
     if status:
+        listing.staged.update(tracked)
         with suppress(Unreadable):
             changed = status().states
     new = without_installed([folder + path for path in others()])
@@ -4369,7 +4654,7 @@ def show_diff(path: str, before: str, after: str) -> str:
     return "\n".join([*names, *hunks(old, new, same_runs(old, new), "")])
 
 
-def hunks(old: list[str], new: list[str], runs: list[Run], line_end: str) -> Iterator[str]:
+def hunks(old: list[str], new: list[str], runs: list[SameLines], line_end: str) -> Iterator[str]:
     """Yield the lines of a unified diff, given the runs that both texts share. `line_end` ends each @@ line."""
     import difflib
 
@@ -4400,7 +4685,7 @@ def hunk_range(start: int, end: int) -> str:
     return f"{start + 1},{count}"
 
 
-class Run(NamedTuple):
+class SameLines(NamedTuple):
     """Consecutive lines that two texts share."""
 
     old_start: int
@@ -4408,21 +4693,21 @@ class Run(NamedTuple):
     size: int
 
 
-def same_runs(old: list[str], new: list[str]) -> list[Run]:
+def same_runs(old: list[str], new: list[str]) -> list[SameLines]:
     """Return the runs that two texts share, in order.
 
     Large texts are first split at their `anchors`, so that difflib only gets the short stretches between those.
     """
     is_large = len(old) * len(new) > MOST_COMPARISONS
     bounds = [(0, 0), *(anchors(old, new) if is_large else ()), (len(old), len(new))]
-    runs = list[Run]()
+    runs = list[SameLines]()
     for (old_at, new_at), (old_end, new_end) in pairs(bounds):
         for run in runs_between(old[old_at:old_end], new[new_at:new_end]):
-            add_run(runs, Run(old_at + run.old_start, new_at + run.new_start, run.size))
+            add_run(runs, SameLines(old_at + run.old_start, new_at + run.new_start, run.size))
     return runs
 
 
-def add_run(runs: list[Run], run: Run) -> None:
+def add_run(runs: list[SameLines], run: SameLines) -> None:
     """Add a run, or lengthen the last one if this follows it directly in both texts."""
     if runs:
         last = runs[-1]
@@ -4432,17 +4717,17 @@ def add_run(runs: list[Run], run: Run) -> None:
     runs.append(run)
 
 
-def runs_between(old: list[str], new: list[str]) -> list[Run]:
+def runs_between(old: list[str], new: list[str]) -> list[SameLines]:
     """Return the runs that difflib finds or, if it would take too long, only the shared start and end."""
     import difflib
 
     if old == new:
-        return [Run(0, 0, len(old))] if old else []
+        return [SameLines(0, 0, len(old))] if old else []
     if len(old) * len(new) <= MOST_COMPARISONS:
-        return list(map(Run._make, difflib.SequenceMatcher(None, old, new).get_matching_blocks()[:-1]))
+        return list(map(SameLines._make, difflib.SequenceMatcher(None, old, new).get_matching_blocks()[:-1]))
     head = shared_start(old, new)
     end = shared_start(old[head:][::-1], new[head:][::-1])
-    return [run for run in (Run(0, 0, head), Run(len(old) - end, len(new) - end, end)) if run.size]
+    return [run for run in (SameLines(0, 0, head), SameLines(len(old) - end, len(new) - end, end)) if run.size]
 
 
 def anchors(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
@@ -4676,7 +4961,7 @@ def is_docstring(text: str, start: int) -> bool:
     return is_at_top_level or follows_a_colon
 
 
-def folds_in(path: str, text: str) -> set[int]:
+def docstring_middles(path: str, text: str) -> set[int]:
     """Return the lines to leave out of a file: the middle of each long docstring or comment."""
     middles = [comment[DOCSTRING_LINES:-1] for comment in doc_comments(path, text)]
     return {line for middle in middles if len(middle) >= FOLDED_LINES for line in middle}
@@ -4847,7 +5132,7 @@ def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Bloc
     lines = text.removesuffix("\n").split("\n")
     blocks = list[Block]()
     last = 0
-    for (name, unit), run in groupby(line_owners(lines, found, folds_in(path, text))):
+    for (name, unit), run in groupby(line_owners(lines, found, docstring_middles(path, text))):
         first = last
         last += len(list(run))
         has_words = re.search(r"\b(?!end\b)\w", "\n".join(lines[first:last]))
@@ -5078,18 +5363,22 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
 
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
     """Return the diff from some earlier contents of a file to its present or its staged ones."""
-
-    def shown(data: bytes | None) -> str:
-        return project.shown(path, as_lines(source_of(path, project.checked(path, data)))) if data else ""
-
-    if is_secret_file(path):  # its earlier contents come from git or the ledger, and have not passed `Project.read`
+    if is_secret_file(path):
         raise Unreadable("may hold secrets")
     is_there = project.exists(path)
     # A sparse checkout leaves files out, which makes them look deleted.
     if staged or (not is_there and project.ask_git("ls-files", "-t", "--", f":(literal){path}").startswith("S ")):
-        new = shown(stored_version(project, "", path))
-    else:
-        new = project.text(path, MAX_TEXT) if is_there else ""
+        return versions_diff(project, path, before, stored_version(project, "", path))
+    return versions_diff(project, path, before, project.read(path, MAX_TEXT) if is_there else None)
+
+
+def versions_diff(project: Project, path: str, before: bytes | None, after: bytes | None) -> str:
+    def shown(data: bytes | None) -> str:
+        return project.shown(path, as_lines(source_of(path, project.checked(path, data)))) if data else ""
+
+    if is_secret_file(path):  # contents from git or a checkpoint have not passed `Project.read`
+        raise Unreadable("may hold secrets")
+    new = shown(after)
     return show_diff(show_path(path), shown(before), new)
 
 
@@ -5260,6 +5549,8 @@ ASKS_FOR = {
     "docs": r"\b(?:docs?|documentation|^document|readme|changelog|guide|tutorial|typos?|examples?|benchmarks?)\b",
     "data": r"\b(?:ci|workflows?|config|configuration|dependenc(?:y|ies)|bump|yaml|toml)\b",
 }
+THIS_BRANCH = r"\b(?:my|this|the current) (?:feature )?(?:branch|PR|(?:pull|merge) request)\b"
+LAST_COMMITS = r"\b(?:my|the|this) (?:last|latest|previous|most recent) (?:(\d+) )?commits?\b"
 ASKS_FOR_DIFF = "(?im)" + any_of(
     r"\b(?:uncommitted|(?:un)?staged|working.tree) (?:changes?|edits|diff|work|files|code)\b",
     r"\bcommit message\W*$",
@@ -5267,6 +5558,7 @@ ASKS_FOR_DIFF = "(?im)" + any_of(
     r"(?:current |local |pending |latest |recent |git )?(?:changes|edits|diff|(?<=my )work)\b(?! to| in)",
     r"\b(?:bugs?|problems?|mistakes?|wrong) (?:in|with) my (?:changes|edits|diff)\b",
     r"\bwhat (?:have |did )?I(?:'ve)? (?:just )?changed?\b",
+    rf"\b(?:review|summari[sz]e|check|explain|describe|look (?:at|over))\b.{{0,30}}(?:{THIS_BRANCH}|{LAST_COMMITS})",
 )
 
 Worth = Mapping[str, float]  # a weight for each term, or for each file
@@ -5291,7 +5583,7 @@ def words_in(text: str) -> list[bytes]:
     return encode(text).translate(WORD_BYTES).split()
 
 
-def folded(data: bytes) -> bytes:
+def fold_case(data: bytes) -> bytes:
     """Lower the case and drop underscores, so that a plain search for "login" finds LogIn and log_in."""
     return data.translate(LOWER_CASE, b"_")
 
@@ -5340,6 +5632,18 @@ def searchable(task: str) -> str:
 def asks_for_diff(task: str) -> bool:
     brings_one = "\n@@ " in task  # which is then the one that is meant
     return bool(re.search(ASKS_FOR_DIFF, task[:200])) and not brings_one
+
+
+def base_asked_for(project: Project, task: str) -> str:
+    """Return the commit from which a task wants a diff, or "" for the uncommitted work."""
+    if last := re.search(LAST_COMMITS, task[:200], re.IGNORECASE):
+        return f"HEAD~{last[1] or 1}"
+    if not re.search(THIS_BRANCH, task[:200], re.IGNORECASE):
+        return ""
+    for ref in "origin/HEAD", "origin/main", "origin/master", "main", "master":
+        if project.ask_git("rev-parse", "--verify", "--quiet", ref):
+            return ref
+    raise OctomindError("cannot tell where this branch began; give the pipeline the step `builtin:diff --base REF`")
 
 
 class Outline(NamedTuple):
@@ -5431,7 +5735,7 @@ class Query:
 
     def word_terms(self, word: bytes) -> tuple[str, ...]:
         """Return the terms of a file's word that are also the task's."""
-        if self.may_match(folded(word)) or not word.isascii():
+        if self.may_match(fold_case(word)) or not word.isascii():
             return tuple(term for term in self.split(word) if term in self.weights)
         return ()
 
@@ -5441,7 +5745,7 @@ class Query:
 
     def terms(self, data: bytes) -> list[str]:
         """Return the task's terms as they occur in some text, in order and with repeats."""
-        if data.isascii() and not self.may_match(folded(data)):  # as most names and blocks show at once
+        if data.isascii() and not self.may_match(fold_case(data)):  # as most names and blocks show at once
             return []
         words = data.translate(WORD_BYTES).split()
         terms_by_word = map(self.terms_of.__getitem__, words)  # the innermost loop of a run, so it stays in C
@@ -5642,6 +5946,49 @@ def cited_lines(project: Project, report: str) -> dict[str, list[int]]:
         if path and int(place[2]) not in cited[path]:
             cited[path].append(int(place[2]))
     return cited
+
+
+class CitedError(NamedTuple):
+    path: str
+    line: int
+    place: str  # the path, the line and any column
+    message: str
+
+    def kind(self) -> str:
+        return re.sub(r"\d+", "", self.message.partition("\n")[0])
+
+
+# A line that starts with a place: a.py:9:1: text, a.ts(9,1): text, [ERROR] A.java:[9,1] text, --> a.rs:9:1
+LINE_AND_COLUMN = r"(?::\[?|\()(\d{1,7})(?:[:,](\d+))?[\])]?(?:[: -]+|$)"
+STARTS_WITH_A_PLACE = rf"(?!\s*(?:at |\d* *\|))\s*(--> )?(.{{1,300}}?){LINE_AND_COLUMN}(.*)"
+QUOTES_THE_SOURCE = r"\s*(?:\d+(?: |$)|[-+] |\.\.\.$)"  # which is shown anyway
+MOST_DETAILS = 500  # characters of one error's message
+
+
+def cited_errors(project: Project, report: str) -> list[CitedError]:
+    """Return each place that a report lists, with what it says there. Warnings count only if there is nothing else."""
+    path_of = Memo(lambda text: the_file(project, text) or file_at_end(project, text))
+    starts = re.compile(STARTS_WITH_A_PLACE).match
+    lines = [*with_whole_places(report + "\n").split("\n"), ""]
+    found: list[tuple[str, int, str, list[str]]] = []
+    message = list[str]()  # the lines of the latest error, while more may follow
+    for number, line in enumerate(lines[:-1]):
+        place = starts(line)
+        if place and path_of[place[2]]:
+            text = lines[number - 1].strip() if place[1] else place[5].strip()
+            if text.startswith(("note:", "help:")):
+                message.append(text)
+            else:
+                message = [text]
+                found.append((path_of[place[2]], int(place[3]), f":{place[4]}" if place[4] else "", message))
+        elif not line.strip() or re.match(r"(?!help:|\d+ +\|)\S", line):
+            message = message if line.startswith("note:") else []
+        elif not re.match(QUOTES_THE_SOURCE, line) and (detail := line.lstrip(" \t|^~_/=-")):
+            message.append("  " + detail)
+    errors = []
+    for path, number, column, message in found:
+        errors.append(CitedError(path, number, f"{path}:{number}{column}", clip("\n".join(message), MOST_DETAILS)))
+    return [error for error in errors if not error.message.lower().startswith("warning")] or errors
 
 
 def failing_tests(project: Project, report: str) -> list[Passage]:
@@ -6061,22 +6408,32 @@ class Scan(NamedTuple):
 
 def scan(project: Project, query: Query, kinds: dict[str, str], signals: Signals) -> Scan:
     sizes = worth_reading(project, query, kinds, signals)
-    rest = kinds.keys() - sizes
     terms = sorted(query.weights, key=query.weights.__getitem__, reverse=True)
     if sum(sizes.values()) > HUGE_SOURCE:
         del terms[FEW_TERMS:]
     is_large = sum(sizes.values()) > MIB
     found = in_workers(partial(count_terms, project, query, terms), list(sizes), is_large, project.scope)
-    # If a term of the title is in none of those, the task may be about one of the files that were passed over.
-    held = set().union(*(counts for counts, _ in found.values()))
-    if rest and (missing := [term for term in query.title_weights if term not in held][:3]):
-        holders = set(project.may_hold(missing, ".")).intersection(rest)
-        found.update(count_terms(project, query, terms, sorted(holders)[:RESPELL_FILES]))
-    counts = {path: found[path][0] for path in sorted(found)}  # so the order does not depend on the number of workers
-    kinds.update({path: "generated" for path in counts if found[path][1] == "generated"})
-    if in_utf16 := [path for path in counts if found[path][1] == "UTF-16"]:
+    found |= count_terms(project, query, terms, holders_of_missing_terms(project, query, found, kinds.keys() - sizes))
+    counts = {}
+    in_utf16 = []
+    for path in sorted(found):  # so the order does not depend on the number of workers
+        counts[path], kind = found[path]
+        if kind == "generated":
+            kinds[path] = kind
+        elif kind == "UTF-16":
+            in_utf16.append(path)
+    if in_utf16:
         project.scope.warn(f"skipped the text of {one_line(', '.join(in_utf16), 200)}: save it as UTF-8, not UTF-16")
     return Scan(counts, {path: sizes.get(path) or project.size(path) for path in counts}, rarity(counts.values()))
+
+
+def holders_of_missing_terms(project: Project, query: Query, found: Json, unread: set[str]) -> list[str]:
+    """If a term of the title is in no file that was read, the task may be about one that was passed over."""
+    held = set().union(*(counts for counts, _ in found.values()))
+    missing = [term for term in query.title_weights if term not in held]
+    if not unread or not missing:
+        return []
+    return sorted(unread.intersection(project.may_hold(missing[:3], ".")))[:RESPELL_FILES]
 
 
 def worth_reading(project: Project, query: Query, kinds: Mapping[str, str], signals: Signals) -> dict[str, int]:
@@ -6135,7 +6492,7 @@ def lines_holding(needles: Sequence[bytes], data: bytes) -> bytes:
     """
     if len(needles) > FEW_TERMS or not b"".join(needles).isascii():  # a plain search would miss their other cases
         return data
-    plain = folded(in_ascii(data)) + b"\n"
+    plain = fold_case(in_ascii(data)) + b"\n"
     ends = set()  # the offset in `plain` of the end of each line that holds a needle
     for needle in needles:
         end = 0
@@ -6169,7 +6526,7 @@ def in_ascii(data: bytes) -> bytes:
     return b"\n".join(lines)
 
 
-def respelt(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
+def corrected_spelling(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
     """Return the task with its typos mended: a long word of its title that no file holds becomes the closest one."""
     strangers = []
     for word in re.findall(r"\b[A-Za-z][A-Za-z_]{5,38}[A-Za-z]\b", query.headline):
@@ -6225,7 +6582,7 @@ class Ranking(NamedTuple):
     scores: Worth  # of each file, best first
     signals: Signals
     rare: Worth  # each term's rarity in the project
-    query: Query  # the task as it was searched for: perhaps respelt
+    query: Query  # the task as it was searched for: perhaps corrected_spelling
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
     reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
@@ -6240,16 +6597,15 @@ class Ranking(NamedTuple):
 
 
 def rank(project: Project, task: Query) -> Ranking:
-    wait_for_files = meanwhile(lambda: project.listing)
+    wait_for_files = in_background(lambda: project.listing)
     task.outline(("a.py", "class A:\n    def a():\n        def b(): pass"))  # compiles patterns while git works
     wait_for_files()
-    wait_for_history = meanwhile(lambda: project.history)
-    here = project.config.here
+    wait_for_history = in_background(lambda: project.history)
 
     # The first pass. `task` is as the user gave it, and `query` as it is searched for.
     query = task
     kinds, scanned, signals = survey(project, query)
-    text = respelt(project, task, [path for path in scanned.counts if kinds[path] == "source"], scanned.rare)
+    text = corrected_spelling(project, task, [path for path in scanned.counts if kinds[path] == "source"], scanned.rare)
     if text != task.text:
         query = Query(text)
         kinds, scanned, signals = survey(project, query)
@@ -6258,8 +6614,9 @@ def rank(project: Project, task: Query) -> Ranking:
     signals["title in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.title_weights, scanned.rare))
     signals["task in text"] = text_scores(scanned.counts, scanned.sizes, weighted(query.weights, scanned.rare))
     signals |= kind_signals(project, query, scanned, kinds, signals)
-    signals["said outright"] = {path: 1 for path in said_outright(project, query, scanned.counts) if path in kinds}
-    signals["near the user"] = {path: 1 for path in signals["task in text"] if here and path.startswith(here)}
+    signals["said outright"] = dict.fromkeys(kinds.keys() & said_outright(project, query, scanned.counts), 1)
+    if here := project.config.here:
+        signals["near the user"] = {path: 1 for path in signals["task in text"] if path.startswith(here)}
     reviewed = review_of(project, task.diff, kinds, signals)
 
     # The second pass. For choosing its files, the two text signals weigh as much as those that it will add.
@@ -6349,7 +6706,8 @@ def path_scores(query: Query, files: Mapping[str, tuple[str, str]]) -> Worth:
 def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
     for passage in named_passages(project, query.text):
         has_line_range = passage.end > 0  # cart.py:40-60
-        if has_line_range:
+        is_named_by_path = project.config.here and "/" in passage.path and passage.path in query.headline
+        if has_line_range or is_named_by_path:  # which outweighs a similar file near the user
             yield passage.path
     if query.wants_diff:  # "review my changes"
         with suppress(Unreadable):
@@ -6375,7 +6733,8 @@ def kind_signals(project: Project, query: Query, scanned: Scan, kinds: Mapping[s
     A kind's signal has a weight below 0. Where a file is wanted, that much of its value goes to "kind asked for".
     """
     # In a test runner's own repository, "test" is the subject and no kind of file. So a word counts for less the more
-    # source files hold it, and for nothing once about a third do. In a tiny project, a file or two are no third.
+    # source files hold it, and for nothing once about a third do. The 20 keeps a
+    # file or two in a tiny project from reaching that share.
     in_source = [terms for path, terms in scanned.counts.items() if kinds[path] == "source"]
     asked = {
         kind: 1 - 3 * sum(term in terms for terms in in_source) / (len(in_source) + 20)
@@ -6558,13 +6917,17 @@ LONG_LINE = 2000  # characters that are shown of a line that was asked for
 LINE_NUMBER_SIZE = 6  # characters, about
 GAP_MARK_SIZE = 30  # characters for "... in Cart.add"
 HEADING_SIZE = 46  # characters in a file's heading, beside its path
-EXCERPT_HEADING = r"(?m)^--- (.+) \([\w ]+\) ---\r?$"
 MARGIN = 2  # lines on each side of one that a report cites, or that may have to change
 AROUND_TOKENS = 800  # the most for a definition that is shown for the sake of one line
 
 
 def numbered(
-    lines: Sequence[str], numbers: Iterable[int], width: int, folds: Collection[int] = (), focus: Query | None = None
+    lines: Sequence[str],
+    numbers: Iterable[int],
+    width: int,
+    folds: Collection[int] = (),
+    focus: Query | None = None,
+    has_numbers: bool = True,
 ) -> str:
     """Write some lines, which count from 0, each after its number. A note stands for those in `folds`.
 
@@ -6575,8 +6938,10 @@ def numbered(
         run = list(group)
         if is_folded:
             written.append(f"[lines {run[0] + 1}-{run[-1] + 1}: more of the docstring]\n")
-        else:
-            written += [f"{at + 1}:{lines[at] and ' '}{cut_line(lines[at], width, focus)}\n" for at in run]
+            continue
+        for at in run:
+            number = f"{at + 1}:{lines[at] and ' '}" if has_numbers else ""
+            written.append(f"{number}{cut_line(lines[at], width, focus)}\n")
     return "".join(written)
 
 
@@ -6627,7 +6992,7 @@ class Sheet:
         self.query = query
         self.lines = text.removesuffix("\n").split("\n")
         self.outline: Outline = query.outlines[path, text]
-        self.folds = folds_in(path, text) if is_lean else set()
+        self.folds = docstring_middles(path, text) if is_lean else set()
         self.width = MAX_LINE
         self.shown = set[int]()
 
@@ -6636,19 +7001,35 @@ class Sheet:
         shown = set(range(start, end)) - self.folds
         return sum(len(self.lines[at][:MAX_LINE]) + LINE_NUMBER_SIZE for at in shown) + GAP_MARK_SIZE
 
+    def name_at(self, start: int, end: int) -> str:
+        return tail(next(block.name for block in self.outline.blocks if block.end > min(start + MARGIN, end - 1)), 120)
+
     def drawn(self, numbers: Iterable[int]) -> str:
-        parts = []
+        text = ""
         for start, end in runs_of(numbers):
             if start:
-                name = next(block.name for block in self.outline.blocks if block.end > min(start + MARGIN, end - 1))
-                parts.append(f"... in {tail(name, 120)}\n" if name else "...\n")
-            parts.append(numbered(self.lines, range(start, end), self.width, self.folds, self.query))
-        return "".join(parts)
+                name = self.name_at(start, end)
+                text += f"... in {name}\n" if name else "...\n"
+            text += numbered(self.lines, range(start, end), self.width, self.folds, self.query)
+        return text
 
-    def draw(self) -> str:
+    def drawn_without_numbers(self, start: int, end: int) -> str:
+        code = numbered(self.lines, range(start, end), self.width, self.folds, self.query, has_numbers=False)
+        name = self.name_at(start, end) if start else ""
+        is_head_shown = re.search(rf"\b{re.escape(name)}\b", code[:400])
+        owner = "" if is_head_shown or not name else f" in {name}"
+        lines = f"{start + 1}-{end}" if end - start > 1 else end
+        return f"[lines {lines}{owner}]\n{code}"
+
+    def part(self) -> Part:
+        path = show_path(self.path)
+        runs = runs_of(self.shown)
         missing = len(self.lines) - len(self.shown - self.folds)
         extent = f"{missing} of {len(self.lines)} lines left out" if missing else "whole"
-        return f"--- {show_path(self.path)} ({extent}) ---\n{self.drawn(self.shown)}"
+        text = f"--- {path} ({extent}) ---\n{self.drawn(self.shown)}"
+        unnumbered = f"--- {path} ---\n" + "".join(self.drawn_without_numbers(*run) for run in runs)
+        pointer = "\n".join(f"{path}:{start + 1}-{end}" for start, end in runs)
+        return Part(text.rstrip("\n"), path, pointer, unnumbered.removesuffix("\n"))
 
 
 Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, each block's value by its index
@@ -6712,6 +7093,10 @@ def pieces_of(sheet: Sheet, rare: Worth, chance: float, whole: bool) -> list[Pie
             pieces.append(Piece(sheet.path, block.start, block.end, block.name, chance * share))
         last_unit = block.unit
     return pieces
+
+
+def chance_within(pieces: Iterable[Piece], found: Definition) -> float:
+    return sum(piece.chance for piece in pieces if found.start < piece.end and piece.start < found.end)
 
 
 class Page:
@@ -6820,8 +7205,8 @@ class Page:
         pieces = [piece for piece in pieces if piece.path == sheet.path and piece.chance > NEGLIGIBLE]
         sure = None
         for found in sheet.outline.definitions:  # so the innermost wins
-            chance = sum(piece.chance for piece in pieces if found.start < piece.end and piece.start < found.end)
-            if found.is_function and (chance > SURE or named == [(sheet.path, found)]):
+            is_sure = chance_within(pieces, found) > SURE or named == [(sheet.path, found)]
+            if found.is_function and is_sure:
                 if self.add_place(sheet, found.start, found.end, characters_for(SURE_TOKENS)):
                     sure = found
         if sure or sum(piece.chance for piece in pieces if piece.start in sheet.shown) > LIKELY:
@@ -6847,8 +7232,8 @@ class Page:
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
 
-    def draw(self, first: Iterable[str]) -> str:
-        return "".join(self.sheets[path].draw() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path))
+    def parts(self, first: Iterable[str]) -> list[Part]:
+        return [self.sheets[path].part() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path)]
 
 
 def statement_end(lines: Sequence[str], start: int) -> int:
@@ -6905,31 +7290,6 @@ def lead_to(piece: Piece, sheet: Sheet) -> str:
     if holder and holder.is_function and holder.end - holder.start <= LEAD_LINES:
         start, end, name, _, _ = holder
     return f"{show_path(path)}:{start + 1}-{end}  {tail(name, 60) or 'top level'}\n"
-
-
-def leads_for(part: str) -> str:
-    """Turn an excerpt into a lead for each run of its lines, and a file of rules into its path. Other text goes."""
-    if heading := re.match(EXCERPT_HEADING, part):
-        runs = runs_of(map(int, re.findall(r"(?m)^(\d+):", part)))
-        return "\n".join(f"{heading[1]}:{start}-{end - 1}" for start, end in runs)
-    return "".join(re.findall(r"\A--- (.*\.md) ---", part))
-
-
-def without_numbers(part: str) -> str:
-    """Give an excerpt a range for each run of its lines, in place of a number on every line."""
-
-    def bare_run(run: re.Match[str]) -> str:
-        numbers = re.findall(r"(?m)^(\d+):", run[2])
-        owner = run[1] or ""
-        if re.search(rf"\b{re.escape(owner[4:])}\b", run[2][:400]):  # its head is there to be read
-            owner = ""
-        return f"[lines {'-'.join(numbers[:1] + numbers[1:][-1:])}{owner}]" + re.sub(r"\n\d+: ?", "\n", run[2])
-
-    heading = re.match(EXCERPT_HEADING, part)
-    if not heading:
-        return part
-    body = re.sub(r"(?m)(?:^\.\.\.( in .*)?|\A)((?:\n(?:\d+:|\[lines ).*)+)", bare_run, part[heading.end() :])
-    return f"--- {heading[1]} ---\n{body.lstrip()}"
 
 
 def draw_rare_uses(page: Page, function: str) -> str:
@@ -7049,7 +7409,7 @@ def back_references(prompt: str) -> int:
     return retorts + sum(word in POINTS_BACK.split() for word in words[:OPENING_WORDS])
 
 
-def telling_terms(query: Query) -> set[str]:
+def distinctive_terms(query: Query) -> set[str]:
     """Return the terms of the task's uncommon words.
 
     Whole words are compared, since by its stem the telling "handler" would pass for the common "handle".
@@ -7066,7 +7426,7 @@ def confidence(ranking: Ranking) -> int:
         return 0
     path, reading = next(iter(ranking.readings.items()))
     query = ranking.query
-    telling = telling_terms(query)
+    telling = distinctive_terms(query)
     in_path = telling.intersection(query.terms(encode(path)))
     bonus = PATH_BONUS if in_path else 0
     if is_code(path) and path not in ranking.signals["test"]:
@@ -7077,7 +7437,1374 @@ def confidence(ranking: Ranking) -> int:
     return most
 
 
-# === Part 5. Built-in steps: their table, and pipelines that run in a project
+# === Part 5. The site: checkpoints, permissions and processes
+
+# --- Checkpoints: what files held before a turn changed them
+
+# `changed`, /diff, undo, a revert and a patch all read checkpoints. They lie on disk, so they outlive the process, and
+# they need no git.
+
+MAX_KEPT_FILE = 32 * MIB  # a larger file is told by its size and time, and never read
+KEPT_IN_ALL = 1024 * MIB  # for each project
+KEPT_SECONDS = 14 * 24 * 3600
+NO_ROOM = "free some space, or set XDG_STATE_HOME to a writable folder"
+
+
+class Version(NamedTuple):
+    """What a path holds at one moment. The path of a folder ends in a slash."""
+
+    mode: int
+    digest: str  # git's name for its contents, or for a link's target
+
+
+ABSENT = Version(0, "")
+FOLDER = Version(stat.S_IFDIR, "folder")
+UNWATCHED = Version(0, "unwatched")  # a folder of installed packages or caches, and all in it
+CROWDED = Version(1, "unwatched")  # an ignored folder with too many files to watch
+Tree = dict[str, Version]
+
+
+class Store:
+    """The contents of versions. Those that git holds are not copied."""
+
+    def __init__(self, project: Project) -> None:
+        self.project = project
+        self.folder = sessions_folder(project.config.root)
+        self.in_git = set[str]()  # digests
+        self.unsaved: dict[str, bytes] = {}  # by digest, where the folder cannot be written
+        self.fetched: dict[str, bytes] = {}
+
+    def place_of(self, version: Version) -> str:
+        return os.path.join(self.folder, "contents", version.digest)
+
+    def link_mark(self, version: Version, status: os.stat_result) -> str:
+        """Name the file that says that this inode, which has several names, has held this version."""
+        return f"{self.place_of(version)}-{status.st_ino}"
+
+    def keep(self, data: bytes, mode: int) -> Version:
+        from hashlib import sha1
+
+        version = Version(mode, sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest())
+        try:
+            if os.path.exists(self.place_of(version)):
+                os.utime(self.place_of(version))  # which spares it from pruning
+            else:
+                write_private(self.place_of(version), data)
+        except OSError:
+            if version.digest not in self.in_git:
+                self.unsaved[version.digest] = data
+        return version
+
+    def present(self, path: str, most: int = MAX_KEPT_FILE) -> Version:
+        """Return what a path holds now, and keep that if it has no more than `most` bytes."""
+        full = self.project.full(path.removesuffix("/"))
+        try:
+            status = os.lstat(full)
+        except OSError:
+            return ABSENT
+        if stat.S_ISDIR(status.st_mode) != path.endswith("/"):
+            return ABSENT
+        if path.endswith("/"):
+            return FOLDER
+        with suppress(OSError):
+            if stat.S_ISLNK(status.st_mode):
+                return self.keep(os.readlink(full), status.st_mode)
+            if stat.S_ISREG(status.st_mode) and status.st_size <= most:
+                version = self.keep(contents_of(full) or b"", status.st_mode)
+                if status.st_nlink > 1:
+                    write_private(self.link_mark(version, status), b"")
+                return version
+        return Version(status.st_mode, f"unread-{status.st_size}-{status.st_mtime_ns}")
+
+    def fetch(self, versions: Iterable[Version]) -> None:
+        """Get the versions that only git holds in a few calls, since a process for each would be slow."""
+        digests = sorted(
+            {one.digest for one in versions if len(one.digest) == 40 and not os.path.exists(self.place_of(one))}
+        )
+        self.fetched = {}
+        for start in range(0, len(digests), 500):
+            with suppress(Unreadable):  # as when they are too large together; `contents` then asks for each
+                data = encode(self.project.git("cat-file", "--batch", stdin="\n".join(digests[start : start + 500])))
+                at = 0
+                while head := re.compile(rb"(\w+) blob (\d+)\n").search(data, at):
+                    at = head.end() + int(head[2])
+                    self.fetched[decode(head[1])] = data[head.end() : at]
+
+    def contents(self, version: Version) -> bytes | None:
+        """Return a version's bytes, or None if they were not kept."""
+        if version in (ABSENT, FOLDER):
+            return b""
+        if version.digest in self.fetched:
+            return self.fetched[version.digest]
+        with suppress(OSError), open(self.place_of(version), "rb") as file:
+            return file.read()
+        with suppress(Unreadable):
+            return encode(self.project.git("cat-file", "blob", version.digest))
+        return self.unsaved.get(version.digest)
+
+    def text(self, version: Version) -> str:
+        return as_lines(self.contents(version) or b"")
+
+
+class Change(NamedTuple):
+    """What a run did to one path."""
+
+    before: Version
+    after: Version
+    found: Version | None  # as the model or a step found it; None if it changed only while a check ran
+    is_doubtful: bool = False  # it may be someone else's, so it is never taken back
+    time: int = 0  # in nanoseconds
+    is_ignored: bool = False
+    old_mtime: int = 0  # an ignored file gets this back, or a build would take it for up to date
+    earlier: Any = None  # the run's `Change` before someone else changed the path
+
+    def then(self, later: Change) -> Change:
+        if later.before != self.after:
+            return later._replace(earlier=self)
+        is_doubtful = self.is_doubtful or later.is_doubtful
+        return self._replace(
+            after=later.after, found=self.found or later.found, is_doubtful=is_doubtful, time=later.time
+        )
+
+    def first_version(self) -> Version:
+        change = self
+        while change.earlier:
+            change = change.earlier
+        return change.before
+
+
+class Changes(dict[str, Change]):
+    def add(self, path: str, change: Change) -> None:
+        if path in self:
+            change = self.pop(path).then(change)
+        if change.before != change.after:
+            self[path] = change
+        elif change.earlier:
+            self[path] = change.earlier
+
+    def own(self) -> dict[str, Change]:
+        """Return what the model and the steps did, without what happened only while a check ran."""
+        own = {}
+        for path, change in sorted(self.items()):
+            if change.found and change.found != change.after:
+                own[path] = change._replace(before=change.found)
+        return own
+
+    def files(self) -> list[str]:
+        """Return the files to report as changed. What a build leaves in ignored folders is not among them."""
+        paths = [path for path in self.own() if not path.endswith("/")]
+        return [path for path in paths if not self[path].is_ignored or is_secret_file(path)]
+
+
+class Checkpoint:
+    """One turn's changes. Its file only grows, by one JSON object a line."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        started, _, self.session = os.path.basename(path).removesuffix(".json").partition("-")
+        self.started = int(started)
+        self.changes = Changes()
+        self.head = ""  # git's commit before the turn's first change
+        self.index: dict[str, list[str]] = {}  # a path's entries in git's index, before and after
+        self.check = ""  # a checksum of the check that judges the turn
+        self.unverified = Changes()  # those that the check has yet to accept
+        self.accepted = set[str]()
+        self.set_aside: list[str] | None = None  # by a queue
+        for line in (contents_of(path) or b"").split(b"\n"):
+            self.apply(json_object(decode(line)) or {})  # a crash may have torn a line
+
+    def apply(self, record: Json) -> None:
+        self.head = self.head or record.get("head", "")
+        self.check = self.check or record.get("check", "")
+        for path, (before, after, found, *rest) in record.get("changes", {}).items():
+            change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
+            change = change._replace(time=change.time or self.started)
+            self.changes.add(path, change)
+            self.unverified.add(path, change)
+        for path, (before, after) in record.get("index", {}).items():
+            self.index[path] = [self.index.get(path, [before])[0], after]
+        for path in record.get("accepted", ()):
+            self.accepted.add(path)
+            self.unverified.pop(path, None)
+        if "set_aside" in record:
+            self.set_aside = record["set_aside"]["paths"]
+        for path in record.get("dropped", ()):
+            self.changes.pop(path, None)
+            self.unverified.pop(path, None)
+
+    def record(self, **fields: Any) -> None:
+        import json
+
+        if not any(fields.values()):
+            return
+        record = {"v": 1, "head": self.head, "check": self.check, **without_blanks(fields)}
+        self.apply(record)
+        line = encode("\n" + json.dumps(record))
+        with suppress(OSError):  # the session's log tells the user that nothing can be saved
+            if not os.path.exists(self.path):
+                write_private(self.path, b"")
+            with open(self.path, "ab") as file:
+                file.write(line)
+
+    def last_change(self) -> int:
+        """Return the time of its last change that an undo would take back, or 0."""
+        times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
+        is_staged = any(before != after for before, after in self.index.values())
+        return max(times, default=self.started if is_staged else 0)
+
+
+def joined_changes(turns: Iterable[Checkpoint]) -> Changes:
+    changes = Changes()
+    for turn in turns:
+        for path, change in turn.changes.items():
+            changes.add(path, change)
+    return changes
+
+
+def checkpoint_paths(root: str, ending: str = "") -> list[str]:
+    """Return the checkpoints, oldest first. With an ending, return those that have such a file beside them."""
+    folder = os.path.join(sessions_folder(root), "turns")
+    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
+    return [os.path.join(folder, name.removesuffix(ending)) for name in names if name.endswith(".json" + ending)]
+
+
+# --- Patches: changes in the form that `git apply` takes
+
+
+def git_mode(mode: int) -> str:
+    if stat.S_ISLNK(mode):
+        return "120000"
+    return "100755" if mode & stat.S_IXUSR else "100644"
+
+
+def git_name(name: str) -> str:
+    """Write a path as git does in a patch: in quotes, with odd bytes in octal, unless it is plain."""
+    if re.fullmatch(r"(?a)[\w./@+-]+", name):
+        return name
+    return '"' + decode(re.sub(rb'[^ -~]|["\\]', lambda odd: b"\\%03o" % odd[0][0], encode(name))) + '"'
+
+
+def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
+    if ABSENT not in (before, after) and stat.S_ISLNK(before.mode) != stat.S_ISLNK(after.mode):
+        return file_patch(store, path, before, ABSENT) + file_patch(store, path, ABSENT, after)  # as git writes it
+    old_name = git_name("a/" + path)
+    new_name = git_name("b/" + path)
+    lines = [f"diff --git {old_name} {new_name}\n"]
+    if before == ABSENT:
+        lines.append(f"new file mode {git_mode(after.mode)}\n")
+        old_name = "/dev/null"
+    elif after == ABSENT:
+        lines.append(f"deleted file mode {git_mode(before.mode)}\n")
+        new_name = "/dev/null"
+    elif git_mode(before.mode) != git_mode(after.mode):
+        lines.append(f"old mode {git_mode(before.mode)}\nnew mode {git_mode(after.mode)}\n")
+    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(store.contents(version) or b"")) for version in (before, after))
+    if old != new:
+        lines.append(f"--- {old_name}\n+++ {new_name}\n")
+    for line in hunks(old, new, same_runs(old, new), "\n"):
+        lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
+    return "".join(lines) if len(lines) > 1 else ""
+
+
+def patch_of(store: Store, changes: Mapping[str, Change]) -> bytes:
+    """Return a patch that repeats these changes byte for byte. Ignored files stay out, since they may hold secrets."""
+    prefix = root_from_top(store.project.config.root)  # git reads a patch's paths from there
+    patches = []
+    for path, change in sorted(changes.items()):
+        if not path.endswith("/") and not change.is_ignored:
+            patches.append(file_patch(store, prefix + path, change.before, change.after))
+    return encode("".join(patches))
+
+
+# --- Watching: look at every file, reading as few as possible
+
+SECOND = 10**9  # file times are in nanoseconds
+COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
+STAMP = operator.attrgetter("st_size", "st_ino", "st_ctime_ns", "st_mtime_ns")  # which a write after that changes
+KEPT_AT_ONCE = 512 * MIB  # the most that one look copies, the smallest files first
+IGNORED_AT_ONCE = 64 * MIB  # and the most of ignored files
+MOST_IGNORED = 5000  # entries of ignored folders that are watched, the nearest first
+IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
+CONFIG_FILE = (
+    "(?:^|/)"
+    + any_of(
+        # These decide what a test runner, a linter or a type checker does, and have no other use.
+        # Python
+        r"conftest\.py|noxfile\.py|(?:site|user)customize\.py|\.flake8|pyrightconfig\.json|tests?/__init__\.py",
+        r"\.?(?:pytest|tox|coverage|mypy|ruff|pylint|pycodestyle|isort|codespell|pyrefly|ty)(?:\.ini|\.toml|\.cfg|rc)",
+        r"^(?:pytest|unittest|tox|coverage|mypy|pyright|ruff|flake8|pylint|black)(?:\.py|/__main__\.py)",  # python -m
+        # JavaScript
+        r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+",
+        r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts",
+        r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+",
+        r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json",
+        # Go and Rust
+        r"go\.work|\.golangci\.\w+|staticcheck\.conf",
+        r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml",
+        # Ruby, PHP, Java and C
+        r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
+        r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+",
+        # Any
+        r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|^\.gitignore",
+    )
+    + "$"
+)
+
+
+def is_sensitive(path: str) -> bool:
+    """Whether a file matters even if it is ignored and new."""
+    return bool(is_secret_file(path) or re.search(CONFIG_FILE, path) or re.search(NAMED_LIKE_SETTINGS, path))
+
+
+def entries_of(project: Project, listed: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Yield each folder with its `Version`, and each file with its `os.DirEntry`."""
+    occupied = set(chain.from_iterable(map(folders_of, {path[: path.rfind("/") + 1] for path in listed}))) | {""}
+    ours = project.relative(state_folder()) + "/"
+    room = MOST_IGNORED
+    pending = [""]
+    for folder in pending:  # which grows as it is read
+        try:
+            with os.scandir(project.full(folder)) as found:
+                entries = {
+                    decode(entry.name): entry for entry in islice(found, None if folder in occupied else room + 1)
+                }
+        except OSError:
+            yield folder, UNWATCHED
+            continue
+        if folder not in occupied:
+            if folder == ours or entries.keys() & {mark.split("/")[1] for mark in INSTALLED_MARKS}:
+                yield folder, UNWATCHED
+                continue
+            if len(entries) > room:
+                yield folder, CROWDED
+                continue
+            room -= len(entries)
+        yield folder, FOLDER
+        for name in sorted(entries):
+            if not entries[name].is_dir(follow_symlinks=False):
+                yield folder + name, entries[name]
+            elif name in NEVER_WALKED and f"{folder}{name}/" not in occupied:
+                yield f"{folder}{name}/", UNWATCHED
+            else:
+                pending.append(f"{folder}{name}/")
+
+
+def version_in(tree: Tree, path: str) -> Version:
+    if path in tree:
+        return tree[path]
+    is_out_of_sight = any(tree.get(folder) in (UNWATCHED, CROWDED) for folder in folders_of(path))
+    return UNWATCHED if is_out_of_sight else ABSENT
+
+
+class Watcher:
+    """The tree as it was at the latest look. A turn without a command never pays for one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.tree: Tree = {}
+        self.statuses: dict[str, os.stat_result] = {}  # of its files
+        self.index: dict[str, str] = {}
+        self.recent_since = 0  # a file that is newer than this could have been written again and kept its stamp
+        self.listed = set[str]()  # the files that were not ignored when they were first seen
+        self.ignored = set[str]()
+        self.built = set[str]()  # ignored files that a command has made, which are never read
+
+    def look(self, after_a_command: bool) -> None:
+        project = Project(self.store.project.config, self.store.project.scope)
+        started = time.time_ns() - COARSEST_CLOCK
+        wait_for_commit = in_background(lambda: "" if self.tree else project.ask_git("ls-tree", "-rlz", "HEAD"))
+        listing = Listing([], set(), set(), {}) if project.config.is_no_project else project.listing
+        self.listed.update(filterfalse(self.ignored.__contains__, chain(listing.paths, listing.unindexed)))
+        in_git = {}
+        for digest, size, path in re.findall(IN_A_TREE, wait_for_commit()):
+            self.store.in_git.add(digest)
+            if path not in listing.unindexed:
+                in_git[path] = digest, int(size)
+        tree = {}
+        statuses = {}
+        for path, entry in entries_of(project, chain(self.listed, listing.unindexed)):
+            if isinstance(entry, Version):
+                tree[path] = entry
+            elif path in self.listed or self.watches_ignored(path, after_a_command):
+                with suppress(OSError):
+                    statuses[path] = entry.stat(follow_symlinks=False)
+            else:
+                tree[path] = UNWATCHED
+        self.tree = tree | self.versions(statuses, in_git, started)
+        self.statuses = statuses
+        self.index = listing.staged
+        self.recent_since = started
+
+    def watches_ignored(self, path: str, after_a_command: bool) -> bool:
+        if path not in self.ignored:
+            self.ignored.add(path)
+            if (after_a_command or self.store.project.config.is_no_project) and not is_sensitive(path):
+                self.built.add(path)
+        return path not in self.built
+
+    def versions(self, statuses: Json, in_git: Json, started: int) -> Tree:
+        """Only the files that git does not hold, and that may have changed, are read."""
+        tree = {}
+        room = {False: KEPT_AT_ONCE, True: IGNORED_AT_ONCE}
+        for path, status in sorted(statuses.items(), key=lambda item: item[1].st_size):
+            digest, size = in_git.get(path, ("", -1))
+            if size == status.st_size and status.st_ctime_ns < started:  # a filter, as for CRLF, changes the size
+                tree[path] = Version(status.st_mode, digest)
+            elif self.is_untouched(path, status):
+                tree[path] = self.tree[path]
+            else:
+                tree[path] = self.store.present(path, min(room[path in self.ignored], MAX_KEPT_FILE))
+                room[path in self.ignored] -= status.st_size
+        return tree
+
+    def is_untouched(self, path: str, status: os.stat_result) -> bool:
+        earlier = self.statuses.get(path)
+        if not earlier or path not in self.tree:
+            return False
+        is_unread = self.tree[path].digest.startswith("unread")
+        return STAMP(status) == STAMP(earlier) and (is_unread or status.st_ctime_ns < self.recent_since)
+
+    def differences(self, after_a_command: bool) -> dict[str, Change]:
+        """Look again, and return what has changed since the last look."""
+        earlier = self.tree
+        statuses = self.statuses
+        recent_since = self.recent_since
+        self.look(after_a_command)
+        changes = {}
+        for path in sorted({path for path, _ in earlier.items() ^ self.tree.items()}) if earlier else ():
+            old = version_in(earlier, path)
+            new = version_in(self.tree, path)
+            is_written = (
+                path in self.listed and path in self.statuses and self.statuses[path].st_ctime_ns >= recent_since
+            )
+            came_into_sight = old == UNWATCHED and not is_written
+            if old != new and new not in (UNWATCHED, CROWDED) and not came_into_sight:
+                mtime = statuses[path].st_mtime_ns if path in statuses else 0
+                changes[path] = Change(old, new, old, False, time.time_ns(), path in self.ignored, mtime)
+        return changes
+
+    def refresh(self, path: str) -> Version:
+        """Look at one path that we have written ourselves."""
+        version = self.store.present(path)
+        if self.tree:
+            self.tree[path] = version
+        return version
+
+
+# --- Writing: change a file so that no crash and no full disk loses it
+
+MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pushed a file's time
+
+
+def move_time_past(path: bytes, old_mtime: int) -> None:
+    """Make sure that a rewritten file's mtime lies in a later second than it did.
+
+    Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
+    the same size, a test would run the old code.
+    """
+    old_second = old_mtime // SECOND
+    new_second = os.lstat(path).st_mtime_ns // SECOND
+    if new_second > old_second:  # the usual case
+        return
+    if old_second > new_second + MOST_SECONDS_AHEAD:  # the old time came from a wrong clock
+        return
+    next_second = (old_second + 1) * SECOND
+    with suppress(PermissionError):  # it is another user's
+        os.utime(path, ns=(next_second, next_second), follow_symlinks=False)
+
+
+def overwrite(path: bytes, data: bytes) -> None:
+    """Write a file in place, which keeps its owner, links and attributes. If that fails, it stays as it was."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    is_new = not os.path.lexists(path)
+    with stop_signals_held(), open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+        size = os.fstat(file.fileno()).st_size
+        try:  # the part that needs new space goes first
+            if len(data) > size and os.pwrite(file.fileno(), data[size:], size) < len(data) - size:
+                raise OSError(f"there is no room for {os.fsdecode(path)}")
+        except OSError:
+            file.truncate(size)
+            if is_new:
+                os.unlink(path)
+            raise
+        file.write(data[:size])
+        file.truncate(len(data))
+
+
+def is_half_written(store: Store, present: Version, change: Change) -> bool:
+    """Whether a file is as `overwrite` leaves it if we are killed between the versions of a change, either way."""
+    data, old, new = (store.contents(version) for version in (present, change.before, change.after))
+    if data is None or old is None or new is None or data == new or present == ABSENT:
+        return False
+    return data in (old, old + new[len(old) :], new + old[len(new) :])
+
+
+def put_version(store: Store, path: str, version: Version) -> None:
+    """Raises OSError."""
+    full = store.project.full(path.removesuffix("/"))
+    if os.path.realpath(os.path.dirname(full)) != os.path.dirname(full):
+        raise OSError("a link has replaced its folder")
+    if version == FOLDER:
+        os.makedirs(full, exist_ok=True)
+    elif path.endswith("/"):
+        with suppress(OSError):  # it holds something that stays
+            os.rmdir(full)
+    else:
+        if not may_write_in_place(store, full, version):
+            with suppress(FileNotFoundError):
+                os.unlink(full)
+        if stat.S_ISLNK(version.mode):
+            os.makedirs(os.path.dirname(full), exist_ok=True)
+            os.symlink(store.contents(version) or b"", full)
+        elif version != ABSENT:
+            overwrite(full, store.contents(version) or b"")
+            os.chmod(full, stat.S_IMODE(version.mode))
+
+
+def may_write_in_place(store: Store, full: bytes, version: Version) -> bool:
+    """A link of either kind may lead anywhere, unless it is a hard one that held this version before."""
+    if not os.access(full, os.W_OK):
+        return False
+    status = os.lstat(full)
+    is_its_own = status.st_nlink == 1 or os.path.exists(store.link_mark(version, status))
+    return is_its_own and stat.S_ISREG(status.st_mode) and stat.S_ISREG(version.mode)
+
+
+# --- Ledger: who changed what, under the project's lock
+
+# The ledger writes edits itself. A command may write anywhere, so the ledger looks at the tree before and after it.
+# What differs between those two looks is attributed to the command, and what differs between two commands to someone
+# else. Each change is also emitted as the event "changed", so that a step or a part can keep its own account.
+
+# The actors.
+MODEL = "the model"
+STEP = "a step"
+CHECK = "a check"
+OTHERS = "someone else"
+
+NESTING_VARIABLE = "OCTOMIND_NESTING"  # a run that our command starts takes a lock of its own, since we hold ours
+UNFINISHED_TURN = ".tree"  # ends the name of a file that holds the tree from before a running command
+SURE_SILENCE = 5 * TICK  # seconds without a heartbeat, after which a run and its command are dead
+CHANGED_SINCE = "someone else has changed it since"
+NOT_KEPT = "it is too large, or was ignored or out of sight before"
+
+
+def nesting() -> int:
+    return len(os.environ.get(NESTING_VARIABLE, ""))
+
+
+@contextmanager
+def folder_lock(root: str, scope: Scope) -> Iterator[None]:
+    """Lock a folder against other runs in it, above it and below it."""
+    import fcntl
+
+    locks = os.path.join(state_folder(), "locks")
+    with ExitStack() as stack:
+        with suppress(OSError):  # the state folder is read-only, or a network file system has no locks
+            os.makedirs(locks, 0o700, exist_ok=True)
+            for folder in folders_of(os.path.join(root, "")):
+                file = stack.enter_context(open(os.path.join(locks, f"{checksum(folder)}-{nesting()}"), "ab"))
+                mode = fcntl.LOCK_EX if folder == os.path.join(root, "") else fcntl.LOCK_SH
+                wait_for_lock(partial(fcntl.flock, file, mode | fcntl.LOCK_NB), scope)
+        yield
+
+
+def wait_for_lock(lock: Callable[[], None], scope: Scope) -> None:
+    tries = 0
+    while True:
+        with suppress(BlockingIOError):
+            return lock()
+        tries += 1
+        if tries == 40:
+            scope.notice("Waiting for another run in this project to finish its command.")
+        scope.sleep(TICK)
+
+
+class SharedContext:
+    """A context that the first of several overlapping blocks enters, and the last one leaves, in any threads."""
+
+    def __init__(self) -> None:
+        self.mutex = threading.Lock()
+        self.users = 0
+        self.stack = ExitStack()
+
+    @contextmanager
+    def joined(self, context: AbstractContextManager[None]) -> Iterator[None]:
+        with self.mutex:
+            if not self.users:
+                self.stack.enter_context(context)
+            self.users += 1
+        try:
+            yield
+        finally:
+            with self.mutex:
+                self.users -= 1
+                if not self.users:
+                    self.stack.close()
+
+
+@contextmanager
+def with_heartbeat(path: str, **fields: Any) -> Iterator[None]:
+    """Keep a JSON file on disk while the block runs. If we are killed, its time tells when."""
+    has_ended = threading.Event()
+
+    def beat() -> None:
+        with suppress(OSError):
+            while not has_ended.wait(TICK):
+                os.utime(path)
+            os.unlink(path)
+
+    with suppress(OSError):
+        write_json(path, **fields)
+    wait = in_background(beat)
+    try:
+        yield
+    finally:
+        has_ended.set()
+        wait()
+
+
+class TakenBack(NamedTuple):
+    patch: str  # the path of one that makes the changes again, or ""
+    paths: list[str]  # that are put back
+    left: dict[str, str]  # all that is not, with the reason
+
+
+class Ledger:
+    """Watches the tree during a run, and keeps a checkpoint for each turn that changes it."""
+
+    def __init__(self, config: Config, session: str, scope: Scope) -> None:
+        self.config = config
+        self.session = session
+        self.store = Store(Project(config, scope.detached()))  # what a cancelled command did is recorded too
+        self.full = self.store.project.full
+        self.lock = SharedContext()
+        self.command = SharedContext()
+        self.swap_file = os.path.join(self.store.folder, "swapped.json")
+        self.swapped = set[str]()  # the paths that hold another version for now
+        self.put_back: list[str] = []  # the files in which the latest command wrote the mask over a real value
+        self.mtimes: dict[str, int] = {}  # the latest that each file had before we wrote it
+        self.turns: list[Checkpoint] = []
+        self.begin_turn()
+
+    def begin_turn(self, path: str = "") -> None:
+        """Start afresh, since between two turns the user may change anything. With a path, go on with that turn."""
+        path = path or os.path.join(self.store.folder, "turns", f"{time.time_ns()}-{self.session}.json")
+        self.checkpoint = Checkpoint(path)
+        self.turns.append(self.checkpoint)
+        self.watcher = Watcher(self.store)
+
+    def saved_turns(self) -> list[Checkpoint]:
+        return list(map(Checkpoint, checkpoint_paths(self.config.root)))
+
+    def head(self) -> str:
+        with suppress(Unreadable):
+            return self.store.project.diff_base("")
+        return ""
+
+    @contextmanager
+    def locked(self, scope: Scope) -> Iterator[None]:
+        """Keep other runs from changing the tree, so that no change is attributed to the wrong one."""
+        with self.lock.joined(folder_lock(self.config.root, scope)):
+            if not self.swapped and not nesting() and os.path.exists(self.swap_file):
+                self.swap_back(self.swap_file, scope)  # its run was killed, or that would still hold the lock
+            yield
+
+    @contextmanager
+    def watching(self, actor: str, scope: Scope) -> Iterator[None]:
+        """Attribute all that is written within the block to an actor."""
+        with self.locked(scope), self.command.joined(self.between_looks(actor, scope)):
+            yield
+
+    @contextmanager
+    def between_looks(self, actor: str, scope: Scope) -> Iterator[None]:
+        watcher = self.watcher
+        self.checkpoint.head = self.checkpoint.head or self.head()
+        self.attribute(watcher.differences(after_a_command=False), OTHERS, scope)
+        if actor == MODEL:
+            self.require_saved()
+        index = watcher.index
+        state = {"tree": watcher.tree, "ignored": sorted(watcher.ignored), "swapped": sorted(self.swapped)}
+        with with_heartbeat(self.checkpoint.path + UNFINISHED_TURN, actor=actor, **state):
+            try:
+                yield
+            finally:
+                with stop_signals_held():
+                    self.attribute(watcher.differences(after_a_command=True), actor, scope)
+                    if actor != CHECK:
+                        staged = {path for path, _ in index.items() ^ watcher.index.items()}
+                        self.checkpoint.record(
+                            index={path: [index.get(path), watcher.index.get(path)] for path in staged}
+                        )
+
+    def require_saved(self) -> None:
+        for path, version in self.watcher.tree.items() if self.store.unsaved else ():
+            if path in self.checkpoint.changes:
+                version = self.checkpoint.changes[path].before
+            if version.digest in self.store.unsaved:
+                raise OSError(f"the command was not run, since no checkpoint can hold {path}; {NO_ROOM}")
+
+    def attribute(self, changes: Mapping[str, Change], actor: str, scope: Scope) -> None:
+        noted = {}
+        self.put_back = []
+        for path, change in changes.items():
+            is_by_product = actor == CHECK and change.is_ignored and not is_sensitive(path)
+            is_rewritten = change.old_mtime and change.after.digest not in ("", change.before.digest)
+            if is_rewritten and actor != OTHERS and not change.is_ignored:
+                move_time_past(self.full(path), change.old_mtime)
+            if actor == MODEL and self.masks_a_secret(path, change) and not self.restore({path: change}):
+                self.put_back.append(path)
+                saved = self.store.place_of(change.after)
+                scope.warn(f"{path} had {MASK} written over a real value, and was put back; that form is in {saved}")
+            elif path not in self.swapped and not is_by_product:
+                noted[path] = change._replace(found=None) if actor == CHECK else change
+        self.record(noted, actor, scope)
+
+    def record(self, changes: Mapping[str, Change], actor: str, scope: Scope) -> None:
+        if actor != OTHERS:
+            self.checkpoint.record(changes=changes)
+        for path, change in changes.items():
+            scope.emit("changed", path=path, change=change, actor=actor)
+
+    def masks_a_secret(self, path: str, change: Change) -> bool:
+        masks = self.store.text(change.after).count(MASK)
+        if not masks:
+            return False
+        before = self.store.text(change.before)
+        return before.count(MASK) < min(masks, self.store.project.shown(path, before).count(MASK))
+
+    def edit(self, path: str, data: bytes, scope: Scope) -> None:
+        """Write a file for the model, once the checkpoint holds what it was. The caller holds the lock."""
+        watcher = self.watcher
+        self.checkpoint.head = self.checkpoint.head or self.head()
+        before = self.store.present(path)
+        if watcher.tree and before != watcher.tree.get(path, ABSENT):
+            self.record({path: Change(watcher.tree.get(path, ABSENT), before, None)}, OTHERS, scope)
+        watcher.listed.add(path)
+        for folder in folders_of(path)[1:]:
+            if not os.path.lexists(self.full(folder)):
+                os.mkdir(self.full(folder))
+                self.record({folder: Change(ABSENT, watcher.refresh(folder), ABSENT)}, MODEL, scope)
+        planned = Change(
+            before, self.store.keep(data, before.mode or stat.S_IFREG | 0o644), before, time=time.time_ns()
+        )
+        self.checkpoint.record(changes={path: planned})
+        try:
+            with self.moving_time(path):
+                overwrite(self.full(path), data)
+        finally:
+            after = watcher.refresh(path)
+            if after != planned.after:
+                self.checkpoint.record(changes={path: planned._replace(before=planned.after, after=after)})
+            if after != before:
+                scope.emit("changed", path=path, change=planned._replace(after=after), actor=MODEL)
+
+    @contextmanager
+    def moving_time(self, path: str) -> Iterator[None]:
+        with suppress(OSError):
+            self.mtimes[path] = os.lstat(self.full(path)).st_mtime_ns
+        yield
+        if path in self.mtimes and os.path.lexists(self.full(path)):
+            move_time_past(self.full(path), self.mtimes[path])
+
+    def restore(self, changes: Mapping[str, Change]) -> dict[str, str]:
+        """Set each path from its change's `after` to its `before`. Return those that are left, with the reason.
+
+        Undo, a revert, a check's second run and dropping a failed part are all this. What it overwrites is in the
+        store, it skips what someone else has changed since, and after a crash it can simply be done again.
+        """
+        left = {}
+        self.store.fetch(change.before for change in changes.values())
+        # What is new goes first, from the inside out, since it may stand where an old file must return.
+        new = [path for path in sorted(changes) if changes[path].before == ABSENT]
+        with stop_signals_held():
+            for path in [*reversed(new), *sorted(changes.keys() - new)]:
+                try:
+                    self.restore_one(path, changes[path])
+                except OSError as error:
+                    left[path] = error.strerror or str(error)
+        return left
+
+    def restore_one(self, path: str, change: Change) -> None:
+        present = self.store.present(path)
+        if present == change.before:
+            return
+        if change.is_doubtful or (present != change.after and not is_half_written(self.store, present, change)):
+            raise OSError(CHANGED_SINCE)
+        if self.store.contents(change.before) is None or self.store.contents(present) is None:
+            raise OSError(NOT_KEPT)
+        with self.moving_time(path):
+            put_version(self.store, path, change.before)
+        if change.is_ignored and change.old_mtime:
+            os.utime(self.full(path), ns=(change.old_mtime, change.old_mtime), follow_symlinks=False)
+        self.watcher.refresh(path)
+
+    def save_patch(self, changes: Mapping[str, Change], path: str = "") -> str:
+        self.store.fetch(change.before for change in changes.values())
+        patch = patch_of(self.store, changes)
+        path = path or os.path.join(self.store.folder, "patches", f"{self.session}-{os.urandom(3).hex()}.patch")
+        try:
+            if patch:
+                write_private(path, patch)
+        except OSError as error:
+            raise OctomindError(f"nothing was put back, since the changes cannot be saved: {error}") from None
+        return path if patch else ""
+
+    def take_back(self, changes: Mapping[str, Change], scope: Scope, turn: Checkpoint | None = None) -> TakenBack:
+        """Save changes as a patch, put their files back, and record that in their turn, by default the present one."""
+        with self.locked(scope.detached()), stop_signals_held():
+            patch = self.save_patch(changes)
+            left = self.restore(changes)
+            taken = {path: change for path, change in changes.items() if path not in left}
+            if left:
+                patch = self.save_patch(taken, patch)
+            reverse = {}
+            for path, change in taken.items():
+                reverse[path] = change._replace(
+                    before=change.after, after=change.before, found=change.after, earlier=None
+                )
+                scope.emit("changed", path=path, change=reverse[path], actor=STEP)
+            (turn or self.checkpoint).record(changes=reverse)
+        for path, why in left.items():
+            scope.warn(f"{show_path(path)} is not put back: {why}")
+        paths = [path for path in taken if not path.endswith("/")]
+        if paths:
+            again = f" To get the changes again: git apply {shlex.quote(patch)}" if patch else ""
+            scope.notice(f"Put back {listed_names(paths)}.{again}")
+        return TakenBack(patch, paths, left)
+
+    @contextmanager
+    def swapping(self, versions: Mapping[str, Version], scope: Scope) -> Iterator[Tree]:
+        """Within the block, let paths hold other versions.
+
+        One that is written meanwhile stays as it is then. Afterwards, the tree that was yielded holds those.
+        """
+        swap_file = self.swap_file + "+" * nesting()
+        with self.locked(scope):
+            there = {path: Change(versions[path], self.store.present(path), None) for path in versions}
+            back = {path: (change.after, change.before) for path, change in there.items()}
+            try:
+                write_json(swap_file, back=back)
+            except OSError as error:
+                raise OctomindError(f"the check's second run needs a checkpoint: {error}; {NO_ROOM}") from None
+            self.swapped = set(versions)
+            rewritten: Tree = {}
+            try:
+                for path, why in self.restore(there).items():
+                    raise OctomindError(f"not verified: {path} cannot be run as it was: {why}", NOT_VERIFIED)
+                yield rewritten
+            finally:
+                rewritten.update(self.swap_back(swap_file, scope))
+                self.swapped = set()
+
+    def swap_back(self, swap_file: str, scope: Scope) -> Tree:
+        saved = json_object(decode(contents_of(swap_file) or b"")) or {}
+        changes = {path: Change(Version(*ours), Version(*other), None) for path, (ours, other) in saved["back"].items()}
+        written = {path: self.store.present(path) for path in changes}
+        left = self.restore(changes)
+        lost = {path: Change(changes[path].after, changes[path].before, None) for path in left}
+        if patch := self.save_patch(lost):
+            scope.notice(f"{listed_names(lost)} changed while the check ran again. The earlier changes are in {patch}")
+        os.unlink(swap_file)
+        return {path: version for path, version in written.items() if version != changes[path].after}
+
+    def recover(self, scope: Scope) -> None:
+        """Finish what killed runs have left: record what their commands did, and end a check's second run."""
+        for path in checkpoint_paths(self.config.root, UNFINISHED_TURN):
+            with suppress(OSError):
+                last_beat = os.path.getmtime(path + UNFINISHED_TURN)
+                time.sleep(SURE_SILENCE)
+                if os.path.getmtime(path + UNFINISHED_TURN) == last_beat:
+                    Ledger(self.config, self.session, scope).finish_killed_command(path, last_beat, scope)
+        if os.path.exists(self.swap_file):
+            with self.locked(scope):
+                pass  # taking the lock does it
+
+    def finish_killed_command(self, path: str, last_beat: float, scope: Scope) -> None:
+        saved = json_object(decode(contents_of(path + UNFINISHED_TURN) or b"")) or {}
+        self.begin_turn(path)
+        self.swapped = set(saved.get("swapped", ()))
+        watcher = self.watcher
+        watcher.tree = {name: Version(*version) for name, version in saved["tree"].items()}
+        watcher.ignored = set(saved.get("ignored", ()))
+        watcher.built = {name for name in watcher.ignored if watcher.tree.get(name) == UNWATCHED}
+        changes = watcher.differences(after_a_command=True)
+        for name, change in changes.items():
+            is_later = name in watcher.statuses and watcher.statuses[name].st_ctime > last_beat + SURE_SILENCE
+            changes[name] = change._replace(is_doubtful=is_later, time=int(last_beat * SECOND))
+        self.attribute(changes, saved["actor"], scope)
+        os.unlink(path + UNFINISHED_TURN)
+
+    def earlier_turns(self) -> Iterator[Checkpoint]:
+        """Yield the turns that this one goes on with: those of its session, or with its check at the same commit."""
+        head = cache(self.head)
+        for turn in self.saved_turns():
+            is_same_check = turn.check == self.checkpoint.check and turn.head == head()
+            if turn.check and (turn.session == self.session or is_same_check):
+                yield turn
+
+    def unverified(self, check: str) -> Changes:
+        """Return what earlier runs changed and this check has yet to accept, so that a restart cannot hide it."""
+        self.checkpoint.check = check
+        changes = Changes()
+        for turn in self.earlier_turns():
+            for path in turn.accepted:
+                changes.pop(path, None)
+            for path, change in turn.unverified.own().items():
+                changes.add(path, change)
+        return Changes({path: change for path, change in changes.items() if self.store.present(path) == change.after})
+
+    def set_aside(self) -> list[str]:
+        """Return the files that a queue had given up on when it was stopped."""
+        lists = [turn.set_aside for turn in self.earlier_turns() if turn.set_aside is not None]
+        return lists[-1] if lists else []
+
+    def close(self) -> None:
+        for name in "turns", "contents", "patches", "outputs":
+            with suppress(OSError):
+                prune(os.path.join(self.store.folder, name), KEPT_SECONDS, KEPT_IN_ALL)
+
+
+# --- Undo: take back a whole turn, or write its patch
+
+
+def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
+    changes = turn.changes.own()
+    if any(change.after == ABSENT and ledger.store.contents(change.before) is None for change in unread(changes)):
+        # A new file may be the last copy of the one that cannot come back.
+        changes = {path: change for path, change in changes.items() if change.before != ABSENT}
+        scope.warn("the turn's new files stay, since it deleted something that was too large to keep")
+    taken = ledger.take_back(changes, scope, turn)
+    if turn.head and turn.head != ledger.head():
+        taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
+        scope.warn(f"HEAD is not put back: {taken.left['HEAD']}")
+    else:
+        restore_index(ledger.store.project, turn.index)
+    turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
+    if by_check := [path for path, change in turn.changes.items() if not change.found and not path.endswith("/")]:
+        scope.notice(f"Left alone, since they changed only while a check ran: {listed_names(by_check)}")
+    return taken
+
+
+def unread(changes: Mapping[str, Change]) -> Iterator[Change]:
+    return (change for change in changes.values() if change.before.digest.startswith("un"))
+
+
+def restore_index(project: Project, entries: Mapping[str, Sequence[str | None]]) -> None:
+    """Give paths their earlier entries in git's index, unless someone else has staged them since."""
+    if not entries:
+        return
+    present = Project(project.config, project.scope).listing.staged
+    prefix = root_from_top(project.config.root)
+    lines = ""
+    for path, (before, after) in entries.items():
+        if before != after and present.get(path) == after:
+            lines += f"0 {'0' * len((after or before or '').split()[2])}\t{prefix}{path}\0"  # which removes it
+            if before:
+                lines += before[2:].partition("\t")[0] + f"\t{prefix}{path}\0"
+    try:
+        project.git("update-index", "-z", "--index-info", stdin=lines)
+    except Unreadable as error:
+        project.scope.warn(f"git's index is not put back: {error}")
+
+
+def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
+    had_staged = any(before != after for before, after in turn.index.values())
+    taken = take_back_turn(ledger, turn, scope)
+    if not taken.paths and not had_staged:
+        raise OctomindError(f"no file could be put back; to pass over this turn, delete {turn.path}", INCOMPLETE)
+    # A file that another run has changed since gets its chance again, once that run is undone.
+    others = [other.changes for other in ledger.saved_turns() if other.path != turn.path]
+    dropped = []
+    for path, change in turn.changes.items():
+        if not any(path in changes and changes[path].time > change.time for changes in others):
+            dropped.append(path)
+    turn.record(dropped=dropped)
+    return taken
+
+
+def latest_turn(ledger: Ledger, session: str) -> Checkpoint:
+    """Return the turn that changed files last, in one session or, for "", in any."""
+    turns = [turn for turn in ledger.saved_turns() if session in ("", turn.session) and turn.last_change()]
+    if not turns:
+        usage_error("there is nothing to undo; `sessions` lists this project's sessions")
+    return max(turns, key=Checkpoint.last_change)
+
+
+def write_patch(ledger: Ledger, target: str) -> None:
+    """Write the run's changes, with those that a check's formatter made to tracked files, which the check needs."""
+    changes = joined_changes(ledger.turns)
+    project = ledger.store.project
+    wanted = {}
+    for path, change in changes.items():
+        is_projects = path in ledger.watcher.index if project.to_top else change.before != ABSENT
+        if (change.found or is_projects) and not change.is_ignored and not path.endswith("/"):
+            wanted[path] = change._replace(before=change.first_version())
+    ledger.store.fetch(change.before for change in wanted.values())
+    for path, change in wanted.items():
+        if None in map(ledger.store.contents, (change.before, change.after)):
+            raise OctomindError(f"no patch can hold {show_path(path)}: {NOT_KEPT}")
+    with open(target, "wb") as file:
+        file.write(patch_of(ledger.store, wanted))
+
+
+# --- Permissions: what the model may do, and who is asked
+
+SOME_COMMANDS = "shell:"  # in --allow, before a pattern
+HARMLESS_REDIRECTION = r"(?:(?<!\S)\d)?>&\d(?![^\s;|&])|(?:\d|&)?> ?/dev/null(?![^\s;|&])"
+# With one of these outside quotes, a line may do more than its commands say.
+IN_DOUBT = r"[$`<>()#\"'\\]"
+PLAIN_TEXT = r"""\\.|"(?:\\.|[^"\\$`])*"|'[^']*'"""
+WRAPPERS_FLAGS = r"(?: --(?:with|from|group|extra|python|project|package|filter) \S+| -\S+)*"
+WRAPPER = any_of(
+    r"\w+=\S*|env|time|exec|timeout \S+|(?:\S*/)?python[\d.]* -m",
+    r"(?:xargs|(?:uv|poetry|pdm|pipenv|hatch) run|uvx|npx|bunx|(?:pnpm|npm|bundle) exec|pnpm|yarn)" + WRAPPERS_FLAGS,
+)
+INTERPRETER = r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\."
+PROGRAM_AND_SUBCOMMAND = rf"(?:{WRAPPER} +)*(?:(?:\S*/)?(?:{INTERPRETER}|git) +\S+|\S+(?: +[a-z][\w:-]*(?!\S))?)"
+
+
+class ToolError(Exception):
+    """Goes back to the model, worded so that it can do better."""
+
+
+def permits(words: Collection[str], needed: Iterable[str], line: str) -> bool:
+    """Whether words of --allow hold all that is needed or, for a command, have a pattern for each part of its line."""
+    if all(word in words for word in needed):
+        return True
+    patterns = [word.removeprefix(SOME_COMMANDS) for word in words if word.startswith(SOME_COMMANDS)]
+    line = with_lines_joined(line)
+    unquoted = re.sub(PLAIN_TEXT, "_", line, flags=re.DOTALL)
+    if list(needed) != ["shell"] or not patterns or re.search(IN_DOUBT, re.sub(HARMLESS_REDIRECTION, "", unquoted)):
+        return False
+    choices = [re.escape(pattern).replace(r"\ \*", "(?: .*)?").replace(r"\*", ".*") for pattern in patterns]
+    commands = (re.sub(HARMLESS_REDIRECTION, "", command).strip() for command in commands_of(line))
+    return all(re.fullmatch(any_of(*choices), command, re.DOTALL) for command in commands)
+
+
+def with_lines_joined(line: str) -> str:
+    """Join the lines that end in a backslash, as the shell does."""
+    return re.sub(QUOTED, lambda quoted: "" if quoted[0] == "\\\n" else quoted[0], line, flags=re.DOTALL)
+
+
+def commands_like(line: str) -> list[str]:
+    """Return a pattern for each command of a line, with its program and its subcommand."""
+    commands = "\n".join(one_line(command, 999) for command in commands_of(with_lines_joined(line)))
+    return [f"{start} *" for start in dict.fromkeys(re.findall(f"(?m)^{PROGRAM_AND_SUBCOMMAND}", commands))]
+
+
+class Permissions:
+    def __init__(self, allowed: Iterable[str] = (), ask: Callable[[str], str] | None = None) -> None:
+        self.allowed = set(allowed)  # the words of --allow
+        self.approved = set[str]()  # more such words, from each answer of "always"
+        self.ask = ask  # puts a question to the user; None where there is no terminal
+
+    def may_allow(self, word: str) -> bool:
+        """Whether some call that needs this word could run."""
+        return not word or bool(self.ask) or any(f"{given}:".startswith(f"{word}:") for given in self.allowed)
+
+    def will_ask(self, needed: Sequence[str], command: str = "") -> bool:
+        return self.ask is not None and not permits(self.allowed | self.approved, needed, command)
+
+    def refusal(self, needed: Sequence[str]) -> ToolError:
+        advice = "describe it in your answer instead"
+        patterns = sorted(word.removeprefix(SOME_COMMANDS) for word in self.allowed if word.startswith(SOME_COMMANDS))
+        if patterns:
+            advice += f", or run only these, with no $ or redirection: {', '.join(patterns)}"
+        return ToolError(f"not allowed without --allow {','.join(needed)}; {advice}")
+
+    def approve(self, needed: Sequence[str], question: str, command: str = "") -> None:
+        """Raise ToolError unless all the `needed` words are allowed, or the user agrees.
+
+        "Always" grants only the first word, so agreeing to all edits never grants a shell.
+        """
+        if permits(self.allowed | self.approved, needed, command):
+            return
+        if not self.ask:
+            raise self.refusal(needed)
+        patterns = commands_like(command)
+        always = f"always allow {', '.join(patterns)}" if command else "always"
+        answer = self.ask(f"{question} (a: {always}; or type why not)")
+        if answer.lower() in ("a", "always"):
+            self.approved.update([SOME_COMMANDS + pattern for pattern in patterns] if command else needed[:1])
+        elif answer.lower() in ("", "n", "no"):
+            raise ToolError("the user declined; do not try it again, but ask what they want")
+        elif answer.lower() not in ("y", "yes"):
+            raise ToolError(f"the user declined, and says: {answer}")
+
+
+# --- Sandbox: how far a command can reach that nobody has approved
+
+# Landlock's calls, and its rights as bits. Listing a folder and running a program are left free.
+CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
+NO_NEW_PRIVILEGES = 38
+READ_FILE = 0x4
+RIGHTS_ON_A_FILE = 0x4006
+# Its first version forbids all moves between folders, which breaks git and cargo. Truncating came with the third.
+RIGHTS_BY_ABI = (0, 0, 0x3FF6, 0x7FF6)
+CREDENTIALS = """.ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .git-credentials .vault-token .my.cnf
+.password-store .config/gcloud .config/gh .config/glab-cli .config/git/credentials .local/share/keyrings .terraform.d
+.cargo/credentials.toml .gem/credentials .claude .codex .gemini .bash_history .zsh_history"""
+# Each cache in the home folder, with a program that needs it.
+CACHES = {
+    ".cache": "sh",
+    ".npm": "npm",
+    ".yarn/berry": "yarn",
+    ".bun/install/cache": "bun",
+    ".local/share/pnpm/store": "pnpm",
+    ".local/share/uv/python": "uv",
+    ".cargo/registry": "cargo",
+    ".cargo/git": "cargo",
+    "go/pkg": "go",
+    ".m2/repository": "java",
+    ".m2/wrapper": "java",
+    ".gradle": "java",
+    ".nuget/packages": "dotnet",
+}
+NAMES_A_CACHE = r"(?i)cache(?:_dir|_home)?$|^(?:GOPATH|CARGO_TARGET_DIR|CARGO_HOME)$"
+DEVICES = "/dev/null /dev/zero /dev/full /dev/tty /dev/ptmx /dev/pts /dev/shm"
+REFUSED_BY_THE_SYSTEM = r"(?i)permission denied|EACCES|no new privileges"
+CONFINED = (
+    "commands are confined: they write only to the project, its venv, temporary folders and caches, and read no "
+    "credentials in the home folder. The user can lift that with --no-sandbox"
+)
+
+
+def all_but(folder: str, hidden: Collection[str]) -> Iterator[str]:
+    """Yield paths that cover a folder, except for what is hidden. Landlock can only allow."""
+    prefix = os.path.join(folder, "")
+    if any(path.startswith(prefix) for path in hidden):
+        names = {path.removeprefix(prefix).partition("/")[0] for path in hidden if path.startswith(prefix)}
+        with suppress(OSError):
+            names.update(os.listdir(folder))
+        for name in names:
+            if prefix + name not in hidden:
+                yield from all_but(prefix + name, hidden)
+    else:
+        yield folder
+
+
+class Sandbox:
+    """Landlock's rules for a project. Where the kernel has none, `rights` is 0."""
+
+    def __init__(self, project: Project) -> None:
+        import glob
+
+        self.rights = 0
+        self.variables = {}
+        with suppress(ImportError):
+            import ctypes
+
+            self.libc = ctypes.CDLL(None)
+            if sys.platform == "linux":
+                self.rights = RIGHTS_BY_ABI[max(0, min(3, self.libc.syscall(CREATE_RULESET, None, 0, 1)))]
+        if not self.rights:
+            return
+        self.ruleset = self.libc.syscall(CREATE_RULESET, self.rights.to_bytes(8, sys.byteorder), 8, 0)
+        home = os.path.realpath(os.path.expanduser("~"))
+        credentials = [os.path.realpath(os.path.join(home, name)) for name in CREDENTIALS.split()]
+        hidden = list(filter(os.path.exists, credentials))
+        self.allow(all_but("/", [*hidden, os.path.realpath(state_folder())]), READ_FILE)
+        # A home in a temporary folder is temporary too, unless it holds something of the user's.
+        guarded = [home] if hidden or glob.glob(glob.escape(home) + "/*") else []
+        for folder in map(os.path.realpath, ("/tmp", "/var/tmp", os.environ.get("TMPDIR") or "/tmp")):
+            self.allow(all_but(folder, guarded), self.rights)
+            if guarded and home.startswith(folder + "/"):  # then nothing new can be made in that folder itself
+                self.variables["TMPDIR"] = os.path.join(home, ".cache")
+        self.allow(map(os.path.realpath, writable_places(project, home)), self.rights)
+
+    def allow(self, paths: Iterable[str], rights: int) -> None:
+        for path in paths:
+            with suppress(OSError):
+                place = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+                granted = rights if os.path.isdir(path) else rights & RIGHTS_ON_A_FILE
+                rule = granted.to_bytes(8, sys.byteorder) + place.to_bytes(4, sys.byteorder)
+                self.libc.syscall(ADD_RULE, self.ruleset, 1, rule, 0)
+                os.close(place)
+
+    def enter(self) -> None:
+        """Confine this process, which is a child about to run a command."""
+        if self.libc.prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or self.libc.syscall(RESTRICT_SELF, self.ruleset, 0):
+            os.write(1, b"the command cannot be confined; the user can pass --no-sandbox")
+            os._exit(126)
+
+
+def writable_places(project: Project, home: str) -> Iterator[str]:
+    yield from (project.config.root, *DEVICES.split())
+    yield os.path.join(project.config.root, project.ask_git("rev-parse", "--git-common-dir"))  # a worktree's is outside
+    environments = [os.environ.get("VIRTUAL_ENV"), os.environ.get("CONDA_PREFIX")]
+    environments.append(os.path.dirname(os.path.dirname(shutil.which("python3") or "")))
+    for folder in filter(None, environments):  # the active one, into which pip installs
+        is_named_conda = os.path.basename(os.path.dirname(folder)) == "envs"
+        if is_named_conda or os.path.exists(os.path.join(folder, "pyvenv.cfg")):
+            yield folder
+    caches = [value for name, value in os.environ.items() if re.search(NAMES_A_CACHE, name) and os.path.isabs(value)]
+    for folder in caches + [os.path.join(home, name) for name, program in CACHES.items() if shutil.which(program)]:
+        with suppress(OSError):  # a command could not make it
+            os.makedirs(folder, exist_ok=True)
+            yield folder
+
+
+# --- Site: where every process starts
+
+WITHHELD = "withheld"  # in place of a URL's password
+
+
+class Turnstile:
+    """Lets one conversation at a time use the project. The others wait for their turn, or for their model.
+
+    A holder may be in several threads at once, as the parallel commands of a workflow are.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.holders: list[object] = []
+
+    @contextmanager
+    def held(self, holder: object, scope: Scope) -> Iterator[None]:
+        with self.changed:
+            while self.holders and self.holders[0] is not holder:
+                self.changed.wait(TICK)
+                scope.check()
+            self.holders.append(holder)
+        try:
+            yield
+        finally:
+            with self.changed:
+                self.holders.pop()
+                self.changed.notify_all()
+
+
+class Site:
+    """One run's place of work. No caller has to remember the lock, the checkpoint or the model's key."""
+
+    def __init__(self, config: Config, permissions: Permissions | None = None, ledger: Ledger | None = None) -> None:
+        self.config = config
+        self.permissions = permissions or Permissions()
+        self.ledger = ledger  # None where no model works, as for `context`
+        self.turnstile = Turnstile()
+        self.keys: set[str] = set()  # of the models in use
+        self.passed: Sequence[str] = ()  # the variables of --pass-env
+        self.confines = True  # the commands that nobody approves
+        self.has_model_acted = False  # so any process may run its code
+        self.builtin_lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
+        self.cached_project: Project | None = None
+        self.query = lru_cache(1)(query_for)
+        self.rank = lru_cache(1)(rank)
+
+    def project(self, scope: Scope) -> Project:
+        """Return the look at the tree that steps and tools share, until the tree may have changed."""
+        project = self.cached_project or Project(self.config, scope)
+        project.scope = scope
+        self.cached_project = project
+        return project
+
+    def forget_project(self) -> None:
+        self.cached_project = None
+
+    @contextmanager
+    def watching(self, actor: str, scope: Scope) -> Iterator[None]:
+        """Wrap whatever may write to the tree. It may also print a secret file, and then delete it."""
+        if actor == MODEL:
+            self.has_model_acted = True
+            scope.emit("acted", is_command=True)
+        if actor in (MODEL, CHECK) and not (self.ledger and self.ledger.command.users):
+            scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
+        try:
+            with self.ledger.watching(actor, scope) if self.ledger and actor != OTHERS else nullcontext():
+                yield
+        finally:
+            self.forget_project()
+            scope.masker.is_stale = True
+
+    def edit(self, path: str, data: bytes, scope: Scope) -> None:
+        assert self.ledger
+        self.has_model_acted = True
+        self.ledger.edit(path, data, scope)
+        self.cached_project = self.project(scope).after_edit(path)
+        scope.emit("acted", is_command=False)
+
+    def environment(self, actor: str, role: Agent, masker: Masker | None) -> dict[str, str]:
+        """Return the variables for a process. With a masker, none holds a credential."""
+        hides_keys = self.has_model_acted or actor == CHECK
+        env = {}
+        for name, value in os.environ.items():
+            if name in self.passed or name in role.pass_env:
+                env[name] = value
+                continue
+            if masker:
+                value = re.sub("://" + URL_PASSWORD, rf"://\g<user>:{WITHHELD}@", value)
+            is_key = hides_keys and os.environ[name].strip() in self.keys
+            shown = f"{name}={value}".replace(f":{WITHHELD}@", "@")
+            if not is_key and not (masker and MASK in masker.mask_fully(shown)):
+                env[name] = value
+        return env if actor == STEP else env | NEVER_ASK
+
+    def run(
+        self, argv: Sequence[str], actor: str, role: Agent, scope: Scope, seconds: float = math.inf, **options: Any
+    ) -> Finished:
+        """Run a program. `options` are those of `run_process`, and `variables` to add. Raises OSError."""
+        env = {**(options.pop("env", None) or self.environment(actor, role, None)), **options.pop("variables", {})}
+        if self.ledger and actor != OTHERS:
+            env[NESTING_VARIABLE] = "+" * (nesting() + 1)
+        options.setdefault("cwd", self.config.root)
+        with self.watching(actor, scope):
+            # The time runs only from here, since waiting for the lock is not the program's fault.
+            return run_process([os.fsencode(argv[0]), *map(encode, argv[1:])], scope.child(seconds), env=env, **options)
+
+    def withheld_note(self, role: Agent, scope: Scope) -> str:
+        """Tell a model whose command has failed which passwords it lacked."""
+        env = self.environment(MODEL, role, scope.masker)
+        names = [name for name in env if env[name] != os.environ.get(name) and name not in NEVER_ASK]
+        if not names:
+            return ""
+        note = f"the password in {', '.join(names)} is withheld from commands; to hand it on: --pass-env {names[0]}"
+        scope.warn(note)
+        return f"\n[{note}, which only the user can do]"
+
+    def is_confined(self, command: str) -> bool:
+        return self.confines and permits(self.permissions.allowed, ["shell"], command) and bool(self.sandbox.rights)
+
+    def run_for_model(self, command: str, line: str, role: Agent, scope: Scope) -> Finished:
+        """Run the `line` for a command of the model's: without credentials and, if nobody approved it, confined."""
+        self.has_model_acted = True
+        options: Json = {"env": self.environment(MODEL, role, scope.masker)}
+        if self.is_confined(command):
+            options |= {"confine": self.sandbox.enter, "variables": self.sandbox.variables}
+        elif self.confines and permits(self.permissions.allowed, ["shell"], command):
+            scope.emit(
+                "closing",
+                message="The model's commands were not confined: this system has no Landlock, or only its first version",
+            )
+        if self.permissions.ask:
+            options["watch"] = line_printer(scope)
+        return self.run(shell_argv(line), MODEL, role, scope, self.config.settings["shell_timeout_seconds"], **options)
+
+    @cached_property
+    def sandbox(self) -> Sandbox:
+        """It is made once, so that no command can widen it for the next."""
+        assert self.ledger
+        return Sandbox(self.ledger.store.project)
+
+
+SAVED_OUTPUT = "output:"  # as a path for `read`, before the name of a saved output
+
+
+def saved_output_path(config: Config, name: str) -> str:
+    return os.path.join(sessions_folder(config.root), "outputs", os.path.basename(name.removeprefix(SAVED_OUTPUT)))
+
+
+def with_way_to_the_rest(site: Site, short: str, whole: str) -> str:
+    """If much of a masked text is left out, save it where `read` reaches it, so that nothing need be run twice."""
+    if len(whole) - len(short) > 1000 and site.ledger:
+        name = SAVED_OUTPUT + checksum(whole)
+        with suppress(OSError):
+            write_private(saved_output_path(site.config, name), encode(whole))
+            return f"{short}\n[For all {whole.count(chr(10)) + 1:,} lines, read the path {name}]"
+    return short
+
+
+# === Part 6. Pipelines: the built-in steps, and running steps at a site
 
 # --- Readers: who gets the context, and what a built-in step works from
 
@@ -7086,6 +8813,7 @@ def confidence(ranking: Ranking) -> int:
 NO_MATCH = "(no file matches the task)"
 MAX_EXCERPTED_FILES = 50
 MOST_STATUS_LINES = 15
+NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {DIFF} ==="  # in a task
 
 
 class Reader(NamedTuple):
@@ -7097,6 +8825,7 @@ class Reader(NamedTuple):
     has_rules: tuple[str, ...] = ()  # the files of rules that it has read by itself
     is_main_model: bool = False
     is_frugal: bool = False  # its calls are cheap, so a brief must earn each token
+    is_part: bool = False  # of a queue: it needs the places that its report cites, and nothing is ranked
     holds: Callable[[str], bool] = lambda _: False  # whether it has been given this text before
 
     def size(self, step_flags: Json) -> Json:
@@ -7106,47 +8835,23 @@ class Reader(NamedTuple):
         most_tokens = self.most // 7  # four sevenths of the characters; the other sections need the rest
         return {"--brief": flags.get("--brief"), "--tokens": min(flags.get("--tokens") or FULL_TOKENS, most_tokens)}
 
+    def rendered(self, document: Document, has_brief: bool) -> Document:
+        """Return a document without what this reader has already, or has no use for."""
+        needs_numbers = document.body(DIFF) or document.body(REPORT) or re.search(NEEDS_NUMBERS, document.task[:30_000])
+        drops_numbers = has_brief and self.is_frugal and not needs_numbers
+        sections = []
+        for heading, parts in document.sections:
+            if has_brief and self.is_main_model:
+                parts = tuple(part for part in parts if not part.is_background)
+            texts = filter(None, (self.text_of(part, drops_numbers) for part in parts))
+            if new_parts := tuple(map(Part, texts)):
+                sections.append(Section(heading, new_parts))
+        return document.with_sections(sections) if document.sections else document
 
-class Workspace:
-    """One run's view of a project. Its steps and tools share one `Project`, until the tree may have changed."""
-
-    def __init__(self, config: Config, role: str, reader: Reader) -> None:
-        self.config = config
-        self.role = role
-        self.reader = reader
-        self.lock = threading.Lock()  # built-in steps are bound by the processor, so lanes gain nothing
-        self.cached_project: Project | None = None
-        self.query = lru_cache(1)(query_for)
-        self.rank = lru_cache(1)(rank)
-        self.keys: set[str] = set()  # of the models in use, which code that a model has written does not get
-        self.passed: Sequence[str] = ()  # the variables that are handed on in any case
-
-    def project(self, scope: Scope) -> Project:
-        project = self.cached_project or Project(self.config, scope)
-        project.scope = scope
-        self.cached_project = project
-        return project
-
-    def forget_project(self) -> None:
-        self.cached_project = None
-
-    def environment(self, masker: Masker | None = None) -> dict[str, str]:
-        """Return the variables for code that a model may have written. With a masker, none holds a credential."""
-        env = {}
-        for name, value in os.environ.items():
-            is_secret = value.strip() in self.keys or (masker and MASK in masker.mask_fully(f"{name}={value}"))
-            if name in self.passed or not is_secret:
-                env[name] = value
-        return env | NEVER_ASK
-
-    @contextmanager
-    def changing(self, scope: Scope) -> Iterator[None]:
-        """Wrap whatever may change the tree, secret files too. A lane may cache a project until the very end."""
-        try:
-            yield
-        finally:
-            self.forget_project()
-            scope.masker.is_stale = True
+    def text_of(self, part: Part, drops_numbers: bool) -> str:
+        if self.holds(part.text) or (part.unnumbered and self.holds(part.unnumbered)):
+            return part.pointer
+        return part.unnumbered if drops_numbers and part.unnumbered else part.text
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
@@ -7163,12 +8868,10 @@ def paths_in(project: Project, listed: list[str]) -> list[str]:
 class StepInput:
     """What a built-in step works from. The query and the ranking are made only for a step that needs them."""
 
-    def __init__(
-        self, document: Document, workspace: Workspace, reader: Reader, plan: Mapping[str, Json], scope: Scope
-    ) -> None:
+    def __init__(self, document: Document, site: Site, reader: Reader, plan: Mapping[str, Json], scope: Scope) -> None:
         self.document = document
-        self.workspace = workspace
-        self.project = workspace.project(scope)
+        self.site = site
+        self.project = site.project(scope)
         self.reader = reader
         self.plan = plan  # the pipeline's built-in steps, with their flags
         self.room = reader.most - len(document.text) + len(document.task) - 30  # characters, less a heading's
@@ -7178,12 +8881,21 @@ class StepInput:
         document = self.document
         task = document.task.strip() or document.text.strip()
         diff = document.body(DIFF)
+        if diff is None:  # the task may bring one, as the output of `step diff` does
+            diff = task_document("").reread(task).body(DIFF)
         if diff is None and asks_for_diff(searchable(task)):  # needed to rank, before its step has run
-            diff = diff_text(self.project, "", False, characters_for(FULL_TOKENS))
-        return self.workspace.query(self.project, task, document.body(REPORT) or "", diff or "")
+            diff = diff_text(self.project, base_asked_for(self.project, task), False, characters_for(FULL_TOKENS))
+        return self.site.query(self.project, task, document.body(REPORT) or "", diff or "")
 
     def ranking(self) -> Ranking:
-        return self.workspace.rank(self.project, self.query)
+        return self.site.rank(self.project, self.query)
+
+    def cited(self) -> dict[str, list[int]]:
+        """Return the lines that a part's report cites."""
+        cited = defaultdict(list)
+        for error in cited_errors(self.project, self.document.body(REPORT) or ""):
+            cited[error.path].append(error.line)
+        return cited
 
     def room_for_diff(self, tokens: int) -> int:
         """Our own model gets a diff whole, unless the user has set a size."""
@@ -7205,16 +8917,19 @@ class StepInput:
 
 def detect_files(given: StepInput, flags: Json) -> Document:
     project = given.project
+    if given.reader.is_part:
+        return given.document.adding(FILES, Part("\n".join(map(show_path, given.cited())), is_background=True))
     ranking = given.ranking()
     paths = list(ranking.scores)[: flags["--top"]]
     if not paths:
         remedy = "name a file, a function or an error message" if project.files else "is it empty, or ignored by git?"
         among = f"the {len(project.files):,} in {project.config.root}"
         project.scope.warn(f"no file matches the task among {among}; {remedy}")
+        return given.document.adding(FILES, always_sent(NO_MATCH))
     if flags["--explain"]:
         for path in paths:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
-    return given.document.adding(FILES, "\n".join(map(show_path, paths)) or NO_MATCH)
+    return given.document.adding(FILES, Part("\n".join(map(show_path, paths)), is_background=True))
 
 
 NAMED_TOKENS = 3000  # the most for a definition that the task names
@@ -7234,14 +8949,30 @@ NO_BRIEF = Brief(0, 0, 0, 0)
 
 
 def excerpts(given: StepInput, flags: Json) -> Document:
-    """The step that shows code: first what the task asks for, then what it points at, then our best guesses."""
+    """Show first what the task asks for, then what it points at, then our best guesses."""
     flags = given.reader.size(flags)
-    is_brief = flags["--brief"]
+    budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
+    if given.reader.is_part:
+        page = Page(given.project, Query(""), budget, is_lean=True, margin=0)
+        notes = add_cited(page, given.cited(), with_imports=True)
+        return with_code(given.document, page.parts([]), notes)
     brief = NO_BRIEF
-    if is_brief:
+    if flags["--brief"]:
         brief = FRUGAL_BRIEF if given.reader.is_frugal else AMPLE_BRIEF
+    return with_code(given.document, *ranked_code(given, brief, budget))
+
+
+def with_code(document: Document, parts: list[Part], notes: str) -> Document:
+    if notes or not parts:
+        parts.append(always_sent(notes.rstrip("\n") or "(no files to show)"))
+    return document.adding(CODE, *parts)
+
+
+def ranked_code(given: StepInput, brief: Brief, budget: int) -> tuple[list[Part], str]:
+    """Return the excerpts, and the notes and leads for below them."""
     project = given.project
     ranking = given.ranking()
+    is_brief = brief is not NO_BRIEF
     if report := given.query.report:
         passages = failing_tests(project, report)
     else:
@@ -7251,7 +8982,6 @@ def excerpts(given: StepInput, flags: Json) -> Document:
     ranked = file_chances(given, is_brief)
     chances = {**{passage.path: 1.0 for passage in passages}, **ranked}
 
-    budget = characters_for(flags["--tokens"]) - len("\n\n=== Code ===\n\n")
     room_for_notes = min(budget // 4, 40 + len("".join(chances)) + 36 * len(chances))
     is_lean = is_brief and "docs" not in ranking.query.asks
     page = Page(project, ranking.query, budget - room_for_notes, is_lean, brief.margin)
@@ -7268,10 +8998,11 @@ def excerpts(given: StepInput, flags: Json) -> Document:
         names_unshown = not is_brief
 
     warn_of_missing(project, page.unreadable)
-    body = page.draw([*chances, *cited]) + notes
+    parts = page.parts([*chances, *cited])
     if left := ", ".join(left_out(page, chances, len(given.listed()), names_unshown)):
-        body += one_line("Left out: " + left, max(40, budget - len(body)))
-    return given.document.adding(CODE, body.rstrip("\n") or "(no files to show)")
+        used = sum(len(part.text) + 1 for part in parts) + len(notes)
+        notes += one_line("Left out: " + left, max(40, budget - used))
+    return parts, notes
 
 
 def add_passages(page: Page, passages: list[Passage], best: list[str], brief: Brief) -> None:
@@ -7362,15 +9093,20 @@ def git_status(project: Project) -> list[str]:
 
 
 def git_context(given: StepInput, flags: Json) -> Document:
-    """The step that tells the branch and the latest commits, and the diff if the task asks and no other step will."""
+    """Tell the branch and the latest commits, and the diff if the task asks for it and no other step gives it."""
     project = given.project
+    if given.reader.is_part:  # the changes are mostly those of other parts
+        return given.document
     try:
-        lines = git_status(project) + commit_lines(given, flags)
+        parts = [Part("\n".join(git_status(project)), is_background=not project.uncommitted())]
+        if commits := commit_lines(given, flags):
+            parts.append(Part("\n".join(commits), is_background=True))
     except Unreadable as error:
-        lines = [f"(no history: {error if project.to_top else 'not a git repository'})"]
-    document = given.document.adding(CHANGES, "\n".join(lines))
-    if given.query.wants_diff and "diff" not in given.plan:
-        return document.adding(DIFF, diff_text(project, "", False, given.room_for_diff(0)))
+        parts = [Part(f"(no history: {error if project.to_top else 'not a git repository'})")]
+    document = given.document.adding(CHANGES, *parts)
+    if given.query.wants_diff and "diff" not in given.plan and document.body(DIFF) is None:
+        base = base_asked_for(project, given.query.text)
+        return document.adding(DIFF, always_sent(diff_text(project, base, False, given.room_for_diff(0))))
     return document
 
 
@@ -7400,8 +9136,8 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
 
 
 def diff(given: StepInput, flags: Json) -> Document:
-    room = given.room_for_diff(flags["--tokens"])
-    return given.document.adding(DIFF, diff_text(given.project, flags["--base"], flags["--staged"], room))
+    text = diff_text(given.project, flags["--base"], flags["--staged"], given.room_for_diff(flags["--tokens"]))
+    return given.document.adding(DIFF, Part(text))
 
 
 # --- Other steps: the project, condensing and follow-ups; and the table of all
@@ -7409,39 +9145,44 @@ def diff(given: StepInput, flags: Json) -> Document:
 
 def project_context(given: StepInput, _: Json) -> Document:
     project = given.project
-    paths = given.top_files()
-    commands = test_commands(project, paths[0] if paths else project.config.here)
-    lines = [
-        f"Languages: {languages(project) or 'none recognised'}",
-        f"Tests: {'; '.join(commands) or 'no command found'}",
-    ]
-    if paths and (test := nearest_test(project, given.ranking(), paths[0], given.document.body(CODE) or "")):
-        lines.append(f"Nearest test: {show_path(test)}")
+    parts = [] if given.reader.is_part else list(project_facts(given))
     rules = rules_to_send(given)
-    room = given.room - sum(len(line) + 10 for line in (*lines, *rules))
+    room = given.room - sum(len(text) + 10 for text in (*(part.text for part in parts), *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
-        lines += [f"--- {show_path(path)} ---", text]
-    return given.document.adding(PROJECT, "\n".join(lines))
+        parts.append(Part(f"--- {show_path(path)} ---\n{text}", pointer=show_path(path)))
+    return given.document.adding(PROJECT, *parts) if parts else given.document
+
+
+def project_facts(given: StepInput) -> Iterator[Part]:
+    project = given.project
+    paths = given.top_files()
+    yield Part(f"Languages: {languages(project) or 'none recognised'}", is_background=True)
+    commands = test_commands(project, paths[0] if paths else project.config.here)
+    yield Part(f"Tests: {'; '.join(commands) or 'no command found'}", is_background=not commands)
+    if paths and (test := nearest_test(project, given.ranking(), paths[0], given.document.body(CODE) or "")):
+        yield Part(f"Nearest test: {show_path(test)}")
 
 
 def rules_to_send(given: StepInput) -> dict[str, str]:
     """Return the rules for the user's folder and for the code that is shown, unless the reader has them."""
     project = given.project
-    code = given.document.body(CODE)
-    shown = given.top_files() if code is None else paths_in(project, re.findall(EXCERPT_HEADING, code))
+    shown = given.top_files()
+    for heading, parts in given.document.sections:
+        if heading == CODE:
+            shown = paths_in(project, [part.path for part in parts if part.path])
     known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text: one may be a link to another
     rules = rules_for(project, [project.config.here, *shown])
     return {path: text for path, text in rules.items() if text not in known}
 
 
 def condense_step(given: StepInput, flags: Json) -> Document:
-    return Document(condensed_report(given.document.text, characters_for(flags["--tokens"]) - 1) + "\n")
+    return given.document.reread(condensed_report(given.document.text, characters_for(flags["--tokens"]) - 1) + "\n")
 
 
 def new_task(given: StepInput, flags: Json) -> Document:
-    """The step that passes a new task on, and gives nothing for chatter or a follow-up."""
+    """Pass a new task on, and give nothing for chatter or a follow-up."""
     if is_chatter(given.document.task) or is_follow_up(given.ranking(), may_be_first=flags["--first"]):
-        return Document("")
+        return task_document("")
     return given.document
 
 
@@ -7455,29 +9196,30 @@ BUILTINS = {
     "new-task": Builtin(new_task, {"--first": False}, only_adds=False),
 }
 
-
-# --- Pipelines: run steps in a project, for any caller
-
+# --- Flows: run a pipeline, for any caller
 
 REPORT_VARIABLE = "OCTOMIND_TASK_IS_REPORT"
-# What a main model that has the brief is spared of each section: the list of files, commits and language shares.
-SPARED = {
-    FILES: r"(?s)\A[^(].*",
-    CHANGES: r"(?s)\A.*changes: none.*|\nLatest commits:.*",
-    PROJECT: r"\ALanguages: .*\n(?:Tests: no command found\n?)?",
-}
-NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {REPORT} ==="
+ITEM_VARIABLE = "OCTOMIND_ITEM"
 
 
 @contextmanager
-def stage(kind: str, name: str, scope: Scope) -> Iterator[None]:
-    """Emit events at the start and end of a stage, such as a pipeline or a check, for the lines of progress."""
-    scope.emit("stage", stage=kind, name=name)
+def stage(kind: str, name: str, scope: Scope) -> Iterator[Scope]:
+    """Show a stage, such as a pipeline or a check, and count the time and the tokens of the scope that is yielded."""
     start = time.monotonic()
+    inner_seconds = 0.0  # which belong to the stages within it
+
+    def observe(event: str, fields: Json) -> None:
+        nonlocal inner_seconds
+        if event == "usage":
+            fields.setdefault("stage", kind)
+        elif event == "stage_end":
+            inner_seconds += fields["seconds"]
+
+    scope.emit("stage", stage=kind, name=name)
     try:
-        yield
+        yield scope.observed_by(observe)
     finally:
-        scope.emit("stage_end", seconds=time.monotonic() - start)
+        scope.emit("stage_end", stage=kind, seconds=max(0, time.monotonic() - start - inner_seconds))
 
 
 def require_task(task: str) -> str:
@@ -7494,132 +9236,117 @@ def report_of(error: OctomindError, scope: Scope) -> str:
     return scope.mask(without_colour(text))
 
 
-class Flow:
+class Flow(Interpreter):
     """One run of a pipeline, or of a workflow's commands."""
 
-    def __init__(self, workspace: Workspace, name: str, steps: Sequence[Step] = ()) -> None:
-        self.workspace = workspace
-        self.reader = workspace.reader
+    def __init__(self, site: Site, role: Agent, name: str, reader: Reader, steps: Sequence[Step] = ()) -> None:
+        self.site = site
+        self.role = role
         self.name = name
-        self.steps = steps or workspace.config.pipelines.get(name, ())
+        self.reader = reader
+        self.steps = steps or site.config.pipelines.get(name, ())
         self.plan = {leaf.name: leaf.flags for leaf in leaves(self.steps) if leaf.builtin}
-        self.kind = ""  # "pipeline", "check", "tool", or a role's key such as "after_edit"
+        self.actor = STEP
         self.variables: dict[str, str] = {}  # to add to its programs' environment
-        self.has_run_a_program = False  # whose output passes unmasked to the next, so the text may hold anything
-        self.outputs: list[str] = []  # of a check's programs
-        self.made = set[Section]()  # by built-in steps
-        self.dropped_by = ""  # the step that lost the task, if one did
-        self.keeps_numbers = True  # on each line of code
+        self.finished: list[Finished] = []  # its programs, if it is strict
+        self.keeps_input = False  # where a program prints nothing
 
-    def run(self, text: str, scope: Scope, kind: str = "pipeline") -> str:
-        self.kind = kind
-        # The task counts as kept while its first line is, since a step may well tidy the rest.
-        interpreter = Interpreter(self.command, text.strip().partition("\n")[0].strip(), kind != "pipeline")
-        if self.steps:
-            with stage(kind if kind == "check" else "pipeline", self.name, scope):
-                text = interpreter.run(self.steps, text, scope)
-        self.dropped_by = interpreter.dropped_by
-        return text
+    def run(self, document: Document, scope: Scope) -> Document:
+        if not self.steps:
+            return document
+        with stage("check" if self.actor == CHECK else "pipeline", self.name, scope) as inner, ExitStack() as stack:
+            if any(leaf.argv for leaf in leaves(self.steps)):  # so that the tree is looked at once for them all
+                stack.enter_context(self.site.watching(self.actor, scope))
+            return self.run_steps(self.steps, document, inner)
 
-    def masked(self, text: str, scope: Scope) -> str:
-        return scope.mask(text) if self.has_run_a_program else text
+    def judge(self, text: str, actor: str, scope: Scope) -> str:
+        """Run as a check, a tool or a role's script, whose verdict counts. Raises OctomindError."""
+        self.actor = actor
+        self.is_strict = True
+        return self.run(Document(text, text, is_masked=False), scope).text
 
-    def gather(self, task: str, scope: Scope) -> str:
-        """Run on a task, which is masked already. Neither it nor the result may be blank."""
-        self.variables[REPORT_VARIABLE] = "1" if Document(task).body(REPORT) else ""
-        text = self.masked(self.run(require_task(task), scope), scope)
-        if not text.strip():
+    def gather(self, task: Document, scope: Scope) -> Document:
+        """Run on a task. Neither that nor the result may be blank."""
+        require_task(task.text)
+        self.variables[REPORT_VARIABLE] = "1" if task.body(REPORT) else ""
+        document = self.run(task, scope).masked(scope)
+        if not document.text.strip():
             remedy = "a step must print its input to pass it on, or have append = true"
             raise OctomindError(f'pipeline "{self.name}" gave blank output: {self.dropped_by} lost the task; {remedy}')
-        if self.dropped_by and self.name not in self.workspace.config.rewriting_pipelines:
+        if self.dropped_by and self.name not in self.site.config.rewriting_pipelines:
             remedy = "give it append = true or, if that is meant, give the pipeline rewrites_task = true"
             scope.emit("advice", message=f'in pipeline "{self.name}", {self.dropped_by} dropped the task; {remedy}')
-        scope.tell_of_masks(text)
-        self.keeps_numbers = bool(re.search(NEEDS_NUMBERS, task[:30_000]) or Document(text).body(DIFF))
-        return text
+        scope.warn_of_masks(document.text)
+        return document
 
-    def additions(self, task: str, scope: Scope) -> str:
-        """Return only what the pipeline adds, for a reader that has the task. That is "" if no file matches."""
-        text = self.gather(task, scope)
-        document = Document(text)
-        if document.body(FILES) == NO_MATCH and not document.body(DIFF):
-            return ""
-        task_lines = "\n" + task.strip("\n") + "\n"
-        return f"\n{self.rendered(text)}\n".replace(task_lines, "\n", 1).strip("\n")
-
-    def is_new_task(self, task: str, may_be_first: bool, scope: Scope) -> bool:
-        if self.workspace.config.is_no_project:
-            return False
-        return bool(self.builtin(BUILTINS["new-task"], {"--first": may_be_first}, task, scope))
-
-    def rendered(self, text: str) -> str:
-        """Leave out what the reader holds already, or has no use for."""
-        return Document(text).rewritten(self.news_in)
-
-    def news_in(self, section: Section) -> str:
-        is_ours = section in self.made
-        if section.heading == REPORT or (not is_ours and len(section.body) < 200):  # a status may go back and forth
-            return section.body
+    def rendered(self, document: Document) -> Document:
         has_brief = "excerpts" in self.plan and self.reader.size(self.plan["excerpts"])["--brief"]
-        if self.reader.is_main_model and has_brief and is_ours and section.heading in SPARED:
-            section = section._replace(body=re.sub(SPARED[section.heading], "", section.body))
-        is_bare = self.reader.is_frugal and has_brief and is_ours and not self.keeps_numbers
-        parts = []
-        for part in section.parts():
-            bare = without_numbers(part)
-            if self.reader.holds(part) or self.reader.holds(bare):
-                parts.append(leads_for(part))
-            else:
-                parts.append(bare if is_bare else part)
-        return "\n".join(filter(None, parts))
+        return self.reader.rendered(document, has_brief)
 
-    def command(self, leaf: Leaf, text: str, place: Place) -> str:
-        timed = place.scope.child(leaf.timeout)
-        if leaf.builtin:
-            try:
-                return self.builtin(leaf.builtin, leaf.flags, text, timed)
-            except Expired:
-                raise OctomindError(timeout_message(leaf)) from None
-        self.has_run_a_program = True
-        with self.workspace.changing(timed):
-            watch = no_watch
-            if self.kind not in ("", "pipeline"):  # its verdict counts
-                leaf = leaf._replace(argv=with_true_pipes(leaf.argv))
-                watch = drop_the_middle
-                timed.listener = partial(self.keep_output, timed.listener)
-            output = run_program(leaf, self.workspace.config.root, timed, text, self.environment(leaf, place), watch)
-        # A guard that has no objection prints nothing, and the next one needs the command too.
-        return text if self.kind == "before_command" and not output.strip() else output
+    def additions(self, task: str, scope: Scope) -> Document:
+        """Return only what the pipeline adds, for a reader that has the task. That is nothing if no file matches."""
+        document = self.gather(task_document(task), scope)
+        if document.body(FILES) == NO_MATCH and not document.body(DIFF):
+            return task_document("")
+        document = self.rendered(document)
+        task_lines = "\n" + task.strip("\n") + "\n"
+        return document._replace(text=f"\n{document.text}\n".replace(task_lines, "\n", 1).strip("\n"))
 
-    def keep_output(self, listener: Callable[..., None], kind: str, **fields: Any) -> None:
-        if kind == "exited":
-            self.outputs.append(fields["finished"].report())
-        listener(kind, **fields)
+    def is_new_task(self, task: Document, may_be_first: bool, scope: Scope) -> bool:
+        if self.site.config.is_no_project:
+            return False
+        return bool(self.builtin(BUILTINS["new-task"], {"--first": may_be_first}, task, scope).text)
 
-    def environment(self, leaf: Leaf, place: Place) -> dict[bytes, bytes]:
-        inherited = self.workspace.environment() if self.kind in ("check", "tool", "after_edit") else dict(os.environ)
-        inherited |= {**self.variables, "OCTOMIND_WORKING_DIR": self.workspace.config.root}
-        return {
-            **{os.fsencode(name): os.fsencode(value) for name, value in inherited.items()},
-            b"PIPELINE_NAME": encode(self.name),
-            b"PIPELINE_STEP": encode(f"{place.owner}:{leaf.argv[0]}" if place.owner else place.name),
-            b"PIPELINE_STEP_INDEX": b"%d" % place.number,
-            b"PIPELINE_TOTAL_STEPS": b"%d" % place.total,
-            b"OCTOMIND_ROLE": encode(self.workspace.role),
+    def run_leaf(self, leaf: Leaf, given: Document, place: Place) -> Document:
+        if not leaf.builtin:
+            output = self.program(leaf, given.text, place)
+            return given if self.keeps_input and not output.strip() else given.reread(output)
+        try:
+            return self.builtin(leaf.builtin, leaf.flags, given, place.scope.child(leaf.timeout))
+        except Expired:
+            raise OctomindError(timeout_message(leaf)) from None
+
+    def program(self, leaf: Leaf, text: str, place: Place) -> str:
+        options: Json = {"stdin": text, "variables": self.environment(leaf, place)}
+        if self.is_strict:
+            leaf = leaf._replace(argv=with_true_pipes(leaf.argv))
+            options["watch"] = drop_the_middle
+        if leaf.line:
+            options["cwd"] = leaf.folder
+        name, *arguments = leaf.argv
+        argv = [locate(name, leaf.folder), *arguments]
+        try:
+            done = self.site.run(argv, self.actor, self.role, place.scope, leaf.timeout, **options)
+        except OSError as error:
+            raise CannotStart(why_not_runnable(name, leaf.folder) or f"cannot run {name}: {error.strerror}") from None
+        place.scope.emit("exited", argv=leaf.argv, finished=done)
+        if self.is_strict:
+            self.finished.append(done)
+        return accepted_output(leaf, done, place.scope)
+
+    def environment(self, leaf: Leaf, place: Place) -> dict[str, str]:
+        texts = {
+            "PIPELINE_NAME": self.name,
+            "PIPELINE_STEP": f"{place.owner}:{leaf.argv[0]}" if place.owner else place.name,
+            "PIPELINE_STEP_INDEX": str(place.number),
+            "PIPELINE_TOTAL_STEPS": str(place.total),
+            "OCTOMIND_ROLE": self.role.name,
         }
+        in_utf8 = {name: os.fsdecode(encode(text)) for name, text in texts.items()}  # whatever the locale is
+        return in_utf8 | self.variables | {"OCTOMIND_WORKING_DIR": self.site.config.root}
 
-    def builtin(self, builtin: Builtin, flags: Json, text: str, scope: Scope) -> str:
-        if self.workspace.config.is_no_project and builtin.only_adds:
-            scope.warn(f"nothing is gathered from {self.workspace.config.root}; change to a project's folder")
-            return text
-        with self.workspace.lock:
-            given = StepInput(Document(self.masked(text, scope)), self.workspace, self.reader, self.plan, scope)
-            document: Document = builtin.run(given, flags)
-        self.made.update(document.sections[len(given.document.sections) :])
-        return within_limit(document.text, "the step's output")
+    def builtin(self, builtin: Builtin, flags: Json, document: Document, scope: Scope) -> Document:
+        if self.site.config.is_no_project and builtin.only_adds:
+            scope.warn(f"nothing is gathered from {self.site.config.root}; change to a project's folder")
+            return document
+        with self.site.builtin_lock:
+            given = StepInput(document.masked(scope), self.site, self.reader, self.plan, scope)
+            output: Document = builtin.run(given, flags)
+        within_limit(output.text, "the step's output")
+        return output
 
 
-# === Part 6. The model: protocols, providers and retries
+# === Part 7. The model: protocols, providers and retries
 
 # --- Protocols: one kind of message, to and from four wire formats
 
@@ -7662,6 +9389,7 @@ class Message(NamedTuple):
     replay: Any = None  # thinking, signatures and the like, which a provider wants back unchanged
     origin: str = ""  # the model and protocol that `replay` is valid for
     images: Sequence[str] = ()  # as data URLs
+    shared: int = 0  # the length of the text's start that other conversations have too, so that it can be cached
 
 
 class StreamError(Exception):
@@ -7710,11 +9438,6 @@ class Protocol:
     @classmethod
     def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
         raise NotImplementedError
-
-    @staticmethod
-    def finished(body: Json) -> Json:
-        """Return a request, with all its options, as it is sent."""
-        return body
 
     def feed(self, event: Any) -> None:
         raise NotImplementedError
@@ -7895,7 +9618,11 @@ class Ollama(ChatCompletions):
     path = "/api/chat"
     limit_key = "num_predict"
     usage_names = ("prompt_eval_count", "eval_count")
-    event_shape = {"message": ChatCompletions.DELTA, "done_reason": str, **dict.fromkeys(usage_names, float)}
+    event_shape = {
+        "message": ChatCompletions.DELTA,
+        "done_reason": str,
+        **dict.fromkeys((*usage_names, "prompt_eval_cached_count"), float),
+    }
     efforts = {"minimal": "low", **dict.fromkeys(("xhigh", "max", "ultra"), "high")}
 
     @staticmethod
@@ -7916,12 +9643,14 @@ class Ollama(ChatCompletions):
         extras = without_blanks({"tool_calls": calls, "tool_call_id": message.call_id, "images": images})
         return {"role": message.role, "content": message.text, **extras, **(message.replay or {})}
 
-    @staticmethod
-    def finished(body: Json) -> Json:
-        options = {key: body.pop(key) for key in (*SAMPLING, "num_predict") if key in body}
-        # A new window makes it load the model again, so that grows in big steps. A reply gets 8,192 tokens or more.
-        options["num_ctx"] = 1 << (request_tokens(body) * 5 // 4 + 8192).bit_length()
-        return body | {"options": options, "truncate": False, "shift": False}
+    @classmethod
+    def body(cls, system: str, messages: Sequence[Message], tools: Sequence[Any]) -> Json:
+        body = super().body(system, messages, tools)
+        names = {call.id: call.name for message in messages for call in message.calls}
+        for entry in body["messages"]:
+            if entry["role"] == "tool":
+                entry["tool_name"] = names.get(entry.get("tool_call_id"), "")  # which templates print
+        return body | {"truncate": False, "shift": False}
 
     def feed(self, event: Any) -> None:
         self.feed_delta(event["message"])
@@ -7929,6 +9658,10 @@ class Ollama(ChatCompletions):
             self.usage = event
             self.stop = event.get("done_reason") or "stop"
             self.closed = True
+
+    def tokens(self) -> tuple[int, int, int]:
+        sent, written, _ = super().tokens()
+        return sent, written, int(self.usage.get("prompt_eval_cached_count") or 0)
 
 
 class Messages(Protocol):
@@ -8005,8 +9738,9 @@ class Messages(Protocol):
         for url in message.images:
             kind, _, data = url.removeprefix("data:").partition(";base64,")
             blocks.append({"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}})
-        if message.text.strip():
-            blocks.append({"type": "text", "text": message.text})
+        for text in message.text[: message.shared], message.text[message.shared :]:
+            if text.strip():
+                blocks.append({"type": "text", "text": text})
         for call in message.calls:
             use = {"id": plain_id(call.id), "name": call.name, "input": call.valid_arguments()}
             blocks.append({"type": "tool_use", **use})
@@ -8025,12 +9759,14 @@ class Messages(Protocol):
             if field == "text":
                 self.texts.append(delta[field])
         elif kind in ("message_start", "message_delta"):
-            counts = event.get("message", event).get("usage") or {}  # these are totals so far, not increments
-            self.usage.update({name: count for name, count in counts.items() if count is not None})
-            self.stop = delta.get("stop_reason") or self.stop
-            details = delta.get("stop_details") or {}
-            self.explanation = details.get("explanation") or details.get("category") or self.explanation
+            self.feed_totals(event.get("message", event).get("usage") or {}, delta)
         self.closed = kind == "message_stop"
+
+    def feed_totals(self, counts: Json, delta: Json) -> None:
+        self.usage.update({name: count for name, count in counts.items() if count is not None})
+        self.stop = delta.get("stop_reason") or self.stop
+        details = delta.get("stop_details") or {}
+        self.explanation = details.get("explanation") or details.get("category") or self.explanation
 
     def finish(self) -> Any:
         blocks = []
@@ -8535,7 +10271,8 @@ def provider_words(body: str) -> str:
 def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> CallError:
     """Word an error response, or an error inside a 200, and judge whether to try again."""
     words, remedy = words_and_remedy(endpoint, status, headers, body)
-    may_pass = may_pass_by_itself(status, body)
+    # Ollama's errors inside a stream come from parsing what the model wrote, which differs on another try.
+    may_pass = may_pass_by_itself(status, body) or (status == 200 and endpoint.protocol is Ollama)
     kind = CallError
     if status == 402 or re.search(SPENT_QUOTA, body):
         may_pass = False
@@ -8663,7 +10400,7 @@ class Exchange:
         """Return the reply, and why it is incomplete or "". Raises CallError."""
         reply = self.reply
         self.scope.emit("request", body=self.body)
-        self.scope.tell_of_masks(self.payload)
+        self.scope.warn_of_masks(self.payload)
         try:
             self.receive()
         except (CallError, Expired):
@@ -8791,10 +10528,12 @@ class Exchange:
 
 
 def price_in(usage: Json) -> float | None:
-    cost: Any = usage.get("cost")
-    if type(cost) in (int, float) and 0 <= cost < LARGEST_NUMBER:
-        return float(cost)
-    return None
+    """With the user's own key, OpenRouter's `cost` is only its fee, and the provider charges the rest."""
+    costs = [usage.get("cost")]
+    if usage.get("is_byok") and isinstance(usage.get("cost_details"), dict):
+        costs.append(usage["cost_details"].get("upstream_inference_cost"))
+    known = [cost for cost in costs if isinstance(cost, (int, float)) and 0 <= cost < LARGEST_NUMBER]
+    return float(sum(known)) if known else None
 
 
 def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key: str) -> Json:
@@ -8806,9 +10545,8 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
     if limit:
         options[traits.chat_limit_key if protocol is ChatCompletions else protocol.limit_key] = limit
     if effort := protocol.efforts.get(agent.reasoning_effort, agent.reasoning_effort):
-        options |= (Responses if traits.nests_effort and protocol is ChatCompletions else protocol).effort_options(
-            effort
-        )
+        is_nested = traits.nests_effort and protocol is ChatCompletions
+        options |= Responses.effort_options(effort) if is_nested else protocol.effort_options(effort)
     if cache_key and traits.takes_cache_key:
         options["prompt_cache_key"] = cache_key
     is_marked_model = traits.marked_models and re.search(traits.marked_models, endpoint.model)
@@ -8817,13 +10555,23 @@ def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key:
     return options
 
 
+class ServerState:
+    """What all conversations with one model must heed."""
+
+    busy_until = 0.0  # after a rate limit
+    window = 0  # the context that Ollama has loaded it with, which a change would make it load again
+
+
 class Model:
     """One model as a role or a layer calls it. It remembers which options the server refused."""
 
-    def __init__(self, spec: str, agent: Agent, settings: Json, cache_key: str) -> None:
+    def __init__(self, spec: str, agent: Agent, settings: Json, cache_key: str, server: ServerState) -> None:
         self.endpoint = find_endpoint(spec)
         self.name = self.endpoint.name
         self.settings = settings
+        self.server = server
+        self.context_tokens: int = settings["context_tokens"]  # lowered after an overflow
+        self.refuses_tools = False
         self.effort = agent.reasoning_effort
         # For the provider's structured output, which is only for objects.
         self.schema = agent.schema if agent.schema and agent.schema.get("type") == "object" else None
@@ -8840,16 +10588,20 @@ class Model:
         body = self.endpoint.protocol.body(system, sendable, tools) | self.options
         if self.takes_schema(bool(body["tools"])):
             self.endpoint.protocol.ask_for_schema(body, self.schema or {})
-        return self.endpoint.protocol.finished(
-            {key: value for key, value in body.items() if value not in (None, "", [])}
-        )
+        return {key: value for key, value in body.items() if value not in (None, "", [])}
+
+    def with_window(self, body: Json) -> Json:
+        """Ask Ollama for a context that holds the request and its reply. It grows in big steps, and never shrinks."""
+        if self.endpoint.protocol is not Ollama:
+            return body
+        options = {key: body.pop(key) for key in (*SAMPLING, "num_predict") if key in body}
+        needed = min(request_tokens(body) * 5 // 4, self.context_tokens) + options.get("num_predict", 8192)
+        self.server.window = max(self.server.window, 1 << (needed - 1).bit_length())
+        return body | {"options": options | {"num_ctx": self.server.window}}
 
     def takes_schema(self, has_tools: bool) -> bool:
-        if (
-            has_tools
-            and issubclass(self.endpoint.protocol, ChatCompletions)
-            and not self.endpoint.traits.schema_with_tools
-        ):
+        is_chat = issubclass(self.endpoint.protocol, ChatCompletions)
+        if has_tools and is_chat and not self.endpoint.traits.schema_with_tools:
             return False
         return self.schema is not None
 
@@ -8872,12 +10624,16 @@ class Model:
         text = system + "".join(message.text for message in messages)
         with suppress(Expired):
             while True:
-                exchange = Exchange(self.endpoint, self.request(system, messages, tools), text, scope, show)
+                scope.sleep(self.server.busy_until - time.monotonic())
+                body = self.with_window(self.request(system, messages, tools))
+                exchange = Exchange(self.endpoint, body, text, scope, show)
                 try:
                     return exchange.run()
                 except CallError as error:
-                    if show and exchange.reply.texts and not exchange.reply.stop:  # it would be printed twice
-                        raise
+                    if show and exchange.reply.texts and not exchange.reply.stop:
+                        if self.endpoint.protocol is not Ollama or error.status != 200:
+                            raise  # the answer would be printed twice
+                        scope.emit("reply_end")  # those words only led up to a call
                     if not self.adapt(error, exchange.body, scope):
                         retries += 1
                         self.pause(error, retries, scope)
@@ -8895,6 +10651,7 @@ class Model:
         if not change:
             return False
         self.options.update(change)
+        self.refuses_tools |= "tools" in change
         how = [f"without {key}" if value is None else f"with {key} = {value}" for key, value in change.items()]
         scope.warn(f"{self.name} refused the request; sending it again {' and '.join(how)}")
         return True
@@ -8925,79 +10682,164 @@ class Model:
             limit = f"{LONGEST_RETRY_WAIT}s" if wait > LONGEST_RETRY_WAIT else "request_timeout_seconds"
             raise CallError(f"{error}; a retry would mean waiting {wait:,.0f}s, too long for the limit of {limit}")
         scope.warn(f"{error}; retry {retry} of {self.settings['max_retries']} in {wait:.1f}s")
-        while time.monotonic() < until:
-            time.sleep(TICK)
-            scope.check()
+        if error.status in BUSY_STATUSES:
+            self.server.busy_until = max(self.server.busy_until, until)
+        scope.sleep(wait)
 
 
-# === Part 7. Acting: protection, checkpoints, checks and tools
+# === Part 8. Acting: checks and tools
 
-# --- Protection: the files that a run must leave alone
+# --- Work: what an agent has changed, and what a failure says about it
 
-# A check proves little if the model may change its judges: the tests, and the settings and scripts that run them.
-# `Protection` says which changes are forbidden. The toolbox asks it before an edit, and the ledger after each command.
 
-TEST_FOLDER = r"(?:unit_?)?tests?|testsuite|specs?(?!/.*\.py$)|e2e|test_?data|fixtures?|golden|expected|snapshots"
+class Work:
+    """What has happened to the tree since an agent got its task. It learns that from the events of a scope."""
+
+    def __init__(self, inherited: Mapping[str, Change]) -> None:
+        self.changes = Changes(inherited)
+        self.originals = {path: change.before for path, change in inherited.items()}  # as the user left them
+        self.actions = 0  # edits and commands
+        self.has_run_a_command = False
+
+    def observe(self, kind: str, fields: Json) -> None:
+        if kind == "acted":
+            self.actions += 1
+            self.has_run_a_command |= fields["is_command"]
+        elif kind == "changed":
+            if fields["actor"] != OTHERS:
+                self.changes.add(fields["path"], fields["change"])
+            # A change between two commands is the user's, unless a command has left a process running.
+            if fields["actor"] != OTHERS or self.has_run_a_command:
+                self.originals.setdefault(fields["path"], fields["change"].before)
+
+    def state(self) -> object:
+        return {path: self.changes[path].after for path in self.changes.files()}
+
+
+class Failure(NamedTuple):
+    """Why an answer is not accepted."""
+
+    problem: str  # for the user
+    advice: str = ""  # for the model
+    details: str = ""  # for both
+    exit_code: int = NOT_VERIFIED
+    chances: int | None = None  # how often it may go back, where max_fix_rounds does not decide that
+    distance: tuple[int, ...] = ()  # from passing, where less is better: minus the commands passed, then the errors
+    state: object = None  # what was judged; if that is the same next time, the agent has stalled
+    report: str = ""  # all that a check printed, of which `details` is the short form
+    code: int = 0  # the exit code of the check's command
+
+
+# --- Protection: the files that the user has protected or freed
+
+
+def names_path(rule: IgnoreRule, path: str) -> bool:
+    names = path.split("/")
+    return any(deciding_rule([rule], names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
+
+
+class Protection:
+    """The globs of a role's `protect` and of --protect, in .gitignore syntax.
+
+    The last glob that names a file decides, and one with ! frees it. A role's globs are read from the root, and those
+    that the user typed from the user's folder as well.
+    """
+
+    def __init__(self, root: str, of_role: Sequence[str] = (), typed: Sequence[str] = (), here: str = "") -> None:
+        self.root = root
+        self.globs = [(glob, self.rules_for(glob, "")) for glob in of_role]
+        self.globs += [(glob, self.rules_for(glob, "") + self.rules_for(glob, here)) for glob in typed]
+
+    def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
+        """Turn a glob into rules, as read from a folder such as "" or "src/app/".
+
+        The glob may start with ./, ../ or the root's absolute path.
+        """
+        sign = "!" if glob.startswith("!") else ""
+        glob = glob.removeprefix(sign)
+        if glob.startswith(self.root + "/"):
+            glob = glob.removeprefix(self.root)
+        if glob.startswith(("./", "../")):
+            return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
+        return list(glob_rules([sign + glob], folder.split("/")[:-1]))
+
+    def verdict(self, path: str) -> bool | None:
+        """Return whether the user has protected a file or freed it, or None if they have not said."""
+        for _, rules in reversed(self.globs):
+            for rule in rules:
+                if names_path(rule, path):
+                    return bool(rule.ignores)
+        return None
+
+    def require_matches(self, project: Project) -> None:
+        for glob, rules in self.globs:
+            paths = product(rules, project.listing.paths)
+            is_idle = not glob.startswith("!") and not any(names_path(rule, path) for rule, path in paths)
+            if is_idle and not project.exists(glob):  # it may name an ignored file
+                usage_error(f'the protected pattern "{glob}" matches no file; correct it, or drop it')
+
+
+# --- Tests and config: the files that decide whether a check passes
+
+# A check proves little if the model has changed these. So it must then pass a second time, with them as the user left
+# them. A file that is wrongly taken for one makes a correct fix fail, so the patterns follow what runners collect.
+
 TEST_FILE = any_of(
-    KINDS["test"].names.replace("^", "(?:^|/)"),
-    rf"(?i:(?:^|/)(?:[\w.]*[._-])?(?:{TEST_FOLDER}|mocks(?=__))_*/)",
-    r"^(?:testing|t|cypress)/|(?:^|/)(?:test[_-]?(?:util|helper)s?[./]|features/step|run_?tests\.)",
-    r"(?:^|/)(?:test(?!ing|imon|er)\w+\.py|Test[A-Z]\w*\.(?:java|kt|cs))$|[._](?:unittest|e2e|cy|test-d)\.\w+$",
-    r"\.(?:snap|ambr|golden|expected|feature|bats)$",
-    r"(?<![a-z])(?:expected|golden|approved|fixtures?|(?:test)?cases)(?![a-z])[^/]*\.(?:txt|jsonl?|ya?ml|out|csv|xml)$",
+    r"(?i:(?:^|/)(?:[\w.]*[._-])?(?:(?:unit_?)?tests?|testsuite|e2e|test_?data)/)|(?:^|/)__(?:tests|mocks|snapshots)__/",
+    r"^(?:testing|t|cypress)/|(?:^|/)features/(?:steps|step_definitions|support)/|(?:^|/)specs?/(?!.*\.py$)",
+    r"(?:^|/)(?:test(?!ing|imon|er)\w*\.py|test[_-][^/]*\.(?:[cm]?[jt]s|rb|c|cc|cpp|sh|lua)|run_?tests\.\w+)$",
+    r"_(?:test\.(?:py|go|rb|exs|dart|c|cc|cpp|[jt]s|sh)|unittest\.\w+|spec\.(?:rb|lua))$",
+    r"[.-](?:test|spec|e2e|cy|test-d)\.[cm]?[jt]sx?$",
+    r"(?:[a-z\d]Tests?|(?:^|/)Test[A-Z]\w*)\.(?:java|kt|cs|php|swift|scala)$",
+    r"\.(?:snap|ambr|golden|expected|feature|bats|approved\.\w+)$",
 )
+# These are test data only if tests lie beside them. The group is their folder.
+TEST_DATA = r"(?i)^(.*/|)(?:_*(?:fixtures?|golden|expected|snapshots)_*/|(?:expected|golden|(?:test)?cases)(?![a-z]))"
 TEST_IN_SOURCE = "(?m)" + any_of(
-    r"^#\[cfg\(test\)\]\n(?:#.*\n)*mod .*\{\n(?:.*\n)*?\}",  # Rust's
-    r"^#\[(?:\w+::)?test\b.*\n(?:.*\n)*?\}",
-    r"^def test_.*(?=(?:\n+ .*)*?\n+ +assert )(?:\n+ .*)+",  # in a file that only the runner's settings call a test
-    r"^ *//[/!] ```.*\n(?: *//[/!].*\n)*? *//[/!] ```",  # and its doctests
+    r"^(?P<indent> *)#\[(?:\w+::)?test\b(?:.*\n)*?.*\bfn .*(?:\}$|\n(?:.*\n)*?(?P=indent)\})",  # Rust's
+    r"#\[cfg\(.*\btest\b.*",
+    r"^def test_.*(?=(?:\n+ .*)*?\n+ +assert )(?:\n+ .*)+",  # in a file that only the runner's config calls a test
+    r"^ *//[/!] ```.*\n(?: *//[/!].*\n)*? *//[/!] ```",  # Rust's doctests
     r"^ *>>> .*(?:\n *(?!\"\"\")\S.*)*",  # Python's
-    r"^if \(import\.meta\.vitest\).*\n(?:.*\n)*?\}",
+    r"^if \(import\.meta\.vitest\).*\n(?:.*\n)*?(?=\})",
 )
-SWITCHES_A_JUDGE_OFF = "(?m)" + any_of(
+ASSERTION = r"(?m)^[ \t]*assert\b.*"
+SKIPS_TESTS = r"pytest\.(?:skip|xfail|importorskip|exit)\(|raise (?:unittest\.)?SkipTest|#\[ignore"
+SILENCES_A_FILE = any_of(
     r"^# *(?:mypy|pyright|ruff|flake8|pylint|rubocop|type):.*",
     r"@ts-nocheck|/\* *eslint(?:-disable)?[ *].*|#!\[allow.*",
-    r"pytest\.(?:skip|xfail|importorskip|exit)\(|raise (?:unittest\.)?SkipTest",
 )
-SILENCES_A_LINTER = any_of(
+SILENCES_A_LINE = any_of(
     r"# *(?:noqa|nosec|(?:type|pyright|ty): *ignore|(?:pylint|rubocop): *disable|fmt: *(?:off|skip))|no_type_check",
     r"@ts-(?:ignore|expect-error)|eslint-disable|(?:biome|prettier|phpstan)-ignore|(?i:nolint)|#\[allow\(",
-)
-WRAPPERS_FLAGS = r"(?: --(?:with|from|group|extra|python|project|package|filter) \S+| -\S+)*"
-WRAPPER = any_of(
-    r"\w+=\S*|env|time|exec|timeout \S+|(?:\S*/)?python[\d.]* -m",
-    r"(?:xargs|(?:uv|poetry|pdm|pipenv|hatch) run|uvx|npx|bunx|(?:pnpm|npm|bundle) exec|pnpm|yarn)" + WRAPPERS_FLAGS,
 )
 # Programs whose subject the tests are, like any other file.
 LINTER = any_of(
     r"ruff|mypy|(?:based)?pyright|ty|pyrefly|flake8|pyflakes|pylint|black|isort|bandit|codespell|compileall",
     r"(?:vue-)?tsc|eslint|prettier|biome|oxlint|stylelint|deno (?:lint|check|fmt)|shellcheck|shfmt|(?:ba)?sh -n",
-    r"go (?:vet|build|fmt)|gofmt|goimports|golangci-lint|staticcheck|cargo (?:check|clippy|build|fmt)|rustfmt|rustc",
-    r"g?cc|[gc]\+\+|clang\S*|javac|ktlint|swiftlint|dotnet (?:build|format)|mix (?:compile|format|credo)",
-    r"rubocop|phpstan|psalm|phpcs|php-cs-fixer",
+    r"go (?:vet|fmt)|gofmt|goimports|golangci-lint|staticcheck|cargo (?:check|clippy|fmt)|rustfmt|clang-\w+",
+    r"ktlint|swiftlint|dotnet format|mix (?:format|credo)|rubocop|phpstan|psalm|phpcs|php-cs-fixer",
+    r"(?<=! )(?:git )?grep|(?<=! )rg",  # a search that must find nothing, as in a migration
 )
-RUNS_NO_TESTS = rf"(?:{WRAPPER} +|test -z \"\$\()*(?:\S*/)?{any_of(LINTER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
-MAY_LINT = rf"\b{LINTER}\b|lint|pre-commit|check|types"
-REWRITES_CODE = r"--fix|--write|\b(?:format|fmt|black|isort|pre-commit)\b"
-# A script that a check runs is a judge if its path, or a line below that, says so. Otherwise it is the subject.
-JUDGING_SCRIPT = (
-    r"(?im)\A.*(?:\.(?:ba)?sh$|check|test|lint|verif|valid|smoke|\bci\b|(?:make|just)file|/run\.)|^ *assert\b"
+COMPILER = r"g?cc|[gc]\+\+|clang\S*|javac|rustc|(?:go|cargo|dotnet) build|mix compile"
+BEFORE_A_PROGRAM = rf"\s*(?:! +)?(?:{WRAPPER} +|test -z \"\$\()*(?:\S*/)?"
+LINTS = rf"{BEFORE_A_PROGRAM}{LINTER}(?!\S)"
+RUNS_NO_TESTS = rf"{BEFORE_A_PROGRAM}{any_of(LINTER, COMPILER, VIEWER, 'cd|echo|builtin:.*')}(?!\S)"
+MAY_LINT = rf"\b(?:{LINTER}|{COMPILER})\b|lint|pre-commit|check|types"
+# A script that a check runs is part of the check if its path says so. Otherwise it is what is checked.
+SCRIPT_OF_A_CHECK = (
+    r"(?i)\.(?:ba)?sh$|(?:make|just)file|/run\.|(?<![a-z])(?:check|test|lint|verify|validate|smoke|ci)s?(?![a-z])"
 )
-# Settings in a new folder, such as a build's, bear on nothing that was there. These do.
+NAMED_CONFIG = r"(?:--config\S*?[ =]|--rcfile[ =]|(?:diff|cmp)(?: -\w+)* - )(?:\S*/)?([\w.-]+)"
+# Config in a new folder, such as a build's, bears on nothing that was there. These do.
 REACHES_OUT_OF_ITS_FOLDER = r"\.(?:pyi?|rb)$|\.(?:cargo|config|mvn)/"
-MEND_CODE = "mend the code that the check judges, silence nothing, and put new tests in a new file"
-NAMED_JUDGE = r"(?:--config\S*?[ =]|--rcfile[ =]|pytest(?: +-\S+)* +|(?:diff|cmp)(?: -\w+)* - )(?:\S*/)?([\w.-]+)"
 PACKAGE_SCRIPT = r"\b(?:npm|pnpm|yarn|bun)(?: run)?(?: -\S+)* ([\w:-]+)"
 PYTHON_TOOLS = r"pytest|tox|coverage|mypy|pyright|ruff|flake8|pylint|pycodestyle|black|isort|bandit|codespell|pyrefly"
-
 SECTION_NAME = r"[\w\"'.: -]+(?:\{[\w,.! -]*\}[\w.-]*)*"  # tool.pytest, or testenv:py{39,310}-lint
 SECTION_HEADING = rf"\s*\[+({SECTION_NAME})\]+\s*(?:[#;].*)?$"
 MAY_BE_AN_INNER_LIST = r"\s*\[+[\"'\d]"  # ["pytest"], on a line of its own in a list, looks like a heading
 # A test's rule in a Makefile, from its target to its last command.
-WORD_FOR_TESTS = any_of(
-    "(?<!la)test", "check|lint", "(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])"
-)  # not "latest"
-TEST_TARGET = rf"^[\w -]*{WORD_FOR_TESTS}.*:.*"
+TEST_TARGET = r"^[\w -]*(?:(?<!la)test|check|lint|(?<![a-z])(?:unit|specs?|e2e|integration)(?![a-z])).*:.*"
 SKIPPED_LINE = r"(?:\n(?:(?:#|ifn?eq|ifn?def|else\b|endif\b).*)?(?=\n))"  # a blank line, a comment or make's condition
 RECIPE_LINE = r"\n[\t ].*"
 TEST_RECIPE = f"(?m){TEST_TARGET}(?:{SKIPPED_LINE}*{RECIPE_LINE})*"
@@ -9019,869 +10861,39 @@ def sections_named(pattern: str, text: str) -> object:
     return lines
 
 
-def package_settings(text: str) -> object:
+def package_config(text: str) -> object:
+    """Return what package.json says about tests and lints. Its scripts are compared by what the check runs."""
     package = json_object(text) or {}
-    return list(map(package.get, ("scripts", "workspaces", "jest", "mocha", "ava", "tap", "eslintConfig", "prettier")))
+    return list(map(package.get, ("workspaces", "jest", "mocha", "ava", "tap", "eslintConfig", "prettier")))
 
 
-def cargo_settings(text: str) -> object:
+def cargo_config(text: str) -> object:
     switches = re.findall(r"(?m)\b(?:(?:doc|auto)?tests?|harness|default-members)\s*=.*", text)
     return sections_named(r"^test$|^profile\.test|^workspace$|lints", text), switches
 
 
-class Settings(NamedTuple):
-    """Files that decide what a test runner, a linter or a type checker does."""
-
-    paths: str  # a pattern for the end of a path, from a slash on
-    part: Callable[[str], object] | None = None  # picks out what those read, if the file has other uses
-
-
-ONLY_SETTINGS = any_of(
-    # Python
-    r"conftest\.py|noxfile\.py|(?:site|user)customize\.py|\.flake8|pyrightconfig\.json",
-    rf"\.?(?:{PYTHON_TOOLS}|ty)(?:\.ini|\.toml|\.cfg|rc)",
-    rf"(?<=^/)(?:{PYTHON_TOOLS}|unittest)(?:\.py|/__main__\.py)",  # `python -m` would run these
-    # JavaScript
-    r"(?:jest|vitest|ava|playwright|eslint|prettier|babel)\.(?:config|setup|workspace|projects)\.[\w.]+",
-    r"\.(?:mocha|tap|eslint|prettier|stylelint|oxlint|babel|yarn|nyc)(?:rc|ignore)[\w.]*|mocha\.opts",
-    r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+",
-    r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json",
-    # Go and Rust
-    r"go\.work|\.golangci\.\w+|staticcheck\.conf",
-    r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml",
-    # Ruby, PHP, Java and C
-    r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
-    r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+",
-    # Any
-    r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|(?<=^/)\.gitignore",
-)
-SETTINGS_FILES = (
-    Settings(ONLY_SETTINGS),
-    Settings(r"pyproject\.toml|setup\.cfg", partial(sections_named, rf"^$|^tool$|{PYTHON_TOOLS}|\.(?:ty|poe|envs)\b")),
-    Settings(r"vite\.config\.\w+", partial(re.findall, r"(?s)\b(?:test|root|alias)[\"']?\s*[:,=].*")),
-    Settings(r"package\.json", package_settings),
-    Settings(r"\.npmrc", partial(re.findall, r"(?m)^.*(?:script|node-options).*")),
-    Settings(r"[^/]*_test\.go", partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)")),
-    Settings(r"Cargo\.toml", cargo_settings),
-    Settings(r"pom\.xml", partial(re.findall, r"(?is)surefire.*?</plugin>|<[\w.]*(?:skip|failure)[^>]*>[^<]*")),
-    Settings(r"\w+\.gradle(?:\.kts)?", partial(re.findall, r"(?s)\b[Tt]est\W{0,4} *\{.*?\n\}|\btest\.\w+ *=[^\n]*")),
-    Settings(r"CMakeLists\.txt", partial(re.findall, r"(?i)\w*test\w* *\([^)]*")),
-    Settings(r"(?:GNUm|M|m)akefile|[Jj]ustfile", partial(re.findall, TEST_RECIPE)),
-)
-
-
-ANY_SETTINGS = "/" + any_of(*(f"({row.paths})" for row in SETTINGS_FILES)) + "$"
-
-
-def settings_in(path: str) -> Settings | None:
-    found = re.search(ANY_SETTINGS, "/" + path)
-    return SETTINGS_FILES[found.lastindex - 1] if found and found.lastindex else None
-
-
-def names_path(rule: IgnoreRule, path: str) -> bool:
-    names = path.split("/")
-    return any(deciding_rule([rule], names[:depth], depth < len(names)) for depth in range(1, len(names) + 1))
-
-
-class Protection:
-    """The judges of a check, and the globs of a role's `protect` and of --protect, in .gitignore syntax.
-
-    The last glob that names a file decides: one with ! frees it. A role's globs are read from the root, and those that
-    the user typed from the user's folder as well.
-    """
-
-    def __init__(self, config: Config, of_role: Sequence[str] = (), typed: Sequence[str] = ()) -> None:
-        self.root = config.root
-        self.typed = typed
-        self.globs = {glob: self.rules_for(glob, "") for glob in of_role}
-        for glob in typed:
-            self.globs[glob] = self.rules_for(glob, "") + self.rules_for(glob, config.here)
-        self.rules = list(chain(*self.globs.values()))
-        self.is_on = any(rule.ignores for rule in self.rules)
-        self.runs_tests = False
-        self.scripts = set[str]()  # that the check runs
-        self.lines = ""  # its commands
-        self.lifted = set[str]()  # the files that the user has freed on the terminal
-        self.refused = set[str]()  # those that the model was kept from changing
-
-    def rules_for(self, glob: str, folder: str) -> list[IgnoreRule]:
-        """Turn a glob into rules, as read from a folder such as "" or "src/app/".
-
-        The glob may start with ./, ../ or the root's absolute path.
-        """
-        sign = "!" if glob.startswith("!") else ""
-        glob = glob.removeprefix(sign)
-        if glob.startswith(self.root + "/"):
-            glob = glob.removeprefix(self.root)
-        if glob.startswith(("./", "../")):
-            return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
-        return list(glob_rules([sign + glob], folder.split("/")[:-1]))
-
-    def guard_check(self, lines: Sequence[str], scripts: Iterable[str]) -> None:
-        """Protect the judges of the check that has these command lines."""
-        self.is_on = True
-        self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for line in lines for command in commands_of(line))
-        self.scripts = set(scripts)
-        self.lines = "\n".join(lines)
-
-    def shadows_a_module(self, path: str) -> bool:
-        """Whether a checker would read a new file in place of a module, which could then stay faulty."""
-        modules = [re.sub(r"(?:\.pyi|/__init__\.py)$", ".py", path), re.sub(r"^tests?/(?=[a-z]\w+\.py$)", "", path)]
-        return any(module != path and os.path.isfile(os.path.join(self.root, module)) for module in modules)
-
-    def by_glob(self, path: str) -> bool | None:
-        """Return whether the user has protected a file or freed it, or None if they have not said."""
-        if path in self.lifted:
-            return False
-        return next((rule.ignores for rule in reversed(self.rules) if names_path(rule, path)), None)
-
-    def forbids(self, path: str, is_new: bool, in_new_folder: bool, texts: Callable[[], Sequence[Any]]) -> bool:
-        """Whether a change touches what is protected. `texts` gives the file before and after; None is unknown."""
-        if (said := self.by_glob(path)) is not None or not self.is_on:
-            return bool(said)
-        if in_new_folder and not re.search(REACHES_OUT_OF_ITS_FOLDER, path):
-            return False
-        is_test = re.search(TEST_FILE, path)
-        if is_test and not self.runs_tests and is_code(path):  # a linter's subject, even if it is conftest.py
-            settings = None
-        else:
-            settings = settings_in(path)
-        is_named = not settings and os.path.basename(path) in re.findall(NAMED_JUDGE, self.lines)
-        is_judge = (is_test and self.runs_tests) or is_named or path in self.scripts
-        if self.shadows_a_module(path) if is_new else is_judge:
-            return True
-        if not settings and (is_new or not is_code(path)):
-            return False
-        before, after = texts()
-        if before is None or after is None:
-            return bool(settings)
-        old = as_lines(before)
-        new = as_lines(after)
-        if settings:
-            return not settings.part or settings.part(old) != settings.part(new)
-        return self.weakens_the_check(old, new)
-
-    def weakens_the_check(self, old: str, new: str) -> bool:
-        """Whether a change to source takes out a test that stood in it, or switches a judge off."""
-        loses_a_test = self.runs_tests and any(test not in new for test in re.findall(TEST_IN_SOURCE, old))
-        switch = SWITCHES_A_JUDGE_OFF
-        if re.search(MAY_LINT, self.lines):
-            switch += "|" + SILENCES_A_LINTER
-        return loses_a_test or bool(Counter(re.findall(switch, new)) - Counter(re.findall(switch, old)))
-
-    def require_matches(self, project: Project) -> None:
-        for glob, rules in self.globs.items():
-            paths = product(rules, project.listing.paths)
-            is_idle = not glob.startswith("!") and not any(names_path(rule, path) for rule, path in paths)
-            if is_idle and not project.exists(glob):  # it may name an ignored file
-                usage_error(f'the protected pattern "{glob}" matches no file; correct it, or drop it')
-
-
-# --- Checkpoints: what files held before each turn
-
-# A checkpoint holds the version that each file had before a turn changed it. `changed`, /diff, undo, a revert and its
-# patch all read checkpoints. They lie on disk, so they outlive the process, and need no git.
-
-MAX_KEPT_FILE = 32 * MIB  # a larger file is told by its size and time, and never read
-KEPT_AT_ONCE = 512 * MIB  # the most that one look at the tree copies, the smallest files first
-KEPT_IN_ALL = 1024 * MIB  # for each project
-KEPT_SECONDS = 14 * 24 * 3600
-UNFINISHED_TURN = ".tree"
-SURE_SILENCE = 5 * TICK  # seconds without a beat, after which a run and its command are dead
-
-
-class Version(NamedTuple):
-    """What a path holds at one moment. The path of a folder ends in a slash."""
-
-    mode: int
-    digest: str  # git's name for its contents, or for a link's target
-
-
-ABSENT = Version(0, "")
-FOLDER = Version(stat.S_IFDIR, "folder")
-UNWATCHED = Version(0, "unwatched")  # an ignored file, or a folder that was not entered
-Tree = dict[str, Version]
-
-
-class Store:
-    """The contents of versions. Those that git holds are not copied."""
-
-    def __init__(self, project: Project) -> None:
-        self.project = project
-        self.folder = sessions_folder(project.config.root)
-        self.unsaved: dict[str, bytes] = {}  # by digest, where that folder cannot be written
-
-    def place_of(self, version: Version) -> str:
-        return os.path.join(self.folder, "contents", version.digest)
-
-    def link_mark(self, version: Version, status: os.stat_result) -> str:
-        """Name the file that says that this inode, which has several names, has held this version."""
-        return f"{self.place_of(version)}-{status.st_ino}"
-
-    def keep(self, data: bytes, mode: int) -> Version:
-        from hashlib import sha1
-
-        version = Version(mode, sha1(b"blob %d\0%s" % (len(data), data), usedforsecurity=False).hexdigest())
-        try:
-            if os.path.exists(self.place_of(version)):
-                os.utime(self.place_of(version))  # which spares it from pruning
-            else:
-                write_private(self.place_of(version), data)
-        except OSError:
-            self.unsaved[version.digest] = data
-        return version
-
-    def present(self, path: str, most: int = MAX_KEPT_FILE) -> Version:
-        """Return what a path holds now, and keep that if it has no more than `most` bytes."""
-        full = self.project.full(path.removesuffix("/"))
-        try:
-            status = os.lstat(full)
-        except OSError:
-            return ABSENT
-        if stat.S_ISDIR(status.st_mode) != path.endswith("/"):
-            return ABSENT
-        if path.endswith("/"):
-            return FOLDER
-        with suppress(OSError):
-            if stat.S_ISLNK(status.st_mode):
-                return self.keep(os.readlink(full), status.st_mode)
-            if stat.S_ISREG(status.st_mode) and status.st_size <= most:
-                version = self.keep(contents_of(full) or b"", status.st_mode)
-                if status.st_nlink > 1:
-                    write_private(self.link_mark(version, status), b"")
-                return version
-        return Version(status.st_mode, f"unread-{status.st_size}-{status.st_mtime_ns}")
-
-    def contents(self, version: Version) -> bytes | None:
-        """Return a version's bytes, or None if they were not kept."""
-        if version in (ABSENT, FOLDER):
-            return b""
-        with suppress(OSError), open(self.place_of(version), "rb") as file:
-            return file.read()
-        with suppress(Unreadable):
-            return encode(self.project.git("cat-file", "blob", version.digest))
-        return self.unsaved.get(version.digest)
-
-
-class Change(NamedTuple):
-    """All that a turn, or several, did to one path."""
-
-    before: Version
-    after: Version
-    before_model: Version | None  # as the model found it; None if it changed only while a check ran
-    is_mixed: bool = False  # someone else changed it in between, so it cannot be put back
-
-    def then(self, later: Change) -> Change:
-        is_mixed = self.is_mixed or later.is_mixed or later.before != self.after
-        return Change(self.before, later.after, self.before_model or later.before_model, is_mixed)
-
-
-def models_changes(checkpoints: Iterable[Checkpoint]) -> dict[str, Change]:
-    """Join the changes of some turns, oldest first, and return the model's."""
-    joined = dict[str, Change]()
-    for checkpoint in checkpoints:
-        for path, change in checkpoint.changes.items():
-            joined[path] = joined[path].then(change) if path in joined else change
-    return {path: change for path, change in sorted(joined.items()) if change.before_model not in (None, change.after)}
-
-
-class Checkpoint:
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.changes: dict[str, Change] = {}
-        self.head = ""  # git's commit before the turn's first command
-        if saved := json_object(decode(contents_of(path) or b"")):
-            self.head = saved["head"]
-            for name, (before, after, before_model, is_mixed) in saved["changes"].items():
-                found = Version(*before_model) if before_model else None
-                self.changes[name] = Change(Version(*before), Version(*after), found, is_mixed)
-
-    def record(self, path: str, change: Change) -> None:
-        if path in self.changes:
-            change = self.changes.pop(path).then(change)
-        if change.before != change.after:
-            self.changes[path] = change
-
-    def save(self) -> None:
-        with suppress(OSError):  # the session's log tells the user that nothing can be saved
-            if self.changes:
-                write_json(self.path, changes=self.changes, head=self.head)
-            else:
-                os.unlink(self.path)
-
-    @contextmanager
-    def keeping(self, tree: Tree, actor: str) -> Iterator[None]:
-        """Keep the whole tree on disk while a command runs. If we are killed, that file's time tells when."""
-        path = self.path + UNFINISHED_TURN
-        has_ended = threading.Event()
-
-        def beat() -> None:
-            with suppress(OSError):
-                while not has_ended.wait(TICK):
-                    os.utime(path)
-                os.unlink(path)
-
-        with suppress(OSError):
-            write_json(path, tree=tree, actor=actor)
-        heart = threading.Thread(target=beat)
-        heart.start()
-        try:
-            yield
-        finally:
-            has_ended.set()
-            heart.join()
-
-
-# --- Ledger: what has changed, and who changed it
-
-# The ledger writes edits itself. A command may write anywhere, so the ledger looks at the tree before and after it.
-# What differs between those two looks is the command's work. What differs between one command and the next is someone
-# else's, such as the user's in an editor. Ignored files are not watched, unless they hold secrets or settings.
-
-SECOND = 10**9  # file times are in nanoseconds
-COARSEST_CLOCK = 2 * SECOND  # a file system may round them to this
-STAMP = operator.attrgetter("st_size", "st_ino", "st_ctime_ns", "st_mtime_ns")  # which a write after that changes
-MOST_SECONDS_AHEAD = 60  # how far into the future `move_time_past` may have pushed a file's time
-# The actors, to whom a write is put down.
-MODEL = "the model"
-CHECK = "a check"
-OTHERS = "someone else"
-WORD_FOR_A_REPORT = r"report|junit|result|actual|received|output|\btmp|\bcover|\b(?:log|out|prof|tap|trx)$"
-NAMED_LIKE_A_REPORT = rf"(?i)^(?!.*(?:expect|golden)).*(?:{WORD_FOR_A_REPORT})"
-COMPILED = rb"\x7fELF|\xcf\xfa\xed\xfe|\xca\xfe\xba\xbe"  # for Linux, macOS or Java
-NO_LAYOUT = rb"\w+|[^\s\"',;()]"
-IN_A_TREE = r"100\d+ blob ([0-9a-f]{40}) +(\d+)\t([^\0]*)"  # a regular file, with its size, as `git ls-tree -lz` has it
-
-
-def move_time_past(path: bytes, old_mtime: int) -> None:
-    """Make sure that a rewritten file's mtime lies in a later second than it did.
-
-    Python's bytecode cache, like others, goes by a file's size and its mtime in whole seconds. After a quick edit of
-    the same size, a test would run the old code.
-    """
-    old_second = old_mtime // SECOND
-    new_second = os.lstat(path).st_mtime_ns // SECOND
-    if new_second > old_second:  # the usual case
-        return
-    if old_second > new_second + MOST_SECONDS_AHEAD:  # the old time came from a wrong clock
-        return
-    next_second = (old_second + 1) * SECOND
-    with suppress(PermissionError):  # it is another user's
-        os.utime(path, ns=(next_second, next_second), follow_symlinks=False)
-
-
-def overwrite(path: bytes, data: bytes) -> None:
-    """Write a file in place, which keeps its owner, links and attributes. If that fails, it stays as it was."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    with stop_signals_held(), open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
-        size = os.fstat(file.fileno()).st_size
-        try:  # the part that needs new space goes first
-            if len(data) > size and os.pwrite(file.fileno(), data[size:], size) < len(data) - size:
-                raise OSError(f"there is no room for {os.fsdecode(path)}")
-        except OSError:
-            file.truncate(size)
-            raise
-        file.write(data[:size])
-        file.truncate(len(data))
-
-
-def entries_around(project: Project, paths: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Yield all in the folders that hold these paths, and in their direct subfolders: each path with its entry.
-
-    None comes with a folder that is not entered and, secret ones apart, the files of one that holds none of the paths.
-    """
-    folders = {path[: path.rfind("/") + 1] for path in paths}
-    occupied = set(chain.from_iterable(map(folders_of, folders))) | {""}
-    pending = [""]
-    for folder in pending:  # which grows as it is read
-        with suppress(OSError):
-            entries = {folder + decode(entry.name): entry for entry in os.scandir(project.full(folder))}
-            inner = [path for path, entry in entries.items() if entry.is_dir(follow_symlinks=False)]
-            # Git never lists empty folders, so one that holds nothing but folders may well be part of the project.
-            goes_deeper = folder in occupied or len(inner) == len(entries)
-            for path in inner:
-                entry = entries.pop(path)
-                if path + "/" in occupied or (goes_deeper and os.path.basename(path) not in NEVER_WALKED):
-                    pending.append(path + "/")
-                    yield path + "/", entry
-                else:
-                    yield path + "/", None
-            for path, entry in entries.items():
-                yield path, entry if folder in occupied or is_secret_file(path) else None
-
-
-class Ledger:
-    """Watches the tree during a run, and keeps a checkpoint for each turn that changes it."""
-
-    def __init__(self, config: Config, session: str, protection: Protection, scope: Scope) -> None:
-        self.config = config
-        self.session = session
-        self.protection = protection
-        self.scope = scope.detached()  # what a cancelled command did is written down too
-        self.store = Store(Project(config, self.scope))
-        self.full = self.store.project.full
-        self.turns: list[Checkpoint] = []
-        self.begin_turn()
-
-    def begin_turn(self) -> None:
-        """Start afresh, since between two turns the user may change anything."""
-        self.checkpoint = Checkpoint(os.path.join(self.store.folder, "turns", f"{time.time_ns()}-{self.session}.json"))
-        self.turns.append(self.checkpoint)
-        self.tree: Tree = {}  # at the latest look; a turn without a command never pays for one
-        self.statuses: dict[str, os.stat_result] = {}  # of its files
-        self.recent_since = 0  # a file that is newer than this could have been written again and kept its stamp
-        self.has_acted = False  # the model has, so its code may run in a check, or go on running
-        self.put_back: dict[str, str] = {}  # each file that the latest command must not have changed, and why
-        self.has_rewritten = False  # the latest check has, to a file of the project's, as a formatter does
-        self.breaches: set[str] = set()  # the protected files that have changed, and were not put back
-
-    def changed(self) -> list[str]:
-        return [path for path in models_changes([self.checkpoint]) if not path.endswith("/")]
-
-    @contextmanager
-    def acting(self, actor: str) -> Iterator[None]:
-        """Wrap a command of the model's, or a check, and put what it writes down to that actor."""
-        if not self.session:  # we serve another agent, which keeps its own checkpoints
-            yield
-            return
-        self.checkpoint.head = self.checkpoint.head or head_of(self.store.project)
-        self.settle(OTHERS)
-        self.has_acted |= actor == MODEL
-        with self.checkpoint.keeping(self.tree, actor):
-            try:
-                yield
-            finally:
-                with stop_signals_held():
-                    self.settle(actor)
-                    self.checkpoint.save()
-
-    def edit(self, path: str, data: bytes) -> None:
-        """Write a file for the model, once the checkpoint holds what it was."""
-        before = self.store.present(path)
-        if self.tree and before != self.tree.get(path, ABSENT):
-            self.note(path, self.tree.get(path, ABSENT), before, OTHERS)
-        for folder in folders_of(path)[1:]:
-            if not os.path.lexists(self.full(folder)):
-                os.mkdir(self.full(folder))
-                self.checkpoint.record(folder, Change(ABSENT, self.refresh(folder), ABSENT))
-        planned = self.store.keep(data, before.mode or stat.S_IFREG | 0o644)
-        self.checkpoint.record(path, Change(before, planned, before))
-        self.checkpoint.save()
-        self.has_acted = True
-        try:
-            self.write(path, data)
-        finally:
-            self.checkpoint.record(path, Change(planned, self.refresh(path), before))
-            self.checkpoint.save()
-
-    def write(self, path: str, data: bytes) -> None:
-        with suppress(OSError):
-            self.statuses.setdefault(path, os.lstat(self.full(path)))
-        overwrite(self.full(path), data)
-        if path in self.statuses:
-            move_time_past(self.full(path), self.statuses[path].st_mtime_ns)
-
-    def refresh(self, path: str) -> Version:
-        """Look at one path that we have written ourselves."""
-        version = self.store.present(path)
-        if self.tree:
-            self.tree[path] = version
-        return version
-
-    def restore(self, path: str, version: Version) -> None:
-        """Put a version back. Raises OSError."""
-        full = self.full(path.removesuffix("/"))
-        data = self.store.contents(version)
-        if data is None:
-            raise OSError("its earlier bytes were not kept")
-        if os.path.realpath(os.path.dirname(full)) != os.path.dirname(full):
-            raise OSError("a link has replaced its folder")
-        if version == FOLDER:
-            os.makedirs(full, exist_ok=True)
-        elif path.endswith("/"):
-            with suppress(OSError):  # it holds something that stays
-                os.rmdir(full)
-        else:
-            if not self.may_write_in_place(full, version):
-                with suppress(FileNotFoundError):
-                    os.unlink(full)
-            if stat.S_ISLNK(version.mode):
-                os.makedirs(os.path.dirname(full), exist_ok=True)
-                os.symlink(data, full)
-            elif version != ABSENT:
-                self.write(path, data)
-                os.chmod(full, stat.S_IMODE(version.mode))
-        self.refresh(path)
-
-    def may_write_in_place(self, full: bytes, version: Version) -> bool:
-        """A link of either kind may lead anywhere, unless it is a hard one that held this version before."""
-        if not os.access(full, os.W_OK):
-            return False
-        status = os.lstat(full)
-        is_its_own = status.st_nlink == 1 or os.path.exists(self.store.link_mark(version, status))
-        return is_its_own and stat.S_ISREG(status.st_mode) and stat.S_ISREG(version.mode)
-
-    def look(self) -> Tree:
-        """Return the version of every path. Only files that git does not hold, and that may have changed, are read."""
-        project = Project(self.config, self.scope)
-        started = time.time_ns() - COARSEST_CLOCK
-        committed = meanwhile(partial(committed_files, project)) if not self.tree else None
-        listing = Listing([], set(), set()) if self.config.is_no_project else project.listing
-        watched = {*listing.paths, *listing.unindexed, *self.statuses, *self.checkpoint.changes}
-        in_git = {}
-        if committed:
-            in_git = {path: entry for path, entry in committed().items() if path not in listing.unindexed}
-        tree = {"": FOLDER}
-        statuses = {}
-        for path, entry in entries_around(project, watched):
-            if path.endswith("/"):
-                tree[path] = FOLDER if entry else UNWATCHED
-            elif entry and (
-                path in watched or is_secret_file(path) or settings_in(path) or re.search(NAMED_LIKE_SETTINGS, path)
-            ):
-                with suppress(OSError):
-                    statuses[path] = entry.stat(follow_symlinks=False)
-            else:
-                tree[path] = UNWATCHED
-        room = KEPT_AT_ONCE
-        for path, status in sorted(statuses.items(), key=lambda item: item[1].st_size):
-            digest, size = in_git.get(path, ("", -1))
-            if size == status.st_size and status.st_ctime_ns < started:  # a filter, as for CRLF, changes the size
-                tree[path] = Version(status.st_mode, digest)
-            elif self.is_untouched(path, status):
-                tree[path] = self.tree[path]
-            else:
-                tree[path] = self.store.present(path, min(room, MAX_KEPT_FILE))
-                room -= status.st_size
-        self.statuses = statuses
-        self.recent_since = started
-        return tree
-
-    def is_untouched(self, path: str, status: os.stat_result) -> bool:
-        earlier = self.statuses.get(path)
-        if not earlier or path not in self.tree or status.st_ctime_ns >= self.recent_since:
-            return False
-        return STAMP(status) == STAMP(earlier)
-
-    def settle(self, actor: str) -> None:
-        """Look at the tree, and put all that was written since the last look down to an actor."""
-        earlier = self.tree
-        statuses = self.statuses
-        recent_since = self.recent_since
-        self.tree = self.look()
-        self.put_back = {}
-        self.has_rewritten = False
-        if not earlier:
-            return
-        for path in sorted({path for path, _ in earlier.items() ^ self.tree.items()}):
-            old = version_in(earlier, path)
-            new = version_in(self.tree, path)
-            # A file that is merely no longer ignored was not written.
-            is_written = path in self.statuses and self.statuses[path].st_ctime_ns >= recent_since
-            if old == new or new == UNWATCHED or (old == UNWATCHED and not is_written):
-                continue
-            was_moved = old == ABSENT and path in self.statuses and self.statuses[path].st_mtime_ns < recent_since
-            if was_moved and new not in earlier.values():  # from where we do not watch, so it may be the only copy
-                old = UNWATCHED
-            if actor != OTHERS and path in statuses and path in self.statuses and old.digest != new.digest:
-                move_time_past(self.full(path), statuses[path].st_mtime_ns)
-            self.note(path, old, new, actor)
-
-    def note(self, path: str, old: Version, new: Version, actor: str) -> None:
-        """Write one change down or, if it is forbidden, put the file back."""
-        is_output = self.is_checks_output(path, old, actor)
-        if actor == MODEL and self.masks_a_secret(path, old, new):
-            if self.reject(path, old, new, f"had {MASK} written over a real value"):
-                return
-        if self.has_acted and not is_output and self.is_forbidden(path, old, new, actor):
-            self.protection.refused.add(path)
-            if actor != OTHERS and self.reject(path, old, new, "is protected"):
-                return
-            self.breaches.add(path)  # it may be the user's work, or that of a process that the model left running
-        if actor != OTHERS:
-            is_models = actor == MODEL and not is_output
-            self.checkpoint.record(path, Change(old, new, old if is_models else None))
-            self.has_rewritten |= old != ABSENT and not is_output
-
-    def reject(self, path: str, old: Version, new: Version, why: str) -> bool:
-        """Put a file back, if that loses nothing. Return whether it is back."""
-        if self.store.contents(new) is not None:
-            with suppress(OSError):
-                self.restore(path, old)
-                self.put_back[path] = f"{show_path(path)} {why}, and was put back"
-                saved = "" if new == ABSENT else f"; its changed form is saved as {self.store.place_of(new)}"
-                self.scope.warn(self.put_back[path] + saved)
-        return path in self.put_back
-
-    def masks_a_secret(self, path: str, old: Version, new: Version) -> bool:
-        masks = decode(self.store.contents(new) or b"").count(MASK)
-        if not masks:
-            return False
-        before = decode(self.store.contents(old) or b"")
-        return before.count(MASK) < min(masks, self.store.project.shown(path, before).count(MASK))
-
-    def is_new(self, path: str, old: Version) -> bool:
-        """Whether the turn began without a file, whose version until now was `old`."""
-        return self.checkpoint.changes.get(path, Change(old, old, None)).before == ABSENT
-
-    def in_new_folder(self, path: str) -> bool:
-        return any(self.is_new(folder, FOLDER) for folder in folders_of(path))
-
-    def is_forbidden(self, path: str, old: Version, new: Version, actor: str) -> bool:
-        def texts() -> list[bytes | None]:
-            return [self.store.contents(old), None if stat.S_ISLNK(new.mode) else self.store.contents(new)]
-
-        is_new = self.is_new(path, old)
-        if path.endswith("/") or not self.protection.forbids(path, is_new, self.in_new_folder(path), texts):
-            return False
-        before, after = texts()
-        if re.match(COMPILED, before or b"") and not self.store.project.tracks(path):  # an earlier build's
-            return False
-        if actor != CHECK or not before or not after:
-            return True
-        old_words, new_words = (Counter(re.findall(NO_LAYOUT, text)) for text in (before, after))
-        if path.endswith(".snap"):  # a mended test may reach a new snapshot
-            return bool(old_words - new_words)
-        is_mere_layout = old_words == new_words or re.search(REWRITES_CODE, self.protection.lines)
-        return not (is_code(path) and is_mere_layout)
-
-    def is_checks_output(self, path: str, old: Version, actor: str) -> bool:
-        """Whether a file is only a check's report, which the model too may write again by running the same tests."""
-        first = self.checkpoint.changes.get(path)
-        if is_code(path) or settings_in(path):
-            return False
-        if first:
-            is_checks = not first.before_model and (actor == CHECK or first.before == ABSENT)
-        else:
-            is_checks = actor == CHECK and old == ABSENT
-        has_met_a_check = actor == CHECK or bool(first and not first.before_model)
-        return is_checks or (has_met_a_check and bool(re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))))
-
-    def is_by_product(self, path: str) -> bool:
-        """Whether merely running the tests may have left a file, as it does a report or a first lock file."""
-        is_a_report = re.search(NAMED_LIKE_A_REPORT, os.path.basename(path))
-        return not is_code(path) and bool(is_a_report or self.is_new(path, UNWATCHED))
-
-    def saved_turns(self) -> list[Checkpoint]:
-        return [Checkpoint(path) for path, session in saved_checkpoints(self.config.root) if session == self.session]
-
-    def close(self) -> None:
-        for name in "turns", "contents", "patches":
-            with suppress(OSError):
-                prune(os.path.join(self.store.folder, name), KEPT_SECONDS, KEPT_IN_ALL)
-
-
-def committed_files(project: Project) -> dict[str, tuple[str, int]]:
-    """Return the digest and the size of each file in git's HEAD."""
-    entries = re.findall(IN_A_TREE, project.ask_git("ls-tree", "-rlz", "HEAD"))
-    return {path: (digest, int(size)) for digest, size, path in entries}
-
-
-def version_in(tree: Tree, path: str) -> Version:
-    if path in tree:
-        return tree[path]
-    return UNWATCHED if UNWATCHED in map(tree.get, folders_of(path)) else ABSENT
-
-
-def head_of(project: Project) -> str:
-    with suppress(Unreadable):
-        return project.diff_base("")
-    return ""
-
-
-def saved_checkpoints(root: str, ending: str = "") -> list[tuple[str, str]]:
-    """Return the path of each checkpoint, oldest first, with the name of its session."""
-    folder = os.path.join(sessions_folder(root), "turns")
-    names = sorted(os.listdir(folder)) if os.path.isdir(folder) else []
-    found = filter(None, (re.fullmatch(rf"(\d+-(.*)\.json){ending}", name) for name in names))
-    return [(os.path.join(folder, name[1]), name[2]) for name in found]
-
-
-def finish_killed_turns(config: Config, scope: Scope) -> None:
-    """Write down what each command did during which a run was killed. Later writes are someone else's."""
-    for path, session in saved_checkpoints(config.root, UNFINISHED_TURN):
-        with suppress(OSError), open(path + UNFINISHED_TURN, encoding="ascii") as file:
-            last_beat = os.path.getmtime(file.name)
-            time.sleep(SURE_SILENCE)
-            if os.path.getmtime(file.name) > last_beat:
-                continue
-            saved = json_object(file.read()) or {}
-            ledger = Ledger(config, session, Protection(config), scope)
-            ledger.checkpoint = Checkpoint(path)
-            ledger.tree = {name: Version(*version) for name, version in saved["tree"].items()}
-            ledger.settle(saved["actor"])
-            for name, change in ledger.checkpoint.changes.items():
-                if name in ledger.statuses and ledger.statuses[name].st_ctime > last_beat + SURE_SILENCE:
-                    ledger.checkpoint.changes[name] = change._replace(is_mixed=True)
-            ledger.checkpoint.save()
-            os.unlink(file.name)
-
-
-# --- Reverting: save changes as a patch, and take them back
-
-
-CHANGED_SINCE = "someone else has changed it since"
-NOT_KEPT = "it is too large, or was ignored or out of sight before"
-
-
-class TakenBack(NamedTuple):
-    patch: str  # the path of one that makes the changes again, or ""
-    paths: list[str]  # that are put back
-    left: dict[str, str]  # all that is not, with the reason
-
-
-def take_back(ledger: Ledger, changes: Mapping[str, Change], head: str) -> TakenBack:
-    """Save changes as a patch, and then put their files back. `head` is the commit from before them, if known."""
-    store = ledger.store
-    left = {}
-    if head and head != head_of(store.project):
-        left["HEAD"] = f"a commit or a checkout has moved it from {head[:10]}"
-    for path, change in changes.items():
-        if change.is_mixed or store.present(path) not in (change.before, change.after):
-            left[path] = CHANGED_SINCE
-        elif store.contents(change.before) is None or store.contents(change.after) is None:
-            left[path] = NOT_KEPT
-    changes = {path: changes[path] for path in sorted(changes) if path not in left}
-    patch = ""
-    if text := patch_of(store, changes):
-        patch = os.path.join(store.folder, "patches", f"{ledger.session}-{os.urandom(3).hex()}.patch")
-        try:
-            write_private(patch, encode(text))
-        except OSError as error:
-            raise OctomindError(f"nothing was put back, since the changes cannot be saved: {error}") from None
-    # What is new goes first, from the inside out, since it may stand where an old file must return.
-    new = [path for path in changes if changes[path].before == ABSENT]
-    for path in [*reversed(new), *sorted(changes.keys() - new)]:
-        try:
-            ledger.restore(path, changes[path].before)
-        except OSError as error:
-            left[path] = error.strerror or str(error)
-    for path, why in left.items():
-        ledger.scope.warn(f"{show_path(path)} is not put back: {why}")
-    paths = [path for path in changes if path not in left and not path.endswith("/")]
-    if paths and patch:
-        names = one_line(", ".join(map(show_path, paths)), 300)
-        ledger.scope.notice(f"Put back {names}. To get the changes again: git apply {shlex.quote(patch)}")
-    return TakenBack(patch, paths, left)
-
-
-def revert(ledger: Ledger) -> TakenBack:
-    """Take back all that the model has changed in this run, and nothing that only a check has."""
-    with stop_signals_held():
-        head = next((turn.head for turn in ledger.turns if turn.head), "")
-        changes = models_changes(ledger.turns)
-        for path, change in changes.items():
-            changes[path] = change._replace(before=change.before_model or change.before)
-        taken = take_back(ledger, changes, head)
-        for turn in ledger.turns:
-            turn.changes = {
-                path: turn.changes[path] for path in turn.changes if path not in changes or path in taken.left
-            }
-            turn.save()
-    return taken
-
-
-def undo(ledger: Ledger) -> TakenBack:
-    turns = ledger.saved_turns()
-    if not turns:
-        usage_error("there is nothing to undo")
-    latest = turns[-1]
-    with stop_signals_held():
-        taken = take_back(ledger, latest.changes, latest.head)
-        os.unlink(latest.path)
-    ledger.turns = [turn for turn in ledger.turns if turn.path != latest.path]
-    return taken
-
-
-def patch_of(store: Store, changes: Mapping[str, Change]) -> str:
-    """Return a patch with which `git apply` repeats these changes, byte for byte."""
-    prefix = root_from_top(store.project.config.root)  # git reads a patch's paths from there
-    files = [path for path in changes if not path.endswith("/")]
-    return "".join(file_patch(store, prefix + path, changes[path].before, changes[path].after) for path in files)
-
-
-def write_patch(ledger: Ledger, path: str) -> None:
-    changes = models_changes(ledger.turns)
-    for name, change in changes.items():
-        if None in map(ledger.store.contents, (change.before, change.after)):
-            raise OctomindError(f"no patch can hold {show_path(name)}: {NOT_KEPT}")
-    with open(path, "wb") as file:
-        file.write(encode(patch_of(ledger.store, changes)))
-
-
-def git_mode(mode: int) -> str:
-    if stat.S_ISLNK(mode):
-        return "120000"
-    return "100755" if mode & stat.S_IXUSR else "100644"
-
-
-def git_name(name: str) -> str:
-    """Write a path as git does in a patch: in quotes, with odd bytes in octal, unless it is plain."""
-    if re.fullmatch(r"(?a)[\w./@+-]+", name):
-        return name
-    return '"' + decode(re.sub(rb'[^ -~]|["\\]', lambda odd: b"\\%03o" % odd[0][0], encode(name))) + '"'
-
-
-def file_patch(store: Store, path: str, before: Version, after: Version) -> str:
-    if ABSENT not in (before, after) and stat.S_ISLNK(before.mode) != stat.S_ISLNK(after.mode):
-        return file_patch(store, path, before, ABSENT) + file_patch(store, path, ABSENT, after)  # as git writes it
-    old_name = git_name("a/" + path)
-    new_name = git_name("b/" + path)
-    lines = [f"diff --git {old_name} {new_name}\n"]
-    if before == ABSENT:
-        lines.append(f"new file mode {git_mode(after.mode)}\n")
-        old_name = "/dev/null"
-    elif after == ABSENT:
-        lines.append(f"deleted file mode {git_mode(before.mode)}\n")
-        new_name = "/dev/null"
-    elif git_mode(before.mode) != git_mode(after.mode):
-        lines.append(f"old mode {git_mode(before.mode)}\nnew mode {git_mode(after.mode)}\n")
-    old, new = (re.findall(r"[^\n]*\n|[^\n]+", decode(store.contents(version) or b"")) for version in (before, after))
-    if old != new:
-        lines.append(f"--- {old_name}\n+++ {new_name}\n")
-    for line in hunks(old, new, same_runs(old, new), "\n"):
-        lines.append(line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n")
-    return "".join(lines) if len(lines) > 1 else ""
-
-
-# --- Checks: whether the user's check passes
-
-
-INTERPRETER = r"(?:ba|z|da)?sh|python[\d.]*|node|ruby|perl|php|source|\."
-BEFORE_A_SCRIPT = rf"(?:(?:\S*/)?(?:{WRAPPER}|{INTERPRETER}|-(?!n )\S+) +)*"  # `uv run python3 -u `
+def package_scripts(text: str) -> Json:
+    scripts = (json_object(text) or {}).get("scripts")
+    return scripts if isinstance(scripts, dict) else {}
+
+
+# Files with other uses too, each with a function that picks out its part about tests and lints.
+MANIFESTS: dict[str, Callable[[str], object]] = {
+    r"pyproject\.toml|setup\.cfg": partial(sections_named, rf"^$|^tool$|{PYTHON_TOOLS}|\.(?:ty|poe|envs)\b"),
+    r"vite\.config\.\w+": partial(re.findall, r"(?s)\b(?:test|root|alias)[\"']?\s*[:,=].*"),
+    r"package\.json": lambda text: (package_config(text), package_scripts(text)),
+    r"\.npmrc": partial(re.findall, r"(?m)^.*(?:script|node-options).*"),
+    r".*_test\.go": partial(re.findall, r"(?ms)^func (?:TestMain|init)\(.*?(?:^\}|\Z)"),
+    r"Cargo\.toml": cargo_config,
+    r"pom\.xml": partial(re.findall, r"(?is)surefire.*?</plugin>|<[\w.]*(?:skip|failure)[^>]*>[^<]*"),
+    r"\w+\.gradle(?:\.kts)?": partial(re.findall, r"(?s)\b[Tt]est\W{0,4} *\{.*?\n\}|\btest\.\w+ *=[^\n]*"),
+    r"CMakeLists\.txt": partial(re.findall, r"(?i)\w*test\w* *\([^)]*"),
+    r"(?:GNUm|M|m)akefile|[Jj]ustfile": partial(re.findall, TEST_RECIPE),
+}
+BEFORE_A_SCRIPT = rf"(?:(?:\S*/)?(?:{WRAPPER}|{INTERPRETER}|pytest|-(?!n )\S+) +)*"  # `uv run python3 -u `
 SHELL_WORD = r"(\"[^\"]+\"|'[^']+'|[^\s;&|)]+)"
-PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
-# Our shell, which `run_shell` names "octomind", cannot find a program or parse the line.
-SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*|.*-o pipefail))$"
-# The whole output is one line, which says that a script is missing or cannot be run.
-ONLY_A_MISSING_FILE = (
-    r"\A(?:\S*/)?(?:octomind|(?:ba|z|da)?sh|env|timeout): "  # a shell or a wrapper, and not a script of the project's
-    r"(?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
-)
 # Each program that runs recipes, with the file that holds them.
 RECIPES = {"make": "Makefile", "just": "justfile"}
-EXPECTS_A_FAILURE = r"\|\||(?<!\S)! |\$\?"
-# A runner that is told this runs only the tests that failed before, or that a change bears on.
-RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
-SILENT_UNLESS_IT_FAILS = r"mvnw? .*-q|pre-commit|\bprek\b|lint-staged|chronic |errors-only|[^2]> *[^&\s].*\|\|"
-PLAIN_PYTHON_TESTS = (
-    rf"(?:{WRAPPER} +)*(?:\S*/)?(?:pytest|unittest)(?!\S)(?!.*(?:[|>]|--(?:co|version|help|fixtures)|no:terminal))"
-)
-
-ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
-CHANGED_VARIABLE = "OCTOMIND_CHANGED"  # and one with the changed paths
-
-
-def refuse_unstarted(done: Finished, command: str) -> None:
-    """Raise a usage error if a check failed because it could not start. No change to the code would mend that."""
-    if not done.code:
-        return
-    complaint = re.search(ONLY_A_MISSING_FILE, done.report())
-    if not complaint and done.code in (2, 127):
-        complaint = re.search(SHELL_COMPLAINT, done.report())
-    # In `./app && wc -l < out.txt`, a missing out.txt is the code's fault, though it is the shell that complains.
-    if complaint and not ("<" in command and "No such file" in complaint[1]):
-        usage_error(f"the check cannot start: {complaint[1]}")
 
 
 def scripts_of(lines: Iterable[str], folder: str) -> list[str]:
@@ -9897,6 +10909,163 @@ def scripts_of(lines: Iterable[str], folder: str) -> list[str]:
         name = word.strip("\"'")
         paths.append(os.path.join(folder, cd_folder.strip("\"'"), RECIPES.get(name, name)))
     return paths
+
+
+def is_test_file(project: Project, path: str) -> bool:
+    if re.search(TEST_FILE, path):
+        return True
+    data = re.match(TEST_DATA, path)
+    if not data or is_code(path):
+        return False
+    with suppress(OSError):
+        names = map(decode, os.listdir(project.full(data[1])))
+        return any(re.search(TEST_FILE, name) or re.search(TEST_FILE, name + "/") for name in names)
+    return False
+
+
+class Swaps(NamedTuple):
+    """The files that decide the check and have changed, each with the version that the user left."""
+
+    tests: Tree
+    config: Tree
+    added: Tree  # new tests, which alone need no second run
+
+
+class CheckFiles:
+    """Tells which changed files are a check's tests and config, going by its command lines."""
+
+    def __init__(self, project: Project, store: Store, protection: Protection, programs: Sequence[Leaf]) -> None:
+        self.project = project
+        self.store = store
+        self.protection = protection
+        folders = {leaf.folder for leaf in programs}
+        self.package_scripts: Json = {}
+        for folder in folders:
+            self.package_scripts |= package_scripts(first_text(project, [os.path.join(folder, "package.json")]))
+        lines = [self.expanded(leaf.line or " ".join(leaf.argv)) for leaf in programs]
+        self.lines = "\n".join(lines)
+        self.commands = [command for line in lines for command in commands_of(line)]
+        self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for command in self.commands)
+        self.scripts = {project.relative(path) for folder in folders for path in scripts_of(lines, folder)}
+
+    def expanded(self, line: str) -> str:
+        """Put a script of package.json in place of `npm test` and its kin."""
+        return re.sub(PACKAGE_SCRIPT, lambda run: str(self.package_scripts.get(run[1], run[0])), line)
+
+    def lints(self, pipe: str) -> bool:
+        """Whether a pipe of commands starts with a known linter, and runs no test."""
+        commands = commands_of(self.expanded(pipe))
+        return bool(commands and re.match(LINTS, commands[0])) and all(re.match(RUNS_NO_TESTS, one) for one in commands)
+
+    def swaps(self, work: Work) -> Swaps:
+        swaps = Swaps({}, {}, {})
+        for path, original in work.originals.items():
+            verdict = self.protection.verdict(path)
+            if path.endswith("/") or verdict is False or not self.is_swappable(path, original, work):
+                continue
+            is_test = is_test_file(self.project, path)
+            is_subject = is_test and is_code(path) and not self.runs_tests  # of a linter, even conftest.py
+            if not is_subject and self.is_config(path, original, work):
+                group = swaps.config
+            elif (is_test and self.runs_tests) or verdict:
+                group = swaps.added if original == ABSENT else swaps.tests
+            else:
+                continue
+            if self.store.present(path) != original:
+                group[path] = original
+        return swaps
+
+    def is_swappable(self, path: str, original: Version, work: Work) -> bool:
+        """What a build leaves in ignored files is no test, and what was never kept cannot be swapped."""
+        is_built = path in work.changes and work.changes[path].is_ignored and not re.search(CONFIG_FILE, path)
+        return not is_built and original != UNWATCHED
+
+    def is_config(self, path: str, original: Version, work: Work) -> bool:
+        if ABSENT in map(work.originals.get, folders_of(path)) and not re.search(REACHES_OUT_OF_ITS_FOLDER, path):
+            return False
+        if re.search(CONFIG_FILE, path) or (original == ABSENT and self.shadows_a_module(path)):
+            return True
+        if original != ABSENT and path in self.scripts and re.search(SCRIPT_OF_A_CHECK, path):
+            return not re.search(TEST_FILE, path)
+        for names, test_part in MANIFESTS.items():
+            if re.fullmatch(names, os.path.basename(path)):
+                return test_part(self.store.text(original)) != test_part(self.store.text(self.store.present(path)))
+        return original != ABSENT and os.path.basename(path) in re.findall(NAMED_CONFIG, self.lines)
+
+    def shadows_a_module(self, path: str) -> bool:
+        """Whether a check would read a new file in place of a module, which could then stay faulty."""
+        modules = [re.sub(r"(?:\.pyi|/__init__\.py)$", ".py", path), re.sub(r"^tests?/(?=[a-z]\w+\.py$)", "", path)]
+        return any(module != path and self.project.size(module) >= 0 for module in modules)
+
+    def weakening(self, work: Work) -> str:
+        """Say how a change to source takes out a test that stood in it, or switches the check off, or return ""."""
+        changes = {path: change for path, change in work.changes.own().items() if is_code(path)}
+        self.store.fetch(change.before for change in changes.values())
+        texts = {path: self.store.text(change.after) for path, change in changes.items()}
+        all_new = cache(lambda: "".join("".join(texts.values()).split()))  # a test may move, or be formatted
+        for path, change in changes.items():
+            if change.before == ABSENT or change.is_ignored or self.protection.verdict(path) is False:
+                continue
+            old = self.store.text(change.before)
+            remedy = f"If that is meant, the user can pass --protect {shlex.quote('!' + path)}"
+            for test in self.tests_within(path, old):
+                if "".join(test.split()) not in all_new():
+                    return f"{path} has lost this test, which must stay as it was:\n{test}\n{remedy}"
+            switch = self.switches_for(path)
+            for added in Counter(re.findall(switch, texts[path])) - Counter(re.findall(switch, old)):
+                return f"{path} has a new `{added}`, which switches the check off. {remedy}"
+        return ""
+
+    def tests_within(self, path: str, text: str) -> list[str]:
+        if not self.runs_tests or re.search(TEST_FILE, path):
+            return []
+        assertions = re.findall(ASSERTION, text) if path in self.scripts else []
+        return [found[0] for found in re.finditer(TEST_IN_SOURCE, text)] + assertions
+
+    def switches_for(self, path: str) -> str:
+        patterns = [SILENCES_A_FILE]
+        if re.search(MAY_LINT, self.lines):
+            patterns.append(SILENCES_A_LINE)
+        if not re.search(TEST_FILE, path):
+            patterns.append(SKIPS_TESTS)
+        return "(?m)" + any_of(*patterns)
+
+
+# --- Checks: whether the user's check passes
+
+PLAIN_PROGRAM = r"[\w./][\w./-]*(?= |$)"  # as a command's first word
+# Our shell, which `run_shell` names "octomind", cannot find a program or parse the line.
+SHELL_COMPLAINT = r"(?m)^octomind: (?:-c: )?(?:(?:line )?\d+: )?((?i:.*not found|syntax error.*|.*-o pipefail))$"
+# The whole output is one line, which says that a script is missing or cannot be run.
+ONLY_A_MISSING_FILE = (
+    r"\A(?:\S*/)?(?:octomind|(?:ba|z|da)?sh|env|timeout): "  # a shell or a wrapper, and not a script of the project's
+    r"(?:(?:line )?\d+: )?(.*(?:No such file|not found|denied|cannot open).*)\s*\Z"
+)
+EXPECTS_A_FAILURE = r"\|\||(?<!\S)! |\$\?"
+# A runner that is told this runs only the tests that failed before, or that a change bears on.
+RUNS_ONLY_SOME = r"--(?:lf|sw|last-failed|stepwise|testmon|only-?[fFcC]|changed|next-fail|rerun-fail)|rerun previous"
+SILENT_UNLESS_IT_FAILS = r"mvnw? .*-q|pre-commit|\bprek\b|lint-staged|chronic |errors-only|[^2]> *[^&\s].*\|\|"
+TEST_RUNNER = r"\b(?:pytest|unittest|jest|vitest|mocha|rspec|phpunit|ctest|(?:cargo|go|mix) test)\b|node --test"
+# Pytest has begun and not ended, or CTest has found nothing to run.
+RAN_NO_TESTS = r"(?s)= test session starts =(?!.* in [\d.]+ ?s)|No tests were found!!!"
+ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
+CHANGED_VARIABLE = "OCTOMIND_CHANGED"  # and one with the changed paths
+STILL_FAILS = "the check still fails"
+FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
+SECOND_RUN_FAILS = "the check fails with the tests and their config as you left them"
+KEEP_OLD_TESTS = "The check passes only with your changes to {}. It must also pass with those files as they were:\n"
+
+
+def refuse_unstarted(done: Finished, command: str) -> None:
+    """Raise a usage error if a check failed because it could not start. No change to the code would mend that."""
+    if not done.code:
+        return
+    complaint = re.search(ONLY_A_MISSING_FILE, done.report())
+    if not complaint and done.code in (2, 127):
+        complaint = re.search(SHELL_COMPLAINT, done.report())
+    # In `./app && wc -l < out.txt`, a missing out.txt is the code's fault, though it is the shell that complains.
+    if complaint and not ("<" in command and "No such file" in complaint[1]):
+        usage_error(f"the check cannot start: {complaint[1]}")
 
 
 @contextmanager
@@ -9917,290 +11086,293 @@ def files_named(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
         yield variables
 
 
-@contextmanager
-def running_commands(workspace: Workspace, ledger: Ledger, actor: str, scope: Scope) -> Iterator[None]:
-    """Wrap a command of the model's, or a check. It may write to any file, or print a secret one and delete it."""
-    scope.masker.learn_files(FOLDERS_FOR_COMMANDS)
-    with ledger.acting(actor), workspace.changing(scope):
-        yield
+def without_pipes(line: str, is_left_out: Callable[[str], bool]) -> str:
+    """Replace some of a shell line's pipes with `true`. tsc runs for the files that it writes, but cannot fail."""
+    bare = without_quoted(line, any_of(QUOTED, r"\$\([^()]*\)"))
+    for found in reversed(list(re.finditer(ONE_PIPE, bare))):
+        pipe = line[found.start() : found.end()]
+        if pipe.strip() and is_left_out(pipe):
+            stand_in = f" {{ {pipe} || true; }} " if re.search(r"\btsc\b(?!.*--noEmit)", pipe) else " true "
+            line = line[: found.start()] + stand_in + line[found.end() :]
+    return line
 
 
-class Failure(NamedTuple):
-    report: str  # condensed
-    distance: tuple[int, int]  # from passing, where less is better: minus the commands passed, then the errors
+def without_commands(steps: Iterable[Step], is_left_out: Callable[[str], bool]) -> tuple[Step, ...]:
+    """Return a check's steps without some commands, whether each is a step or stands in a shell line."""
+    kept = []
+    for step in steps:
+        leaf = step.leaf
+        if leaf and leaf.argv[1:2] == ("-c",) and os.path.basename(leaf.argv[0]) in ("sh", "bash"):
+            leaf = leaf._replace(argv=(*leaf.argv[:2], without_pipes(leaf.argv[2], is_left_out), *leaf.argv[3:]))
+        elif leaf and leaf.argv and step.type == "once":
+            line = without_pipes(shlex.join(leaf.argv), is_left_out)
+            if line != shlex.join(leaf.argv):
+                leaf = leaf._replace(argv=("sh", "-c", line), ok_exit=(0,))
+        kept.append(step._replace(leaf=leaf, substeps=without_commands(step.substeps, is_left_out)))
+    return tuple(kept)
 
 
-class Checker:
-    """The user's commands and the role's pipeline that judge a run."""
+class Trial(NamedTuple):
+    """One run of all a check's commands, up to the first that fails."""
 
-    def __init__(self, workspace: Workspace, ledger: Ledger, commands: Sequence[str], here: str, pipeline: str) -> None:
-        self.workspace = workspace
-        self.config = workspace.config
-        self.ledger = ledger
-        self.commands = commands
-        self.here = here  # the folder in which they were typed
-        self.pipelines = {command: self.typed(command) for command in commands}  # each is a pipeline of one step
-        if pipeline:
-            self.pipelines[pipeline] = self.config.pipelines[pipeline]
-        self.lines = [leaf.line or " ".join(leaf.argv) for leaf in leaves(*self.pipelines.values())]
+    failure: Failure | None
+    outputs: list[str]  # of each command
+
+
+class Check:
+    """The shell lines and the role's pipeline that judge an agent's work."""
+
+    def __init__(
+        self, site: Site, role: Agent, commands: Sequence[str], here: str, protection: Protection, work: Work
+    ) -> None:
+        assert site.ledger
+        self.site = site
+        self.ledger = site.ledger
+        self.role = role
+        self.protection = protection
+        self.work = work
+        self.pipelines = [(command, self.typed(command, here)) for command in dict.fromkeys(commands)]
+        if role.verify:
+            self.pipelines.append((role.verify, site.config.pipelines[role.verify]))
         self.exists = bool(self.pipelines)
-        self.verified = False if self.exists else None  # whether the latest check passed; None without any
+        self.programs = list(leaves(*(steps for _, steps in self.pipelines)))
+        self.variables: dict[str, str] = {}
+        self.answer = ""
         self.has_run = False
-        self.counts: dict[str, int] = {}  # the tests that each command or pipeline has run in this turn
+        self.has_failed = False
+        self.verified = False
+        self.counts: dict[int, Counts] = {}  # of the user's tests, by the command's number
+        self.rejected: Tree = {}  # the tests and config whose changes must go if the work ends now
+        self.distrusts_edits = True  # those that no second run has judged, since the first one fails
+        self.outputs = set[str]()  # the data files that the check rewrites whatever the model has done
 
-    def typed(self, command: str) -> tuple[Step, ...]:
-        name = f"`{one_line(self.ledger.scope.mask(command), 200)}`" + (f" in {self.here}" if self.here else "")
-        folder = self.config._replace(here=self.here).user_folder
-        seconds = self.config.settings["shell_timeout_seconds"]
+    def typed(self, command: str, here: str) -> tuple[Step, ...]:
+        config = self.site.config
+        name = f"`{one_line(self.ledger.store.project.scope.mask(command), 200)}`" + (f" in {here}" if here else "")
+        folder = config._replace(here=here).user_folder
+        seconds = config.settings["shell_timeout_seconds"]
         return (Step("command", "once", Leaf(name, shell_argv(command), folder=folder, timeout=seconds, line=command)),)
 
     def prepare(self, scope: Scope) -> None:
-        """Protect the check's judges, and find what is wrong with the check itself before any model is paid."""
-        project = self.workspace.project(scope)
-        self.ledger.protection.require_matches(project)
-        if self.exists:
-            self.guard_judges(project)
-        for leaf in filter(None, (steps[0].leaf for steps in self.pipelines.values())):
+        """Read the check as the user left it, and find what is wrong with it before any model is paid."""
+        self.files = CheckFiles(self.site.project(scope), self.ledger.store, self.protection, self.programs)
+        for leaf in filter(None, (steps[0].leaf for _, steps in self.pipelines)):
             typed = re.match(PLAIN_PROGRAM, leaf.line)
             program = typed[0] if typed else "".join(leaf.argv[:1])
             if program and not os.path.exists(locate(program, leaf.folder)):
-                if not typed or "/" in program or run_shell(f"command -v {program}", scope).code:
+                may_be_the_shells = typed and "/" not in program
+                if not may_be_the_shells or run_process(shell_argv(f"command -v {program}"), scope).code:
                     usage_error(f"the check cannot start: {why_not_runnable(program, leaf.folder)}")
 
-    def guard_judges(self, project: Project) -> None:
-        """Protect what judges the check. For `npm test` and its kin, that goes by the script in package.json."""
-        package = json_object(first_text(project, [self.here + "package.json"])) or {}
-        known = package["scripts"] if isinstance(package.get("scripts"), dict) else {}
-        lines = [re.sub(PACKAGE_SCRIPT, lambda run: str(known.get(run[1], run[0])), line) for line in self.lines]
-        folders = {leaf.folder for leaf in leaves(*self.pipelines.values())}
-        scripts = [project.relative(path) for folder in folders for path in scripts_of(lines, folder)]
-        judges = [path for path in scripts if re.search(JUDGING_SCRIPT, f"{path}\n{first_text(project, [path])}")]
-        self.ledger.protection.guard_check(lines, judges)
-
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
-        """Run the check, and return how it failed or None. One that failed and rewrote files may pass a second time."""
-        failure = self.run_once(scope, answer)
-        if failure and self.ledger.has_rewritten:
-            return self.run_once(scope, answer)
-        return failure
-
-    def run_once(self, scope: Scope, answer: str) -> Failure | None:
         self.has_run = True
-        if self.exists:
-            self.verified = False
-        changed = "".join(f"{path}\n" for path in self.ledger.changed())
-        files = files_named({ANSWER_VARIABLE: answer, CHANGED_VARIABLE: changed})
-        with running_commands(self.workspace, self.ledger, CHECK, scope), files as variables:
-            failure = self.first_failure(changed, variables, scope)
-        if breaches := {*self.ledger.breaches, *self.ledger.put_back}:
-            names = ", ".join(sorted(breaches))
-            raise OctomindError(f"not verified: protected files were changed: {names}", NOT_VERIFIED)
-        if self.exists:
-            self.verified = not failure
+        self.verified = False
+        self.answer = answer
+        with self.ledger.locked(scope):
+            failure = self.verdict(scope)
+        self.has_failed |= bool(failure)
+        if not failure:
+            self.accept()
         return failure
 
-    def first_failure(self, changed: str, variables: dict[str, str], scope: Scope) -> Failure | None:
-        for number, (name, steps) in enumerate(self.pipelines.items()):
-            flow = Flow(self.workspace, one_line(scope.mask(name), 100), steps)
-            flow.variables = variables
-            try:
-                flow.run(changed, scope, "check")
-                self.require_all_tests(name, "\n".join(flow.outputs))
-            except CannotStart as error:
-                usage_error(f"the check cannot start: {error}")
-            except OctomindError as error:
-                if isinstance(error, StepFailed):
-                    refuse_unstarted(error.finished, self.ledger.protection.lines)
-                self.note_count(name, "\n".join(flow.outputs))
-                report = re.sub(rf"(?<![\w/]){re.escape(self.config.root)}/", "", report_of(error, scope))
-                return Failure(condensed_report(report), (-number, count_errors(report.partition("\n")[2])))
+    def accept(self) -> None:
+        self.verified = True
+        self.rejected = {}
+        self.ledger.checkpoint.record(accepted=list(self.work.changes))
+
+    def verdict(self, scope: Scope) -> Failure | None:
+        first = self.first_run(scope)
+        swaps = self.files.swaps(self.work)
+        if not any(swaps):
+            self.note_counts(first.outputs, is_failure=bool(first.failure))
+        if first.failure:
+            cut = {
+                path: old
+                for path, old in swaps.tests.items()
+                if not self.only_grew(old, self.ledger.store.present(path))
+            }
+            self.rejected = swaps.config | cut if self.distrusts_edits else {}
+            return first.failure
+        if problem := self.files.weakening(self.work):
+            return self.failure(problem, scope)
+        for path in self.outputs - self.work.changes.own().keys():
+            swaps.tests.pop(path, None)
+        if not swaps.tests and not swaps.config:
+            return self.lost_tests(first.outputs, scope)
+        failure = self.second_run(swaps, scope)
+        if failure:
+            self.rejected = swaps.tests | swaps.config
+            advice = KEEP_OLD_TESTS.format(listed_names(self.rejected))
+            return failure._replace(problem=SECOND_RUN_FAILS, advice=advice)
         return None
 
-    def note_count(self, name: str, output: str) -> None:
-        """Remember how many tests a run had. If some are the model's own, which it may take out, one must stay."""
-        if name not in self.pipelines:
-            return
-        count = count_tests(output)
-        if any(re.search(TEST_FILE, path) for path in self.ledger.changed()):
-            count = min(count, 1)
-        self.counts[name] = max(self.counts.get(name, 0), count)
+    def first_run(self, scope: Scope) -> Trial:
+        """A check that failed and rewrote files, as a formatter does, runs once more."""
+        by_check = Work({})
+        trial = self.trial(scope.observed_by(by_check.observe))
+        if not self.work.changes.own():
+            self.outputs.update(filterfalse(is_code, by_check.changes))
+        index = self.ledger.watcher.index
+        for path, change in by_check.changes.items():
+            if trial.failure and change.before != ABSENT and (is_code(path) or path in index):
+                return self.trial(scope)
+        return trial
 
-    def require_all_tests(self, name: str, output: str) -> None:
-        count = count_tests(output)
-        needed = self.counts.get(name, 0)
-        lines = self.ledger.protection.lines
-        freed = any(self.ledger.protection.by_glob(path) is False for path in self.ledger.changed())
-        if freed or re.search(RUNS_ONLY_SOME, lines + output):
-            needed = min(needed, 1)
-        if count < needed and (count or not re.search(SILENT_UNLESS_IT_FAILS, lines)):
-            problem = f"`{name}` exited with code 0, but only {count} of its {self.counts[name]} tests passed"
-            raise OctomindError(f"{problem}; none may go or be skipped, unless --protect lifts the change:\n{output}")
-        is_cut_short = re.match(PLAIN_PYTHON_TESTS, name) and not re.search(r"100%| in [\d.]+ ?s", output)
-        if is_cut_short or "No tests were found!!!" in output:  # CTest's words
-            raise OctomindError(f"`{name}` exited with code 0 before its tests had run:\n{output}")
+    def trial(self, scope: Scope, is_left_out: Callable[[str], bool] | None = None) -> Trial:
+        changed = "".join(f"{path}\n" for path in self.work.changes.files())
+        files = files_named({ANSWER_VARIABLE: self.answer, CHANGED_VARIABLE: changed})
+        outputs = []
+        with files as variables, self.site.watching(CHECK, scope):
+            for number, (name, steps) in enumerate(self.pipelines):
+                if is_left_out:
+                    steps = without_commands(steps, is_left_out)
+                flow = Flow(self.site, self.role, one_line(scope.mask(name), 100), Reader(), steps)
+                flow.variables = self.variables | variables
+                report = self.report_from(flow, changed, scope)
+                outputs.append("\n".join(done.report() for done in flow.finished))
+                if report:
+                    code = flow.finished[-1].code if flow.finished else 1
+                    return Trial(self.failure(report, scope, number)._replace(code=code), outputs)
+        return Trial(None, outputs)
+
+    def report_from(self, flow: Flow, changed: str, scope: Scope) -> str:
+        """Run one command or pipeline. Return the report of its failure, or ""."""
+        try:
+            flow.judge(changed, CHECK, scope)
+        except CannotStart as error:
+            usage_error(f"the check cannot start: {error}")
+        except OctomindError as error:
+            if isinstance(error, StepFailed) and not self.ledger.swapped:
+                refuse_unstarted(error.finished, self.files.lines)
+            return report_of(error, scope)
         # A pipe that we cannot see, as in a package's script, may have swallowed the exit code.
-        if re.search(FAILED_TESTS, without_colour(tail(output, 600))) and not re.search(EXPECTS_A_FAILURE, lines):
-            raise OctomindError(f"`{name}` exited with code 0, but tests failed:\n{output}")
-        self.note_count(name, output)
+        output = "\n".join(done.report() for done in flow.finished if not done.code)
+        summaries = test_counts(tail(output, 600))
+        if summaries and summaries[-1].failed and not re.search(EXPECTS_A_FAILURE, self.files.lines):
+            return scope.mask(f"`{flow.name}` exited with code 0, but tests failed:\n{output}")
+        if "|" not in self.files.lines and re.search(RAN_NO_TESTS, output):
+            return scope.mask(f"`{flow.name}` exited with code 0 before its tests had run:\n{output}")
+        return ""
+
+    def failure(self, report: str, scope: Scope, number: int | None = None) -> Failure:
+        """`number` is that of the command that failed, or None if they all exited with 0."""
+        report = re.sub(rf"(?<![\w/]){re.escape(self.site.config.root)}/", "", without_colour(report))
+        passed = len(self.pipelines) if number is None else number
+        distance = -passed, count_errors(report.partition("\n")[2])
+        details = with_way_to_the_rest(self.site, condensed_report(report), report)
+        return Failure(STILL_FAILS, FIX_IT, details, distance=distance, report=report)
+
+    def note_counts(self, outputs: Sequence[str], is_failure: bool = True) -> None:
+        """Remember how many of the user's tests passed. An earlier summary may be that of a test's own inner run."""
+        for number, output in enumerate(outputs):
+            summaries = test_counts(output)
+            if summaries and (is_failure or number not in self.counts):
+                self.counts[number] = max(summaries[-1], self.counts.get(number, summaries[-1]))
+
+    def observe(self, kind: str, fields: Json) -> None:
+        """If the model runs the check itself, that tells how many tests there are."""
+        names = [name for name, _ in self.pipelines]
+        if kind == "ran" and fields["command"] in names and not any(self.files.swaps(self.work)):
+            self.note_counts([""] * names.index(fields["command"]) + [fields["report"]])
+
+    def lost_tests(self, outputs: Sequence[str], scope: Scope) -> Failure | None:
+        """Compare a passing run with the earlier ones. If no test passed and there is no earlier run, make one."""
+        own = self.work.changes.own()
+        has_passed = any(counts.passed for output in outputs for counts in test_counts(output))
+        if own and not has_passed and not self.has_failed and re.search(TEST_RUNNER, self.files.lines):
+            self.note_counts(self.without(own, scope).outputs)
+        is_freed = any(self.protection.verdict(path) is False for path in own)
+        for number, before in self.counts.items():
+            output = outputs[number]
+            summaries = test_counts(output)
+            if not summaries and re.search(SILENT_UNLESS_IT_FAILS, self.files.lines):
+                continue
+            if is_freed or re.search(RUNS_ONLY_SOME, self.files.lines + output):
+                before = Counts(min(before.passed, 1), 0, before.skipped)
+            if problem := fewer_tests(before, summaries):
+                name = self.pipelines[number][0]
+                return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"), scope)
+        return None
+
+    def without(self, changes: Mapping[str, Change], scope: Scope) -> Trial:
+        """Run the check as if some changes had not been made."""
+        versions = {}
+        for path, change in changes.items():
+            if not change.is_ignored and self.ledger.store.present(path) == change.after:
+                versions[path] = change.before
+        with self.ledger.swapping(versions, scope):
+            return self.trial(scope)
+
+    def second_run(self, swaps: Swaps, scope: Scope) -> Failure | None:
+        """Run the linters on the new tests with the old config, and all else on the old tests."""
+        files = self.files
+        scope.emit("second_run", message=listed_names(swaps.tests | swaps.config))
+        if not files.runs_tests:
+            return self.run_swapped(swaps.tests | swaps.config, None, scope).failure
+        lint_config = {path: version for path, version in swaps.config.items() if not re.search(TEST_FILE, path)}
+        if lint_config and any(re.match(LINTS, command) for command in files.commands):
+            trial = self.run_swapped(lint_config, lambda pipe: not re.match(RUNS_NO_TESTS, files.expanded(pipe)), scope)
+            if trial.failure:
+                return trial.failure
+        if swaps.added and not swaps.tests and not self.has_old_tests(swaps, scope):
+            return None
+        trial = self.run_swapped(swaps.tests | swaps.config | swaps.added, files.lints, scope)
+        failure = trial.failure or self.lost_tests(trial.outputs, scope)
+        self.note_counts(trial.outputs)
+        return failure
+
+    def has_old_tests(self, swaps: Swaps, scope: Scope) -> bool:
+        """Without any, a second run would fail merely for lack of the new ones."""
+        if any(version != ABSENT and not re.search(TEST_FILE, path) for path, version in swaps.config.items()):
+            return True
+        old = self.site.project(scope).files.keys() - swaps.added - swaps.config.keys()
+        tests = [path for path in old if re.search(TEST_FILE, path)]
+        if any(path in self.files.lines for path in swaps.added):
+            return any(path in self.files.lines for path in tests)
+        return bool(tests)
+
+    def run_swapped(self, versions: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope) -> Trial:
+        """Run the check with other versions of some files.
+
+        If one is written meanwhile, a further run tells whether the check did that or the user did, whose save stays.
+        """
+        store = self.ledger.store
+        ours = {path: store.present(path) for path in versions}
+        with self.ledger.swapping(versions, scope) as written:
+            trial = self.trial(scope, is_left_out)
+        if not written:
+            return trial
+        with self.ledger.swapping(versions, scope) as again:
+            self.trial(scope, is_left_out)
+        by_check = {path: Change(ours[path], written[path], None) for path in again if again[path] == written.get(path)}
+        self.ledger.restore(by_check)
+        suspects = [path for path in written if path in again]
+        suspects = [path for path in suspects if is_code(path) or not self.only_grew(versions[path], again[path])]
+        if suspects:
+            without_work = {path: change.before for path, change in self.work.changes.own().items()}
+            with self.ledger.swapping(without_work | versions, scope) as anyway:
+                self.trial(scope, is_left_out)
+            self.ledger.restore({path: Change(ours[path], anyway[path], None) for path in by_check if path in anyway})
+            self.outputs.update(filterfalse(is_code, anyway))
+            suspects = [path for path in suspects if path not in anyway]
+        if not suspects:
+            return trial
+        self.ledger.take_back({path: Change(versions[path], store.present(path), None) for path in suspects}, scope)
+        return trial._replace(failure=self.failure(f"The code under test rewrites {listed_names(suspects)}.", scope))
+
+    def only_grew(self, old: Version, new: Version) -> bool:
+        """Whether a file has only got more lines, as by a new test or a new snapshot."""
+        old_lines, new_lines = (set(self.ledger.store.text(version).split("\n")) for version in (old, new))
+        return old != ABSENT and old_lines <= new_lines
 
 
-# --- Permissions: which commands may run, and how far one can reach that nobody has approved
+# --- Toolbox: run a model's calls
 
-SOME_COMMANDS = "shell:"  # in --allow, before a pattern
-HARMLESS_REDIRECTION = r"(?:(?<!\S)\d)?>&\d(?![^\s;|&])|(?:\d|&)?> ?/dev/null(?![^\s;|&])"
-# With one of these outside quotes, a line may do more than its commands say.
-IN_DOUBT = r"[$`<>()#\"'\\]"
-PLAIN_TEXT = r"""\\.|"(?:\\.|[^"\\$`])*"|'[^']*'"""
-PROGRAM_AND_SUBCOMMAND = rf"(?:{WRAPPER} +)*(?:(?:\S*/)?(?:{INTERPRETER}|git) +\S+|\S+(?: +[a-z][\w:-]*(?!\S))?)"
-
-
-def permits(words: Collection[str], needed: Iterable[str], line: str) -> bool:
-    """Whether words of --allow hold all that is needed or, for a command, have a pattern for each part of its line."""
-    if all(word in words for word in needed):
-        return True
-    patterns = [word.removeprefix(SOME_COMMANDS) for word in words if word.startswith(SOME_COMMANDS)]
-    unquoted = re.sub(PLAIN_TEXT, "_", line, flags=re.DOTALL)
-    if list(needed) != ["shell"] or not patterns or re.search(IN_DOUBT, re.sub(HARMLESS_REDIRECTION, "", unquoted)):
-        return False
-    choices = [re.escape(pattern).replace(r"\ \*", "(?: .*)?").replace(r"\*", ".*") for pattern in patterns]
-    commands = (re.sub(HARMLESS_REDIRECTION, "", command).strip() for command in commands_of(line))
-    return all(re.fullmatch(any_of(*choices), command, re.DOTALL) for command in commands)
-
-
-def commands_like(line: str) -> list[str]:
-    """Return a pattern for each command of a line, with its program and its subcommand."""
-    starts = re.findall(f"(?m)^{PROGRAM_AND_SUBCOMMAND}", "\n".join(one_line(part, 999) for part in commands_of(line)))
-    return [f"{start} *" for start in dict.fromkeys(starts)]
-
-
-# Landlock's calls, and its rights as bits. Listing a folder and running a program are left free.
-CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
-NO_NEW_PRIVILEGES = 38
-READ_FILE = 0x4
-RIGHTS_ON_A_FILE = 0x4006
-RIGHTS_BY_ABI = (0, 0x1FF6, 0x3FF6, 0x7FF6)  # moving between folders came with the second, truncating with the third
-CREDENTIALS = """.ssh .aws .azure .gnupg .kube .docker .netrc .pgpass .pypirc .git-credentials .vault-token .my.cnf
-.password-store .config/gcloud .config/gh .config/glab-cli .config/git/credentials .local/share/keyrings .terraform.d
-.cargo/credentials.toml .gem/credentials .claude .codex .gemini .bash_history .zsh_history"""
-# Each cache in the home folder, with a program that needs it.
-CACHES = {
-    ".cache": "sh",
-    ".npm": "npm",
-    ".yarn/berry": "yarn",
-    ".bun/install/cache": "bun",
-    ".local/share/pnpm/store": "pnpm",
-    ".local/share/uv/python": "uv",
-    ".cargo/registry": "cargo",
-    ".cargo/git": "cargo",
-    "go/pkg": "go",
-    ".m2/repository": "java",
-    ".gradle": "java",
-    ".nuget/packages": "dotnet",
-}
-NAMES_A_CACHE = r"(?i)cache(?:_dir|_home)?$|^(?:GOPATH|CARGO_TARGET_DIR|CARGO_HOME)$"
-DEVICES = "/dev/null /dev/zero /dev/full /dev/tty /dev/ptmx /dev/pts /dev/shm"
-REFUSED_BY_THE_SYSTEM = r"(?i)permission denied|EACCES|no new privileges"
-CONFINED = (
-    "commands are confined: they write only to the project, temporary folders and caches, and read no credentials in "
-    "the home folder. The user can lift that with --no-sandbox"
-)
-
-
-def all_but(folder: str, hidden: Collection[str]) -> Iterator[str]:
-    """Yield paths that cover a folder, except for what is hidden. Landlock can only allow."""
-    prefix = os.path.join(folder, "")
-    if any(path.startswith(prefix) for path in hidden):
-        names = {path.removeprefix(prefix).partition("/")[0] for path in hidden if path.startswith(prefix)}
-        with suppress(OSError):
-            names.update(os.listdir(folder))
-        for name in names:
-            if prefix + name not in hidden:
-                yield from all_but(prefix + name, hidden)
-    else:
-        yield folder
-
-
-class Sandbox:
-    """Landlock's rules for a project. Where the kernel has none, `rights` is 0."""
-
-    def __init__(self, project: Project) -> None:
-        import glob
-
-        self.rights = 0
-        self.variables = {}
-        with suppress(ImportError):
-            import ctypes
-
-            self.libc = ctypes.CDLL(None)
-            if sys.platform == "linux":
-                self.rights = RIGHTS_BY_ABI[max(0, min(3, self.libc.syscall(CREATE_RULESET, None, 0, 1)))]
-        if not self.rights:
-            return
-        self.ruleset = self.libc.syscall(CREATE_RULESET, self.rights.to_bytes(8, sys.byteorder), 8, 0)
-        home = os.path.realpath(os.path.expanduser("~"))
-        credentials = [os.path.realpath(os.path.join(home, name)) for name in CREDENTIALS.split()]
-        hidden = list(filter(os.path.exists, credentials))
-        self.allow(all_but("/", [*hidden, os.path.realpath(state_folder())]), READ_FILE)
-        # A home in a temporary folder is temporary too, unless it holds something of the user's.
-        guarded = [home] if hidden or glob.glob(glob.escape(home) + "/*") else []
-        for folder in map(os.path.realpath, ("/tmp", "/var/tmp", os.environ.get("TMPDIR") or "/tmp")):
-            self.allow(all_but(folder, guarded), self.rights)
-            if guarded and home.startswith(folder + "/"):  # then nothing new can be made in that folder itself
-                self.variables["TMPDIR"] = os.path.join(home, ".cache")
-        self.allow(map(os.path.realpath, writable_places(project, home)), self.rights)
-
-    def allow(self, paths: Iterable[str], rights: int) -> None:
-        for path in paths:
-            with suppress(OSError):
-                place = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-                granted = rights if os.path.isdir(path) else rights & RIGHTS_ON_A_FILE
-                rule = granted.to_bytes(8, sys.byteorder) + place.to_bytes(4, sys.byteorder)
-                self.libc.syscall(ADD_RULE, self.ruleset, 1, rule, 0)
-                os.close(place)
-
-    def enter(self) -> None:
-        """Confine this process, which is a child about to run a command."""
-        if self.libc.prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or self.libc.syscall(RESTRICT_SELF, self.ruleset, 0):
-            os.write(1, b"the command cannot be confined; the user can pass --no-sandbox")
-            os._exit(126)
-
-
-def writable_places(project: Project, home: str) -> Iterator[str]:
-    yield from (project.config.root, *DEVICES.split())
-    yield os.path.join(project.config.root, project.ask_git("rev-parse", "--git-common-dir"))  # a worktree's is outside
-    caches = [value for name, value in os.environ.items() if re.search(NAMES_A_CACHE, name) and os.path.isabs(value)]
-    for folder in caches + [os.path.join(home, name) for name, program in CACHES.items() if shutil.which(program)]:
-        with suppress(OSError):  # a command could not make it
-            os.makedirs(folder, exist_ok=True)
-            yield folder
-
-
-# --- Toolbox: run the main model's calls
-
-# To add a tool:
-#
-#   1. Write a function `NAME_tool(box, scope, ...)` in one of the next three sections. It gets the model's arguments
-#      by name: strings, integers or booleans. It returns text or raises ToolError, which the toolbox masks and cuts.
-#   2. Give it a row in `TOOLS`, below those sections, and a line in docs/models.md. The names in `TOOLS` are reserved,
-#      so pick one that is unlikely to clash with a user's pipeline or MCP server.
-#
-# To read a file it gets `project = box.workspace.project(scope)`, and calls `project.text(project.resolve(name))`.
-# To write a file it calls `box.write`, and its row has needs="edit".
-# To run a command it calls `box.approve`, runs it inside `box.acting`, and its row has needs="shell".
+# To add a tool, write a function `NAME_tool(box, scope, ...)` that gets the model's arguments by name, and returns
+# text or raises ToolError. Give it a row in `TOOLS`, whose names are reserved, and a line in docs/models.md.
 
 MAX_TOOL_OUTPUT = 24_000  # characters
-EDIT_AROUND_THE_MASK = f"{MASK} stands for a hidden credential; edit around it"
-
-
-class ToolError(Exception):
-    """Goes back to the model, worded so that it can do better."""
-
-
-def not_allowed(needed: Sequence[str], allowed: Iterable[str] = ()) -> ToolError:
-    advice = "describe it in your answer instead"
-    if patterns := sorted(word.removeprefix(SOME_COMMANDS) for word in allowed if word.startswith(SOME_COMMANDS)):
-        advice += f", or run only these, with no $ or redirection: {', '.join(patterns)}"
-    return ToolError(f"not allowed without --allow {','.join(needed)}; {advice}")
+EDIT_AROUND_THE_MASK = f"{MASK} stands for a hidden credential; match it whole, or edit around it"
 
 
 class Tool(NamedTuple):
@@ -10296,59 +11468,51 @@ def syntax_error(path: str, data: bytes) -> str:
 
 
 def steers_octomind(project: Project, path: str) -> bool:
-    """Whether a file decides what octomind runs or reads.
-
-    That is octomind.py, a config, a script that a config runs, or a .gitignore.
-    """
+    """Whether a file decides what octomind runs or reads: itself, a config, a config's script or a .gitignore."""
     config = project.config
-    files = [__file__, *config.files]
-    for leaf in *config.leaves(), *(server.leaf for server in config.servers.values()):
-        # Any argument may be a script, and so may any word inside one: sh -c "cd x && ./step.sh"
-        files += [os.path.join(config.root, word) for word in (*leaf.argv, *" ".join(leaf.argv).split())]
+    checks = {role.verify for role in config.roles.values()}  # a second run guards their scripts
+    flows = [steps for name, steps in config.pipelines.items() if name not in checks]
+    lines = [role.agent for role in config.roles.values()]
+    for leaf in *leaves(*flows, *config.workflows.values()), *(server.leaf for server in config.servers.values()):
+        lines.append(leaf.argv[2] if leaf.argv[1:2] == ("-c",) and leaf.argv[2:] else shlex.join(leaf.argv))
+    files = [__file__, *config.files, *scripts_of(lines, config.root)]
     # Case is folded for macOS, where OCTOMIND.PY is the same file.
     paths = {project.relative(file).lower() for file in files}
     return path.lower() in paths or os.path.basename(path).lower() in (CONFIG_NAME, ".gitignore")
 
 
-@contextmanager
-def locked(path: bytes) -> Iterator[None]:
-    """Lock a file against other runs, so that none writes over a change that it has not read."""
-    import fcntl
-
-    with ExitStack() as stack:
-        with suppress(OSError):  # it is yet to be made, or a network file system has no locks
-            fcntl.flock(stack.enter_context(open(path, "rb")), fcntl.LOCK_EX)
-        yield
-
-
 class Toolbox:
-    """The tools of one run, and what they may do."""
+    """One conversation's tools, and the facts about how its calls have gone."""
 
     def __init__(
-        self,
-        checker: Checker,
-        tools: dict[str, Tool],
-        allowed: Iterable[str] = (),
-        ask: Callable[[str], str] | None = None,
+        self, site: Site, role: Agent, tools: dict[str, Tool], reader: Reader, protection: Protection | None = None
     ) -> None:
-        self.checker = checker
-        self.workspace = checker.workspace
-        self.ledger = checker.ledger
+        self.site = site
+        self.permissions = site.permissions
+        self.role = role
         self.tools = tools
-        self.allowed = set(allowed)  # the words of --allow
-        self.approved = set[str]()  # more such words, from each answer of "always"
-        self.confines = True  # the commands that nobody approves
-        self.ask = ask  # puts a question to the user; None where there is no terminal
-        self.actions = 0  # the number of edits and commands so far; the ledger knows what they changed
-        self.has_run_a_command = False  # by the latest call, which was not refused
-        self.edited: dict[str, bytes] = {}  # the files that have yet to pass `after_edits`, with their contents
-        self.sound = set[str]()  # the files that could be parsed before an edit
+        self.reader = reader
+        self.protection = protection
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
+        self.actions = 0  # edits and commands
+        self.has_changed_a_file = False
+        self.edited: dict[str, Version] = {}  # the files that have yet to pass `after_edits`
+        self.sound = set[str]()  # the files that could be parsed before an edit
+        self.failed_edits: dict[str, str] = {}  # by path, until that file changes
+        self.failed_commands: dict[str, str] = {}  # by command, until it passes or a file changes
+
+    def observe(self, kind: str, fields: Json) -> None:
+        if kind == "acted":
+            self.actions += 1
+        elif kind == "changed" and fields["actor"] == MODEL and not fields["change"].is_ignored:
+            self.has_changed_a_file = True
+            self.edited[fields["path"]] = fields["change"].after
+            self.failed_edits.pop(fields["path"], None)
+            self.failed_commands.clear()
 
     def offers(self, name: str) -> bool:
         """Whether the model is told of a tool. It is, unless each call would be refused."""
-        tool = self.tools[name]
-        return not tool.needs or bool(self.ask) or any(f"{word}:".startswith(f"{tool.needs}:") for word in self.allowed)
+        return self.permissions.may_allow(self.tools[name].needs)
 
     def can_change_files(self) -> bool:
         return any(self.offers(name) for name, tool in self.tools.items() if tool.needs in ("edit", "shell"))
@@ -10372,7 +11536,7 @@ class Toolbox:
         tool = self.tools.get(call.name) or Tool("", {}, str, is_foreign=True)  # an unknown one is shown whole
         subject = subject_of(call, tool)
         needed = [tool.needs] if tool.needs else []
-        scope.emit("tool", name=call.name, subject=subject, is_exact=self.will_ask(needed, subject))
+        scope.emit("tool", name=call.name, subject=subject, is_exact=self.permissions.will_ask(needed, subject))
         failed = True
         actions_before = self.actions
         try:
@@ -10380,8 +11544,8 @@ class Toolbox:
                 raise ToolError(unknown_name("tool", call.name, list(filter(self.offers, self.tools))))
             # Refuse first. Or a model without permission could guess at masked text, and see whether `edit` finds it.
             if not self.offers(call.name):
-                raise not_allowed(needed)
-            text = tool.run(self, scope, **tool_arguments(call, tool))
+                raise self.permissions.refusal(needed)
+            text = tool.run(self, scope.observed_by(self.observe), **tool_arguments(call, tool))
             failed = False
         except Unreadable as error:
             refused = call.valid_arguments().get("path") or subject
@@ -10390,153 +11554,92 @@ class Toolbox:
             text = f"Error: {error}"
         text = scope.mask(text if tool.shows_files else without_colour(text))
         if not tool.shows_files:
-            text = shortened(text, MAX_TOOL_OUTPUT)
-        self.has_run_a_command = tool.is_command and self.actions > actions_before
-        scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=self.has_run_a_command)
+            text = with_way_to_the_rest(self.site, shortened(text, MAX_TOOL_OUTPUT - 100), text)
+        has_run = tool.is_command and self.actions > actions_before
+        self.note(call.name, subject, text if failed else "", has_run, scope)
+        scope.emit("tool_result", name=call.name, ok=not failed, text=text, is_command=has_run)
         return Message("tool", text, call_id=call.id, failed=failed)
 
-    def will_ask(self, needed: Sequence[str], command: str = "") -> bool:
-        """Whether the user will be asked for approval, and so must be shown the call unmasked."""
-        return self.ask is not None and not permits(self.allowed | self.approved, needed, command)
-
-    def approve(self, needed: Sequence[str], question: str, command: str = "") -> None:
-        """Raise ToolError unless all the `needed` words are allowed, or the user agrees.
-
-        An answer of "always" grants only the first word, so agreeing to all edits never grants a shell. For a
-        command, it grants only the like.
-        """
-        if permits(self.allowed | self.approved, needed, command):
-            return
-        if not self.ask:
-            raise not_allowed(needed, self.allowed)
-        patterns = commands_like(command)
-        always = f"always allow {', '.join(patterns)}" if command else "always"
-        answer = self.ask(f"{question} (a: {always}; or type why not)")
-        if answer.lower() in ("a", "always"):
-            self.approved.update([SOME_COMMANDS + pattern for pattern in patterns] if command else needed[:1])
-        elif answer.lower() in ("", "n", "no"):
-            raise ToolError("the user declined; do not try it again, but ask what they want")
-        elif answer.lower() not in ("y", "yes"):
-            raise ToolError(f"the user declined, and says: {answer}")
+    def note(self, tool: str, subject: str, error: str, has_run: bool, scope: Scope) -> None:
+        error = one_line(error.removeprefix("Error: ").partition("\n")[0].partition("; describe")[0], 200)
+        if tool == "edit" and error:
+            project = self.site.project(scope)
+            self.failed_edits[project.relative(os.path.join(project.root, encode(subject.replace("\0", ""))))] = error
+        if has_run:
+            command = subject.strip() if tool == "shell" else tool
+            self.failed_commands.pop(command, None)
+            if error and self.has_changed_a_file:
+                self.failed_commands[command] = error
 
     def write(self, name: str, make_plan: Callable[[], EditPlan], scope: Scope) -> EditPlan:
-        """Write a file, as every tool that does so must: check the protection, get approval, and tell the ledger.
-
-        `make_plan` reads the file and works out its new contents. If another run changes the file before we write, it
-        is called again.
-        """
-        project = self.workspace.project(scope)
+        """Write a file, as every tool that does so must. `make_plan` reads it, and works out its new contents."""
+        assert self.site.ledger
+        project = self.site.project(scope)
         path = project.resolve(name)
-        spellings = os.path.normpath(name), path  # if the name is a link, both it and its target may be protected
+        # If the name is a link, both it and its target may be protected.
+        if self.protection and any(map(self.protection.verdict, (os.path.normpath(name), path))):
+            raise ToolError(f"the user has protected {path}; change something else")
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
         needed = ["edit", "shell"] if steers_octomind(project, path) else ["edit"]
-
         plan = make_plan()
-        if self.is_protected(spellings, plan):
-            needed = ["protected"]  # which no --allow holds
         texts = [decode(source_of(path, data)) if data else "" for data in (plan.before, plan.after)]
         scope.masker.learn_text(texts[0])  # the edit may rename the `password` by which a secret was known
-        will_ask = self.will_ask(needed)
+        will_ask = self.permissions.will_ask(needed)
         scope.emit("diff", output=show_diff(path, *(texts if will_ask else map(scope.mask, texts))), is_exact=will_ask)
-        if needed == ["protected"]:
-            self.approve(
-                [f"./{path}"], f"{path} judges the check. Apply this edit, and let the model change that file?"
-            )
-            self.ledger.protection.lifted.update(spellings)
-        else:
-            self.approve(needed, f"Apply this edit to {path}?")
-        with locked(project.full(path)):
+        self.permissions.approve(needed, f"Apply this edit to {path}?")
+        with self.site.ledger.locked(scope):
             if contents_of(project.full(path)) != plan.before:
-                plan = make_plan()
-                if will_ask or self.is_protected(spellings, plan):  # the user approved that very diff, and no other
+                if will_ask:  # the user approved that very diff, and no other
                     raise ToolError(f"{path} has changed meanwhile; read it again")
-            self.ledger.edit(path, plan.after)
-        self.actions += 1
-        self.edited[path] = plan.after
-        if plan.before is not None and not syntax_error(path, plan.before):
+                plan = make_plan()
+            self.site.edit(path, plan.after, scope)
+        if plan.before is not None and path not in self.sound and not syntax_error(path, plan.before):
             self.sound.add(path)
-        self.workspace.forget_project()
         scope.emit("edited")
         return plan
 
-    def is_protected(self, spellings: Sequence[str], plan: EditPlan) -> bool:
-        """Whether an edit would change a judge of the check. Raises ToolError if the user cannot be asked about it."""
-        protection = self.ledger.protection
-        for path in spellings:
-            is_new = plan.before is None or self.ledger.is_new(path, UNWATCHED)
-            is_apart = self.ledger.in_new_folder(path) or not os.path.exists(os.path.dirname(self.ledger.full(path)))
-            if protection.forbids(path, is_new, is_apart, lambda: (plan.before or b"", plan.after)):
-                protection.refused.add(path)
-                if not self.ask or protection.by_glob(path):
-                    raise ToolError(f"this would change what is protected in {path}; {MEND_CODE}")
-                return True
-        return False
-
-    @contextmanager
-    def acting(self, scope: Scope) -> Iterator[None]:
-        """Wrap a command of the model's, so that the ledger sees what it changes."""
-        self.actions += 1
-        with running_commands(self.workspace, self.ledger, MODEL, scope):
-            yield
-        if self.ledger.put_back:
-            advice = (
-                MEND_CODE if self.ledger.protection.refused.issuperset(self.ledger.put_back) else EDIT_AROUND_THE_MASK
+    def refuse_masks(self) -> None:
+        """Tell the model if its latest command was partly taken back."""
+        if self.site.ledger and self.site.ledger.put_back:
+            problem = (
+                f"{listed_names(self.site.ledger.put_back)} had {MASK} written over a real value, and was put back"
             )
-            raise ToolError("; ".join([*self.ledger.put_back.values(), advice]))
+            self.failed_edits.update(dict.fromkeys(self.site.ledger.put_back, problem))
+            raise ToolError(f"{problem}; {EDIT_AROUND_THE_MASK}")
 
     def run_script(self, key: str, text: str, scope: Scope) -> str:
         """Run the pipeline that a key of the role names, if any. Return the report of its failure, or ""."""
-        name = getattr(self.workspace.config.roles[self.workspace.role], key)
-        if not name:
+        if not getattr(self.role, key):
             return ""
-        flow = Flow(self.workspace, name)
-        with ExitStack() as stack:
-            if key != "before_command":  # the others are meant to change files, which an undo must take back
-                stack.enter_context(running_commands(self.workspace, self.ledger, CHECK, scope))
-            if key == "after_edit":
-                flow.variables = stack.enter_context(files_named({CHANGED_VARIABLE: text}))
+        flow = Flow(self.site, self.role, getattr(self.role, key), self.reader)
+        flow.keeps_input = key == "before_command"  # a guard with no objection prints nothing
+        with files_named({CHANGED_VARIABLE: text} if key == "after_edit" else {}) as flow.variables:
             try:
-                flow.run(text, scope, key)
+                flow.judge(text, STEP, scope)
             except OctomindError as error:
                 return f"{key}: {condensed_report(report_of(error, scope))}"
         return ""
 
     def after_edits(self, scope: Scope) -> tuple[list[str], list[str]]:
-        """Run `after_edit` on the edits that have yet to pass. Return what is wrong, and how files were rewritten."""
-        paths = [path for path in sorted(self.edited) if os.path.exists(self.ledger.full(path))]
-        if not paths:
+        """Run `after_edit` on the files that have yet to pass. Return what is wrong, and how they were rewritten."""
+        paths = [path for path in sorted(self.edited) if self.site.project(scope).size(path) >= 0]
+        if not paths or not self.site.ledger:
             return [], []
+        store = self.site.ledger.store
         failures = [self.run_script("after_edit", "".join(f"{path}\n" for path in paths), scope)]
-        project = self.workspace.project(scope)
+        project = self.site.project(scope)
         diffs = []
         for path in paths:
             with suppress(Unreadable):
-                present = project.read(path, MAX_TEXT)
                 if path in self.sound:
-                    failures.append(syntax_error(path, present))
-                if present != self.edited[path]:
-                    diffs.append(file_diff(project, path, self.edited[path]))
+                    failures.append(syntax_error(path, project.read(path, MAX_TEXT)))
+                if self.role.after_edit and store.present(path) != self.edited[path]:
+                    diffs.append(file_diff(project, path, store.contents(self.edited[path])))
                     scope.emit("diff", output=diffs[-1])
-                    self.edited[path] = present
+                    self.edited[path] = store.present(path)
         if not any(failures):
             self.edited.clear()
         return list(filter(None, failures)), titled("after_edit has rewritten:", list(filter(None, diffs)))
-
-    @cached_property
-    def sandbox(self) -> Sandbox:
-        """It is made once, so that no command can widen it for the next."""
-        return Sandbox(self.ledger.store.project)
-
-    def start_options(self, command: str, scope: Scope) -> Json:
-        """Return how to start a command of the model's: without credentials and, if nobody approved it, confined."""
-        options: Json = {"cwd": self.workspace.config.root, "env": self.workspace.environment(scope.masker)}
-        if self.confines and permits(self.allowed, ["shell"], command):
-            if self.sandbox.rights:
-                options["preexec_fn"] = self.sandbox.enter
-                options["env"] |= self.sandbox.variables
-            else:
-                scope.emit("closing", message="The model's commands were not confined: this system has no Landlock")
-        return options
 
 
 # --- Reading tools: read, search and find
@@ -10548,9 +11651,12 @@ NO_LINE = "No line holds that text. Ignored, secret, binary and UTF-16 files are
 
 
 def read_tool(box: Toolbox, scope: Scope, path: str = "", name: str = "", start: int = 0, end: int = 0) -> str:
-    project = box.workspace.project(scope)
+    project = box.site.project(scope)
     if not path and not name.strip():
         raise ToolError("path is missing; give it, or the name of a definition")
+    if path.startswith(SAVED_OUTPUT):
+        with open(saved_output_path(project.config, path), "rb") as file:
+            return read_lines(as_lines(file.read()), start or 1, end or -1)
     place = project.resolve(path or ".")
     is_folder = os.path.isdir(project.full(place))
     has_range = not is_folder and (start or end)
@@ -10598,7 +11704,7 @@ def read_definition(project: Project, name: str, place: str) -> str:
     (path, definition), *others = found
     text = project.text(path)
     start = head_start(text.split("\n"), definition.start)
-    lines = read_lines(text, start + 1, definition.end, folds_in(path, text))
+    lines = read_lines(text, start + 1, definition.end, docstring_middles(path, text))
     result = f"--- {show_path(path)}: {describe_definition(definition)} ---\n{lines}"
     if others:
         places = [f"{show_path(path)}: {describe_definition(other)}" for path, other in others]
@@ -10609,7 +11715,7 @@ def read_definition(project: Project, name: str, place: str) -> str:
 def search_tool(box: Toolbox, scope: Scope, query: str, path: str = ".", regex: bool = False) -> str:
     if not query.strip() or ("\n" in query.strip("\n") and not regex):
         raise ToolError("give text from one line as the query")
-    project = box.workspace.project(scope)
+    project = box.site.project(scope)
     place = project.resolve(path)
     if project.exists(place):
         return search(project, query, regex, place, MAX_SEARCH_HITS)
@@ -10694,11 +11800,10 @@ def require_text(text: str, what: str) -> None:
 
 def find_tool(box: Toolbox, scope: Scope, task: str, tokens: int = 0) -> str:
     require_text(task, "task")
-    workspace = box.workspace
-    flow = Flow(workspace, workspace.config.roles[workspace.role].pipeline or "context")
-    flow.reader = workspace.reader._replace(can_read=True, is_frugal=False, chosen={"--tokens": max(0, tokens)})
+    reader = box.reader._replace(can_read=True, is_frugal=False, is_part=False, chosen={"--tokens": max(0, tokens)})
+    flow = Flow(box.site, box.role, box.role.pipeline or "context", reader)
     try:
-        return flow.additions(scope.mask(task), scope) or NO_MATCH
+        return flow.additions(scope.mask(task), scope).text or NO_MATCH
     except OctomindError as error:
         raise ToolError(str(error)) from None
 
@@ -10718,7 +11823,7 @@ HIDDEN = "\ud800"  # stands for a secret during an edit; neither a file nor a mo
 
 
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bool = False) -> str:
-    project = box.workspace.project(scope)
+    project = box.site.project(scope)
     resolved = project.resolve(path)
     plan = box.write(path, partial(planned_edit, project, resolved, old, new, all), scope)
     if plan.before is None:
@@ -10740,17 +11845,19 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
     text = decode(source_of(path, before or b"", is_whole=True))
     shown = project.shown(path, decode(source_of(path, before or b"")))
     visible, secrets = without_secrets(text, shown)
-    pattern = NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, old)))
+    wanted, given = (old, new) if MASK in text else (old.replace(MASK, HIDDEN), new.replace(MASK, HIDDEN))
+    pattern = NOT_INSIDE_CRLF + LINE_END.join(map(re.escape, re.split(LINE_END, wanted)))
     if not re.search(pattern, visible):
-        pattern = pattern_for_unseen_blanks(old)
+        pattern = pattern_for_unseen_blanks(wanted)
     if not re.search(pattern, visible):
         if MASK in old:
-            raise ToolError(EDIT_AROUND_THE_MASK)
+            raise ToolError(f"old was not found; {EDIT_AROUND_THE_MASK}")
         raise ToolError(f"old was not found; copy the text exactly{nearest_text(as_lines(encode(shown)), old)}")
     if not everywhere:
         require_one_match(pattern, visible, old)
-    after, places = re.subn(pattern, partial(with_the_files_blanks, old=old, new=new), visible)
-    after = re.sub(HIDDEN, lambda _: secrets.popleft(), after)
+    matches = list(re.finditer(pattern, visible))
+    after = replaced(visible, matches, partial(with_the_files_blanks, old=wanted, new=given), secrets)
+    places = len(matches)
     if after == text:
         raise ToolError("this changes nothing, since an edit keeps the file's line endings and unseen characters")
     if before and path.endswith(".ipynb"):
@@ -10758,10 +11865,34 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
     return EditPlan(before, encode(after), places)
 
 
-def without_secrets(text: str, shown: str) -> tuple[str, deque[str]]:
+def replaced(
+    visible: str, matches: Iterable[re.Match[str]], replace: Callable[[re.Match[str]], str], secrets: list[str]
+) -> str:
+    """Replace the matches, and bring the secrets back. A mask in a replacement keeps the value that it matched."""
+
+    def revealed(text: str, values: Iterator[str]) -> str:
+        return re.sub(HIDDEN, lambda _: next(values), text)
+
+    rest = iter(secrets)
+    pieces = []
+    done = 0
+    for match in matches:
+        pieces.append(revealed(visible[done : match.start()], rest))
+        pieces.append(revealed(replace(match), cycle(list(islice(rest, match[0].count(HIDDEN))))))
+        done = match.end()
+    return "".join(pieces) + revealed(visible[done:], rest)
+
+
+def keeps_masks_apart(old: str, new: str) -> bool:
+    """Whether it is sure which value each mask in `new` stands for."""
+    old_names, new_names = (re.findall(rf"(\w*)\W*{re.escape(MASK)}", text) for text in (old, new))
+    return not new_names or len(old_names) == 1 or old_names == new_names
+
+
+def without_secrets(text: str, shown: str) -> tuple[str, list[str]]:
     """Put HIDDEN in place of all that the model is not shown of a text. Return that, and what it stands for."""
     lines = []
-    secrets = deque[str]()
+    secrets = list[str]()
     for line, seen in zip(text.split("\n"), shown.split("\n")):
         if line == seen:
             lines.append(line)
@@ -10792,8 +11923,8 @@ def with_new_cells(text: str, source: str) -> str:
 
 def why_not_editable(project: Project, path: str, before: bytes | None, old: str, new: str) -> str:
     text = decode(before or b"")
-    if MASK in old + new and MASK not in text:  # the file's own text, unmasked, may really hold those words
-        return EDIT_AROUND_THE_MASK
+    if MASK not in text and not keeps_masks_apart(old, new):  # the file may really hold those words
+        return f"{MASK} stands for a hidden credential, so new can hold it only where old holds that one"
     if before is None:
         if rules_ignore(project, path):
             return f"git would ignore {path}, so it could never be read again; choose another path"
@@ -10888,45 +12019,73 @@ def shell_tool(box: Toolbox, scope: Scope, command: str) -> str:
         raise ToolError("the command is empty or holds a NUL")
     if reason := box.run_script("before_command", command, scope):
         raise ToolError(f"the command is refused by {reason}")
-    box.approve(["shell"], "Run this command?", command)
-    seconds = box.workspace.config.settings["shell_timeout_seconds"]
+    box.permissions.approve(["shell"], "Run this command?", command)
     line = command
     if re.search(HAS_A_PIPE, command):  # `pytest | tail` must fail when pytest does
-        if run_shell(PIPEFAIL, scope).code:
+        if run_process(shell_argv(PIPEFAIL), scope).code:
             raise ToolError("this shell cannot tell whether a command before a | failed; use no pipe")
         line = f"{PIPEFAIL}; {command}"
-    watch = line_printer(scope) if box.ask else no_watch
-    options = box.start_options(command, scope)
-    with box.acting(scope):
-        done = run_shell(line, scope.child(seconds), watch=watch, **options)
-    output = done.report()
-    if "preexec_fn" in options and re.search(REFUSED_BY_THE_SYSTEM, output):
-        scope.warn(f"a command was denied something; {CONFINED}")
-        output += f"\n[{CONFINED}]"
-    box.checker.note_count(command.strip(), output)
+    done = box.site.run_for_model(command, line, box.role, scope)
+    box.refuse_masks()
+    scope.emit("ran", command=command.strip(), report=done.report())
+    output = output_for_model(box.site, command, done, scope)
     if done.stopped == "timeout":
+        seconds = box.site.config.settings["shell_timeout_seconds"]
         raise ToolError(f"the command timed out after {seconds:g}s\n{output}".rstrip())
     if done.code == CUT_OFF:
         if re.search(MAY_STOP_AT_A_PIPE, command):
             raise ToolError(f"a pipe was cut off by its reader, so what follows it may not have run\n{output}".rstrip())
     elif done.failure():
-        raise ToolError(f"the command {done.failure()}\n{output}".rstrip())
+        raise ToolError(f"the command {done.failure()}\n{output}{box.site.withheld_note(box.role, scope)}".rstrip())
     if done.stopped:
         output += "\n[its background processes were stopped]"
     return output if output.strip() else "(exit code 0, no output)"
 
 
+def output_for_model(site: Site, command: str, done: Finished, scope: Scope) -> str:
+    output = scope.mask(without_colour(done.report()))
+    is_denied = site.is_confined(command) and re.search(REFUSED_BY_THE_SYSTEM, output)
+    if len(output) > SHORT_OUTPUT:
+        short = without_repeats(output)
+        if len(short) < len(output) - SHORT_OUTPUT // 2 and not quotes_the_project(
+            site.project(scope), command, output
+        ):
+            output = with_way_to_the_rest(site, shortened(short, MAX_TOOL_OUTPUT - 1000), output)
+    if is_denied:
+        scope.warn(f"a command was denied something; {CONFINED}")
+        output += f"\n[{CONFINED}]"
+    return output
+
+
+def quotes_the_project(project: Project, command: str, output: str) -> bool:
+    """Whether output is a file, a diff, a search or a listing, going by a few of its lines. Those are never folded."""
+    if "\n@@ " in output:
+        return True
+    lines = [line.strip() for line in output.split("\n") if line.strip()]
+    named_files = [word for word in re.findall(r"[^\s\"'|;&<>]+", command) if 0 < project.size(word) < MAX_TEXT]
+    for line in lines[len(lines) // 4 :: max(1, len(lines) // 4)][:3]:
+        if project.exists(re.split(r":(?!:)", line)[0].replace("\0", "")) or project.by_name[line.split()[-1]]:
+            return True
+        text = encode(re.sub(r"^\d+[:\s-]\s*", "", line).partition(MASK)[0])  # without the number of `grep -n`
+        for path in named_files + project.may_hold([decode(text)], ".")[:50]:
+            with suppress(OSError):
+                if text in (contents_of(project.full(path)) or b""):
+                    return True
+    return False
+
+
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
     try:
-        with box.acting(scope):
-            return Flow(box.workspace, name).run(input, scope, "tool").strip() or "(passed, with no output)"
+        with box.site.watching(MODEL, scope):
+            output = Flow(box.site, box.role, name, box.reader).judge(input, MODEL, scope)
     except OctomindError as error:
-        raise ToolError(condensed_report(report_of(error, scope))) from None
-
-
-def done_tool(box: Toolbox, scope: Scope, answer: str, gave_up: bool = False) -> str:
-    require_text(answer, "answer")
-    return answer
+        report = report_of(error, scope)
+        raise ToolError(with_way_to_the_rest(box.site, condensed_report(report), report)) from None
+    box.refuse_masks()
+    output = scope.mask(output.strip())
+    if test_counts(output[-SHORT_OUTPUT:]):
+        return with_way_to_the_rest(box.site, without_repeats(output), output)
+    return output or "(passed, with no output)"
 
 
 # --- Tools: the table of those that are built in
@@ -10970,9 +12129,10 @@ TOOLS = {
 }
 # It is kept out of `TOOLS`, whose names are reserved, so that a user's pipeline named "done" can replace it.
 DONE = Tool(
-    "Give your answer, unless another call of this reply fails. Set gave_up if it is not done.",
-    parameters({"answer": "string"}, gave_up="boolean"),
-    done_tool,
+    "Give your answer, unless another call of this reply fails. Set gave_up if it is not done, "
+    "as_intended if no change or a failing command is right.",
+    parameters({"answer": "string"}, gave_up="boolean", as_intended="boolean"),
+    str,
     ends_turn=True,
 )
 
@@ -11173,9 +12333,10 @@ class McpClient:
         return [tool for page in pages for tool in page.get("tools") or ()]
 
     def call(self, name: str, box: Toolbox, scope: Scope, /, **arguments: Any) -> str:
-        box.approve([self.name], f"Call {name} on {self.name}?")
-        with box.acting(scope):
+        box.permissions.approve([self.name], f"Call {name} on {self.name}?")
+        with box.site.watching(MODEL, scope):
             result = self.request("tools/call", {"name": name, "arguments": arguments}, TOOL_RESULT, scope)
+        box.refuse_masks()
         if result.get("resultType") == "input_required":
             raise ToolError(f"{self.name} wants input from the user, which cannot be given here")
         text = well_formed(result_text(result))
@@ -11208,13 +12369,14 @@ class McpClient:
         return tools
 
 
-def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> None:
-    """Start the servers that this run may use. The toolbox waits for their tools when it first needs them."""
-    config = box.workspace.config
+def start_servers(stack: ExitStack, role: Agent, site: Site, outer: Scope) -> list[Callable[[], dict[str, Tool]]]:
+    """Start the servers that this run may use. Return a function for each, which waits for its tools."""
+    config = site.config
+    waits = list[Callable[[], dict[str, Tool]]]()
     scope = outer.child()
 
     def go_on_without(name: str, error: ToolError) -> None:
-        if not box.ask:  # nobody is there to see a warning
+        if not site.permissions.ask:  # nobody is there to see a warning
             usage_error(f'the MCP server "{name}" cannot start: {error}')
         outer.warn(f'going on without the MCP server "{name}": {error}')
 
@@ -11226,18 +12388,19 @@ def start_servers(stack: ExitStack, role: Agent, box: Toolbox, outer: Scope) -> 
             return {}
 
     for name in role.server_refs:
-        if name in config.servers and (box.ask or name in box.allowed):
+        if name in config.servers and site.permissions.may_allow(name):
             try:
                 client = McpClient(stack, config.servers[name], config, scope.masker)
             except ToolError as error:
                 go_on_without(name, error)
             else:
-                wait = meanwhile(partial(client.tools, role, scope))
-                box.starting_servers.append(partial(tools_or_none, name, wait))
+                wait = in_background(partial(client.tools, role, scope))
+                waits.append(cache(partial(tools_or_none, name, wait)))
     stack.callback(scope.close)
+    return waits
 
 
-# === Part 8. The conversation: the log, fitting and turns
+# === Part 9. The work: conversations, the loop, workflows and the queue
 
 # --- Placeholders: the {{NAME}} marks in prompts
 
@@ -11300,7 +12463,15 @@ def fill_placeholders(template: str, agent: Agent, role: str, project: Project) 
 # `Log` is a `History` that also writes each new record to the file.
 
 SESSION_FORMAT = 1
-SETTING_FIELDS = {"role", "model", "origin", "images"}  # these are read back as they are, so they are not masked
+UNMASKED_FIELDS = {
+    "role",
+    "model",
+    "origin",
+    "images",
+    "digest",
+    "turn",
+    "place",
+}  # these are read back as they are, so they are not masked
 RECORD_SHAPES = {
     "start": RequiredFields(role=str, system=str, task=str),
     "model": RequiredFields(model=str),
@@ -11310,6 +12481,9 @@ RECORD_SHAPES = {
     "end": {"exit_code": int, "verified": bool},
     "rewind": RequiredFields(keep=int),
     "compact": RequiredFields(stubbed=int, dropped=int),
+    "forget_images": RequiredFields(before=int),
+    "workflow": RequiredFields(name=str, digest=str, task=str, turn=str),
+    "step": {"place": str, "output": str},
 }
 LOST_RESULT = Message("tool", "Error: interrupted; it may or may not have run", failed=True)
 
@@ -11391,6 +12565,19 @@ class History:
         self.ending: Json = {}  # the latest run's `end` record, if it has one
         self.cut = Cut()
         self.check: Json = {"verify": [], "protect": [], "folder": ""}  # as the user typed it
+        self.workflow: Json = {}  # the record that began the latest workflow with roles
+        self.finished_steps: dict[str, str] = {}  # its outputs, by their places
+
+    def record(self, kind: str, **fields: Any) -> None:
+        self.apply({"type": kind, **fields})
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+
+    def drop_unanswered(self, scope: Scope) -> None:
+        """If a message was too large, it would make every later request fail too."""
+        self.record("rewind", keep=len(self.messages) - 1)
+        scope.warn("the message got no answer, so it is not kept in the session")
 
     def apply(self, record: Json) -> None:
         if handler := getattr(self, f"on_{record['type']}", None):
@@ -11432,6 +12619,25 @@ class History:
     def on_compact(self, record: Json) -> None:
         self.cut = Cut(*(record[field] for field in Cut._fields))
         self.messages = list(map(after_change, self.messages))  # a cut may void the thinking that replies hold
+
+    def on_workflow(self, record: Json) -> None:
+        self.workflow = record
+        self.finished_steps = {}
+
+    def on_step(self, record: Json) -> None:
+        """Without an output, it says that all the steps at that place must be done again."""
+        self.ending = {}
+        place = record.get("place") or ""
+        if record.get("output") is None:
+            self.finished_steps = {at: text for at, text in self.finished_steps.items() if not at.startswith(place)}
+        else:
+            self.finished_steps[place] = record["output"]
+
+    def on_forget_images(self, record: Json) -> None:
+        for at, message in enumerate(self.messages):
+            if message.images and at < record["before"]:
+                message = message._replace(text=message.text + "\n[its images are left out]", images=())
+            self.messages[at] = after_change(message)
 
     def on_forget_thinking(self, _: Json) -> None:
         self.messages = [message._replace(replay=None) for message in self.messages]
@@ -11544,7 +12750,7 @@ class Log(History):
 
     def record(self, kind: str, **fields: Any) -> None:
         record = {"v": SESSION_FORMAT, "type": kind, **fields}
-        for name in fields.keys() - SETTING_FIELDS:
+        for name in fields.keys() - UNMASKED_FIELDS:
             record[name] = masked(fields[name], self.scope.mask)
         with self.lock:
             if not self.file and not self.unsaved:
@@ -11568,7 +12774,23 @@ class Log(History):
 
     def tell_of_undo(self, paths: Sequence[str]) -> None:
         if paths and self.messages:
-            self.add(objection(f"I undid your last changes to {', '.join(paths)}."))
+            self.add(objection(f"I undid your last changes to {listed_names(paths, 2000)}."))
+        if paths and self.finished_steps:
+            self.record("step", place="", output=None)  # so a resumed workflow starts again
+
+
+class SideHistory(History):
+    """The conversation of a step or a part. The session saves it to be read, but never goes on with it."""
+
+    def __init__(self, log: Log, name: str) -> None:
+        super().__init__()
+        self.log = log
+        self.name = name
+
+    def add(self, message: Message) -> None:
+        super().add(message)
+        calls = [call._asdict() for call in message.calls]
+        self.log.record("step_message", step=self.name, role=message.role, text=message.text, calls=calls)
 
 
 # --- Fitting: what gives way when a request is too large
@@ -11581,18 +12803,6 @@ Measure = Callable[[Sequence[Message]], int]  # gives the tokens of a whole requ
 LEAST_CAP = 200  # characters
 LEAST_ROOM = 500  # tokens for the work, beside the user's words, below which an overflow does not lower the limit
 CONDENSE_A_LOG = "shorten it; a log can be piped through `octomind.py step condense`"
-
-
-def measure_for(model: Model, system: str, tools: Sequence[Json]) -> Measure:
-    return lambda messages: request_tokens(model.request(system, messages, tools))
-
-
-def require_room(words: str, limit: int, measure: Measure) -> None:
-    tokens = measure([Message("user", words)])
-    if tokens > limit:
-        size = f"the message has about {tokens_in(words):,} tokens, {tokens:,} with the prompt and the tools"
-        remedy = "pass --tokens N to send only a part of its diff" if Document(words).body(DIFF) else CONDENSE_A_LOG
-        usage_error(f"{size}, and context_tokens is {limit:,}; raise that, or {remedy}")
 
 
 def shortened_calls(message: Message, limit: int) -> Message:
@@ -11638,7 +12848,15 @@ def fitted(window: list[Message], words: str, limit: int, measure: Measure) -> l
 
 def mildest(cuts: Sequence[Cut], is_enough: Callable[[Cut], bool]) -> Cut:
     """Return the first cut that is enough, or else the last. Each cuts more than the one before."""
-    return next(filter(is_enough, cuts), cuts[-1])
+    low = 0
+    high = len(cuts) - 1
+    while low < high:
+        middle = (low + high) // 2
+        if is_enough(cuts[middle]):
+            high = middle
+        else:
+            low = middle + 1
+    return cuts[low]
 
 
 def cut_for(history: History, limit: int, measure: Measure) -> Cut:
@@ -11665,57 +12883,750 @@ def cut_for(history: History, limit: int, measure: Measure) -> Cut:
 class Fitter:
     """Keeps each request within the limit. It goes by our estimate, and lowers the limit if a provider refuses one."""
 
-    def __init__(self, log: Log, limit: int, measure: Measure, scope: Scope) -> None:
-        self.log = log
-        self.limit = limit
+    def __init__(self, history: History, model: Model, measure: Measure, scope: Scope) -> None:
+        self.history = history
+        self.model = model
         self.measure = measure
         self.scope = scope
         self.words = ""  # the user's latest
 
     def admit(self, words: str) -> None:
-        require_room(words, self.limit, self.measure)
+        tokens = self.measure([Message("user", words)])
+        limit = self.model.context_tokens
+        if tokens > limit:
+            size = f"the message has about {tokens_in(words):,} tokens, {tokens:,} with the prompt and the tools"
+            remedy = "pass --tokens N to send only a part of its diff" if f"=== {DIFF} ===" in words else CONDENSE_A_LOG
+            usage_error(f"{size}, and context_tokens is {limit:,}; raise that, or {remedy}")
         self.words = words
 
     def window(self) -> list[Message]:
-        whole = self.log.window()
-        return whole if self.measure(whole) <= self.limit else self.compact(self.limit)
+        whole = self.history.window()
+        return whole if self.measure(whole) <= self.model.context_tokens else self.compact(self.model.context_tokens)
 
     def compact(self, limit: int) -> list[Message]:
         """Make and save a cut for this limit, and return its window, capped if it is still too large."""
-        before = self.measure(self.log.window())
-        self.log.record("compact", **cut_for(self.log, limit, self.measure)._asdict())
-        whole = self.log.window()
+        before = self.measure(self.history.window())
+        self.history.record("compact", **cut_for(self.history, limit, self.measure)._asdict())
+        whole = self.history.window()
         window = fitted(whole, self.words, limit, self.measure)
         if any(message.role == "user" and not message.failed and message not in window for message in whole):
             self.scope.warn(f"to fit in {limit:,} tokens, earlier messages or the gathered context are cut")
         self.scope.emit("compacted", before=before, after=self.measure(window))
         return window
 
+    def drop_old_images(self) -> bool:
+        """Leave out the images of all but the user's latest message. Return whether there were any."""
+        messages = self.history.messages
+        latest = max(at for at, message in enumerate(messages) if message.role == "user" and not message.failed)
+        if not any(message.images for message in messages[:latest]):
+            return False
+        self.history.record("forget_images", before=latest)
+        self.scope.warn("the images of earlier messages are left out, since the model has refused the request")
+        return True
+
     def lower(self, refused: Sequence[Message]) -> bool:
         """After an overflow, set the limit to half of what was sent. Return whether another try could be smaller."""
         sent = self.measure(refused)
         limit = max(sent // 2, self.measure([Message("user", self.words)]) + LEAST_ROOM)
         if limit < sent:
-            self.limit = limit
+            self.model.context_tokens = limit
         return limit < sent
 
 
-# --- Workflows: layers that refine the pipeline's output
+# --- Conversation: ask a model and run its calls, until it answers
+
+CANNOT_EDIT = """
+In this run you cannot edit files directly and have no shell. If you are asked to make a change, describe it, and \
+give up. Answer anything else directly, without done."""
+TESTS_RUN_TWICE = " You may edit tests and their config, but the check must also pass with them as they were."
+NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
+AGENT_SECONDS = 2 * 3600  # for one run of another agent, unless request_timeout_seconds is set
+NO_IMAGES = r"(?i)image|multimodal|vision|content.*\bstring"  # in a server's complaint
 
 
-USUAL_FIX_ROUNDS = 3  # where max_fix_rounds is not set; rounds that make progress are then free
-MISMATCH = "Your answer does not meet the schema. Give it again, whole, as JSON only.\n"
+class OutOfBudget(OctomindError):
+    """No agent of this run may go on."""
 
 
-def fix_rounds(config: Config) -> int:
-    limit = config.settings["max_fix_rounds"]
-    return USUAL_FIX_ROUNDS if limit is None else int(limit)
+class Answer(NamedTuple):
+    text: str
+    gave_up: bool = False
+    as_intended: bool = False
 
 
 def schema_instruction(schema: Json | None) -> str:
     if schema is None:
         return ""
     return f"\nYour final answer must be JSON alone, and meet this JSON Schema: {to_json(schema)}"
+
+
+class Worker:
+    """Whoever does an agent's work. It is told the task, and then each failure, and gives an answer each time."""
+
+    def __init__(self, tools: Toolbox, history: History, scope: Scope) -> None:
+        self.tools = tools
+        self.site = tools.site
+        self.agent = tools.role
+        self.history = history
+        self.scope = scope
+        self.is_checked = False
+
+    def admit(self, words: str) -> None:
+        """Take note of the user's words, which are never cut, and refuse them if they cannot fit."""
+
+    def tell(self, document: Document, message: Message) -> None:
+        self.history.add(message)
+
+    def work(self) -> Answer:
+        raise NotImplementedError
+
+
+class OtherAgent(Worker):
+    """Another agent's command line. It remembers nothing, so each run gets the task again with the latest report."""
+
+    task = task_document("")
+    feedback = ""
+
+    def tell(self, document: Document, message: Message) -> None:
+        super().tell(document, message)
+        if message.failed:
+            self.task = self.task.without(FILES, CODE, CHANGES, REPORT)  # which are out of date
+            self.feedback = f"\n\nYou have worked on this already. {document.text}"
+        else:
+            self.task = document
+            self.feedback = ""
+
+    def work(self) -> Answer:
+        command = self.agent.agent
+        prompt = "" if self.agent.system == MAIN_PROMPT else self.history.system
+        prompt += (TESTS_RUN_TWICE if self.is_checked else "") + schema_instruction(self.agent.schema)
+        text = f"{self.task.text.rstrip()}{self.feedback}\n\n{prompt.strip()}".rstrip() + "\n"
+        seconds = self.site.config.settings["request_timeout_seconds"]
+        seconds = AGENT_SECONDS if seconds is None else seconds or math.inf
+        name = one_line(self.scope.mask(command), 80)
+        argv = [shutil.which("bash") or "/bin/sh", "-c", command]
+        with self.site.turnstile.held(self.tools, self.scope), stage("agent", name, self.scope) as scope:
+            scope.emit("waiting", name=name)
+            observed = scope.observed_by(self.tools.observe)
+            done = self.site.run(argv, MODEL, self.agent, observed, seconds, stdin=text, env=dict(os.environ))
+            scope.emit("usage", model=name, **dict.fromkeys(TOTALS) | {"estimated": False})
+        if done.failure():
+            last_lines = end_of_output(done.stdout + b"\n" + done.stderr, scope).strip()
+            raise CallError(f"the agent `{name}` {done.failure()}\n{last_lines}".rstrip())
+        answer = scope.mask(done.stdout.decode("utf-8", "replace")).strip()
+        self.history.add(Message("assistant", answer or "(no answer)"))
+        return Answer(answer)
+
+
+class Conversation(Worker):
+    """Our own model at work, for a role or a layer."""
+
+    def __init__(
+        self, tools: Toolbox, history: History, scope: Scope, model: Model, spent: Callable[[], float]
+    ) -> None:
+        super().__init__(tools, history, scope)
+        self.model = model
+        self.spent = spent  # the tokens of the whole session so far
+        self.fitter = Fitter(history, model, self.measure, scope)
+        self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
+        self.calls = 0  # since the user's latest message
+        self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
+        self.has_failed_edit = False  # in the present reply
+
+    def offer(self) -> tuple[str, list[Json]]:
+        """Return the system prompt and the tools, with our advice on how to finish.
+
+        A user's own prompt is sent as it was written, so there the advice goes into the last tool's description.
+        """
+        system = self.history.system
+        schemas = self.tools.schemas()
+        if not self.tools.can_change_files():
+            advice = CANNOT_EDIT if "edit" in self.tools.tools else ""
+        else:
+            advice = HOW_TO_FINISH if self.tools.ends_turn("done") else ""
+            advice += TESTS_RUN_TWICE if self.is_checked else ""
+        if system == MAIN_PROMPT or not schemas:
+            system += advice
+        else:
+            schemas[-1]["description"] += advice
+        return system + schema_instruction(self.agent.schema), schemas
+
+    def measure(self, messages: Sequence[Message]) -> int:
+        system, schemas = self.offer()
+        return request_tokens(self.model.request(system, messages, schemas))
+
+    def admit(self, words: str) -> None:
+        self.fitter.admit(words)
+        self.calls = 0
+
+    def work(self) -> Answer:
+        limit = self.site.config.settings["max_turns"]
+        with stage("main", self.model.name, self.scope) as scope:
+            while self.calls < limit:
+                self.calls += 1
+                reply = self.next_reply(scope)
+                if not reply.calls:
+                    return Answer(reply.text)
+                with self.site.turnstile.held(self.tools, scope):
+                    if answer := self.run_calls(reply.calls, scope):
+                        return answer
+        remedy = "raise it, or resume the session"
+        raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
+
+    def require_budget(self) -> None:
+        limit = self.site.config.settings["max_session_tokens"]
+        if limit and self.spent() >= limit:
+            problem = f"stopped at max_session_tokens ({limit:,}), with {self.spent():,.0f} used; raise it to go on"
+            raise OutOfBudget(problem, INCOMPLETE)
+
+    def next_reply(self, scope: Scope) -> Message:
+        """Ask the model, and save its reply. Raises OctomindError if that is incomplete."""
+        self.require_budget()
+        history = self.history
+        shown = list[str]()
+
+        def note_text(kind: str, fields: Json) -> None:
+            if kind == "text":
+                shown.append(fields["text"])
+            elif kind == "reply_end":
+                shown.clear()
+
+        try:
+            reply, problem = self.ask(scope.observed_by(note_text), shown)
+        except BaseException as error:
+            if "".join(shown).strip():  # the user has read it, and may refer to it
+                history.add(Message("assistant", "".join(shown)))
+            elif isinstance(error, Overflow) and history.messages[-1].role == "user" and self.streams:
+                history.drop_unanswered(scope)
+            raise
+        if reply.calls or reply.text.strip():
+            history.add(reply)
+        # After its work, a model may have nothing to say. A check can tell whether that work is done.
+        is_silent = problem == EMPTY_ANSWER and history.messages[-1].role == "tool"
+        if problem and not (is_silent and self.is_checked):
+            raise OctomindError(problem, INCOMPLETE)
+        return reply
+
+    def ask(self, scope: Scope, shown: list[str]) -> tuple[Message, str]:
+        """Ask the model, and ask again if it takes less than we thought, no images, or not its old thinking."""
+        system, schemas = self.offer()
+        while True:
+            window = self.fitter.window()
+            scope.emit("waiting", name=self.model.name)
+            try:
+                return self.model.ask(system, window, schemas, scope, self.streams)
+            except Overflow as error:
+                if shown or not (self.fitter.drop_old_images() or self.fitter.lower(window)):
+                    size = f"it has about {self.measure(window):,} tokens"
+                    raise Overflow(f"{error}; {size}, so {CONDENSE_A_LOG}") from None
+            except CallError as error:
+                if shown or not self.makes_do(error, window, scope):
+                    raise
+
+    def makes_do(self, error: CallError, window: Sequence[Message], scope: Scope) -> bool:
+        """Leave out what a model has refused, if the conversation can do without. Return whether it can."""
+        if any(message.images for message in window) and re.search(NO_IMAGES, error.said):
+            if self.fitter.drop_old_images():
+                return True
+            if window[-1].images:
+                self.history.drop_unanswered(scope)
+            raise CallError(f"{error}; if it takes no images, describe it in words, or pick another") from None
+        if any(message.replay for message in window) and re.search(VOID_THINKING, one_line(error.said, 2000)):
+            scope.warn(f"{self.model.name} no longer accepts its earlier thinking; going on without it")
+            self.history.record("forget_thinking")
+            return True
+        return False
+
+    def run_calls(self, calls: Sequence[Call], scope: Scope) -> Answer | None:
+        """Run a reply's calls. If one is `done`, it runs last, and its answer is returned if all others succeeded."""
+        endings = [call for call in calls if self.tools.ends_turn(call.name)]
+        others = [call for call in calls if call not in endings]
+        last_edit = next((call for call in reversed(others) if call.name == "edit"), None)
+        self.has_failed_edit = False
+        all_succeeded = True
+        for call in others:
+            all_succeeded &= not self.run_call(call, call is last_edit, scope).failed
+        answer = None
+        for call in endings:
+            answer = self.accept_answer(call, all_succeeded)
+        if answer:
+            self.history.add(Message("assistant", answer.text))
+            scope.emit("reply_end")
+            if self.streams:
+                scope.emit("text", text=answer.text)
+        return answer
+
+    def accept_answer(self, call: Call, all_succeeded: bool) -> Answer | None:
+        try:
+            arguments = tool_arguments(call, DONE)
+            answer = Answer(arguments.pop("answer"), **arguments)
+            require_text(answer.text, "answer")
+            if not (all_succeeded or answer.gave_up or (answer.as_intended and not self.has_failed_edit)):
+                raise ToolError("not done: another call of this reply failed")
+        except ToolError as error:
+            self.history.add(Message("tool", f"Error: {error}", call_id=call.id, failed=True))
+            return None
+        self.history.add(Message("tool", "Done.", call_id=call.id))
+        return answer
+
+    def run_call(self, call: Call, is_last_edit: bool, scope: Scope) -> Message:
+        tools = self.tools
+        actions_before = tools.actions
+        edited_before = dict(tools.edited)
+        tool = tools.tools.get(call.name)
+        if self.has_failed_edit and tool and (tool.is_command or tool.is_foreign):
+            result = Message("tool", "Error: not run, since an edit of this reply failed", (), call.id, failed=True)
+        else:
+            result = tools.run(call, scope)
+        self.has_failed_edit |= call.name == "edit" and result.failed
+        if is_last_edit or (call.name != "edit" and tools.edited != edited_before):
+            result = self.with_verdict(result, scope)
+        self.save_result(call, result, tools.actions > actions_before)
+        return result
+
+    def with_verdict(self, result: Message, scope: Scope) -> Message:
+        """Add to a result what is wrong with the changed files, and what `after_edit` has made of them."""
+        failures, rewritten = self.tools.after_edits(scope)
+        if failures:
+            self.has_failed_edit |= not failures[-1].startswith("after_edit:")
+            scope.emit("sent_back", message=one_line(failures[0], 200))
+        text = "\n".join([result.text, *map(scope.mask, failures + rewritten)])
+        return result._replace(text=clip(text, MAX_TOOL_OUTPUT), failed=result.failed or bool(failures))
+
+    def save_result(self, call: Call, result: Message, has_acted: bool) -> None:
+        """A call that keeps giving the same result gets a nudge, and then ends the run."""
+        key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
+        is_new_action = has_acted and key not in self.repeats
+        has_lost_it = key in self.repeats and not self.history.holds(result.text)  # to a compaction
+        if is_new_action or has_lost_it:
+            self.repeats = Counter(dict.fromkeys(self.repeats, 0))
+        self.repeats[key] += 1
+        times = self.repeats[key]
+        self.history.add(result._replace(text=result.text + NUDGE) if times >= 3 else result)
+        if times == 5:
+            problem = f"stopped: the model made the same {call.name} call five times, with the same result"
+            raise OctomindError(problem, INCOMPLETE)
+
+
+class LayerCall(Conversation):
+    """A layer's conversation. It has no tools, so one reply is its answer."""
+
+    def work(self) -> Answer:
+        answer = re.sub(LEADING_THOUGHTS, "", self.next_reply(self.scope).text)
+        if not answer.strip():
+            problem = "the model answered only with thinking or a tool call, and a layer has no tools"
+            raise OctomindError(problem, INCOMPLETE)
+        return Answer(answer)
+
+
+# --- Loop: try, judge, and try again
+
+USUAL_FIX_ROUNDS = 3  # where max_fix_rounds is not set; rounds that make progress are then free
+MISMATCH = "Your answer does not meet the schema. Give it again, whole, as JSON only.\n"
+Judge = Callable[[Answer], "Failure | None"]
+
+
+class Loop:
+    """The one loop, for `run`, `fix`, a part of a queue, a role's step and a layer. It owns the rounds."""
+
+    def __init__(self, worker: Worker, tell: Callable[[Failure], None]) -> None:
+        self.worker = worker
+        self.tell = tell
+        self.limit = worker.site.config.settings["max_fix_rounds"]
+        self.rounds = 0
+        self.failures: list[Failure] = []
+
+    def run(self, judges: Sequence[Judge]) -> Answer:
+        while True:
+            answer = self.worker.work()
+            with self.worker.site.turnstile.held(self.worker.tools, self.worker.scope):
+                failure = next(filter(None, (judge(answer) for judge in judges)), None)
+                if not failure:
+                    return answer
+                self.send_back(failure, answer)
+
+    def send_back(self, failure: Failure, answer: Answer) -> None:
+        """Give the worker another round. Raises OctomindError if that would be wasted, or is one too many."""
+        if reason := self.reason_to_stop(failure, answer):
+            raise OctomindError(f"{reason}\n{failure.details}".rstrip(), failure.exit_code)
+        self.failures.append(failure)
+        details = f": {one_line(failure.details, 200)}" if failure.details else ""
+        self.worker.scope.emit("sent_back", message=failure.problem + details)
+        self.tell(failure)
+
+    def reason_to_stop(self, failure: Failure, answer: Answer) -> str:
+        if failure.chances is not None:
+            times_told = sum(earlier.advice == failure.advice for earlier in self.failures)
+            return failure.problem if times_told >= failure.chances else ""
+        if answer.gave_up:
+            return f"{failure.problem}, and the model gave up"
+        checks = [earlier for earlier in self.failures if earlier.distance]
+        if failure.distance and checks:
+            if failure.state == checks[-1].state and failure.distance >= checks[-1].distance:
+                return f"{failure.problem}, and the model changed nothing since"
+            if self.limit is None and failure.distance < min(earlier.distance for earlier in checks):
+                return ""
+        if self.rounds == (USUAL_FIX_ROUNDS if self.limit is None else self.limit):
+            return f"{failure.problem}, and max_fix_rounds ({self.rounds}) is used up"
+        self.rounds += 1
+        return ""
+
+
+def schema_failure(schema: Json | None, answer: Answer) -> Failure | None:
+    mismatch = "" if schema is None or answer.gave_up else answer_mismatch(answer.text, schema)
+    return Failure("the answer does not meet the schema", MISMATCH, mismatch) if mismatch else None
+
+
+def bare_answer(schema: Json | None, answer: Answer) -> str:
+    return answer.text if schema is None else without_fence(answer.text)
+
+
+# --- Session: what all the agents of one run share
+
+
+HOW_TO_SET_A_MODEL = (
+    "pass --model PROVIDER:MODEL or set OCTOMIND_MODEL, with the key in PROVIDER_API_KEY "
+    f"(providers: {', '.join(PROVIDERS)})"
+)
+NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
+
+
+class Options(NamedTuple):
+    """What the command line has chosen for a `run` or a `fix`."""
+
+    flags: Json
+    model: str  # for a role that has none of its own; "" if none is set
+    commands: Sequence[str]  # of the check
+    here: str  # the folder in which those were typed
+    globs: Sequence[str]  # of --protect
+    globs_here: str
+
+
+class Session:
+    def __init__(self, site: Site, role: Agent, options: Options, log: Log, scope: Scope) -> None:
+        assert site.ledger
+        self.site = site
+        self.config = site.config
+        self.ledger = site.ledger
+        self.role = role
+        self.options = options
+        self.log = log
+        self.scope = scope.observed_by(self.observe)
+        self.model = options.model  # of the main conversation
+        self.models: dict[tuple[str, str], Model] = {}
+        self.states = defaultdict[str, ServerState](ServerState)
+        self.servers = ExitStack()
+        self.server_tools: dict[str, list[Callable[[], dict[str, Tool]]]] = {}  # by role
+        self.unverified = Changes()  # what an earlier run of this job has left
+        self.verdicts: list[bool] = []  # of this turn's checks
+        self.overruled: list[str] = []  # the objections to work that the model says is as intended
+
+    def observe(self, kind: str, fields: Json) -> None:
+        if kind == "usage":
+            self.log.record(kind, **{key: fields[key] for key in ("model", *TOTALS)})
+
+    def spent(self) -> float:
+        return self.log.totals["input_tokens"] + self.log.totals["output_tokens"]
+
+    def model_for(self, agent: Agent) -> Model:
+        """Conversations with one model share what it has refused, and its rate limit."""
+        is_main = agent.where == self.role.where
+        spec = self.model if is_main else agent.model or self.model
+        if not spec:
+            usage_error(NO_MODEL)
+        if (agent.where, spec) not in self.models:
+            has_tools = tools_of(self.config, agent) or agent.server_refs
+            cache_key = f"octomind-{checksum(self.log.path)}" if has_tools else ""
+            self.models[agent.where, spec] = Model(spec, agent, self.config.settings, cache_key, self.states[spec])
+            self.site.keys |= keys_of(spec)
+        return self.models[agent.where, spec]
+
+    def step_role(self, name: str) -> Agent:
+        """Return a role as a step runs it, under the run's --agent and with what the run's role protects."""
+        role = self.config.roles[name]
+        return role._replace(agent=role.agent or self.role.agent, protect=self.role.protect + role.protect)
+
+    def require_models(self) -> None:
+        """Check every model's name and key before any work is done."""
+        for role in self.role, *(self.step_role(role.name) for role in self.config.roles_reached_by(self.role)):
+            steps = self.config.workflows.get(role.workflow, ())
+            if not role.agent and not has_roles(steps):
+                self.model_for(role)
+            for leaf in leaves(steps):
+                if leaf.layer:
+                    self.model_for(self.config.layers[leaf.layer])
+
+    def protection_for(self, role: Agent) -> Protection:
+        return Protection(self.config.root, role.protect, self.options.globs, self.options.globs_here)
+
+    def start_servers(self, role: Agent) -> list[Callable[[], dict[str, Tool]]]:
+        if role.agent:
+            return []
+        if role.name not in self.server_tools:
+            self.server_tools[role.name] = start_servers(self.servers, role, self.site, self.scope)
+        return list(self.server_tools[role.name])
+
+    def prompt_of(self, agent: Agent, template: str, role: Agent) -> str:
+        return fill_placeholders(template, agent, role.name, Project(self.config, self.scope))
+
+    def record_start(self, title: str) -> None:
+        """Save what a resumed session goes on with."""
+        log = self.log
+        if not log.messages:  # the prompt is fixed here: if it changed, providers would void the saved thinking
+            system = self.prompt_of(self.role, self.role.system, self.role)
+            log.record("start", role=self.role.name, system=system, task=one_line(self.scope.mask(title), 200))
+        if self.model and not self.role.agent and log.model != (name := find_endpoint(self.model).name):
+            log.record("model", model=name)
+        check = {"verify": list(self.options.commands), "protect": list(self.options.globs)}
+        if any(check.values()):
+            log.record("check", folder=self.options.here, **check)
+
+
+# --- Job: one role's work on one task, with its judges
+
+ANSWER_AGAIN = "The check failed. Fix the cause, and give your whole answer again.\n"
+CALL_AS_TEXT = any_of(
+    r"(?<!`)(?:<tool_call>|<function[= ]|<invoke name=|\[TOOL_CALLS\]|<\|python_tag\|>)",
+    r'(?:\A|</think>)\s*(?:```\w*\s*)?\[?\s*\{(?:"type": *"function",)?\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
+    r'"name": *"(?:edit|shell)",\s*"(?:arguments|parameters|input)"|(?:\A|\n)(?:edit\(\s*path|shell\(\s*command)=',
+)
+CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
+OBJECTIONS = """These facts speak against the work being done. Fix them, or give up, or, if this is what the user \
+asked for, call done with as_intended.
+"""
+NOT_DONE = "the work is not done"
+
+
+class Job:
+    def __init__(
+        self, session: Session, role: Agent, history: History, commands: Sequence[str], here: str, scope: Scope
+    ) -> None:
+        self.session = session
+        self.site = session.site
+        self.role = role
+        self.history = history
+        self.outer = scope  # for what is no part of the agent's work, such as gathering its context
+        self.work = Work(session.unverified)
+        self.protection = session.protection_for(role)
+        self.check = Check(self.site, role, commands, here, self.protection, self.work)
+        self.scope = scope.observed_by(self.work.observe).observed_by(self.check.observe)
+        tools = tools_of(session.config, role)
+        flags = session.options.flags
+        if role.agent:
+            reader = Reader(can_read=True, chosen=flags, is_main_model=True)
+        else:
+            reader = Reader("read" in tools, flags, is_main_model=True, is_frugal=True, holds=history.holds)
+        self.tools = Toolbox(self.site, role, tools, reader, self.protection)
+        self.is_attended = False  # the user reads each answer, and objects in person
+        self.notes = ""  # for the model's next message
+        self.broken = ""  # what `after_edit` or a parser has against the changed files
+        self.actions_at_last_check = 0
+        with self.site.turnstile.held(self.tools, scope):
+            self.check.prepare(scope)
+
+    @cached_property
+    def worker(self) -> Worker:
+        session = self.session
+        if self.role.agent:
+            worker: Worker = OtherAgent(self.tools, self.history, self.scope)
+        else:
+            self.tools.starting_servers = session.start_servers(self.role)
+            worker = Conversation(self.tools, self.history, self.scope, session.model_for(self.role), session.spent)
+        worker.is_checked = self.check.exists
+        return worker
+
+    @cached_property
+    def loop(self) -> Loop:
+        return Loop(self.worker, self.tell)
+
+    def can_change_files(self) -> bool:
+        return bool(self.role.agent) or self.tools.can_change_files()
+
+    # What the agent is told
+
+    def flow(self) -> Flow:
+        return Flow(self.site, self.role, self.role.pipeline, self.tools.reader)
+
+    def gather(self, task: Document) -> Document:
+        with self.site.turnstile.held(self.tools, self.scope):
+            return self.flow().gather(task, self.outer)
+
+    def gather_for_report(self, instruction: str, report: str) -> Document:
+        """Run the pipeline on a failed check's report. A step that was written for tasks alone cannot lose it."""
+        given = task_document(instruction).adding(REPORT, always_sent(report))
+        try:
+            with self.site.turnstile.held(self.tools, self.scope):
+                gathered = self.flow().gather(given, self.scope)
+        except OctomindError as error:
+            self.scope.warn(f"the pipeline failed, so the report goes on without its context: {error}")
+            return given
+        return gathered if gathered.body(REPORT) else gathered.adding(REPORT, always_sent(report))
+
+    def admit(self, words: str, document: Document) -> Document:
+        """Refuse a message that cannot fit. A diff is what its task is about, so it moves up and is never cut."""
+        if not self.history.system:
+            self.history.system = self.session.prompt_of(self.role, self.role.system, self.role)
+        words = (words if words.rstrip() in document.task else document.task).rstrip()
+        if (diff := document.body(DIFF)) and not document.body(REPORT):
+            diff_first = sorted(document.sections, key=lambda section: section.heading != DIFF)
+            document = document.with_sections(diff_first)
+            words = with_section(document.task, DIFF, diff).rstrip("\n")
+        self.worker.admit(words)
+        return document
+
+    def give(self, document: Document, images: Sequence[str] = ()) -> None:
+        document = self.flow().rendered(document)
+        # All the parts of a queue share what stands above their reports, so a provider can cache that.
+        shared = document.text.find(f"=== {REPORT} ===") if self.tools.reader.is_part else 0
+        self.worker.tell(document, Message("user", document.text, images=images, shared=max(0, shared)))
+
+    def tell(self, failure: Failure) -> None:
+        advice = self.notes + failure.advice
+        self.notes = ""
+        if failure.report:
+            document = self.flow().rendered(self.gather_for_report(advice, failure.details))
+        else:
+            document = task_document(advice + failure.details)
+        self.worker.tell(document, objection(document.text))
+
+    # How its answer is judged
+
+    def finish(self, judge_by_check: Judge | None = None) -> str:
+        """Run the loop to its end, and return the answer."""
+        judges: list[Judge] = [
+            self.call_as_text,
+            self.tidy_up,
+            partial(schema_failure, self.role.schema),
+            judge_by_check or self.failed_check,
+            self.broken_files,
+            self.objections,
+        ]
+        with self.ending():
+            return bare_answer(self.role.schema, self.loop.run(judges))
+        return "The check passes with the changes to the tests, which you have accepted."
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """However the work ends, leave no protected file changed, and no test that has failed a second run."""
+        try:
+            yield
+        except (OctomindError, KeyboardInterrupt) as error:
+            with self.site.turnstile.held(self.tools, self.scope.detached()):
+                self.put_back_protected()
+                if not isinstance(error, OctomindError) or not self.settle_rejected(error):
+                    raise
+        finally:
+            if self.check.exists and (self.check.has_run or not self.is_attended):
+                self.session.verdicts.append(self.check.verified)
+
+    def settle_rejected(self, error: OctomindError) -> bool:
+        """Take back changes to tests and config that the check has rejected, unless the user accepts them."""
+        changes = {path: change for path, change in self.work.changes.own().items() if path in self.check.rejected}
+        if not changes or error.exit_code != NOT_VERIFIED:
+            return False
+        ledger = self.session.ledger
+        ask = self.site.permissions.ask
+        if ask and str(error).startswith(SECOND_RUN_FAILS):
+            for path, change in changes.items():
+                with suppress(Unreadable):
+                    before = ledger.store.contents(change.before)
+                    self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
+            if ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?").lower() in (
+                "y",
+                "yes",
+            ):
+                self.check.accept()
+                return True
+        taken = ledger.take_back(changes, self.scope)
+        glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
+        remedy = f"If they are meant to change, apply that, or run again with --protect {shlex.quote('!' + glob)}"
+        error.args = (
+            f"{error}\nThe changes to {listed_names(changes)} are taken back, and saved as {taken.patch}. {remedy}",
+        )
+        return False
+
+    def put_back_protected(self) -> None:
+        changes = {path: change for path, change in self.work.changes.own().items() if self.protection.verdict(path)}
+        if changes:
+            paths = self.session.ledger.take_back(changes, self.scope).paths
+            self.site.forget_project()
+            self.tools.failed_edits.update(dict.fromkeys(paths, "it is protected, and was put back"))
+            self.notes = f"The user has protected {listed_names(changes)}, so your changes there were put back.\n"
+
+    def call_as_text(self, answer: Answer) -> Failure | None:
+        """Small models may write a tool call as text."""
+        if (
+            self.role.agent
+            or answer.as_intended
+            or not self.tools.schemas()
+            or not re.search(CALL_AS_TEXT, answer.text)
+        ):
+            return None
+        problem = f"{NOT_DONE}: the answer is a tool call written as text, which did not run"
+        return Failure(problem, CALL_FOR_REAL, exit_code=INCOMPLETE, chances=1)
+
+    def tidy_up(self, _: Answer) -> None:
+        """This accepts any answer. It readies the files for the judges that follow."""
+        self.put_back_protected()
+        self.broken = self.scope.mask("\n".join(self.tools.after_edits(self.scope)[0]))
+
+    def broken_files(self, answer: Answer) -> Failure | None:
+        if not self.broken or answer.gave_up:
+            return None
+        return Failure(NOT_DONE, "Fix this first:\n", self.broken, INCOMPLETE, chances=1)
+
+    def judges_answer(self) -> bool:
+        """Where no tool can edit, the answer is all the work that there is."""
+        return ANSWER_VARIABLE in self.check.files.lines or not self.can_change_files()
+
+    def with_state(self, failure: Failure, answer: str = "") -> Failure:
+        self.actions_at_last_check = self.work.actions
+        if self.judges_answer():
+            return failure._replace(advice=ANSWER_AGAIN, state=(self.work.state(), answer))
+        return failure._replace(state=self.work.state())
+
+    def failed_check(self, answer: Answer) -> Failure | None:
+        if not self.check.exists:
+            return None
+        text = bare_answer(self.role.schema, answer)
+        earlier = [failure for failure in self.loop.failures if failure.distance]
+        # After a command even the same files are checked again, since it may have installed a package.
+        if self.work.actions == self.actions_at_last_check:
+            if earlier and self.with_state(earlier[-1], text).state == earlier[-1].state and not self.check.verified:
+                return earlier[-1]
+            if self.is_attended and not earlier and not self.judges_answer():
+                return None
+        failure = self.check.run(self.scope, text)
+        return failure and self.with_state(failure, text)
+
+    def objections(self, answer: Answer) -> Failure | None:
+        if answer.gave_up:
+            hint = "" if self.can_change_files() else "; it can change no file without --allow edit"
+            return Failure(f"{NOT_DONE}: the model gave up{hint}", exit_code=INCOMPLETE, chances=0)
+        facts = [] if self.is_attended else list(self.facts_against())
+        if not facts or answer.as_intended:
+            self.session.overruled += facts
+            return None
+        self.tools.tools.setdefault("done", DONE)
+        return Failure(NOT_DONE, OBJECTIONS, "\n".join(facts), INCOMPLETE, chances=1)
+
+    def facts_against(self) -> Iterator[str]:
+        permissions = self.site.permissions
+        is_allowed = "edit" in permissions.allowed and "edit" in self.tools.tools
+        if is_allowed and not self.work.changes.files() and not self.check.has_failed:
+            yield "edits were allowed, and no file has changed"
+        if permissions.allowed and isinstance(self.worker, Conversation) and self.worker.model.refuses_tools:
+            yield "the model takes no tools, so it could change nothing"
+        for path, error in self.tools.failed_edits.items():
+            yield f"a change to {path} came to nothing, and that file has not changed since: {error}"
+        for command, error in {} if self.check.exists else self.tools.failed_commands.items():
+            command = one_line(self.scope.mask(command), 100)
+            yield f"`{command}` failed after the last change, and has not passed since: {error}"
+
+
+# --- Workflows: steps that are layers, roles or commands
+
+GATHERED = (FILES, CODE, CHANGES, PROJECT)  # each role gathers these for itself, from the tree as it is by then
 
 
 class KeptReply(NamedTuple):
@@ -11726,139 +13637,544 @@ class KeptReply(NamedTuple):
     text: str
 
 
-def compose(context: str, kept: Iterable[KeptReply], title: str, latest: str) -> str:
+def compose(context: Document, kept: Iterable[KeptReply], title: str, latest: Document) -> Document:
     """Join the context, the kept replies in the config's order, and the latest text under `title`. None comes twice."""
     replies = sorted(kept, key=lambda reply: reply.place.trail)
-    if replies and replies[-1].text == latest:
+    if replies and replies[-1].text == latest.text:
         replies.pop()
-    sections = [f"=== Reply of {reply.layer} ===\n{reply.text.strip()}" for reply in replies if reply.text.strip()]
-    added = added_to(context, latest)
-    passed_context_on = added != latest.strip("\n")  # or else all of `latest` counts as added
-    if passed_context_on and added.startswith("=== "):  # a command has added a section, with its own heading
-        sections.append(added.strip())
-    elif added.strip():
-        sections.append(f"=== {title} ===\n{added.strip()}")
-    return "\n\n".join([context.rstrip("\n"), *sections])
+    document = context
+    for reply in replies:
+        document = document.adding(f"Reply of {reply.layer}", always_sent(reply.text.strip()))
+    added = added_to(context.text, latest.text)
+    if added != latest.text.strip("\n") and added.startswith("=== "):  # a command has added its own section
+        return document.reread(f"{document.text.rstrip()}\n\n{added.strip()}")
+    return document.adding(title, always_sent(added.strip())) if added.strip() else document
 
 
-def check_budget(config: Config, history: History) -> None:
-    limit = config.settings["max_session_tokens"]
-    used = history.totals["input_tokens"] + history.totals["output_tokens"]
-    if limit and used >= limit:
-        problem = f"stopped at max_session_tokens ({limit:,}), with {used:,.0f} used; raise it to go on"
-        raise OctomindError(problem, INCOMPLETE)
+class Workflow(Flow):
+    """One run of a role's workflow. With a role among its steps it is the whole job, and can be resumed."""
 
+    def __init__(self, job: Job, words: str, context: Document, name: str) -> None:
+        steps = job.session.config.workflows[job.role.workflow]
+        super().__init__(job.site, job.role, job.role.workflow, job.tools.reader, steps)
+        self.session = job.session
+        self.words = words
+        self.context = context
+        self.prefix = name  # of the names of its places
+        self.is_whole_job = has_roles(steps)
+        self.kept = list[KeptReply]()
+        self.answer = ""  # the latest role's
+        self.failed_items: dict[str, list[str]] = {}  # by the place of their foreach
 
-def prompt_of(agent: Agent, template: str, workspace: Workspace, scope: Scope) -> str:
-    return fill_placeholders(template, agent, workspace.role, Project(workspace.config, scope))
+    def result(self, scope: Scope) -> Document:
+        with stage("workflow", self.name, scope) as inner:
+            return self.run_steps(self.steps, self.context, inner)
 
+    def name_of(self, trail: Iterable[Fork]) -> str:
+        return self.prefix + "".join(f"{fork.position}." for fork in trail)
 
-class Workflow:
-    """A role's workflow, with a model for each of its layers."""
+    def run_leaf(self, leaf: Leaf, given: Document, place: Place) -> Document:
+        log = self.session.log
+        name = self.name_of(place.trail)
+        text = log.finished_steps.get(name) if self.is_whole_job else None
+        if text is not None:
+            place.scope.emit("done_before", label=place.label(), depth=len(place.tags))
+        elif leaf.role:
+            text = self.role_answer(leaf, given, place)
+        elif leaf.layer:
+            text = self.layer_answer(self.session.config.layers[leaf.layer], given, place)
+        else:
+            with self.site.turnstile.held(self, place.scope):
+                output = super().run_leaf(leaf, given, place)
+            if not self.is_whole_job:
+                return output
+            text = output.text
+        if self.is_whole_job and name not in log.finished_steps:
+            log.record("step", place=name, output=text)
+        return self.output_of(leaf, given, text, place)
 
-    def __init__(self, workspace: Workspace, name: str, main_model: str, history: History) -> None:
-        self.workspace = workspace
-        self.config = workspace.config
-        self.name = name
-        self.steps = self.config.workflows.get(name, ())
-        self.history = history
-        self.models = {}
-        for leaf in leaves(self.steps):
-            if leaf.layer:
-                layer = self.config.layers[leaf.layer]
-                self.models[layer.name] = Model(layer.model or main_model, layer, self.config.settings, "")
+    def output_of(self, leaf: Leaf, given: Document, text: str, place: Place) -> Document:
+        if leaf.role:
+            self.answer = text
+            return given.adding(ANSWER + leaf.role, always_sent(place.scope.mask(text.strip())))
+        if not leaf.layer:
+            return given.reread(text)
+        self.answer = text
+        if self.session.config.layers[leaf.layer].output_mode != "none":
+            self.kept.append(KeptReply(place, leaf.layer, text))
+        return Document(text, text, is_masked=False)
 
-    def run(self, words: str, context: str, scope: Scope) -> str:
-        """Run the steps. Return the main model's first message: the context, the kept replies and the result."""
-        kept = list[KeptReply]()
-        commands = Flow(self.workspace, self.name, self.steps)
+    def environment(self, leaf: Leaf, place: Place) -> dict[str, str]:
+        return super().environment(leaf, place) | item_variables(place)
 
-        def run_leaf(leaf: Leaf, text: str, place: Place) -> str:
-            if not leaf.layer:
-                return commands.command(leaf, text, place)
-            layer = self.config.layers[leaf.layer]
-            if layer.input_mode == "first":
-                text = context
-            elif layer.input_mode != "last":
-                text = compose(context, [reply for reply in kept if place.follows(reply.place)], "Input", text)
-            reply = self.ask(layer, words, place.scope.mask(text), place.scope)
-            if layer.output_mode != "none":
-                kept.append(KeptReply(place, layer.name, reply))
-            return reply
-
-        with stage("workflow", self.name, scope):
-            result = Interpreter(run_leaf).run(self.steps, context, scope)
-        return compose(context, kept, "Refined Task", result)
-
-    def ask(self, layer: Agent, words: str, text: str, scope: Scope) -> str:
-        """Get a layer's answer to a text, asking again while that does not meet the layer's schema."""
+    def layer_answer(self, layer: Agent, given: Document, place: Place) -> str:
+        if layer.input_mode == "first":
+            given = self.context
+        elif layer.input_mode != "last":
+            given = compose(self.context, [reply for reply in self.kept if place.follows(reply.place)], "Input", given)
+        text = place.scope.mask(given.text)
         if not text.strip():
             raise OctomindError(f'layer "{layer.name}" was given no input; check the step before it')
-        system = prompt_of(layer, layer.system, self.workspace, scope) + schema_instruction(layer.schema)
-        limit = self.config.settings["context_tokens"]
-        measure = measure_for(self.models[layer.name], system, ())
-        messages = [Message("user", text)]
-        answer = self.reply(layer, system, fitted(messages, words, limit, measure), scope)
-        if layer.schema is None:
-            return answer
-        rounds_left = fix_rounds(self.config)
-        while mismatch := answer_mismatch(answer, layer.schema):
-            if not rounds_left:
-                problem = f'layer "{layer.name}": the answer does not meet the schema'
-                raise OctomindError(f"{problem}\n{mismatch}", NOT_VERIFIED)
-            rounds_left -= 1
-            retry = [*messages, Message("assistant", answer), objection(MISMATCH + mismatch)]
-            answer = self.reply(layer, system, fitted(retry, words, limit, measure), scope)
-        return without_fence(answer)
+        session = self.session
+        history = History()
+        history.system = session.prompt_of(layer, layer.system, self.role)
+        history.add(Message("user", text))
+        tools = Toolbox(self.site, layer, {}, self.reader)
+        call = LayerCall(tools, history, place.scope, session.model_for(layer), session.spent)
+        call.fitter.words = self.words
+        loop = Loop(call, lambda failure: history.add(objection(failure.advice + failure.details)))
+        with naming(f'layer "{layer.name}"'):
+            return bare_answer(layer.schema, loop.run([partial(schema_failure, layer.schema)]))
 
-    def reply(self, layer: Agent, system: str, messages: Sequence[Message], scope: Scope) -> str:
-        check_budget(self.config, self.history)
-        model = self.models[layer.name]
-        try:
-            reply, problem = model.ask(system, messages, (), scope, False)
-        except Overflow as error:
-            raise CallError(f'layer "{layer.name}": {error}; {SHRINK}') from None
-        answer = re.sub(LEADING_THOUGHTS, "", reply.text)
-        if problem or not answer.strip():
-            problem = problem or "the model answered only with thinking or a tool call, and a layer has no tools"
-            raise OctomindError(f'layer "{layer.name}": {problem}', INCOMPLETE)
+    def role_answer(self, leaf: Leaf, given: Document, place: Place) -> str:
+        def count_for_step(kind: str, fields: Json) -> None:
+            if kind == "usage":
+                fields["step"] = place.name
+
+        session = self.session
+        history = SideHistory(session.log, place.label())
+        scope = place.scope.observed_by(count_for_step)
+        with naming(f'step "{place.name}"'):
+            job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
+            job.check.variables = item_variables(place)
+            answer = perform(job, self.task_for(leaf, given.masked(scope)), name=self.name_of(place.trail))
+            with self.site.turnstile.held(job.tools, scope):
+                event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.work.changes.files()}
+                if failure := job.tools.run_script("after_run", to_json(event) + "\n", scope):
+                    raise OctomindError(failure)
+        # The next step's tests are those that it finds, whether or not this one had a check.
+        session.ledger.checkpoint.record(accepted=list(job.work.changes))
+        session.unverified = Changes()
         return answer
 
+    def task_for(self, leaf: Leaf, given: Document) -> Document:
+        """Put the step's task above its input, and the user's too if an earlier step has dropped that."""
+        sections = list[Section]()
+        for section in given.sections:
+            if section.heading.startswith(ANSWER):  # a diff from before that work is out of date
+                sections = [earlier for earlier in sections if earlier.heading != DIFF]
+            if section.heading not in GATHERED:
+                sections.append(section)
+        words = "" if self.words.strip() in given.task else self.words
+        task = "\n\n".join(text.strip("\n") for text in (leaf.task, words, given.task) if text.strip())
+        return task_document(task).with_sections(sections)
 
-# --- Session: the way from a task to an answer
+    def foreach(self, step: Step, given: Document, place: Place) -> Document:
+        output = super().foreach(step, given, place)
+        if failed := self.failed_items.pop(self.name_of(place.trail), None):
+            self.session.verdicts.append(False)
+            problem = f'{counted(len(failed), "item")} of step "{step.name}" failed, and the changes were taken back'
+            raise OctomindError("\n".join([problem + ":", *sorted(failed)]), NOT_VERIFIED)
+        return output
+
+    def item(self, steps: Sequence[Step], given: Document, place: Place, scope: Scope) -> Document:
+        """An item for a role is all or nothing, and the others go on if it fails."""
+        if not has_roles(steps):
+            return super().item(steps, given, place, scope)
+        work = Work({})
+        try:
+            return super().item(steps, given, place, scope.observed_by(work.observe))
+        except BaseException as error:
+            with self.site.turnstile.held(work, scope.detached()):
+                self.session.ledger.take_back(work.changes.own(), scope)
+                self.site.forget_project()
+            self.session.log.record("step", place=self.name_of(place.trail), output=None)
+            if stops_all_work(error):
+                raise
+            reason = one_line(str(error).partition("\n")[0], 200)
+            self.failed_items.setdefault(self.name_of(place.trail[:-1]), []).append(
+                f"{one_line(place.item, 200)}: {reason}"
+            )
+            return given
+
+    def exhausted(self, loop: Step, document: Document, place: Place) -> None:
+        if self.is_whole_job and loop.on_exhausted == "fail":  # a resumed run gets the loop's rounds again
+            self.session.log.record("step", place=self.name_of(place.trail), output=None)
+        super().exhausted(loop, document, place)
+
+
+def item_variables(place: Place) -> dict[str, str]:
+    return {ITEM_VARIABLE: os.fsdecode(encode(place.item[:100_000].replace("\0", "")))} if place.item else {}
+
+
+def stops_all_work(error: BaseException) -> bool:
+    """Whether an error would hit every other item or part too, as a refused key does."""
+    if not isinstance(error, OctomindError) or isinstance(error, OutOfBudget):
+        return True
+    return error.exit_code in (BAD_USAGE, MODEL_FAILED) and not isinstance(error, Overflow)
+
+
+@contextmanager
+def naming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except OctomindError as error:
+        error.args = (f"{what}: {error}",)
+        raise
+
+
+def perform(job: Job, task: Document, gathers: bool = True, images: Sequence[str] = (), name: str = "") -> str:
+    """Do a task: the role's pipeline, its workflow, and then the loop. `name` is that of its place in a workflow."""
+    steps = job.session.config.workflows.get(job.role.workflow, ())
+    if has_roles(steps):
+        return perform_workflow(job, task, steps, name)
+    job.tools.starting_servers = job.session.start_servers(job.role)  # they start while the pipeline runs
+    document = job.admit(task.task, job.gather(task) if gathers else task)
+    job.give(refined(job, task.task, document), images)
+    return job.finish()
+
+
+def refined(job: Job, words: str, context: Document) -> Document:
+    """Run a workflow of layers and commands, which is for the first message only."""
+    if job.history.messages or not job.role.workflow:
+        return context
+    workflow = Workflow(job, words.rstrip(), context, "")
+    result = workflow.result(job.outer)
+    return compose(context, workflow.kept, "Refined Task", result.masked(job.scope)).masked(job.scope)
+
+
+def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str) -> str:
+    """Run a workflow with roles. No model follows it, and the job's check judges the end."""
+    context = task
+    if any(leaf.layer for leaf in leaves(steps)):
+        context = job.gather(task)
+    elif any(leaf.argv or leaf.name == "diff" for leaf in leaves(job.flow().steps)):
+        context = job.gather(task).without(*GATHERED)
+    workflow = Workflow(job, task.task, context, name)
+    job.check.distrusts_edits = False  # each step's own check has judged them
+    with job.ending():
+        workflow.result(job.scope)
+        with job.site.turnstile.held(job.tools, job.scope):
+            job.put_back_protected()
+            answer = Answer(workflow.answer)
+            failure = schema_failure(job.role.schema, answer)
+            if not failure and job.check.exists:
+                failure = job.check.run(job.scope, workflow.answer)
+        if failure:
+            raise OctomindError(f"{failure.problem.replace('still ', '')}\n{failure.details}", failure.exit_code)
+    return bare_answer(job.role.schema, Answer(workflow.answer))
+
+
+# --- Queue: a long list of errors, in parts
+
+# The check writes the queue, and judges it. In each round some parts work at once, each in a conversation of its own.
+# Then the check runs once for them all, and the queue is made anew from its report.
+
+PART_ERRORS = 30  # about as many as one reply holds the edits for
+MOST_PART_ERRORS = 40
+USUAL_JOBS = 4
+QUEUE_TOKENS = 5_000_000  # the budget, where max_session_tokens is not set
+MOST_AGENT_PARTS = 100  # for another agent, whose tokens are unknown
+ROUNDS_FOR_THE_REST = 8  # a round takes at least this share of the queue, so a check's cost for each part stays flat
+FIX_THESE = """Fix the errors in this report, without weakening the check. It is one part of a longer list, so leave \
+other errors alone. The check runs afterwards; do not run it.
+"""
+STOPS_EARLY = "Since your changes the check stops early, or fails in another way. Fix that.\n"
+
+
+class Findings:
+    """What one run of the check has cited."""
+
+    def __init__(self, failure: Failure | None, project: Project) -> None:
+        self.failure = failure or Failure("")
+        self.stage = -self.failure.distance[0] if failure else math.inf  # how many of the check's commands passed
+        # The places in a failed test's trace are no list of work.
+        self.has_failed_tests = has_failed_tests(self.failure.report)
+        self.errors = [] if self.has_failed_tests else cited_errors(project, self.failure.report.partition("\n")[2])
+        self.by_file = defaultdict[str, list[CitedError]](list)
+        for error in self.errors:
+            self.by_file[error.path].append(error)
+
+    def count(self, paths: Iterable[str]) -> int:
+        return sum(len(self.by_file.get(path, ())) for path in paths)
+
+    def kinds(self, paths: Iterable[str]) -> set[str]:
+        return {error.kind() for path in paths for error in self.by_file.get(path, ())}
+
+
+def error_list(errors: Iterable[CitedError]) -> str:
+    lines = []
+    for message, same in groupby(errors, operator.attrgetter("message")):
+        first, *others = same
+        lines.append(f"{first.place}: {message}")
+        lines += [f"{error.place}: the same" for error in others]
+    return "\n".join(lines)
+
+
+class QueuePart:
+    def __init__(self, number: int, errors: list[CitedError], findings: Findings) -> None:
+        self.number = number
+        self.errors = errors
+        shares = Counter(error.path for error in errors)
+        self.files = list(shares)
+        self.at_start = {path: findings.count([path]) for path in shares}  # the errors in each file that it answers for
+        self.for_later = {path: self.at_start[path] - shares[path] for path in shares}  # those of a long file
+        self.job: Job | None = None
+        self.answer: Answer | None = None  # of its latest round, if that came to an end
+        self.is_worse = False
+
+    def remaining(self, findings: Findings) -> list[CitedError]:
+        errors = []
+        for path, later in self.for_later.items():
+            errors += findings.by_file.get(path, [])[: max(0, findings.count([path]) - later)]
+        return errors
+
+    def changes(self) -> dict[str, Change]:
+        return self.job.work.changes.own() if self.job else {}
+
+
+class Queue:
+    def __init__(self, job: Job, words: str) -> None:
+        self.job = job
+        self.session = job.session
+        self.scope = job.scope
+        self.words = words  # the user's note
+        permissions = job.site.permissions
+        self.shows_work = permissions.will_ask(["edit"]) and not job.role.agent
+        self.jobs = self.session.options.flags["--jobs"] or (1 if self.shows_work else USUAL_JOBS)
+        self.parts: list[QueuePart] = []  # that are at work
+        self.started = 0
+        self.starts = Counter[tuple[str, int]]()  # how often a file was given out with so many errors
+        self.set_aside = set(self.session.ledger.set_aside())
+        self.stop: BaseException | None = None  # why no more work may start
+        self.latest = self.trusted = self.findings(None)  # `trusted` is the latest that was not cut short
+        self.touched = set[str]()  # the files that parts have worked on since then
+
+    def findings(self, failure: Failure | None) -> Findings:
+        return Findings(failure, self.job.site.project(self.scope))
+
+    def takes(self, failure: Failure) -> bool:
+        self.latest = self.findings(failure)
+        return len(self.latest.errors) > MOST_PART_ERRORS or bool(self.set_aside & self.latest.by_file.keys())
+
+    def run(self) -> Failure | None:
+        """Work until the check cites no more errors. Return how it fails then, if it does."""
+        settings = self.session.config.settings
+        if settings["max_session_tokens"] is None:
+            settings["max_session_tokens"] = self.session.spent() + QUEUE_TOKENS
+        self.job.check.distrusts_edits = False  # a part's fixes in tests stay, though other parts fail
+        self.job.check.rejected = {}
+        self.trust(self.latest)
+        while not self.stop and self.fill():
+            is_first = self.started == 1 and not self.parts[0].job
+            spent = self.session.spent()
+            size = len(self.parts[0].errors)
+            run_lanes([partial(self.attempt, part) for part in self.parts], self.jobs, self.scope)
+            self.judge()
+            if is_first and self.latest.errors and self.session.spent() > spent:
+                estimate = round((self.session.spent() - spent) / size * len(self.latest.errors), -3)
+                self.scope.notice(f"At that rate, the rest will take about {max(estimate, 1000):,.0f} tokens.")
+        self.show_progress()
+        if self.stop and self.latest.failure.problem:
+            self.stop.args = (f"{self.stop}\n{self.what_is_left()}. Finished work stays; run it again to go on",)
+            raise self.stop
+        self.session.ledger.checkpoint.record(set_aside={"paths": []})  # a new run tries those files again
+        if self.latest.errors:
+            raise OctomindError(f"{STILL_FAILS}: {self.what_is_left()}", NOT_VERIFIED)
+        return self.latest.failure if self.latest.failure.problem else None
+
+    def what_is_left(self) -> str:
+        files = [f"{path} ({len(errors)})" for path, errors in self.latest.by_file.items()]
+        return f"{counted(len(self.latest.errors), 'error')} left, in {listed_names(files, 4000)}"
+
+    def show_progress(self) -> None:
+        files = self.trusted.by_file.keys()
+        tokens = None if self.job.role.agent else int(self.session.spent())
+        counts = {"errors": len(self.trusted.errors), "files": len(files), "set_aside": len(files & self.set_aside)}
+        self.scope.emit("queue", tokens=tokens, **counts)
+
+    def trust(self, findings: Findings) -> None:
+        self.trusted = findings
+        self.touched = set()
+
+    # Giving out work
+
+    def fill(self) -> bool:
+        """Start new parts beside those that go on. Return whether any is at work."""
+        if self.latest is self.trusted:
+            waiting = len(self.latest.errors) // PART_ERRORS
+            size = self.jobs * max(1, waiting // ROUNDS_FOR_THE_REST // self.jobs) if self.started else 1
+            for errors in islice(self.groups(), max(0, size - len(self.parts))):
+                self.started += 1
+                self.parts.append(QueuePart(self.started, errors, self.latest))
+        if self.parts:
+            self.show_progress()
+        return bool(self.parts)
+
+    def groups(self) -> Iterator[list[CitedError]]:
+        """Group the errors by file. Long files go first, since their parts must take turns."""
+        by_file = self.latest.by_file
+        busy = {path for part in self.parts for path in part.at_start}
+        paths = [path for path in by_file if path not in busy and path not in self.set_aside]
+        if self.started:
+            paths.sort(key=lambda path: len(by_file[path]) <= MOST_PART_ERRORS)
+        group = list[CitedError]()
+        for path in paths:
+            errors = by_file[path]
+            if self.starts[path, len(errors)] == 2:  # its errors keep coming back
+                self.put_aside([path])
+                continue
+            if len(errors) > MOST_PART_ERRORS:
+                errors = errors[:PART_ERRORS]
+            if len(group) >= PART_ERRORS or len(group) + len(errors) > MOST_PART_ERRORS:
+                yield group
+                group = []
+            group += errors
+        if group:
+            yield group
+
+    def attempt(self, part: QueuePart, scope: Scope) -> None:
+        part.answer = None
+        if self.job.role.agent and part.number > MOST_AGENT_PARTS and not self.stop:
+            self.stop = OutOfBudget(f"stopped at the limit of {MOST_AGENT_PARTS} parts for another agent", INCOMPLETE)
+        if self.stop:
+            return
+        try:
+            part.job = part.job or self.start(part, scope)
+            # The conversation outlives this round's scope, so it is only stopped with it.
+            part.job.outer.parent = scope
+            part.answer = part.job.worker.work()
+        except OctomindError as error:
+            if stops_all_work(error):
+                self.stop = self.stop or error
+            else:
+                scope.warn(f"part {part.number}: {error}")
+
+    def start(self, part: QueuePart, scope: Scope) -> Job:
+        def mark(_: str, fields: Json) -> None:
+            fields["in_a_part"] = not self.shows_work
+
+        self.starts.update(part.at_start.items())
+        role = self.job.role._replace(verify="", schema=None)
+        job = Job(
+            self.session, role, SideHistory(self.session.log, f"Part {part.number}"), (), "", scope.observed_by(mark)
+        )
+        job.work.changes.clear()  # what an earlier run has left is not this part's
+        job.tools.reader = job.tools.reader._replace(is_part=True)
+        job.worker.is_checked = True
+        words = FIX_THESE + self.words
+        report = f"{self.latest.failure.report.partition(chr(10))[0]}\n{error_list(part.errors)}"
+        document = job.gather_for_report(words, report + (self.overview() if part.number == 1 else ""))
+        document = document.with_sections(sorted(document.sections, key=lambda section: section.heading != PROJECT))
+        job.give(job.admit(words, document))
+        return job
+
+    def overview(self) -> str:
+        """The first part runs alone, and gets this, so that it can fix a cause that many errors share."""
+        errors = self.latest.errors
+        lines = ["", "", f"In all there are {len(errors):,} errors in {counted(len(self.latest.by_file), 'file')}."]
+        lines.append("If many have one cause, fix that. The commonest are:")
+        messages = Counter(error.message.partition("\n")[0] for error in errors)
+        return "\n".join(lines + [f"{count:,} times {one_line(text, 200)}" for text, count in messages.most_common(5)])
+
+    # Judging it
+
+    def judge(self) -> None:
+        """Run the check once for all parts. If something has gone wrong, run it for each alone, to tell which."""
+        parts = [part for part in self.parts if part.job]
+        for part in parts:
+            assert part.job
+            part.job.tidy_up(Answer(""))
+            self.touched.update(part.at_start, part.changes())
+        self.latest = self.findings(self.job.check.run(self.scope))
+        needs_blame = self.is_cut_short(self.latest) or self.has_spread(self.latest, parts)
+        failures = {}
+        for part in parts:
+            findings = self.latest
+            if needs_blame and len(parts) > 1:
+                others = {
+                    path: change for other in parts if other is not part for path, change in other.changes().items()
+                }
+                findings = self.findings(self.job.check.without(others, self.scope).failure)
+            failures[part] = self.failure_of(part, findings, needs_blame)
+        self.parts = [part for part in parts if self.goes_on(part, failures[part])]
+        dropped = [part for part in reversed(parts) if part.is_worse and part not in self.parts]
+        for part in dropped:
+            self.scope.warn(f"part {part.number} has made things worse, so its changes are taken back")
+            self.session.ledger.take_back(part.changes(), self.scope)
+        if dropped:
+            self.latest = self.findings(self.job.check.run(self.scope))
+        if not self.parts or not self.is_cut_short(self.latest):
+            self.trust(self.latest)
+
+    def is_cut_short(self, findings: Findings) -> bool:
+        """Whether a report has fewer errors only because the tool has stopped early, as it does at a syntax error."""
+        trusted = self.trusted
+        if findings.stage != trusted.stage or findings.has_failed_tests:
+            return findings.stage < trusted.stage
+        untouched = trusted.by_file.keys() - self.touched
+        hides_others = findings.count(untouched) < trusted.count(untouched) / 2
+        if not findings.errors:
+            return hides_others
+        has_new_errors = bool(findings.kinds(self.touched) - trusted.kinds(trusted.by_file))
+        return has_new_errors and (hides_others or findings.failure.code != trusted.failure.code)
+
+    def spread(self, findings: Findings) -> dict[str, int]:
+        """Return how many errors each file has gained that no part is at work on.
+
+        If all the old errors are gone, the new ones are those of the check's next tool, and nobody's fault.
+        """
+        trusted = self.trusted
+        others = findings.by_file.keys() - {path for part in self.parts for path in part.at_start}
+        if findings.stage != trusted.stage or not others & trusted.by_file.keys():
+            return {}
+        gains = {path: findings.count([path]) - trusted.count([path]) for path in others}
+        return {path: gain for path, gain in gains.items() if gain > 0}
+
+    def has_spread(self, findings: Findings, parts: Sequence[QueuePart]) -> bool:
+        gained = sum(self.spread(findings).values())
+        return any(0 < gained > sum(part.at_start.values()) - findings.count(part.at_start) for part in parts)
+
+    def failure_of(self, part: QueuePart, findings: Findings, is_alone: bool) -> Failure | None:
+        assert part.job
+        part.is_worse = True
+        if broken := part.job.broken_files(Answer("")):
+            return broken
+        if problem := self.job.check.files.weakening(part.job.work):
+            return Failure(STILL_FAILS, FIX_IT, problem, distance=(1, 0))
+        if self.is_cut_short(findings):
+            return findings.failure._replace(advice=STOPS_EARLY, distance=(1, len(findings.errors)))
+        if is_alone and self.has_spread(findings, [part]):
+            for path in self.spread(findings):
+                part.at_start[path] = part.for_later[path] = self.trusted.count([path])
+        is_same_tool = findings.stage == self.trusted.stage
+        part.is_worse = is_same_tool and findings.count(part.at_start) > sum(part.at_start.values())
+        errors = part.remaining(findings) if is_same_tool else []
+        if not errors:
+            return None
+        report = error_list(errors[:MOST_PART_ERRORS])
+        return Failure(STILL_FAILS, FIX_IT, report, distance=(0, len(errors)), report=report)
+
+    def goes_on(self, part: QueuePart, failure: Failure | None) -> bool:
+        """Send a failure back to its part. If that gets no more rounds, set its files aside."""
+        assert part.job
+        if not failure or self.stop:
+            return False
+        part.job.outer.parent = self.scope
+        loop = part.job.loop
+        if not loop.failures:  # as the part found things
+            loop.failures.append(Failure("", distance=(0, len(part.errors)), state={}))
+        if part.answer:
+            with suppress(OctomindError):
+                loop.send_back(part.job.with_state(failure), part.answer)
+                return True
+        self.put_aside(part.files if part.is_worse else {error.path for error in part.remaining(self.latest)})
+        return False
+
+    def put_aside(self, paths: Iterable[str]) -> None:
+        self.set_aside.update(paths)
+        self.session.ledger.checkpoint.record(set_aside={"paths": sorted(self.set_aside)})
+
+
+# --- Runs: the way from a task, or from a failing command, to an outcome
 
 FAILED_CHECK = "Make this check pass by fixing the code that it tests.\n"
-CANNOT_EDIT = """
-In this run you cannot edit files directly and have no shell. If you are asked to make a change, describe it, and \
-give up. Answer anything else directly, without done."""
-FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
-ANSWER_AGAIN = "The check failed. Mend the cause, and give your whole answer again.\n"
-
-INTENDED_WORK = "The user means these changes. Keep their purpose and mend their mistakes; do not undo them."
+INTENDED_WORK = "The user means these changes. Keep their purpose and fix their mistakes; do not undo them."
 INTENDED_WORK_TOKENS = 2000
-NUDGE = "\n[You have made this call three times, with the same result. Do something else, or give your answer.]"
-CALL_AS_TEXT = any_of(
-    r"(?<!`)(?:<tool_call>|<function[= ]|<invoke name=|\[TOOL_CALLS\]|<\|python_tag\|>)",
-    r'(?:\A|</think>)\s*(?:```\w*\s*)?\[?\s*\{(?:"type": *"function",)?\s*"name": *"\w+",\s*"(?:arguments|parameters)"',
-    r'"name": *"(?:edit|shell)",\s*"(?:arguments|parameters|input)"|(?:\A|\n)(?:edit\(\s*path|shell\(\s*command)=',
-)
-CALL_FOR_REAL = "You wrote a tool call as text, so it did not run. Make a real tool call, or answer in plain words."
-WRITES_FILES = any_of(  # in a command, outside its quotes
-    r"\b(?:sed|perl) (?:[^|;&]* )?-(?:\w*i|-in-place)|[^\d&]> *(?!___)[^\s&/$]|--fix|--write|\b(?:format|fmt)(?!\S)",
-    r"(?:^|[;&|] *)(?:rm|mv|cp|tee|touch|mkdir|patch|black|isort|git (?:apply|mv|rm|checkout|restore)) ",
-)
-WRITING_CALL = any_of(  # in a call's name and arguments; a model may make up a tool
-    r"^\w*(?:edit|write|replace|patch|create|insert|delete)",
-    r"^shell.*(?:> *\\?['\"]\w[\w/]*\.\w+|\.write(?:_text|FileSync)?\()",
-)
-FOUND_NOTHING = r"(?:(?:cd|cat|ls|find|git|grep|rg) [^;&|]*(?:&&|[|;]) *)*(?:git )?(?:grep|rg|which) [^;&]*"
-
-
 MAX_IMAGE = 7 * MIB // 2  # in base64, providers take 5 MB
-IMAGE_NAME = r"(?:(?<=\")[^\"\n]+|(?:\\ |[^\s\"])+)\.(?:png|jpe?g|gif|webp)"  # a space is in quotes, or escaped
+IMAGE_NAME = r"(?:(?<=\")[^\"\n]+|(?:\\ |[^ \t\r\n\"])+)\.(?:png|jpe?g|gif|webp)"  # a space is in quotes, or escaped
 IMAGE_MENTION = rf"(?i)(?<![^\s(`])@\"?({IMAGE_NAME})\b(?![./]\w)"
 IMAGE_START = rb"(?s)(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8)|(?P<gif>GIF8)|(?P<webp>RIFF....WEBP)"
-NO_IMAGES = r"(?i)image|multimodal|vision|content.*\bstring"  # in a server's complaint
 
 
 def images_in(task: str, config: Config) -> Iterator[str]:
@@ -11879,425 +14195,251 @@ def images_in(task: str, config: Config) -> Iterator[str]:
         yield f"data:image/{kind.lastgroup};base64,{decode(b64encode(data))}"
 
 
-class Session:
-    """A role's conversation: each message is taken in, and then gets a `Turn`."""
+def with_intended_work(document: Document, ledger: Ledger, project: Project) -> Document:
+    """Add the user's uncommitted changes, or the model might make the check pass by undoing them.
 
-    def __init__(self, role: Agent, model: str, log: Log, tools: Toolbox, scope: Scope) -> None:
-        self.role = role
-        self.log = log
-        self.tools = tools
-        self.checker = tools.checker
-        self.ledger = tools.ledger
-        self.workspace = tools.workspace
-        self.config = tools.workspace.config
-        self.outer = scope
-        self.scope = Scope(self.observe, scope)
-        self.shown: list[str] = []  # the text so far of the reply that is streaming
-        self.use_model(model)
+    What our own runs and checks have changed since is left out.
+    """
+    ours = joined_changes(ledger.saved_turns())
+    with suppress(Unreadable):
+        paths = project.uncommitted().keys() - {project.itself}
+        if not paths or not project.history:  # before the first commit, all is new
+            return document
+        base = project.diff_base("")
+        shared = [path for path in sorted(paths & ours.keys()) if ledger.store.present(path) == ours[path].after]
+        paths -= set(shared)
+        data = {path for path in paths & project.listing.untracked if language_of(path) in ("", "SQL")}
+        room = characters_for(INTENDED_WORK_TOKENS)
+        diffs = [diffs_within(project, base, sorted(paths - data), room)]
+        for path in shared:
+            if ours[path].before != ABSENT and ours[path].before.digest not in ledger.store.in_git:
+                with suppress(Unreadable):
+                    users = ledger.store.contents(ours[path].before)
+                    diffs.append(versions_diff(project, path, stored_version(project, base, path), users))
+        if data:
+            diffs.append(one_line("Also new: " + ", ".join(map(show_path, sorted(data))), 500))
+        if any(diffs):
+            text = clip("\n".join(filter(None, diffs)), 2 * room)
+            return document.adding("Uncommitted Work", always_sent(f"{INTENDED_WORK}\n{text}"))
+    return document
 
-    def observe(self, kind: str, **fields: Any) -> None:
-        """Pass an event on, after saving a call's usage or noting the text that the user has seen."""
-        if kind == "usage":
-            self.log.record(kind, **fields)
-        elif kind == "text":
-            self.shown.append(fields["text"])
-        self.outer.listener(kind, **fields)
 
-    def use_model(self, spec: str) -> None:
-        """Set the main model. Every model's name and key is checked here, before any work is done."""
-        may_call_tools = self.tools.tools or self.role.server_refs
-        cache_key = f"octomind-{checksum(self.log.path)}" if may_call_tools else ""
-        model = Model(spec, self.role, self.config.settings, cache_key)
-        self.workflow = Workflow(self.workspace, self.role.workflow, spec, self.log)
-        self.workspace.keys |= keys_of(spec)
-        self.model = model
-        self.fitter = Fitter(self.log, self.config.settings["context_tokens"], self.measure, self.scope)
+class Outcome(NamedTuple):
+    """What a run, or one turn of an interactive session, has come to."""
 
-    def offer(self) -> tuple[str, list[Json]]:
-        """Return the system prompt and the tools, with our advice on how to finish.
+    answer: str
+    error: BaseException | None
+    facts: Json  # for the last event: the changed files, the verdict, and what was reverted or overruled
 
-        A user's own prompt is sent as it was written, so there the advice goes into the last tool's description.
-        """
-        system = self.log.system
-        schemas = self.tools.schemas()
-        advice = ""
-        if not self.tools.can_change_files():
-            advice = CANNOT_EDIT if "edit" in self.tools.tools else ""
-        elif self.tools.ends_turn("done"):
-            advice = HOW_TO_FINISH
-        if system == MAIN_PROMPT or not schemas:
-            system += advice
+    def event(self) -> Json:
+        event = failure_event(self.error) if self.error else {"type": "result", "text": self.answer}
+        return {"v": 1, **event, **self.facts}
+
+
+class Signalled(KeyboardInterrupt):
+    """TERM, HUP or QUIT. It unwinds as Ctrl-C does, but also ends an interactive session."""
+
+
+def failure_event(error: BaseException) -> Json:
+    if isinstance(error, KeyboardInterrupt):
+        number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
+        error = OctomindError(f"stopped by {number.name}", 128 + number)
+    return {"type": "error", "message": str(error), "exit_code": getattr(error, "exit_code", STEP_FAILED)}
+
+
+class Run(Session):
+    """One `run` or `fix`."""
+
+    def prepare(self) -> None:
+        """Find what is wrong with the options before any model is paid."""
+        for role in self.role, *self.config.roles_reached_by(self.role):
+            self.protection_for(role).require_matches(self.site.project(self.scope))
+            scripts = (self.config.pipelines.get(getattr(role, key), ()) for key in ROLE_SCRIPTS[1:])
+            for fault in unrunnable(leaves(*scripts)):
+                usage_error(fault)
+        steps = self.config.workflows.get(self.role.workflow, ())
+        for fault in unrunnable(leaves(steps) if has_roles(steps) else ()):
+            usage_error(fault)
+        patch = self.options.flags["--patch"]
+        if patch and not os.access(os.path.dirname(patch) or ".", os.W_OK):
+            usage_error("--patch: that folder is missing or cannot be written")
+
+    def new_job(self, checkpoint: str = "") -> Job:
+        self.ledger.begin_turn(checkpoint)
+        self.site.forget_project()  # the user may have changed anything
+        self.overruled = []
+        names = [*self.options.commands, self.role.verify]
+        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+            names.append(self.role.workflow)
+        self.unverified = self.ledger.unverified(checksum("\0".join(names))) if any(names) else Changes()
+        self.site.has_model_acted |= bool(self.unverified or self.log.messages)
+        return Job(self, self.role, self.log, self.options.commands, self.options.here, self.scope)
+
+    def answer(self, words: str, gathers: bool = False, is_attended: bool = False) -> str:
+        """Answer one message. The first, a new task, or one with `gathers` goes through the pipeline."""
+        self.require_models()
+        images = list(images_in(require_task(words), self.config))
+        task = task_document(self.scope.mask(without_colour(words)))
+        job = self.new_job()
+        job.is_attended = is_attended
+        self.record_start(task.text)
+        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+            turn = os.path.basename(self.ledger.checkpoint.path)
+            self.log.record(
+                "workflow", name=self.role.workflow, digest=self.workflow_digest(), task=task.text, turn=turn
+            )
+            self.log.add(Message("user", task.text))
+            return self.said(perform(job, task))
+        if self.log.messages and not gathers:
+            gathers = bool(job.flow().steps) and job.flow().is_new_task(task, False, self.scope)
         else:
-            schemas[-1]["description"] += advice
-        return system + schema_instruction(self.role.schema), schemas
+            gathers = True
+        answer = perform(job, task, gathers, images)
+        return self.shown(answer) if self.role.agent else answer
 
-    def measure(self, messages: Sequence[Message]) -> int:
-        return measure_for(self.model, *self.offer())(messages)
+    def workflow_digest(self) -> str:
+        roles = self.role, *self.config.roles_reached_by(self.role)
+        return checksum("".join(self.config.workflow_sources.get(role.workflow, "") for role in roles))
 
-    def answer(self, task: str, gather: bool = False, is_interactive: bool = False) -> str:
-        """Answer one message. The first, a new task, or one with `gather` goes through the pipeline."""
-        self.ledger.begin_turn()
-        self.checker.counts.clear()  # the user may have taken tests out
-        self.tools.edited.clear()
-        self.take_in(require_task(task), gather)
-        return Turn(self, checks_idle_turn=not is_interactive).run()
+    def can_resume_workflow(self) -> bool:
+        return bool(self.log.workflow) and self.log.ending.get("exit_code") != 0
 
-    def mend(self, failure: Failure, note: str) -> str:
-        """Have the model make a failed check pass. `note` is what the user has to say about it."""
-        words = FAILED_CHECK
-        if note.strip():
-            words += f"The user adds:\n{note.strip()}\n"
-        self.take_in(words, gather=True, report=failure.report)
-        turn = Turn(self)
-        turn.note_failure(failure)
-        return turn.run()
+    def resume_workflow(self) -> str:
+        saved = self.log.workflow
+        if saved["digest"] != self.workflow_digest():
+            usage_error(f'the workflow "{saved["name"]}" has changed since this session ran; give the task again')
+        self.require_models()
+        job = self.new_job(os.path.join(self.ledger.store.folder, "turns", os.path.basename(saved["turn"])))
+        job.work = job.check.work = Work(self.ledger.checkpoint.changes.own())  # for the check at the end
+        job.scope = job.outer.observed_by(job.work.observe)
+        return self.said(perform(job, task_document(saved["task"])))
 
-    def take_in(self, words: str, gather: bool, report: str = "") -> None:
-        """Add a message of the user's to the conversation, with what the pipeline and the workflow make of it."""
-        images = list(images_in(words, self.config))
-        text = words = self.scope.mask(without_colour(words))
-        is_first = not self.log.messages
-        self.workspace.forget_project()  # the user may have changed anything
-        flow = Flow(self.workspace, self.role.pipeline)
-        if report:
-            text = self.with_intended_work(self.gather_for_report(flow, words, report))
-        elif gather or is_first or (flow.steps and flow.is_new_task(words, False, self.scope)):
-            text = flow.gather(words, self.scope)
-        self.record_setting(f"fix {self.checker.lines[0]}" if report else words)
-        # The user's words stay as they are, even where they hold a heading, unless a step has rewritten them.
-        words = (words if words.rstrip() in text else Document(text).task).rstrip()
-        start = text.index(words) + len(words)
-        gathered = Document(text[start:])
-        text = text[:start]
-        if (diff := gathered.body(DIFF)) and not report:  # it is what the task is about, so it is never cut either
-            text = with_section(text, DIFF, diff).rstrip("\n")
-            words = with_section(words, DIFF, diff).rstrip("\n")
-            start = len(text)
-            gathered = Document(gathered.rewritten(lambda section: "" if section == (DIFF, diff) else section.body))
-        self.fitter.admit(words)
-        text += gathered.text
-        if is_first and self.role.workflow:
-            text = self.workflow.run(words, text, self.scope)
-        self.log.add(Message("user", text[:start] + flow.rendered(text[start:]), images=images))
+    def shown(self, answer: str) -> str:
+        """Show an answer that the main model has not streamed."""
+        self.scope.emit("reply_end")
+        self.scope.emit("text", text=answer)
+        return answer
 
-    def record_setting(self, title: str) -> None:
-        """Save what a resumed session goes on with."""
-        if not self.log.messages:  # the prompt is fixed here: if it changed, providers would void the saved thinking
-            system = prompt_of(self.role, self.role.system, self.workspace, self.scope)
-            self.log.record("start", role=self.role.name, system=system, task=one_line(self.scope.mask(title), 200))
-        if self.log.model != self.model.name:
-            self.log.record("model", model=self.model.name)
-        check = {"verify": list(self.checker.commands), "protect": list(self.ledger.protection.typed)}
-        if any(check.values()):
-            self.log.record("check", folder=self.checker.here, **check)
+    def said(self, answer: str) -> str:
+        self.log.add(Message("assistant", answer or "(no answer)"))
+        return self.shown(answer)
 
-    def gather_for_report(self, flow: Flow, instruction: str, report: str) -> str:
-        """Run the pipeline on a failed check's report. A step that was written for tasks alone cannot lose it."""
-        given = Document(instruction).adding(REPORT, report).text
-        with ExitStack() as stack:
-            if any(leaf.argv for leaf in leaves(flow.steps)):  # which may format the model's work
-                stack.enter_context(running_commands(self.workspace, self.ledger, CHECK, self.scope))
+    def fix(self, note: str) -> str:
+        """Enter the loop at the check. A long list of errors goes to the queue, and all else to one conversation."""
+        job = self.new_job()
+        if not job.can_change_files():
+            usage_error("fix could change nothing: pass --allow edit or --allow edit,shell, in a role with those tools")
+        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+            usage_error(f'the workflow "{self.role.workflow}" runs roles; use `run --verify`, or pass --no-workflow')
+        images = list(images_in(note, self.config))
+        note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
+        with job.ending():
+            failure = job.check.run(self.scope)
+            if not failure:
+                return ""
+            self.require_models()
+            self.record_start(f"fix {self.options.commands[0]}")
+            return self.fix_all(job, failure, note, images)
+        return self.shown("The check passes with the changes to the tests, which you have accepted.")
+
+    def fix_all(self, job: Job, failure: Failure | None, note: str, images: Sequence[str]) -> str:
+        queue = Queue(job, note)
+
+        def judge(answer: Answer) -> Failure | None:
+            """A fix may uncover a long list, as that of a syntax error does. Then the conversation ends."""
+            nonlocal failure
+            failure = job.failed_check(answer)
+            return None if failure and queue.takes(failure) else failure
+
+        while failure:
+            if queue.takes(failure):
+                if not self.log.messages:
+                    self.log.add(Message("user", FAILED_CHECK + note))
+                failure = queue.run()
+                if not failure:
+                    summary = f"The check passes, after {counted(queue.started, 'part')}."
+                    if self.role.schema is None:
+                        return self.said(summary)
+                    job.give(job.admit(summary, task_document(f"{summary} Give your answer.")))
+                    return job.finish(lambda _: None)
+                continue
+            words = (FAILED_CHECK if failure.problem == STILL_FAILS else failure.advice) + note
+            document = job.gather_for_report(words, failure.details)
+            document = job.admit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
+            job.give(refined(job, words, document), images)
+            job.loop.failures.append(job.with_state(failure))
+            answer = job.finish(judge)
+            if job.check.verified:
+                break
+        return self.shown(answer) if self.role.agent else answer
+
+    def attempt(self, work: Callable[[], str]) -> Outcome:
+        earlier = self.verdicts  # which stand if this turn runs no check
+        self.verdicts = []
+        try:
+            outcome = Outcome(work(), None, {})
+        except (OctomindError, KeyboardInterrupt, OSError) as error:
+            outcome = Outcome("", error, {})
+        self.verdicts = self.verdicts or earlier
+        return outcome
+
+    def wrap_up(self, outcome: Outcome) -> Outcome:
+        """Stop the servers, write --patch, and revert a failed run if that was asked for."""
+        flags = self.options.flags
+        self.servers.close()
+        try:
+            if flags["--patch"] and os.access(os.path.dirname(flags["--patch"]) or ".", os.W_OK):
+                write_patch(self.ledger, flags["--patch"])
+        except (OctomindError, OSError) as error:
+            outcome = outcome._replace(error=outcome.error or error)
+        # CI times out with SIGTERM. After Ctrl-C, the user is there to decide.
+        if flags["--revert-on-fail"] and isinstance(outcome.error, (OctomindError, Signalled)):
+            return outcome._replace(facts=self.revert())
+        return outcome
+
+    def revert(self) -> Json:
+        facts: Json = {"not_reverted": []}
+        for turn in reversed(self.ledger.turns):
             try:
-                gathered = Document(flow.gather(given, self.scope))
+                patch, paths, left = take_back_turn(self.ledger, turn, self.scope)
             except OctomindError as error:
-                self.scope.warn(f"the pipeline failed, so the report goes on without its context: {error}")
-                return given
-        return gathered.text if gathered.body(REPORT) else gathered.adding(REPORT, report).text
+                self.scope.warn(str(error))
+                return {"not_reverted": turn.changes.files()}
+            facts["not_reverted"] += sorted(left)
+            facts |= without_blanks({"patch": patch, "reverted": facts.get("reverted", []) + paths})
+        self.log.tell_of_undo(facts.get("reverted", ()))
+        return facts
 
-    def with_intended_work(self, text: str) -> str:
-        """Add the user's uncommitted changes, or the model might make the check pass by undoing them."""
-        project = self.workspace.project(self.scope)
-        made = [path for path, change in self.ledger.checkpoint.changes.items() if change.before == ABSENT]
-        not_theirs = {project.itself, *made}
-        with suppress(Unreadable):
-            paths = project.uncommitted().keys() - not_theirs
-            if paths and project.history:  # before the first commit, all is new
-                data = {path for path in paths & project.listing.untracked if language_of(path) in ("", "SQL")}
-                room = characters_for(INTENDED_WORK_TOKENS)
-                lines = [INTENDED_WORK, diffs_within(project, project.diff_base(""), sorted(paths - data), room)]
-                if data:
-                    lines.append(one_line("Also new: " + ", ".join(map(show_path, sorted(data))), 500))
-                return with_section(text, "Uncommitted Work", "\n".join(filter(None, lines)))
-        return text
-
-    def drop_unanswered(self) -> None:
-        """Drop a message that got no answer. If it was too large, it would make every later request fail too."""
-        self.log.record("rewind", keep=len(self.log.messages) - 1)
-        self.scope.warn("the message got no answer, so it is not kept in the session")
-
-    def next_reply(self) -> Message:
-        """Ask the main model, and save its reply. Raises OctomindError if that is incomplete."""
-        check_budget(self.config, self.log)
-        self.shown = []
-        try:
-            reply, problem = self.ask_main()
-        except BaseException as error:
-            shown = "".join(self.shown)
-            if shown.strip():  # the user has read it, and may refer to it
-                self.log.add(Message("assistant", shown))
-            elif isinstance(error, Overflow) and self.log.messages[-1].role == "user":
-                self.drop_unanswered()
-            raise
-        if reply.calls or reply.text.strip():
-            self.log.add(reply)
-        # After its work, a model may have nothing to say. A check can tell whether that work is done.
-        is_silent = problem == EMPTY_ANSWER and self.log.messages[-1].role == "tool"
-        check_will_judge = is_silent and self.checker.exists
-        if problem and not check_will_judge:
-            raise OctomindError(problem, INCOMPLETE)
-        return reply
-
-    def ask_main(self) -> tuple[Message, str]:
-        """Ask the main model, and ask again if it takes less than we thought, or refuses its old thinking."""
-        system, schemas = self.offer()
-        while True:
-            window = self.fitter.window()
-            self.scope.emit("waiting", name=self.model.name)
-            try:
-                return self.model.ask(system, window, schemas, self.scope, True)
-            except Overflow as error:
-                if self.shown or not self.fitter.lower(window):
-                    raise Overflow(
-                        f"{error}; it has about {self.measure(window):,} tokens, so {CONDENSE_A_LOG}"
-                    ) from None
-            except CallError as error:
-                if any(message.images for message in window) and re.search(NO_IMAGES, error.said):
-                    if window[-1].images:
-                        self.drop_unanswered()
-                    raise CallError(f"{error}; if it takes no images, describe it in words, or pick another") from None
-                has_thinking = any(message.replay for message in window)
-                if self.shown or not has_thinking or not re.search(VOID_THINKING, one_line(error.said, 2000)):
-                    raise
-                self.scope.warn(f"{self.model.name} no longer accepts its earlier thinking; going on without it")
-                self.log.record("forget_thinking")
+    def conclude(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
+        """Add the facts to an outcome, run `after_run`, and save how it all ended."""
+        name = self.log.name if self.log.is_saved() else None
+        changed = self.ledger.checkpoint.changes.files()
+        verified = all(self.verdicts) if self.verdicts else None
+        if verified is None and (self.options.commands or self.role.verify):
+            verified = False
+        facts = {"session": name, "changed": changed, "verified": verified} | without_blanks(
+            {"overruled": self.overruled}
+        )
+        outcome = outcome._replace(facts=outcome.facts | facts)
+        if runs_script:
+            event = masked(outcome._replace(facts={}).event(), self.scope.mask) | outcome.facts
+            tools = Toolbox(self.site, self.role, {}, Reader())
+            if failure := tools.run_script("after_run", to_json(event) + "\n", self.scope):
+                if outcome.error:
+                    self.scope.warn(failure)
+                outcome = outcome._replace(error=outcome.error or OctomindError(failure))
+        code = outcome.event().get("exit_code", 0)
+        if name:
+            self.log.record("end", exit_code=code, verified=verified)
+            if code and self.log.workflow:
+                allow = "".join(f" --allow {shlex.quote(word)}" for word in self.options.flags["--allow"])
+                self.scope.emit("closing", message=f"To go on: python octomind.py run{allow} -r {shlex.quote(name)}")
+            if code and changed:
+                self.scope.emit("closing", message=f"To take that back: python octomind.py undo -r {shlex.quote(name)}")
+        return outcome
 
 
-class Turn:
-    """From one message of the user's to its answer: the model replies, its calls run, and the check judges."""
-
-    def __init__(self, session: Session, checks_idle_turn: bool = True) -> None:
-        self.session = session
-        self.log = session.log
-        self.tools = session.tools
-        self.checker = session.checker
-        self.scope = session.scope
-        self.settings = session.config.settings
-        self.checks_idle_turn = checks_idle_turn  # run the check even if the model only talked
-        # Where no tool can edit, the answer is all the work that there is.
-        self.checks_answer = ANSWER_VARIABLE in "".join(self.checker.lines) or not self.tools.can_change_files()
-        self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
-        self.failed_change = ""  # why the model's latest try at changing a file came to nothing
-        self.has_written = False  # one of those tries has worked
-        self.failed_command = ""  # how its last command failed, if that came after a change
-        self.has_failed_edit = False  # in the present reply
-        self.has_given_up = False
-        self.is_reminded = False  # not to write calls as text
-        self.rounds = 0  # the reports that went back to the model, and count against max_fix_rounds
-        self.actions_at_last_check = self.tools.actions
-        self.failures: list[Failure] = []  # of the checks so far
-        self.failed_work: object = None  # `work_so_far` at the last of those
-
-    def run(self) -> str:
-        limit = self.settings["max_turns"]
-        with stage("main", self.session.model.name, self.scope):
-            for _ in range(limit):
-                reply = self.session.next_reply()
-                answer = self.run_calls(reply.calls) if reply.calls else reply.text
-                if answer is None:
-                    continue
-                bare_answer = self.bare(answer)
-                complaint = self.reminder(answer) or self.check_schema(answer) or self.check(bare_answer)
-                if not complaint:
-                    self.require_work_done(answer)
-                    return bare_answer
-                self.log.add(objection(complaint))
-        remedy = "raise it, or resume the session"
-        raise OctomindError(f"stopped at max_turns ({limit}) before the model had finished; {remedy}", INCOMPLETE)
-
-    def run_calls(self, calls: Sequence[Call]) -> str | None:
-        """Run a reply's calls. If one is `done`, it runs last, and its answer is returned if all others succeeded."""
-        endings = [call for call in calls if self.tools.ends_turn(call.name)]
-        work = [call for call in calls if call not in endings]
-        self.has_failed_edit = False
-        all_succeeded = True
-        for number, call in enumerate(work, 1):
-            is_last_edit = call.name == "edit" and all(later.name != "edit" for later in work[number:])
-            all_succeeded &= not self.run_call(call, is_last_edit).failed
-        answer = None
-        for call in endings:
-            answer = self.accept_answer(call, all_succeeded)
-        if answer is not None:
-            self.log.add(Message("assistant", answer))
-            self.scope.emit("reply_end")
-            self.scope.emit("text", text=answer)
-        return answer
-
-    def accept_answer(self, call: Call, all_succeeded: bool) -> str | None:
-        tool = self.tools.tools[call.name]
-        try:
-            arguments = tool_arguments(call, tool)
-            answer = tool.run(self.tools, self.scope, **arguments)
-            self.has_given_up = arguments.get("gave_up", False)
-            if not all_succeeded and not self.has_given_up:
-                raise ToolError("not done: another call of this reply failed")
-        except ToolError as error:
-            self.log.add(Message("tool", f"Error: {error}", call_id=call.id, failed=True))
-            return None
-        self.log.add(Message("tool", "Done.", call_id=call.id))
-        return answer
-
-    def with_verdict(self, result: Message) -> Message:
-        """Add to the result of a reply's last edit what is wrong with them all, and what has become of them."""
-        failures, rewritten = self.tools.after_edits(self.scope)
-        if failures:
-            self.has_failed_edit |= not failures[-1].startswith("after_edit:")
-            self.scope.emit("sent_back", message=one_line(failures[0], 200))
-        text = self.scope.mask("\n".join([result.text, *failures, *rewritten]))
-        return result._replace(text=clip(text, MAX_TOOL_OUTPUT), failed=result.failed or bool(failures))
-
-    def run_call(self, call: Call, is_last_edit: bool) -> Message:
-        """Run one call and save its result. A call that keeps giving the same one gets a nudge, then ends the run."""
-        actions_before = self.tools.actions
-        tool = self.tools.tools.get(call.name)
-        if self.has_failed_edit and tool and (tool.is_command or tool.is_foreign):
-            result = Message("tool", "Error: not run, since an edit of this reply failed", (), call.id, failed=True)
-        else:
-            result = self.tools.run(call, self.scope)
-            self.note_result(call, result)
-        if is_last_edit:
-            result = self.with_verdict(result)
-        key = call.name, to_json(sorted(call.valid_arguments().items())), result.text
-        is_new_action = self.tools.actions > actions_before and key not in self.repeats
-        has_lost_it = key in self.repeats and not self.log.holds(result.text)  # to a compaction
-        if is_new_action or has_lost_it:
-            self.repeats = Counter(dict.fromkeys(self.repeats, 0))
-        self.repeats[key] += 1
-        times = self.repeats[key]
-        if times >= 3:
-            result = result._replace(text=result.text + NUDGE)
-        self.log.add(result)
-        if times == 5:
-            problem = f"stopped: the model made the same {call.name} call five times, with the same result"
-            raise OctomindError(problem, INCOMPLETE)
-        return result
-
-    def note_result(self, call: Call, result: Message) -> None:
-        error = one_line(result.text.removeprefix("Error: ").partition("\n")[0], 200) if result.failed else ""
-        command = str(call.valid_arguments().get("command", ""))
-        bare = without_quoted(command)
-        writes = re.search(WRITING_CALL, f"{call.name} {call.arguments}") or re.search(WRITES_FILES, bare)
-        if writes or self.tools.ledger.put_back:
-            self.failed_change = error
-            self.has_written |= not error
-        if call.name == "edit":
-            self.has_failed_edit |= result.failed
-            if not error:
-                self.failed_command = ""
-        found_nothing = re.fullmatch(FOUND_NOTHING, bare) and error.endswith("exited with code 1")
-        if self.tools.has_run_a_command and not found_nothing:
-            self.failed_command = error and f"`{one_line(command or call.name, 100)}`: {error}"
-
-    def require_work_done(self, answer: str) -> None:
-        """Raise OctomindError if the turn is known to end without its work done."""
-        ledger = self.tools.ledger
-        changed = any(self.has_written or not ledger.is_by_product(path) for path in ledger.changed())
-        if self.has_given_up:
-            problem = "the model gave up"
-            if not self.tools.can_change_files():
-                problem += "; it can change no file without --allow edit"
-        elif failures := self.tools.after_edits(self.scope)[0]:
-            problem = one_line(self.scope.mask(failures[0]), 200)
-        elif self.checker.exists and (changed or self.failures):  # then the check is the better judge
-            return
-        elif self.writes_a_call(answer):
-            problem = "the answer is a tool call written as text, which did not run"
-        elif self.failed_change and not changed:
-            problem = f"no file was changed, though the model tried: {self.failed_change.partition('; describe')[0]}"
-        elif self.failed_command and changed:
-            problem = f"files were changed, and then this failed: {self.failed_command}"
-        elif self.tools.allowed and "tools" in self.session.model.options:  # which holds only what the server refused
-            problem = "the model takes no tools, so it could change nothing"
-        else:
-            return
-        raise OctomindError(f"the work is not done: {problem}", INCOMPLETE)
-
-    def writes_a_call(self, text: str) -> bool:
-        return bool(self.tools.schemas() and re.search(CALL_AS_TEXT, text))
-
-    def reminder(self, text: str) -> str | None:
-        """Small models may write a tool call as text. Return a reminder, the first time that happens."""
-        if self.is_reminded or not self.writes_a_call(text):
-            return None
-        self.is_reminded = True
-        return CALL_FOR_REAL
-
-    def bare(self, answer: str) -> str:
-        """Return the answer, without the code fence that models put around JSON if the role has a schema."""
-        return answer if self.session.role.schema is None else without_fence(answer)
-
-    def check_schema(self, answer: str) -> str | None:
-        schema = self.session.role.schema
-        mismatch = "" if schema is None or self.has_given_up else answer_mismatch(answer, schema)
-        if not mismatch:
-            return None
-        self.count_round("the answer does not meet the schema", mismatch)
-        return MISMATCH + mismatch
-
-    def check(self, answer: str) -> str | None:
-        """Run the check, and return the report to send back, or None if the turn is done.
-
-        Raises OctomindError once another round would be wasted.
-        """
-        checker = self.checker
-        if not checker.exists and not checker.ledger.protection.is_on:
-            return None
-        only_talked = self.tools.actions == self.actions_at_last_check
-        if only_talked and not (self.failures or self.checks_idle_turn or self.checks_answer):
-            return None
-        is_same_work = bool(self.failures) and self.work_so_far(answer) == self.failed_work  # as at the last failure
-        if is_same_work and only_talked:
-            self.give_up()
-        # After a command even the same work is checked again, since that may have installed a package, say.
-        failure = checker.run(self.scope, answer)
-        if not failure:
-            return None
-        command_did_not_help = is_same_work and failure.distance >= self.failures[-1].distance
-        self.note_failure(failure, answer)
-        if command_did_not_help or self.has_given_up:
-            self.give_up()
-        if not self.is_free_round():
-            self.count_round("the check still fails", failure.report)
-        flow = Flow(self.session.workspace, self.session.role.pipeline)
-        instruction = ANSWER_AGAIN if self.checks_answer else FIX_IT
-        return flow.rendered(self.session.gather_for_report(flow, instruction, failure.report))
-
-    def give_up(self) -> NoReturn:
-        report = self.failures[-1].report
-        why = "gave up" if self.has_given_up else "changed nothing since"
-        raise OctomindError(f"the check still fails, and the model {why}\n{report}", NOT_VERIFIED)
-
-    def work_so_far(self, answer: str) -> object:
-        """Return all that the check can judge, to compare with what it judged last time."""
-        return models_changes([self.checker.ledger.checkpoint]), answer if self.checks_answer else ""
-
-    def note_failure(self, failure: Failure, answer: str = "") -> None:
-        self.failures.append(failure)
-        self.failed_work = self.work_so_far(answer)
-        self.actions_at_last_check = self.tools.actions
-
-    def is_free_round(self) -> bool:
-        """Whether this round goes uncounted: the user set no limit, and it came closer to passing than any before."""
-        *earlier, latest = (failure.distance for failure in self.failures)
-        return self.settings["max_fix_rounds"] is None and bool(earlier) and latest < min(earlier)
-
-    def count_round(self, problem: str, details: str) -> None:
-        if self.rounds == fix_rounds(self.session.config):
-            raise OctomindError(f"{problem}, and max_fix_rounds ({self.rounds}) is used up\n{details}", NOT_VERIFIED)
-        self.rounds += 1
-        self.scope.emit("sent_back", message=f"{problem}: {one_line(self.scope.mask(details), 200)}")
-
-
-# === Part 9. Serving others: the hook and the MCP server
+# === Part 10. Commands: the hook, the MCP server, flags, the terminal and exit codes
 
 # --- Hook: context for another agent, which keeps all that it is given
 
@@ -12335,15 +14477,16 @@ def hook_context(event: Json, memory: HookMemory, host: Host, config: Config, ro
         return ""
     loaded = tuple(folder + host.loads for folder in folders_of(config.here) if host.loads)
     reader = Reader(can_read=True, most=host.most, has_rules=loaded, holds=memory.holds)
-    flow = Flow(Workspace(config, role.name, reader), role.pipeline)
+    flow = Flow(Site(config), role, role.pipeline, reader)
     may_be_first = bool(memory.session) and not memory.hashes
-    if not flow.is_new_task(prompt, may_be_first, scope):
+    if not flow.is_new_task(task_document(prompt), may_be_first, scope):
         scope.notice("That is taken for a follow-up. To get context, name a file or a `definition`.")
         return ""
-    added = flow.additions(prompt, scope)
+    document = flow.additions(prompt, scope)
+    added = document.text
     while len(encode(added)) >= host.most:  # a line break follows
         added = clip(added, len(added) * (host.most - 1) // len(encode(added)))
-    memory.keep(added)
+    memory.keep(part.text for section in document.sections for part in section.parts if part.text in added)
     return added
 
 
@@ -12369,12 +14512,12 @@ class HookMemory:
                 self.hashes = file.read().split()
 
     def holds(self, part: str) -> bool:
-        return checksum(part) in self.hashes and not part.startswith("Leads:")
+        return checksum(part) in self.hashes
 
-    def keep(self, printed: str) -> None:
+    def keep(self, parts: Iterable[str]) -> None:
         if not self.session:
             return
-        self.hashes += [checksum(part) for section in Document(printed).sections for part in section.parts()]
+        self.hashes += map(checksum, parts)
         with suppress(OSError):
             write_private(self.path, encode("\n".join(self.hashes[-MOST_HASHES:])))
             prune(self.folder, MEMORY_SECONDS, 32 * MIB)
@@ -12486,17 +14629,15 @@ class McpServer:
             content = [{"type": "text", "text": well_formed(result.text)}]
             self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **marks}))
 
-        self.calls[repr(request)] = RunningCall(scope, meanwhile(work))
+        self.calls[repr(request)] = RunningCall(scope, in_background(work))
 
     def run(self, call: Call, scope: Scope) -> Message:
         if self.config.is_no_project:
             problem = f"this server was started in {self.config.root}, which is no project"
             return Message("tool", f"Error: {problem}; start it with `mcp --root DIR`", failed=True)
         scope.masker = self.config.masker()
-        workspace = Workspace(self.config, self.role.name, Reader(True))
-        ledger = Ledger(self.config, "", Protection(self.config), scope)
         try:
-            return Toolbox(Checker(workspace, ledger, (), "", ""), self.tools).run(call, scope)
+            return Toolbox(Site(self.config), self.role, self.tools, Reader(can_read=True)).run(call, scope)
         except Exception as error:  # without a reply, the host would wait for ever
             return Message("tool", scope.mask(f"Error: {error}"), failed=True)
 
@@ -12509,8 +14650,6 @@ def is_stateless(method: object, params: Json) -> bool:
         raise RpcError(-32022, "unsupported protocol version", data={"supported": versions, "requested": version})
     return bool(version) or method == "server/discover"
 
-
-# === Part 10. Commands: flags, the terminal and exit codes
 
 # --- Usage: the tables of commands and flags
 
@@ -12537,13 +14676,14 @@ FLAGS = {
     "--tokens": Flag(GATHERING, 0, "--tokens N", "so many tokens of excerpts"),
     "--trace": Flag(GATHERING, "", "--trace DIR", "save each step's input and output, and each request, there"),
     "--model": Flag(ACTING, "", "-m, --model PROVIDER:MODEL", "with the key in PROVIDER_API_KEY"),
+    "--agent": Flag(ACTING, "", '--agent "CMD"', "have another agent do the work; it gets the task on stdin"),
     "--allow": Flag(
         ACTING, (), "--allow edit,shell,SERVER", "use these unasked; 'shell:git log *' allows some commands"
     ),
     "--no-sandbox": Flag(ACTING, False, "--no-sandbox", "do not confine the commands that --allow lets run"),
     "--pass-env": Flag(ACTING, (), "--pass-env NAME", "hand a credential on to the model's commands and to checks"),
     "--verify": Flag(ACTING, (), '--verify "CMD"', "exit 0 only if CMD passes afterwards; a failure goes back"),
-    "--protect": Flag(ACTING, (), "--protect GLOB", "files that the model must not change, such as the tests"),
+    "--protect": Flag(ACTING, (), "--protect GLOB", "files that the model must not change; '!tests/' frees those"),
     "--max-fix-rounds": Flag(ACTING, "", "--max-fix-rounds N", "how often a failed check goes back to the model"),
     "--revert-on-fail": Flag(ACTING, False, "--revert-on-fail", "save a failed attempt as a patch, and take it back"),
     "--patch": Flag(ACTING, "", "--patch FILE", "write the model's changes there, for `git apply`"),
@@ -12551,6 +14691,8 @@ FLAGS = {
     "--schema": Flag(ACTING, "", "--schema FILE", "the answer is JSON that meets this JSON Schema"),
     "--reasoning-effort": Flag(ACTING, "", "--reasoning-effort LEVEL", "how hard the main model thinks", EFFORTS),
     "--max-turns": Flag(ACTING, 0, "--max-turns N", "calls of the model for one message"),
+    "--max-session-tokens": Flag(ACTING, 0, "--max-session-tokens N", "start no more calls after so many tokens"),
+    "--jobs": Flag("fix", 0, "--jobs N", "how many parts of a long list of errors wait for the model at once"),
     "--workflow": Flag(ACTING, "", "--workflow NAME", "run this workflow, such as refine"),
     "--no-workflow": Flag(ACTING, False, "--no-workflow", "run none"),
     "--name": Flag(ACTING, "", "-n, --name NAME", "name the session, or go on with the one of that name"),
@@ -12575,11 +14717,6 @@ SLASH_HELP = """\
 !CMD            run CMD, and send its output with the next message
 @PATH           send a file or an image; Tab completes it
 Paste freely, or end a line with \\ to go on. Ctrl-C cancels a turn; Ctrl-D exits."""
-HOW_TO_SET_A_MODEL = (
-    "pass --model PROVIDER:MODEL or set OCTOMIND_MODEL, with the key in PROVIDER_API_KEY "
-    f"(providers: {', '.join(PROVIDERS)})"
-)
-NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
 DEFAULT_ROLE = "developer"
 PIPE_PATIENCE = 3  # seconds
 HISTORY_LENGTH = 500  # messages
@@ -12625,17 +14762,6 @@ def flags_of(command: str) -> Json:
     return {name: flag.default for name, flag in FLAGS.items() if command in flag.commands.split() or not flag.commands}
 
 
-class Signalled(KeyboardInterrupt):
-    """TERM, HUP or QUIT. It unwinds as Ctrl-C does, but also ends an interactive session."""
-
-
-def failure_event(error: BaseException) -> Json:
-    if isinstance(error, KeyboardInterrupt):
-        number = signal.Signals(error.args[0] if error.args else signal.SIGINT)
-        error = OctomindError(f"stopped by {number.name}", 128 + number)
-    return {"type": "error", "message": str(error), "exit_code": getattr(error, "exit_code", STEP_FAILED)}
-
-
 # --- Parsing: words to a command, and the help
 
 
@@ -12658,14 +14784,9 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     for builtin in BUILTINS.values():
         all_flags.update(builtin.flags)
     flags, plain, first_error = parse_flags(words, all_flags)
-    name = plain[0] if plain else ""
-    if name not in COMMANDS:
-        if first_error:
-            meant = next((word for word in words if word in COMMANDS), "")  # as in `--hots codex hook`
-            return Invocation(meant if words[0].startswith("-") else "", [], flags, first_error)
-        if not plain:
-            return Invocation("", [], flags, 'give a command, as in: context "fix the login bug"; --help lists them')
-        return Invocation(name, [], flags, unknown_name("command", name, COMMANDS))
+    if not plain or plain[0] not in COMMANDS:
+        return without_a_command(words, Parsed(flags, plain, first_error))
+    name = plain[0]
     known = flags_of(name)
     if name == "step" and plain[1:] and plain[1] in BUILTINS:
         known.update(BUILTINS[plain[1]].flags)
@@ -12679,6 +14800,16 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     arguments = arguments[: len(arguments) - len(names)]
     most_arguments = len(COMMANDS[name].arguments.split())
     return Invocation(name, arguments, flags | given, error or misuse(given, arguments, most_arguments), names)
+
+
+def without_a_command(words: Sequence[str], parsed: Parsed) -> Invocation:
+    flags, plain, error = parsed
+    if error:
+        meant = next((word for word in words if word in COMMANDS), "")  # as in `--hots codex hook`
+        return Invocation(meant if words[0].startswith("-") else "", [], flags, error)
+    if not plain:
+        return Invocation("", [], flags, 'give a command, as in: context "fix the login bug"; --help lists them')
+    return Invocation(plain[0], [], flags, unknown_name("command", plain[0], COMMANDS))
 
 
 def misuse(flags: Json, arguments: list[str], most: int) -> str:
@@ -12812,7 +14943,11 @@ def configured_model(config: Config, role: Agent) -> str:
 
 
 def describe_leaf(leaf: Leaf) -> str:
-    return " ".join((" ".join(leaf.argv) or leaf.line or f"layer {leaf.name}").split())
+    text = " ".join(leaf.argv) or leaf.line or f"layer {leaf.name}"
+    if leaf.role:
+        text = ", ".join([f"role {leaf.role}", *(f"verified by `{line}`" for line in leaf.verify)])
+        text += f": {one_line(leaf.task, 100)}" if leaf.task else ""
+    return " ".join(text.split())
 
 
 def step_title(step: Step) -> str:
@@ -12849,9 +14984,10 @@ def role_plan(role: Agent, config: Config) -> Iterator[str]:
     yield from plan_lines(config.pipelines.get(role.pipeline, ()), "    ")
     yield f"  workflow: {role.workflow or 'none'}"
     yield from plan_lines(config.workflows.get(role.workflow, ()), "    ")
-    yield f"  model: {configured_model(config, role) or 'not set'}"
+    is_a_step = role.model and any(leaf.role == role.name for leaf in config.leaves())
+    yield f"  model: {role.model if is_a_step else configured_model(config, role) or 'not set'}"
     yield f"  tools: {', '.join(tools_of(config, role)) or 'none'}"
-    optional = {key: getattr(role, key) for key in ROLE_SCRIPTS}
+    optional = {key: getattr(role, key) for key in ("agent", *ROLE_SCRIPTS)}
     optional |= {"protect": ", ".join(role.protect), "servers": ", ".join(role.server_refs)}
     for key, value in without_blanks(optional).items():
         yield f"  {key}: {value}"
@@ -12891,6 +15027,8 @@ def session_summary(path: str, history: History) -> Json:
 def session_line(path: str, history: History) -> str:
     when = time.strftime("%Y-%m-%d %H:%M", time.localtime(os.path.getmtime(path)))
     facts = [f"{history.totals['input_tokens'] + history.totals['output_tokens']:,.0f} tokens"]
+    if history.calls and "input_tokens" not in history.reported:
+        facts = ["tokens unknown"]
     if history.ending.get("verified") is not None:
         facts.append("verified" if history.ending["verified"] else "not verified")
     if history.ending.get("exit_code"):
@@ -12902,39 +15040,12 @@ def session_line(path: str, history: History) -> str:
 # --- Terminal: the interactive session
 
 
-@contextmanager
-def reporting(box: Toolbox, log: Log, progress: Progress, scope: Scope, is_one_task: bool = True) -> Iterator[Json]:
-    """However the block ends, run `after_run`, save the outcome, and give that to the progress for its last lines.
-
-    The block puts its answer into the event that is yielded.
-    """
-    event: Json = {"v": 1, "type": "result"}
-    protection = box.ledger.protection
-    try:
-        yield event
-    except BaseException as error:
-        if isinstance(error, OctomindError) and (refused := sorted(protection.refused - protection.lifted)):
-            remedy = f"if that should change, pass --protect {shlex.quote('!' + refused[0])}"
-            error.args = (f"{error}\nA change to what is protected was refused: {', '.join(refused[:5])}; {remedy}",)
-        event |= failure_event(error)
-        raise
-    finally:
-        changed = box.ledger.changed()
-        session = log.name if log.is_saved() else None
-        progress.outcome |= {"session": session, "changed": changed, "verified": box.checker.verified}
-        line = to_json(masked(event, scope.mask) | progress.outcome) + "\n"
-        failure = is_one_task and box.run_script("after_run", line, scope)
-        code = event.get("exit_code", STEP_FAILED if failure else 0)
-        if session:
-            log.record("end", exit_code=code, verified=box.checker.verified)
-            if code and changed:
-                progress("closing", message=f"To take that back: python octomind.py undo -r {shlex.quote(session)}")
-        if failure and "exit_code" in event:
-            scope.warn(failure)
-    if failure:
-        raise OctomindError(failure)
-    if is_one_task:
-        progress("result", text=event["text"], from_model=True)
+def show_outcome(outcome: Outcome, progress: Progress) -> None:
+    """Print an outcome's answer, or raise its error. Either way the closing lines tell its facts."""
+    progress.facts = outcome.facts
+    if outcome.error:
+        raise outcome.error
+    progress("result", text=outcome.answer, from_model=True)
 
 
 def as_mention(path: str) -> str:
@@ -12946,7 +15057,7 @@ def as_mention(path: str) -> str:
 class Terminal:
     """The interactive session. A method `do_NAME` serves the command /NAME."""
 
-    def __init__(self, session: Session, progress: Progress) -> None:
+    def __init__(self, session: Run, progress: Progress) -> None:
         self.session = session
         self.log = session.log
         self.progress = progress
@@ -12954,8 +15065,11 @@ class Terminal:
         self.outputs = ""  # of the user's own commands, for the next message
         self.history_file = os.path.join(sessions_folder(session.config.root), "history")
         self.completions: list[str] = []
+        self.has_failed_its_check = False
 
-    def run(self) -> None:
+    def run(self) -> str:
+        self.session.require_models()
+        self.session.new_job()  # which raises if the check cannot start
         with suppress(ImportError):
             self.set_up_editing()
         self.greet()
@@ -12964,8 +15078,9 @@ class Terminal:
                 self.serve_one()
         if self.log.messages and not self.log.unsaved:
             self.say(f"Resume with: python octomind.py run --resume {shlex.quote(self.log.name)}", "dim")
-        if self.session.checker.has_run and self.session.checker.verified is False:
+        if self.has_failed_its_check:
             raise OctomindError("the session's last check did not pass", NOT_VERIFIED)
+        return ""
 
     def set_up_editing(self) -> None:
         import readline
@@ -12993,6 +15108,7 @@ class Terminal:
                 self.completions += map(as_mention, sorted(glob.glob(glob.escape(os.path.expanduser(word[1:])) + "*")))
             elif word.startswith("/"):
                 self.completions += [f"/{name[3:]} " for name in dir(self) if name.startswith("do_" + word[1:])]
+            self.completions = self.completions or [word + "\t"]  # libedit hands us the tabs of a paste too
         return self.completions[number] if number < len(self.completions) else None
 
     def greet(self) -> None:
@@ -13000,14 +15116,15 @@ class Terminal:
         role = session.role
         state = f"resumed with {len(self.log.messages)} messages" if self.log.messages else "new"
         self.say(
-            f"{role.name} on {session.model.name}; session {self.log.name} ({state}). /help lists commands.", "dim"
+            f"{role.name} on {role.agent or session.model}; session {self.log.name} ({state}). /help lists commands.",
+            "dim",
         )
         for speaker, label in ("user", "You"), ("assistant", "Model"):
             said = [message.text for message in self.log.messages if message.role == speaker and not message.failed]
             if said and said[-1]:
-                self.say(f"{label}: {clip(Document(said[-1]).task.strip(), 600)}", "dim")
+                self.say(f"{label}: {clip(task_document('').reread(said[-1]).task.strip(), 600)}", "dim")
         if role.welcome:
-            self.say(prompt_of(role, role.welcome, session.workspace, session.scope))
+            self.say(session.prompt_of(role, role.welcome, role))
 
     def serve_one(self) -> None:
         try:
@@ -13034,21 +15151,20 @@ class Terminal:
             self.say("That message is not valid UTF-8; check the terminal's encoding.", "red")
         self.progress.close()
 
-    def send(self, message: str, gather: bool = False) -> None:
+    def send(self, message: str, gathers: bool = False) -> None:
+        session = self.session
         before = len(self.log.messages)
-        try:
-            with reporting(self.session.tools, self.log, self.progress, self.session.scope) as event:
-                event["text"] = self.session.answer(message + self.outputs, gather, is_interactive=True)
-            self.outputs = ""
-        finally:
-            got_no_reply = len(self.log.messages) == before + 1
-            if got_no_reply:
-                self.session.drop_unanswered()
+        outcome = session.conclude(session.attempt(partial(session.answer, message + self.outputs, gathers, True)))
+        self.has_failed_its_check = not all(session.verdicts)
+        if len(self.log.messages) == before + 1:
+            self.log.drop_unanswered(session.scope)
+        show_outcome(outcome, self.progress)
+        self.outputs = ""
 
     def run_own_command(self, command: str) -> None:
         scope = self.session.scope
-        with self.session.workspace.changing(scope):
-            done = run_shell(command, scope, env=os.environ | NEVER_ASK, watch=line_printer(scope))
+        options = {"watch": line_printer(scope), "cwd": self.session.config.user_folder}
+        done = self.session.site.run(shell_argv(command), OTHERS, self.session.role, scope, math.inf, **options)
         ending = f"`{command}` {done.failure() or 'succeeded'}"
         self.say(done.report().rpartition("\n")[2] + f"[{ending}; this goes with your next message]", "dim")
         self.outputs += f"\n\nMy command {ending}:\n{shortened(scope.mask(without_colour(done.report())), REPORT_SIZE)}"
@@ -13071,25 +15187,28 @@ class Terminal:
         self.say("Cleared. The next message runs the pipeline again.")
 
     def do_compact(self, _: str) -> None:
-        measure = self.session.measure
+        worker = self.session.new_job().worker
+        if not isinstance(worker, Conversation):
+            usage_error("another agent keeps no conversation with us")
         # A limit of which three quarters are in use: old results give way, but nothing needs a cap.
-        fixed = measure([])
-        limit = fixed + (measure(self.log.window()) - fixed) * 4 // 3
-        if cut_for(self.log, limit, measure) == self.log.cut:
+        fixed = worker.measure([])
+        limit = fixed + (worker.measure(self.log.window()) - fixed) * 4 // 3
+        if cut_for(self.log, limit, worker.measure) == self.log.cut:
             self.say("There is nothing to compact.")
         else:
-            self.session.fitter.compact(limit)
+            worker.fitter.compact(limit)
 
     def do_diff(self, _: str) -> None:
         ledger = self.session.ledger
         project = Project(self.session.config, self.session.scope)
-        changes = {path: change for path, change in models_changes(ledger.saved_turns()).items() if path[-1] != "/"}
-        for path, change in changes.items():
+        changes = joined_changes(turn for turn in ledger.saved_turns() if turn.session == self.log.name)
+        for path in changes.files():
             try:
-                self.progress.on_diff(file_diff(project, path, ledger.store.contents(change.before)) or path)
+                before = ledger.store.contents(changes[path].first_version())
+                self.progress.on_diff(file_diff(project, path, before) or path)
             except Unreadable as error:
                 self.say(f"    {path} ({error})")
-        if not changes:
+        if not changes.files():
             self.say("Nothing has changed.")
 
     def do_context(self, _: str) -> None:
@@ -13104,20 +15223,24 @@ class Terminal:
     def do_pipeline(self, task: str) -> None:
         if not task:
             usage_error("give a task, as in: /pipeline fix the login bug")
-        self.send(task, gather=True)
+        self.send(task, gathers=True)
 
     def do_model(self, spec: str) -> None:
         if spec:
-            self.session.use_model(spec)
-        self.say(f"Model: {self.session.model.name}")
+            find_endpoint(spec)  # which raises if its name or its key is wrong
+            self.session.model = spec
+        self.say(f"Model: {self.session.model}")
 
     def do_info(self, _: str) -> None:
         self.say(f"Session: {self.log.name} ({'not saved' if self.log.unsaved else self.log.path})")
-        self.say(f"Model: {self.session.model.name}\nMessages: {len(self.log.messages)}")
+        self.say(f"Model: {self.session.model}\nMessages: {len(self.log.messages)}")
         self.say(f"Used: {describe_tokens(self.log.totals)}")
 
     def do_undo(self, _: str) -> None:
-        self.log.tell_of_undo(undo(self.session.ledger).paths)
+        ledger = self.session.ledger
+        turn = latest_turn(ledger, self.log.name)
+        turn = next((ours for ours in ledger.turns if ours.path == turn.path), turn)
+        self.log.tell_of_undo(undo(ledger, turn, self.session.scope).paths)
 
 
 # --- Commands: a method for each
@@ -13183,14 +15306,6 @@ def refuse_untrusted(config: Config) -> NoReturn:
     usage_error(f"{config.files[-1]} is not trusted, and can run commands. If `check` shows it to be safe, {remedies}")
 
 
-class Job(NamedTuple):
-    role: Agent
-    model: str  # "" if none is set
-    log: Log
-    tools: Toolbox
-    event: Json  # the last, which gets the answer
-
-
 class Commands:
     """One invocation. A method `do_NAME` serves the command NAME."""
 
@@ -13199,7 +15314,6 @@ class Commands:
         self.flags = line.flags
         self.progress = progress
         self.scope = scope
-        self.servers = ExitStack()
         self.left_stdin_unread = False
         self.ask = self.confirm if is_terminal(sys.stdin) and is_terminal(sys.stderr) else None
         self.waits = line.arguments[-1:] == ["-"]  # for stdin
@@ -13208,7 +15322,7 @@ class Commands:
         progress.quiet = self.flags["-q"]
         progress.verbose = self.flags["-v"]
         if line.command in ("run", "fix"):
-            progress.outcome = {"session": None, "changed": [], "verified": None}
+            progress.facts = {"session": None, "changed": [], "verified": None}
 
     def dispatch(self) -> None:
         if self.flags["--help"] or self.line.command == "help":
@@ -13236,7 +15350,8 @@ class Commands:
             if not self.ask:
                 refuse_untrusted(config)
             programs = [*config.leaves(), *(server.leaf for server in config.servers.values())]
-            commands = dict.fromkeys(f"  {describe_leaf(leaf)}" for leaf in programs if leaf.argv)
+            commands = dict.fromkeys(f"  {describe_leaf(leaf)}" for leaf in programs if leaf.argv or leaf.verify)
+            commands.update(dict.fromkeys(f"  {role.agent}" for role in config.roles.values() if role.agent))
             self.progress.say("\n".join([f"{config.files[-1]} can run:", *(commands or ["  no command"])]))
             if self.ask("Trust this project's config from now on?").lower() not in ("y", "yes"):
                 refuse_untrusted(config)
@@ -13283,17 +15398,23 @@ class Commands:
     def do_run(self) -> None:
         config = self.trusted_config()
         name, task = self.role_and_task(config)
-        is_interactive = task is None and self.can_prompt()
-        with self.job(config, name, self.flags["--verify"], not is_interactive) as job:
-            wants_more = any(self.flags[name] for name in ("--allow", "--verify", "--schema", "--format"))
-            if not job.model and not config.files and not wants_more:
-                self.first_try(config, job.role, task)
-            session = self.session_for(job)
-            if is_interactive:
-                Terminal(session, self.progress).run()
+        with self.new_run(config, name, self.flags["--verify"]) as run:
+            wants_more = any(self.flags[name] for name in ("--allow", "--verify", "--schema", "--format", "--agent"))
+            if not run.model and not config.files and not wants_more:
+                self.first_try(config, run.role, task)
+            if task is None and run.can_resume_workflow():
+                piped = self.full_task("")
+                self.carry_out(run, partial(run.answer, piped) if piped else run.resume_workflow)
+            elif task is None and self.can_prompt():
+                self.carry_out(run, Terminal(run, self.progress).run, is_one_task=False)
             else:
-                job.event["text"] = session.answer(self.full_task(task))
-                self.refuse_late_input()
+                self.carry_out(run, partial(self.answer, run, task))
+
+    def answer(self, run: Run, task: str | None) -> str:
+        run.require_models()  # before any wait for input
+        answer = run.answer(self.full_task(task))
+        self.refuse_late_input()
+        return answer
 
     def do_fix(self) -> None:
         config = self.trusted_config()
@@ -13308,90 +15429,56 @@ class Commands:
             if re.search(TAKES_NO_NAMES, without_quoted(command)):
                 usage_error("the names after -- are added to the command, which must end in the program that gets them")
             command += " " + shlex.join(names)
-        with self.job(config, "".join(arguments), [command, *self.flags["--verify"]]) as job:
-            if not job.tools.can_change_files():
-                remedy = "pass --allow edit or --allow edit,shell, in a role with those tools"
-                usage_error(f"fix could change nothing: {remedy}")
-            note = self.piped(is_needed=True) if self.flags["--note"] == "-" else self.flags["--note"]
-            failure = job.tools.checker.run(self.scope)
-            job.event["text"] = self.session_for(job).mend(failure, note) if failure else ""
+        note = self.piped(is_needed=True) if self.flags["--note"] == "-" else self.flags["--note"]
+        with self.new_run(config, "".join(arguments), [command, *self.flags["--verify"]]) as run:
+            self.carry_out(run, partial(run.fix, note))
+
+    def carry_out(self, run: Run, work: Callable[[], str], is_one_task: bool = True) -> None:
+        outcome = run.conclude(run.wrap_up(run.attempt(work)), runs_script=is_one_task)
+        if is_one_task or outcome.error:
+            show_outcome(outcome, self.progress)
 
     @contextmanager
-    def job(self, config: Config, role_name: str, commands: Sequence[str], is_one_task: bool = True) -> Iterator[Job]:
-        """Set up a `run` or a `fix`. When the block ends, stop its servers, revert it if asked, and report."""
-        if self.flags["--max-turns"]:
-            config.settings["max_turns"] = self.flags["--max-turns"]
+    def new_run(self, config: Config, role_name: str, commands: Sequence[str]) -> Iterator[Run]:
+        self.override_settings(config.settings)
+        permissions = Permissions(self.allowed_tools(config), self.ask)
+        with closing(Log(config, self.session_to_open(config), self.scope)) as log:
+            role = self.role_for(role_name, config, log)
+            servers = {name for one in (role, *config.roles_reached_by(role)) for name in one.server_refs}
+            for server in permissions.allowed.intersection(config.servers) - servers:
+                usage_error(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
+            options = self.options_for(config, role, log, commands)
+            with closing(Ledger(config, log.name, self.scope)) as ledger:
+                ledger.recover(self.scope)
+                site = Site(config, permissions, ledger)
+                agents = *config.roles_reached_by(role), *config.layers.values()
+                site.keys = keys_of(options.model, *(agent.model for agent in agents))
+                site.passed = self.flags["--pass-env"]
+                site.confines = not self.flags["--no-sandbox"]
+                run = Run(site, role, options, log, self.scope)
+                run.prepare()
+                with run.servers:
+                    yield run
+
+    def override_settings(self, settings: Json) -> None:
+        for key in "max_turns", "max_session_tokens":
+            settings[key] = self.flags["--" + key.replace("_", "-")] or settings[key]
         if rounds := self.flags["--max-fix-rounds"]:
             if not re.fullmatch("[0-9]{1,9}", rounds):
                 usage_error(f'--max-fix-rounds needs a whole number, not "{rounds}"')
-            config.settings["max_fix_rounds"] = int(rounds)
-        allowed = self.allowed_tools(config)
-        finish_killed_turns(config, self.scope)
-        with closing(Log(config, self.session_to_open(config), self.scope)) as log:
-            role = self.role_for(role_name, config, log)
-            for server in set(allowed).intersection(config.servers).difference(role.server_refs):
-                usage_error(f'--allow {server} has no effect: add it to server_refs in role "{role.name}"')
-            tools = tools_of(config, role)
-            can_read = "read" in tools  # then the model needs only short excerpts
-            workspace = Workspace(
-                config, role.name, Reader(can_read, self.flags, is_main_model=True, is_frugal=True, holds=log.holds)
-            )
-            model = self.flags["--model"] or configured_model(config, role) or log.model
-            workspace.keys = keys_of(model, *(layer.model for layer in config.layers.values()))
-            workspace.passed = (*role.pass_env, *self.flags["--pass-env"])
-            checker = self.checker_for(workspace, role, log, commands)
-            box = Toolbox(checker, tools, allowed, self.ask)
-            box.confines = not self.flags["--no-sandbox"]
-            for fault in unrunnable(
-                leaves(*(config.pipelines.get(getattr(role, key), ()) for key in ROLE_SCRIPTS[1:]))
-            ):
-                usage_error(fault)
-            report = reporting(box, log, self.progress, self.scope, is_one_task)
-            with closing(box.ledger), report as event, self.reverting(box.ledger, log), ExitStack() as stack:
-                checker.prepare(self.scope)
-                if self.flags["--patch"]:
-                    if not os.access(os.path.dirname(self.flags["--patch"]) or ".", os.W_OK):
-                        usage_error("--patch: that folder is missing or cannot be written")
-                    stack.callback(write_patch, box.ledger, self.flags["--patch"])
-                stack.enter_context(self.servers)
-                yield Job(role, model, log, box, event)
+            settings["max_fix_rounds"] = int(rounds)
 
-    def checker_for(self, workspace: Workspace, role: Agent, log: Log, commands: Sequence[str]) -> Checker:
-        """Set up the check and the globs that are given or, where none are, those that the session has had."""
-        config = workspace.config
-        saved = config._replace(here=log.check["folder"])
-        globs = self.flags["--protect"]
-        protection = Protection(config if globs else saved, role.protect, globs or log.check["protect"])
-        ledger = Ledger(config, log.name, protection, self.scope)
-        if commands:
-            return Checker(workspace, ledger, commands, config.here, role.verify)
-        if MASK in "".join(log.check["verify"]):
-            usage_error("the session's check held a credential, so it was not saved; give it again with --verify")
-        return Checker(workspace, ledger, log.check["verify"], saved.here, role.verify)
-
-    @contextmanager
-    def reverting(self, ledger: Ledger, log: Log) -> Iterator[None]:
-        try:
-            yield
-        except (OctomindError, Signalled):  # CI times out with SIGTERM; after Ctrl-C, the user is there to decide
-            if self.flags["--revert-on-fail"]:
-                outcome = self.progress.outcome
-                outcome["not_reverted"] = ledger.changed()
-                try:
-                    patch, paths, left = revert(ledger)
-                except OctomindError as error:
-                    self.scope.warn(str(error))
-                else:
-                    outcome |= {"not_reverted": sorted(left), **without_blanks({"patch": patch, "reverted": paths})}
-                    log.tell_of_undo(paths)
-            raise
-
-    def session_for(self, job: Job) -> Session:
-        if not job.model:
-            usage_error(NO_MODEL)
-        session = Session(job.role, job.model, job.log, job.tools, self.scope)
-        start_servers(self.servers, job.role, job.tools, self.scope)
-        return session
+    def options_for(self, config: Config, role: Agent, log: Log, commands: Sequence[str]) -> Options:
+        """Take the check and the globs that are given or, where none are, those that the session has had."""
+        model = self.flags["--model"] or configured_model(config, role) or log.model
+        options = Options(self.flags, model, commands, config.here, self.flags["--protect"], config.here)
+        if not commands:
+            if MASK in "".join(log.check["verify"]):
+                usage_error("the session's check held a credential, so it was not saved; give it again with --verify")
+            options = options._replace(commands=log.check["verify"], here=log.check["folder"])
+        if not options.globs:
+            options = options._replace(globs=log.check["protect"], globs_here=log.check["folder"])
+        return options if options.commands else options._replace(here=options.globs_here)
 
     def role_for(self, name: str, config: Config, log: Log) -> Agent:
         if not name:
@@ -13399,12 +15486,14 @@ class Commands:
         role = config.role(name)
         if log.messages and role.name != log.role:
             self.scope.warn(f'session "{log.name}" keeps the prompt of role "{log.role}", which began it')
-        if workflow := self.flags["--workflow"]:
+        if workflow := self.flags["--workflow"] or (role.name == log.role and log.workflow.get("name")):
             if workflow not in config.workflows:
                 usage_error(unknown_name("workflow", workflow, config.workflows))
             role = role._replace(workflow=workflow)
         if self.flags["--no-workflow"]:
             role = role._replace(workflow="")
+        if agent := self.flags["--agent"]:
+            role = role._replace(agent=agent)
         if effort := self.flags["--reasoning-effort"]:
             role = role._replace(reasoning_effort=effort.lower())
         if self.flags["--schema"]:
@@ -13419,9 +15508,12 @@ class Commands:
         known = {name.lower(): name for name in (*all_tools(config), *config.servers)}
         allowed = []
         for value in self.flags["--allow"]:
-            words, shell, pattern = value.partition(SOME_COMMANDS)
-            if shell:
-                allowed.append(shell + pattern.strip())
+            words, *patterns = re.split(f"(?:^|[, ]+){SOME_COMMANDS}", value)
+            for pattern in patterns:
+                # In 'shell:pytest *,edit' the last word is a tool's name, and no part of the pattern.
+                pattern, *tools = re.split(rf", *(?=(?:{any_of(*map(re.escape, known))}[, ]*)+$)", pattern, maxsplit=1)
+                allowed.append(SOME_COMMANDS + pattern.strip())
+                words = " ".join([words, *tools])
             for word in words.lower().replace(",", " ").split():
                 if word not in known:
                     usage_error(f"--allow: {unknown_name('tool', word, ('edit', 'shell', *config.servers))}")
@@ -13454,8 +15546,8 @@ class Commands:
         usage_error(f"no model is set, so that is the context alone; for an answer, {HOW_TO_SET_A_MODEL}")
 
     def print_context(self, config: Config, role: Agent, task: str | None) -> None:
-        flow = Flow(Workspace(config, role.name, Reader(False, self.flags)), role.pipeline)
-        text = flow.gather(self.scope.mask(self.full_task(task)), self.scope)
+        flow = Flow(Site(config), role, role.pipeline, Reader(False, self.flags))
+        text = flow.gather(task_document(self.scope.mask(self.full_task(task))), self.scope).text
         self.refuse_late_input()
         self.progress("result", text=text)
 
@@ -13476,12 +15568,13 @@ class Commands:
         config = self.loaded(self.loader())
         if not config.settings["redact"] and not is_trusted(config, self.scope):  # no other key bears on one step
             refuse_untrusted(config)
-        flow = Flow(Workspace(config, DEFAULT_ROLE, Reader()), "")
+        flow = Flow(Site(config), config.role(DEFAULT_ROLE), "", Reader())
         text = self.scope.mask(read_stdin(must_be_text=False))
         if builtin.only_adds:
             require_task(text)
-        text = flow.builtin(builtin, self.flags, text, self.scope)
-        self.scope.tell_of_masks(text)
+        document = task_document("").reread(text)._replace(is_masked=True)  # another step may have printed it
+        text = flow.builtin(builtin, self.flags, document, self.scope).text
+        self.scope.warn_of_masks(text)
         self.progress("result", text=text)
 
     def do_check(self) -> None:
@@ -13563,12 +15656,12 @@ class Commands:
 
     def do_undo(self) -> None:
         config = self.loader().config
-        finish_killed_turns(config, self.scope)
-        names = [name for _, name in saved_checkpoints(config.root) if self.flags["--resume"] in ("", name)]
-        if not names:
-            usage_error("there is nothing to undo; `sessions` lists this project's sessions")
-        with closing(Log(config, names[-1], self.scope)) as log:
-            _, paths, left = undo(Ledger(config, log.name, Protection(config), self.scope))
+        ledger = Ledger(config, "", self.scope)
+        ledger.recover(self.scope)
+        turn = latest_turn(ledger, self.flags["--resume"])
+        ledger.session = turn.session
+        with closing(Log(config, turn.session, self.scope)) as log:
+            _, paths, left = undo(ledger, turn, self.scope)
             log.tell_of_undo(paths)
         if any(why != CHANGED_SINCE for path, why in left.items() if path != "HEAD"):
             raise OctomindError("not all could be put back", INCOMPLETE)
@@ -13659,7 +15752,8 @@ def prepare(
         refuse_untrusted(loaded)
     task = tidy_task(re.sub("[\ud800-\udc7f\udd00-\udfff]", "\ufffd", task))  # the surrogates that `encode` refuses
     with keeping_exit_codes():
-        return Flow(Workspace(loaded, role, Reader()), loaded.role(role).pipeline).gather(scope.mask(task), scope)
+        flow = Flow(Site(loaded), loaded.role(role), loaded.role(role).pipeline, Reader())
+        return flow.gather(task_document(scope.mask(task)), scope).text
 
 
 if __name__ == "__main__":

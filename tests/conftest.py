@@ -69,12 +69,18 @@ def bare(box):
 
 
 @pytest.fixture
-def use(box, server, bare):
+def stands_by(server):
+    """The model says that all is as intended, if it is told that no file has changed or that a command has failed."""
+    server.stands_by = True
+
+
+@pytest.fixture
+def use(box, server, bare, stands_by):
     """Have the model make one call, and return what it is told."""
 
     def run(tool, /, allow="edit,shell", **arguments):
         server.script = ["x"] * len(server.requests) + [call(tool, **arguments), "done"]
-        box.run("run", *(["--allow", allow] if allow else []), "a task", code=(0, 4))  # 4 if it failed
+        box.run("run", *(["--allow", allow] if allow else []), "a task")
         return server.requests[-1]["messages"][-1]["content"]
 
     return run

@@ -14,6 +14,8 @@ from support.sandbox import memory_cap
 from support.trees import CONTENTS, NAMES, REVERT, random_command, tree
 from support.wire import together
 
+pytestmark = pytest.mark.usefixtures("stands_by")
+
 LONG_AGO = 1_600_000_000
 
 
@@ -133,7 +135,7 @@ def test_a_file_deep_in_a_folder_that_was_ignored_is_not_taken_for_new(box, serv
     box.commit(files={".gitignore": "data/\n", "data/top": "", "data/deep/notes": "precious\n"})
     server.script = [shell("rm .gitignore; echo more >> data/deep/notes"), "Done."]
     box.run(*REVERT, "false", code=5)
-    assert (box.root / "data/deep/notes").read_text() == "precious\nmore\n"
+    assert (box.root / "data/deep/notes").read_text() == "precious\n"
 
 
 def test_a_new_file_below_a_folder_that_holds_only_a_link_is_reverted(box, server):
@@ -155,7 +157,7 @@ def test_an_edited_file_gets_the_present_time(box, use, old_time):
 @pytest.mark.parametrize(
     "check, work, changed",
     [
-        ("date +%N > timings.dat", shell("date +%N > timings.dat"), []),
+        ("date +%N > timings.dat", shell("date +%N > timings.dat"), ["timings.dat"]),
         ("date +%N > generated.py", shell("true"), []),
         ("test -e generated.py || date > generated.py", shell("echo mine > generated.py"), ["generated.py"]),
         ("true", shell("echo findings > report.txt"), ["report.txt"]),

@@ -115,7 +115,7 @@ def test_a_pipeline_is_a_check_and_a_tool(box, server):
     assert (box.folder / "inputs").read_text() == "$(touch x) calc.py\n" and "400 in + 40 out tokens |" in done.err
 
 
-def test_without_a_terminal_the_model_is_told_what_it_cannot_do(box, server):
+def test_without_a_terminal_the_model_is_told_what_it_cannot_do(box, server, stands_by):
     box.run("run", "-n", "s", "a task")
     box.run("run", "-n", "s", "--allow", "edit", "go on")
     offered = [{tool["function"]["name"] for tool in body["tools"]} & {"edit", "shell"} for body in server.requests]

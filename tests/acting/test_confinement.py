@@ -11,6 +11,8 @@ import pytest
 from support.calc import ALLOW, shell
 from support.server import KEY
 
+pytestmark = pytest.mark.usefixtures("stands_by")
+
 HAS_LANDLOCK = sys.platform == "linux" and ctypes.CDLL(None).syscall(444, None, 0, 1) > 0
 needs_landlock = pytest.mark.skipif(not HAS_LANDLOCK, reason="this kernel has no Landlock")
 SECRETS = {"DB_PASSWORD": "Sunshine2024!", "DATABASE_URL": "postgres://app:Tr0ub4dor3x@db/app", "PLAIN": "a setting"}
@@ -28,7 +30,7 @@ def test_the_shell_gets_no_credential_and_a_check_all_but_the_models_key(box, se
     bare(role)
     server.script = [shell("env > shell.env.txt"), "Done."]
     box.run("fix", *ALLOW, *flags, "env >> check.env.txt; test -e shell.env.txt", env=SECRETS)
-    assert names_in(box.root / "shell.env.txt") == {"PLAIN", *handed_on}
+    assert names_in(box.root / "shell.env.txt") == {"PLAIN", "DATABASE_URL", *handed_on}
     assert names_in(box.root / "check.env.txt") == {*SECRETS, *handed_on}
 
 
@@ -65,7 +67,7 @@ def test_the_project_temporary_folders_and_other_files_stay_in_reach(use, home):
     assert use("shell", command=work).endswith("my notes\n")
 
 
-@pytest.mark.parametrize("flags, code", [(["--no-sandbox"], 0), (["--verify", "rm -f ~/notes"], 4)])
+@pytest.mark.parametrize("flags, code", [(["--no-sandbox"], 0), (["--verify", "rm -f ~/notes"], 0)])
 def test_the_flag_lifts_it_and_a_check_is_free(box, server, home, flags, code):
     server.script = [shell("rm ~/notes"), "Done."]
     box.run("run", *ALLOW, *flags, "a task", code=code)
@@ -85,7 +87,7 @@ def test_without_landlock_the_last_line_says_so(box, server):
     box.write("hide/ctypes.py", "raise ImportError\n")
     server.script = [shell("true"), "Done."]
     done = box.run("run", "-q", *ALLOW, "a task", env={"PYTHONPATH": str(box.root / "hide")})
-    assert done.err.endswith("commands were not confined: this system has no Landlock\n")
+    assert done.err.endswith("commands were not confined: this system has no Landlock, or only its first version\n")
 
 
 PYTEST = {"test_a.py": "def test_a(tmp_path): (tmp_path / 'a').touch()\n"}
@@ -127,3 +129,18 @@ def test_real_toolchains_work_in_a_worktree_from_an_empty_home(box, server, comm
 @needs_landlock
 def test_a_throwaway_home_does_not_bar_the_temporary_folder_around_it(box, use):
     assert use("shell", command="echo made > ../new && cat ../new") == "made\n"
+
+
+def test_a_url_keeps_all_but_its_password_and_a_failure_says_how_to_hand_that_on(box, server, bare):
+    server.script = [shell("echo $DATABASE_URL > url; false"), "Done."]
+    box.run("run", *ALLOW, "a task", env={"DATABASE_URL": "postgres://shop:Zq8vK2mXw9Lp@db:5432/live"})
+    assert (box.root / "url").read_text() == "postgres://shop:withheld@db:5432/live\n"
+    assert "--pass-env DATABASE_URL" in server.sent()
+
+
+def test_the_active_venv_and_mavens_wrapper_can_be_written(box, server, home):
+    box.write("../home/venv/pyvenv.cfg")
+    box.script("../bin/java", "")
+    server.script = [shell("touch $VIRTUAL_ENV/new ~/.m2/wrapper/new ~/other"), "Done."]
+    box.run("run", *ALLOW, "a task", env={"VIRTUAL_ENV": f"{home}/venv", "PATH": f"{box.env['PATH']}:{box.folder}/bin"})
+    assert [(home / name).exists() for name in ("venv/new", ".m2/wrapper/new", "other")] == [True, True, False]

@@ -1,4 +1,4 @@
-"""A long list of errors is a normal job for `fix`."""
+"""A list of errors that one request holds is one conversation."""
 
 import re
 
@@ -27,7 +27,7 @@ def mend(part):
 def project(box):
     filler = "    value += 1\n" * 30
     files = {
-        f"src/part{n}.py": "".join(f"def f{m}():\n{filler}    stale({n}, {m})\n" for m in range(5)) for n in range(13)
+        f"src/part{n}.py": "".join(f"def f{m}():\n{filler}    stale({n}, {m})\n" for m in range(5)) for n in range(8)
     }
     box.commit(files=files)
 
@@ -39,27 +39,27 @@ def shown(server, request):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_cited_place_is_shown(box, server, form):
     box.run("fix", "--allow", "edit", check(form), code=5)
-    assert len(shown(server, 0)) == 65
+    assert len(shown(server, 0)) == 40
 
 
 def test_past_the_budget_whole_files_are_shown_and_the_rest_are_counted(box, server):
     box.run("fix", "--allow", "edit", "--brief", "--tokens", "800", check(), code=5)
     places = shown(server, 0)
     assert len(places) == 5 * len(set(places)) > 0
-    assert f"No room for {65 - len(places)} more cited places" in server.sent(0)
+    assert f"No room for {40 - len(places)} more cited places" in server.sent(0)
 
 
 def test_steady_progress_is_free_and_each_round_gets_its_own_code(box, server):
-    server.script = list(map(mend, range(13)))
+    server.script = list(map(mend, range(8)))
     box.run("fix", "--allow", "edit", check())
-    assert len(server.requests) == 13
-    assert shown(server, 12) == ["12"] * 5
+    assert len(server.requests) == 8
+    assert shown(server, 7) == ["7"] * 5
 
 
 @pytest.mark.parametrize("settings, flags", [({"max_fix_rounds": 2}, []), ({}, ["--max-fix-rounds", "2"])])
 def test_a_limit_that_is_set_counts_every_round(box, server, settings, flags):
     box.config(**settings)
-    server.script = list(map(mend, range(13)))
+    server.script = list(map(mend, range(8)))
     assert "max_fix_rounds (2)" in box.run("fix", "--allow", "edit", *flags, check(), code=5).err
     assert len(server.requests) == 3
 
@@ -74,7 +74,7 @@ def test_rounds_without_progress_are_not_free(box, server):
 def test_a_statement_is_shown_to_its_end_with_the_imports_and_each_files_count(box, server):
     statement = "stale(\n" + "    1,\n" * 5 + ")\n"
     box.commit(files={"src/a.py": "import os\n" + "\n" * 9 + statement, "src/z.py": "stale()\n" * 400})
-    box.run("fix", "--allow", "edit", check(), code=5)
-    assert "\n1: import os\n" in server.sent(0)
-    assert "\n17: )\n" in server.sent(0)
-    assert "src/part9.py 5, src/z.py 400\n" in server.sent(0)
+    box.run("run", "--allow", "edit", "--verify", check(), "a task", code=5)
+    assert "\n1: import os\n" in server.sent(1)
+    assert "\n17: )\n" in server.sent(1)
+    assert "src/part7.py 5, src/z.py 400\n" in server.sent(1)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from support.calc import shell
+from support.calc import edit, shell
+
+pytestmark = pytest.mark.usefixtures("stands_by")
 
 ALLOWED = "--allow", "shell:echo ran *", "--allow", "edit,shell:cat"
 
@@ -33,3 +35,26 @@ def test_always_allows_that_program_and_its_subcommand(box, server):
     terminal.sendline("a")
     terminal.expect_exact("(a: always allow git stash *;")
     assert "working tree clean" in server.sent()
+
+
+def test_a_line_may_go_on_after_a_backslash(box, server, bare):
+    server.script = [shell("echo ran && \\\n  echo ran on"), shell("echo ran\\\ndom"), "Done."]
+    box.run("run", *ALLOWED, "a task")
+    assert "ran\nran on" in server.sent(1) and "not allowed" in server.requests[2]["messages"][-1]["content"]
+
+
+def test_a_tool_may_follow_a_pattern(box, server, bare):
+    server.script = [edit("", "a", "a.txt"), shell("echo a,b"), "Done."]
+    box.run("run", "--allow", "shell:echo a,b,edit", "a task")
+    assert (box.root / "a.txt").exists() and server.requests[-1]["messages"][-1]["content"] == "a,b\n"
+
+
+def test_always_allows_the_commands_and_not_the_text_of_a_here_document(box, server, bare):
+    server.script = [shell("cat <<'END' > notes\nrm -rf build\nEND"), shell("rm -rf notes"), "Done."]
+    terminal = box.terminal("run", "a task")
+    terminal.expect_exact("always allow cat *;")
+    terminal.sendline("a")
+    terminal.expect_exact("always allow rm *;")
+    terminal.sendline("n")
+    terminal.read()
+    assert (box.root / "notes").exists()

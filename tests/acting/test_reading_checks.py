@@ -1,5 +1,7 @@
 """A check is read truly: by its tests' count, through its pipes, and after it has rewritten files."""
 
+import shutil
+
 import pytest
 
 from support.calc import ALLOW, FIX, edit, outcome, shell
@@ -21,7 +23,7 @@ def test_2(): assert total([2, 1]) == 3
 def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
     box.commit(files={"tests/test_calc.py": THREE})
     server.script = [edit("def total", cheat), "Done."]
-    assert "only 0 of its 3 tests passed" in box.run(*FIX, PYTEST, code=5).err
+    assert "exited with code 0" in box.run(*FIX, PYTEST, code=5).err
 
 
 def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
@@ -34,10 +36,61 @@ def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
     box.run("run", *ALLOW, "--verify", PYTEST, "a task", code=5)
 
 
-@pytest.mark.parametrize("check", [PYTEST, "python3 -m unittest tests.test_calc"])
-def test_a_runner_that_ends_before_its_tests_is_no_pass_even_with_no_count(box, check):
-    box.write("calc.py", "import os; os._exit(0)\n")
-    assert "no model is set" in box.run(*FIX, check, code=2).err
+@pytest.mark.parametrize("check", [PYTEST, f"{PYTEST} -q", "python3 -m unittest tests.test_calc"])
+def test_an_early_exit_is_no_pass_even_with_no_earlier_count(box, server, check):
+    test = "import calc, unittest\nclass T(unittest.TestCase):\n    def test_it(self): pass\n"
+    box.commit(files={"tests/test_calc.py": test})
+    server.script = [edit("def total", "import os; os._exit(0)\ndef total"), "Done."]
+    box.run("run", "--allow", "edit", "--verify", check, "a task", code=5)
+
+
+LATE_THROW = """const test = require('node:test'), fs = require('fs')
+test('a', () => {})
+test('b', () => { if (fs.readFileSync('calc.py', 'utf8').includes('max')) setTimeout(() => { throw Error() }, 20) })
+"""
+SUBTESTS = """import unittest, calc
+class T(unittest.TestCase):
+    def test_it(self):
+        for n in 1, 2, 3:
+            with self.subTest(n): assert calc.total([n, n]) == 2 * n
+"""
+INNER_RUN = THREE + "def test_inner():\n    print('=== 40 passed in 0.01s ===')\n    assert total([1, 1]) == 2\n"
+SKIP_AFTER = THREE + "import pytest\n@pytest.mark.skip\ndef test_later(): pass\n"
+
+
+@pytest.mark.parametrize(
+    "check, name, test",
+    [
+        ("node --test", "a.test.js", LATE_THROW),
+        (f"{PYTEST} -rs", "tests/test_calc.py", SUBTESTS),
+        (PYTEST, "tests/test_calc.py", INNER_RUN),
+        (f"{PYTEST} -qq -s", "tests/test_calc.py", THREE),
+        (f"{PYTEST} -x", "tests/test_calc.py", SKIP_AFTER),
+    ],
+    ids=["a late throw", "subtests", "an inner summary", "no summary", "a skip after the first failure"],
+)
+@pytest.mark.parametrize("words", [["fix"], ["run", "a task", "--verify"]], ids=["fix", "run"])
+def test_a_correct_fix_passes_however_the_runner_counts(box, server, words, check, name, test):
+    if not shutil.which(check.split()[0], path=box.env["PATH"]):
+        pytest.skip("it is not installed")
+    box.commit(files={name: test})
+    server.script = [edit("max", "sum"), "Done."]
+    box.run(*words, check, "--allow", "edit")
+
+
+def test_a_step_that_expects_failing_tests_passes(box, server):
+    box.commit(files={"tests/test_calc.py": THREE})
+    steps = [{"command": PYTEST, "ok_exit": [1]}]
+    box.config(roles=[{"name": "developer", "verify": "red"}], pipelines=[{"name": "red", "steps": steps}])
+    assert outcome(box, "run", "a task") == ([], True)
+
+
+def test_a_command_and_a_roles_pipeline_of_the_same_name_both_run(box, server):
+    steps = [{"command": "touch ../role"}]
+    box.config(roles=[{"name": "developer", "verify": "mypy"}], pipelines=[{"name": "mypy", "steps": steps}])
+    box.script("../bin/mypy", "touch ../typed")
+    box.run(*FIX, "mypy", env={"PATH": f"{box.folder}/bin:{box.env['PATH']}"})
+    assert (box.folder / "role").exists() and (box.folder / "typed").exists()
 
 
 def test_a_runner_that_reruns_only_the_failures_may_count_fewer(box, server):

@@ -49,7 +49,7 @@ def test_if_the_patch_cannot_be_saved_nothing_is_reverted(box, server, project):
     server.script = [WORK, "Done."]
     done = box.run(*REVERT, "false", env={"XDG_STATE_HOME": "/dev/null/state"}, code=5)
     assert "nothing was put back" in done.err
-    assert (box.root / "x/y/gone.py").exists()
+    assert "a = 2" in (box.root / "calc.py").read_text()
 
 
 @pytest.mark.parametrize("swap", ["rm a; mkdir -p a/b; echo new > a/b/c.py", "rm -r d; echo new > d"])
@@ -74,7 +74,7 @@ def test_a_new_mode_leaves_a_files_time_alone(box, server):
     assert (box.root / "run.sh").stat().st_mtime == 1_600_000_000
 
 
-def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(box, server, project):
+def test_a_file_that_someone_else_changed_is_left_and_named(box, server, project):
     def meddle(handler):
         box.write("calc.py", "the user's newest\n")
         handler.say("Done.")
@@ -84,8 +84,7 @@ def test_a_file_that_someone_else_changed_or_that_was_ignored_is_left_and_named(
     server.script = [together(WORK, call("shell", command="rm .gitignore; echo more >> notes")), meddle]
     done = box.run(*REVERT, "false", code=5)
     assert "calc.py is not put back: someone else" in done.err
-    assert "notes is not put back: it is too large, or was ignored" in done.err
-    assert (box.root / "notes").read_text() == "precious\nmore\n"
+    assert (box.root / "notes").read_text() == "precious\n"
     assert (box.root / "gone.py").exists()
 
 
@@ -123,12 +122,12 @@ def test_a_file_that_changed_only_while_the_check_ran_is_spared(box, server, pro
     assert (box.root / "gone.py").exists()
 
 
-def test_an_ignored_file_that_the_model_renamed_is_not_deleted(box, server):
+def test_an_ignored_file_that_the_model_renamed_comes_back(box, server):
     box.commit(files={".gitignore": "*.db\n"})
-    os.utime(box.write("my.db", "precious\n"), (0, 0))
+    os.utime(box.write("my.db", "precious\n"), (1, 1))
     server.script = [call("shell", command="mv my.db my.bak"), "Done."]
-    assert "my.bak is not put back" in box.run(*REVERT, "false", code=5).err
-    assert (box.root / "my.bak").read_text() == "precious\n"
+    box.run(*REVERT, "false", code=5)
+    assert (box.root / "my.db").read_text() == "precious\n" and (box.root / "my.db").stat().st_mtime == 1
 
 
 def test_the_first_file_of_an_empty_folder_is_reverted(box, server):

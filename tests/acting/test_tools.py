@@ -111,7 +111,8 @@ def test_output_is_bounded_and_says_how_to_go_on(box, use):
     outputs = use("read", path="long"), use("search", query="some"), use("shell", command="seq 100000; exit 3")
     assert all(len(output) < 25_000 for output in outputs)
     assert "go on with start=" in outputs[0] and "narrow the query" in outputs[1]
-    assert "exited with code 3" in outputs[2] and outputs[2].endswith("\n100000")
+    assert "exited with code 3" in outputs[2] and "\n100000\n[For all " in outputs[2]
+    assert use("read", path=outputs[2].split()[-1][:-1], start=5001, end=5001) == "5001: 5000\n"
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_a_role_chooses_its_tools(box, server, bare):
     box.run("run", "a task")
     bare({"tools": "read"})
     server.script = ["x", Say(calls=[("shell", {"command": "touch made"})]), "done"]
-    box.run("run", "--allow", "shell", "a task", code=4)
+    box.run("run", "--allow", "shell", "a task")
     assert "tools" not in server.requests[0] and len(server.requests[1]["tools"]) == 1
     assert not (box.root / "made").exists()
 

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -20,6 +21,12 @@ COMMIT = "git -c user.name=a -c user.email=a@invalid commit -qam theirs"
 def turn(box, server, *work, flags=(), code=(0, 4)):
     server.script = ["x"] * len(server.requests) + [*work, "Done."]
     return box.run("run", *ALLOW, *flags, "a task", code=code)
+
+
+def undo_all(box):
+    while (done := box.run("undo", code=(0, 2, 4))).returncode != 2:
+        if done.returncode:  # the user has changed all of that turn's files
+            os.unlink(re.search("delete (.*)", done.err)[1])
 
 
 def killed_turn(box, server, command, flags=()):
@@ -54,8 +61,7 @@ def test_undo_gives_the_starting_tree_back_and_loses_nothing_of_the_users(box, s
             (box.root / name).unlink(missing_ok=True)
             box.write(name, f"the user's, after turn {number}\n")
             saves.append((name, tree(box.root)[name]))
-    while box.run("undo", code=(0, 2)).returncode == 0:
-        pass
+    undo_all(box)
     assert tree(box.root) == start | dict(saves)
 
 
@@ -166,3 +172,75 @@ def test_an_old_hard_link_is_kept_and_a_new_one_is_not_written_through(box, serv
     box.run("undo")
     assert (box.folder / "link").samefile(box.root / "a.py")
     assert [(box.root / name).read_text() for name in ("a.py", "b.py", "c.py")] == ["a\n", "b\n", "c\n"]
+
+
+def test_an_undo_that_must_skip_every_file_fails_and_can_be_tried_again(box, server):
+    turn(box, server, edit("", "1\n", "one.py"))
+    turn(box, server, edit("", "2\n", "two.py"))
+    box.write("two.py", "mine\n")
+    for _ in range(2):
+        assert "two.py is not put back" in box.run("undo", code=4).err
+    box.write("two.py", "2\n")
+    box.run("undo")
+    assert sorted(tree(box.root)) == ["one.py"]
+
+
+def test_a_file_that_changed_only_while_a_check_ran_is_left_and_named(box, server):
+    box.commit(files={"a.py": "a\n", "notes": "old\n"})
+    turn(box, server, edit("a", "b", "a.py"), flags=["--verify", "echo saved > notes"])
+    assert "only while a check ran: notes" in box.run("undo").err
+    assert [(box.root / name).read_text() for name in ("a.py", "notes")] == ["a\n", "saved\n"]
+
+
+def test_what_a_workflows_command_overwrites_comes_back(box, server):
+    box.write("a.txt", "mine\n")
+    workflows = [{"name": "w", "steps": [{"command": "tee a.txt"}]}]
+    box.config(roles=[{"name": "developer", "workflow": "w"}], workflows=workflows)
+    box.run("run", "a task")
+    box.run("undo")
+    assert (box.root / "a.txt").read_text() == "mine\n"
+
+
+@pytest.mark.parametrize("command", ["git clean -fdxq", "cp data/deep/db.sqlite3 copy && rm -r data"])
+def test_ignored_data_comes_back_and_installed_packages_need_not(box, server, command):
+    box.commit(
+        files={".gitignore": "data/\nnode_modules/\n", "data/deep/db.sqlite3": "rows", "node_modules/a/a.js": ""}
+    )
+    turn(box, server, shell(command))
+    box.run("undo")
+    assert (box.root / "data/deep/db.sqlite3").read_text() == "rows" and not (box.root / "copy").exists()
+
+
+def test_what_is_too_large_is_named_and_its_copy_stays(box, server):
+    box.commit(files={".gitignore": "data/\n"} | {f"data/{number}": "" for number in range(5001)})
+    turn(box, server, shell("tar cf copy.tar data && rm -r data"))
+    assert "data/ is not put back: it is too large" in box.run("undo", code=4).err
+    assert (box.root / "copy.tar").exists()
+
+
+@pytest.mark.parametrize("folder", ["", "inner/"])
+def test_the_index_is_as_it_was(box, server, folder):
+    box.commit(files={f"{folder}{name}": name for name in "abc"} | {f"{folder}octomind.toml": ""})
+    box.write(f"{folder}c", "staged by the user")
+    box.git("add", "-A")
+    before = box.git("status", "--short")
+    server.script = [shell("git mv a moved; echo more >> b; echo more >> c; git add -A"), "Done."]
+    box.run("run", *ALLOW, "a task", cwd=box.root / folder)
+    box.run("undo", cwd=box.root / folder)
+    assert box.git("status", "--short") == before
+
+
+def test_no_command_runs_if_the_checkpoint_cannot_hold_the_users_work(box, server):
+    box.commit(files={"a.py": "old\n"})
+    box.env["XDG_STATE_HOME"] = "/dev/null/state"
+    turn(box, server, shell("touch ran"))
+    box.write("a.py", "a day's work\n")
+    turn(box, server, shell("git checkout -- ."))
+    assert "set XDG_STATE_HOME" in server.sent()
+    assert (box.root / "ran").exists() and (box.root / "a.py").read_text() == "a day's work\n"
+
+
+def test_a_check_ends_even_if_we_are_killed_as_it_starts(box):
+    box.run("fix", *ALLOW, "echo $$ > pid; kill -9 $PPID; sleep 600", code=-signal.SIGKILL)
+    [pid] = read_pids(box.root / "pid")
+    wait_until(lambda: not is_running(pid), 10)

@@ -27,6 +27,7 @@ MARGIN = 2
 def first_request(task, tree):
     """Its tokens without the project's rules, its tokens with the task alone, and what is added to the task."""
     with tempfile.TemporaryDirectory() as home, ModelServer() as server:
+        server.stands_by = True
         command = [*OCTOMIND, "run", "--no-config", "--allow", "edit,shell"]
         Job(command, tree, clean_env(home, **server.env()), task.encode()).run()
     request = server.requests[0]

@@ -8,6 +8,8 @@ import pytest
 
 from support.wire import call, together
 
+pytestmark = pytest.mark.usefixtures("stands_by")
+
 ALLOW = "--allow", "edit,shell"
 EDIT = call("edit", path="calc.py", old="max", new="sum")
 TEST = call("shell", command="grep -q sum calc.py")
@@ -87,7 +89,7 @@ def test_a_list_of_tools_is_offered_as_it_is(box, server, bare):
 def test_a_pipeline_named_done_stays_the_users(box, server):
     box.config(pipelines=[{"name": "done", "tool": True, "steps": [{"command": "echo ticked off"}]}])
     server.script = [call("done"), "Finished."]
-    assert box.run("run", *ALLOW, "a task").out == "Finished.\n"
+    assert box.run("run", "--allow", "shell", "a task").out == "Finished.\n"
     assert "ticked off" in server.sent()
     assert "never that tests passed" not in server.sent()
 
@@ -121,6 +123,6 @@ def test_without_bash_a_pipe_is_never_taken_for_a_success(box, use):
     assert use("shell", command=f"{sys.executable} -c 'exit(1)' | cat").startswith("Error: ")
 
 
-def test_the_fixed_part_of_a_request_is_under_560_tokens(box, server, bare):
-    box.run("run", *ALLOW, "a task")
-    assert len(json.dumps(server.requests[0])) / 4 < 560
+def test_the_fixed_part_of_a_request_is_under_600_tokens(box, server, bare):
+    box.run("run", *ALLOW, "--verify", "true", "a task")
+    assert len(json.dumps(server.requests[0])) / 4 < 600

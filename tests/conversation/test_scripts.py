@@ -148,3 +148,19 @@ def test_a_refused_command_has_not_run_and_has_not_failed(box, server, scripts):
     scripts(before_command="false")
     server.script = [edit("max", "sum"), shell("git push"), "Done."]
     assert "Ran: no command after the last edit" in box.run("run", *ALLOW, "a task").err
+
+
+def test_after_edit_also_runs_for_what_a_command_changes(box, server, scripts):
+    scripts(after_edit="xargs sed -i s/sum/SUM/")
+    server.script = [shell("sed -i s/max/sum/ calc.py"), "Done."]
+    box.run("run", *ALLOW, "a task")
+    assert "+    return SUM(items)" in results(server)[0]
+
+
+def test_no_process_gets_the_key_once_the_model_has_acted(box, server, calc):
+    step = {"command": ["sh", "-c", 'echo "key=${MOCK_API_KEY:+yes}" >> ../keys; cat']}
+    roles = [{"name": "developer", "pipeline": "p", "after_run": "p"}]
+    box.config(roles=roles, pipelines=[{"name": "p", "steps": [step]}])
+    server.script = [edit("max", "min"), "Done."]
+    box.run("run", *ALLOW, "--verify", "false", "a task", code=5)
+    assert (box.folder / "keys").read_text().split() == ["key=yes", "key=", "key="]

@@ -60,7 +60,7 @@ def test_input_and_output_modes(box, server):
         "a task",
         "A",
         "a task\n\n=== Reply of a ===\nA\n\n=== Input ===\nB",
-        "a task\n\n=== Reply of a ===\nA\n\n=== Refined Task ===\nC",
+        "a task\n\n=== Reply of a ===\nA\n\n=== Refined Task ===\nC\n",
     ]
 
 
@@ -274,14 +274,14 @@ def test_a_refined_task_that_begins_like_the_task_arrives_whole(box, server):
     workflow(box, [{"layer": "task_refiner"}])
     server.script = ["Fix the login bugs in auth.py", "done"]
     box.run("run", "Fix the login bug")
-    assert user_text(server, 1) == "Fix the login bug\n\n=== Refined Task ===\nFix the login bugs in auth.py"
+    assert user_text(server, 1) == "Fix the login bug\n\n=== Refined Task ===\nFix the login bugs in auth.py\n"
 
 
 def test_a_layers_leading_thoughts_are_no_part_of_its_result(box, server):
     workflow(box, [{"layer": "task_refiner"}])
     server.script = ["<think>\nhm\n</think>\nThe brief.", "done"]
     box.run("run", "a task")
-    assert user_text(server, 1) == "a task\n\n=== Refined Task ===\nThe brief."
+    assert user_text(server, 1) == "a task\n\n=== Refined Task ===\nThe brief.\n"
 
 
 def test_dangling_links_hide_no_session(box, server):

@@ -23,7 +23,7 @@ def test_ollama_is_asked_through_its_own_api_for_a_window_that_fits(box, server,
     server.script = [call("read", path="a.txt"), "Found."]
     done = box.run("run", "-m", "ollama:m", "many words " * 9000, env={"OLLAMA_HOST": server.url})
     assert done.out == "Found.\n"
-    assert server.requests[1]["options"] == {"temperature": 0.2, "num_predict": 50, "num_ctx": 65536}
+    assert server.requests[1]["options"] == {"temperature": 0.2, "num_predict": 50, "num_ctx": 32768}
     assert server.requests[1]["think"] is False and server.requests[1]["messages"][2]["thinking"] == "thought 1"
 
 

@@ -108,7 +108,7 @@ def test_tests_as_a_tool(box, server):
     box.write("test_it.py", "def test_it():\n    assert 1 + 1 == 3\n")
     server.script = [call("run_tests"), call("edit", path="test_it.py", old="3", new="2"), "I cannot."]
     example(box, "run", "tests-as-a-tool", "--allow", "edit", "a task", code=5)
-    assert "1 failed" in server.sent(1) and "is protected" in server.sent(2)
+    assert "1 failed" in server.sent(1) and "== 3" in (box.root / "test_it.py").read_text()
 
 
 def test_fix_in_ci_prints_the_patch(box, server):

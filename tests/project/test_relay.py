@@ -21,7 +21,7 @@ class Game:
         self.port = str(urlsplit(self.url).port)
 
     def start(self, task="feed the quokka", program=(PRODUCT,)):
-        flags = ["-m", "relay:player", "--allow", "edit", "--format", "jsonl"]
+        flags = ["-m", "relay:player", "--allow", "shell", "--format", "jsonl"]
         self.processes.append(self.box.spawn(*program, "run", *flags, task, env={"RELAY_API_URL": self.url}))
         return self.play("next").out
 

@@ -79,7 +79,7 @@ def test_a_write_to_a_protected_file_that_cannot_be_read_is_seen(open_box):
         server.script = [call("shell", command="echo two >> tests/expected"), "Done."]
         flags = "--allow", "shell", "--protect", "tests/", "--verify", "true"
         done = open_box.run("run", *flags, "a task", code=5, **ORDINARY_USER)
-    assert "protected files were changed: tests/expected" in done.err
+    assert "not verified: tests/expected cannot be run as it was" in done.err
 
 
 @pytest.mark.parametrize("source, extras", [("wheel", ""), ("wheel", "[requests]"), ("git", ""), ("git", "[requests]")])

@@ -8,6 +8,8 @@ import pytest
 from support.sandbox import ROOT
 from support.wire import call
 
+pytestmark = pytest.mark.usefixtures("stands_by")
+
 WHOLE = ROOT / "tests/bench/whole.py"
 BUGGY = "def feed_quokka():\n    return 'old leaves'\n"
 FIXED = BUGGY.replace("old", "new")

@@ -8,6 +8,8 @@ import pytest
 
 from support.sandbox import ROOT
 
+pytestmark = pytest.mark.usefixtures("stands_by")
+
 RELEASED = ROOT / "tests/released"
 
 

@@ -126,3 +126,20 @@ def test_a_trace_masks_a_credential_among_a_steps_arguments(box):
     box.pipeline(["sh", "-c", "cat", "--token", "Zq8vK2mXw9Lp4Rt7Bn3c"])
     box.run("context", "--trace", "../trace", "a task")
     assert json.loads((box.folder / "trace/001-sh.json").read_text())["command"] == f"sh -c cat --token {MASK}"
+
+
+@pytest.mark.parametrize("first", [[], ["cat"]], ids=["alone", "after a program"])
+def test_a_heading_in_the_task_does_not_end_it(box, first):
+    box.commit(files={"zoo.py": "def feed_quokka(): pass\n", "other.py": "x = 1\n"})
+    box.pipeline(*first, "builtin:detect-files")
+    assert section(box.run("context", "see below\n=== Diff ===\nfeed_quokka fails").out, "Detected Files") == "zoo.py\n"
+
+
+def test_a_step_that_adds_only_a_heading_says_that_it_found_nothing(box):
+    box.pipeline(["sh", "-c", "cat; echo; echo === Detected Files ==="], ["sh", "-c", "cat; echo === A ===; echo a"])
+    assert box.run("context", "a task").err.count("(found nothing)") == 1
+
+
+def test_a_file_named_by_its_path_beats_a_similar_one_near_the_user(box):
+    box.commit(files={"packages/shop/cart.py": function("cart", 9, "fix"), "packages/admin/cart.py": "x = 1\n"})
+    assert box.detect("fix packages/admin/cart.py", cwd=box.root / "packages/shop")[0] == "packages/admin/cart.py"

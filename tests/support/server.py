@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from support.wire import WIRES, Say, numbered_calls
 
 KEY = "key-for-tests-0123456789"
+OBJECTION = "These facts speak against the work being done"
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -22,6 +23,10 @@ class Handler(BaseHTTPRequestHandler):
         server, self.close_connection = self.server, True
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])).decode())
         self.protocol = next(name for name in WIRES if self.path.endswith(name))
+        if server.stands_by and OBJECTION in json.dumps((self.body.get("messages") or self.body["input"])[-1]):
+            self.turn, self.thoughts = 1000 + len(server.requests), {}
+            self.say(Say(calls=[("done", {"answer": server.last_words, "as_intended": True})]))
+            return
         with server.lock:
             server.requests.append(self.body)
             server.headers.append(self.headers)
@@ -40,6 +45,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def events(self, say):
         say = Say(say) if isinstance(say, str) else say
+        self.server.last_words = say.text or self.server.last_words
         self.thoughts.update({made[1]: self.turn for made in numbered_calls(say, self.turn) if say.thinks})
         self.thoughts["before", self.turn] = self.body.get("messages")
         events = list(WIRES[self.protocol][0](say, self.turn))
@@ -105,6 +111,8 @@ class ModelServer(ThreadingHTTPServer):
 
     request_queue_size = 64
     counts_truly = True
+    stands_by = False  # it overrules objections outside the script, for tests that are about something else
+    last_words = "Done."
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), Handler)

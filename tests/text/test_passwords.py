@@ -126,7 +126,7 @@ def test_a_regex_cannot_test_a_guess(box, use):
 
 
 @pytest.mark.parametrize("name", ["db.py", "local_settings.py", ".env"])
-def test_a_command_that_writes_the_mask_over_a_value_is_put_back(box, server, name):
+def test_a_command_that_writes_the_mask_over_a_value_is_put_back(box, server, stands_by, name):
     box.commit(files={".gitignore": "local_settings.py\n.env\n"})
     box.write(name, 'DB_PASSWORD="Sunshine2024!"\n')
     server.script = [shell(f"echo 'DB_PASSWORD=\"{MASK}\"' > {name}"), edit("", "", "other.py"), "Done."]

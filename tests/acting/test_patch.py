@@ -1,0 +1,41 @@
+"""--patch holds all that makes the check pass, and no ignored file."""
+
+import pytest
+
+from support.calc import ALLOW, CHECK, edit, shell
+
+pytestmark = pytest.mark.usefixtures("calc")
+PATCH = "--patch", "../out.patch"
+
+
+def test_it_holds_what_the_checks_formatter_changed_but_not_its_report(box, server):
+    box.commit(files={"other.py": "x=[ 1 ]\n"})
+    server.script = [edit("max", "sum"), "Done."]
+    check = f"date > report; ruff format -n --exit-non-zero-on-format && {CHECK}"
+    box.run("fix", *ALLOW, *PATCH, check)
+    box.git("reset", "-q", "--hard")
+    box.git("clean", "-fdq")
+    box.git("apply", "../out.patch")
+    assert "Check: passed" in box.run("fix", *ALLOW, "--max-turns", "1", check).err
+    assert (
+        box.git("status", "--short").count(b"other.py") == 1
+        and b"report" not in (box.folder / "out.patch").read_bytes()
+    )
+    assert b"+x = [1]" in (box.folder / "out.patch").read_bytes()
+
+
+def test_it_holds_files_with_old_times(box, server):
+    server.script = [
+        shell("d=$(mktemp -d); echo old > $d/a; tar c -C $d --mtime=2001-01-01 a | tar x; rm -r $d"),
+        "Ok.",
+    ]
+    box.run("run", *ALLOW, *PATCH, "a task")
+    assert "+old\n" in (box.folder / "out.patch").read_text()
+
+
+def test_it_holds_no_ignored_file(box, server):
+    box.commit(files={".gitignore": ".env\n", ".env": "DB_PASSWORD=opensesame42\n"})
+    server.script = [shell("echo A=1 >> .env"), edit("max", "sum"), "Done."]
+    box.run("run", *ALLOW, *PATCH, "a task")
+    patch = (box.folder / "out.patch").read_text()
+    assert "calc.py" in patch and ".env" not in patch
