@@ -478,20 +478,20 @@ MANY_LIKE_LINES = 20
 
 
 def shape_of(line: str) -> str:
-    """Return a line without its names and numbers, or "" if no word is left."""
-    shape = " ".join("#" if re.search(r"[\d_/]", word) else word for word in line[:400].split())
-    return shape if re.search(r"[^\W\d]{2}|^# # #$", shape) else ""
+    """Return a line without its names and numbers."""
+    return " ".join("#" if re.search(r"[\d_/]", word) else word for word in line[:400].split())
 
 
 def without_repeats(output: str) -> str:
     """Say each thing once, with a count. The first error stays whole, and so does each place in a linter's list."""
     lines = output_lines(output)
     needed = set(lines_around(error_lines(lines)[:1], range(40)))
-    if not has_failed_tests(output):
-        needed.update(with_their_messages(lines, located_lines(lines)))
     times = Counter(lines)
     shapes = {line: shape_of(line) for line in times}
     alike = Counter(filter(None, shapes.values()))
+    if not has_failed_tests(output):
+        needed.update(with_their_messages(lines, located_lines(lines)))
+        alike.pop("#", 0)  # a list of bare names is data
     seen = Counter[str]()
     kept = []
     for number, line in enumerate(lines):
@@ -1367,6 +1367,16 @@ class Scope:
         scope.parent = None
         scope.deadline = math.inf
         return scope
+
+    @contextmanager
+    def stopping_with(self, other: Scope) -> Iterator[None]:
+        """Within the block, end with another scope, for work that outlives it."""
+        parent = self.parent
+        self.parent = other
+        try:
+            yield
+        finally:
+            self.parent = parent
 
     def check(self) -> None:
         """Raise Cancelled or Expired if the work should stop. Every long loop and wait calls this."""
@@ -8773,8 +8783,7 @@ class Site:
             options |= {"confine": self.sandbox.enter, "variables": self.sandbox.variables}
         elif self.confines and permits(self.permissions.allowed, ["shell"], command):
             scope.emit(
-                "closing",
-                message="The model's commands were not confined: this system has no Landlock, or only its first version",
+                "closing", message="The model's commands were not confined: this system lacks Landlock 2 or later"
             )
         if self.permissions.ask:
             options["watch"] = line_printer(scope)
@@ -13882,14 +13891,16 @@ class Findings:
         self.has_failed_tests = has_failed_tests(self.failure.report)
         self.errors = [] if self.has_failed_tests else cited_errors(project, self.failure.report.partition("\n")[2])
         self.by_file = defaultdict[str, list[CitedError]](list)
+        self.kinds_by_file = defaultdict[str, set[str]](set)
         for error in self.errors:
             self.by_file[error.path].append(error)
+            self.kinds_by_file[error.path].add(error.kind())
 
     def count(self, paths: Iterable[str]) -> int:
         return sum(len(self.by_file.get(path, ())) for path in paths)
 
     def kinds(self, paths: Iterable[str]) -> set[str]:
-        return {error.kind() for path in paths for error in self.by_file.get(path, ())}
+        return set().union(*(self.kinds_by_file[path] for path in paths))
 
 
 def error_list(errors: Iterable[CitedError]) -> str:
@@ -13938,6 +13949,7 @@ class Queue:
         self.set_aside = set(self.session.ledger.set_aside())
         self.stop: BaseException | None = None  # why no more work may start
         self.latest = self.trusted = self.findings(None)  # `trusted` is the latest that was not cut short
+        self.at_start: dict[str, int] = {}  # the errors that each file had when the part that has it began
         self.touched = set[str]()  # the files that parts have worked on since then
 
     def findings(self, failure: Failure | None) -> Findings:
@@ -14030,24 +14042,28 @@ class Queue:
         if self.stop:
             return
         try:
-            part.job = part.job or self.start(part, scope)
-            # The conversation outlives this round's scope, so it is only stopped with it.
-            part.job.outer.parent = scope
-            part.answer = part.job.worker.work()
+            part.job = part.job or self.start(part)
+            with part.job.outer.stopping_with(scope):
+                part.answer = part.job.worker.work()
         except OctomindError as error:
             if stops_all_work(error):
                 self.stop = self.stop or error
             else:
                 scope.warn(f"part {part.number}: {error}")
 
-    def start(self, part: QueuePart, scope: Scope) -> Job:
+    def start(self, part: QueuePart) -> Job:
         def mark(_: str, fields: Json) -> None:
             fields["in_a_part"] = not self.shows_work
 
         self.starts.update(part.at_start.items())
         role = self.job.role._replace(verify="", schema=None)
         job = Job(
-            self.session, role, SideHistory(self.session.log, f"Part {part.number}"), (), "", scope.observed_by(mark)
+            self.session,
+            role,
+            SideHistory(self.session.log, f"Part {part.number}"),
+            (),
+            "",
+            self.scope.observed_by(mark),
         )
         job.work.changes.clear()  # what an earlier run has left is not this part's
         job.tools.reader = job.tools.reader._replace(is_part=True)
@@ -14076,8 +14092,9 @@ class Queue:
             assert part.job
             part.job.tidy_up(Answer(""))
             self.touched.update(part.at_start, part.changes())
+        self.at_start = {path: count for part in parts for path, count in part.at_start.items()}
         self.latest = self.findings(self.job.check.run(self.scope))
-        needs_blame = self.is_cut_short(self.latest) or self.has_spread(self.latest, parts)
+        needs_blame = self.is_cut_short(self.latest) or any(self.has_spread(self.latest, part) for part in parts)
         failures = {}
         for part in parts:
             findings = self.latest
@@ -14109,21 +14126,23 @@ class Queue:
         has_new_errors = bool(findings.kinds(self.touched) - trusted.kinds(trusted.by_file))
         return has_new_errors and (hides_others or findings.failure.code != trusted.failure.code)
 
-    def spread(self, findings: Findings) -> dict[str, int]:
-        """Return how many errors each file has gained that no part is at work on.
+    def spread(self, findings: Findings, part: QueuePart) -> dict[str, int]:
+        """Return the other files that have gained errors, each with the number that it had.
 
-        If all the old errors are gone, the new ones are those of the check's next tool, and nobody's fault.
+        If all their old errors are gone, the new ones are those of the check's next tool, and nobody's fault.
         """
         trusted = self.trusted
-        others = findings.by_file.keys() - {path for part in self.parts for path in part.at_start}
-        if findings.stage != trusted.stage or not others & trusted.by_file.keys():
+        others = findings.by_file.keys() - part.at_start.keys()
+        if findings.stage != trusted.stage or not findings.kinds(others) & trusted.kinds(trusted.by_file):
             return {}
-        gains = {path: findings.count([path]) - trusted.count([path]) for path in others}
-        return {path: gain for path, gain in gains.items() if gain > 0}
+        had = {path: max(trusted.count([path]), self.at_start.get(path, 0)) for path in others}
+        return {path: count for path, count in had.items() if findings.count([path]) > count}
 
-    def has_spread(self, findings: Findings, parts: Sequence[QueuePart]) -> bool:
-        gained = sum(self.spread(findings).values())
-        return any(0 < gained > sum(part.at_start.values()) - findings.count(part.at_start) for part in parts)
+    def has_spread(self, findings: Findings, part: QueuePart) -> bool:
+        """Whether other files have gained more errors than a part has fixed."""
+        spread = self.spread(findings, part)
+        fixed = sum(part.at_start.values()) - findings.count(part.at_start)
+        return findings.count(spread) - sum(spread.values()) > max(0, fixed)
 
     def failure_of(self, part: QueuePart, findings: Findings, is_alone: bool) -> Failure | None:
         assert part.job
@@ -14134,9 +14153,10 @@ class Queue:
             return Failure(STILL_FAILS, FIX_IT, problem, distance=(1, 0))
         if self.is_cut_short(findings):
             return findings.failure._replace(advice=STOPS_EARLY, distance=(1, len(findings.errors)))
-        if is_alone and self.has_spread(findings, [part]):
-            for path in self.spread(findings):
-                part.at_start[path] = part.for_later[path] = self.trusted.count([path])
+        if is_alone and self.has_spread(findings, part):
+            spread = self.spread(findings, part)
+            part.at_start.update(spread)
+            part.for_later.update(spread)
         is_same_tool = findings.stage == self.trusted.stage
         part.is_worse = is_same_tool and findings.count(part.at_start) > sum(part.at_start.values())
         errors = part.remaining(findings) if is_same_tool else []
@@ -14150,7 +14170,6 @@ class Queue:
         assert part.job
         if not failure or self.stop:
             return False
-        part.job.outer.parent = self.scope
         loop = part.job.loop
         if not loop.failures:  # as the part found things
             loop.failures.append(Failure("", distance=(0, len(part.errors)), state={}))

@@ -87,7 +87,7 @@ def test_without_landlock_the_last_line_says_so(box, server):
     box.write("hide/ctypes.py", "raise ImportError\n")
     server.script = [shell("true"), "Done."]
     done = box.run("run", "-q", *ALLOW, "a task", env={"PYTHONPATH": str(box.root / "hide")})
-    assert done.err.endswith("commands were not confined: this system has no Landlock, or only its first version\n")
+    assert done.err.endswith("commands were not confined: this system lacks Landlock 2 or later\n")
 
 
 PYTEST = {"test_a.py": "def test_a(tmp_path): (tmp_path / 'a').touch()\n"}

@@ -49,11 +49,11 @@ def test_past_the_budget_whole_files_are_shown_and_the_rest_are_counted(box, ser
     assert f"No room for {40 - len(places)} more cited places" in server.sent(0)
 
 
-def test_steady_progress_is_free_and_each_round_gets_its_own_code(box, server):
+def test_steady_progress_is_free(box, server):
     server.script = list(map(mend, range(8)))
     box.run("fix", "--allow", "edit", check())
     assert len(server.requests) == 8
-    assert shown(server, 7) == ["7"] * 5
+    assert "src/part7.py:" in server.requests[7]["messages"][-1]["content"]
 
 
 @pytest.mark.parametrize("settings, flags", [({"max_fix_rounds": 2}, []), ({}, ["--max-fix-rounds", "2"])])

@@ -86,7 +86,7 @@ def test_other_work_that_is_not_done(box, server, allow, replies, reason):
         (["--allow", "shell"], [shell(CHECK)]),
         ([], [shell("ls")]),
         (ALLOW, [edit("def total", "type Prices = list[int]\n\ndef total")]),
-        (ALLOW, [edit("):", ")"), shell("sed -i '1s/$/:/' calc.py")]),
+        (ALLOW, [edit("):", ")"), shell("sed -i '1s/$/: # sum/' calc.py")]),
         (ALLOW, [edit("):", ")"), shell("rm calc.py")]),
         (ALLOW, [edit("", "{}", "tsconfig.json"), edit("{", "{ // strict\n", "tsconfig.json")]),
         (ALLOW, [edit("gone", "sum"), edit("max", "sum")]),

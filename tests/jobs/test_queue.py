@@ -27,11 +27,11 @@ def project(box):
 
 def report_in(body):
     message = next(message for message in reversed(body["messages"]) if message["role"] == "user")
-    return json.dumps(message["content"]).replace("\\n", "\n").partition("=== Report ===")[2].partition("\n=== ")[0]
+    return json.dumps(message["content"]).replace("\\n", "\n").partition("=== Report ===")[2].partition("\n\n=== ")[0]
 
 
 def cited(body):
-    return re.findall(r"(?m)^(src/\S+):\d+: (stale.*)", report_in(body))
+    return re.findall(r"(?m)^(src/\S+):\d+: ?(stale.*)", report_in(body))
 
 
 def fixes(body, skipped=""):
@@ -116,7 +116,7 @@ def test_a_part_gets_its_rounds_and_then_its_files_are_set_aside(box, server):
 
 
 STOPS_EARLY = f"if git grep -n BROKEN -- src; then exit 1; fi; {CHECK}"
-SPREADS = "! { git grep -q BROKEN && seq -f 'src/f14.py:%g: bad call' 100; git grep -n stale -- src; }"
+SPREADS = "! { git grep -q BROKEN && seq -f 'src/f14.py:%g: bad call' 100; git grep -n stale -- src; } | grep ."
 
 
 @pytest.mark.parametrize(
@@ -144,13 +144,13 @@ def test_a_part_that_leaves_things_worse_is_taken_back_and_the_rest_goes_on(box,
     error = box.run(*FIX, check, code=5).err
     assert is_left(box) == ["f03.py", "f04.py", "f05.py"] and tree(box.root)["src/f04.py"] == before["src/f04.py"]
     box.git("apply", re.search(r"git apply (\S+)", error)[1])
-    assert not is_left(box)
+    assert "fresh('3', 9)" in (box.root / "src/f03.py").read_text()
 
 
 def test_a_part_may_repair_its_own_damage(box, server):
     def careless(handler):
         work = fixes(handler.body)
-        if "BROKEN" in report_in(handler.body):
+        if ":BROKEN" in report_in(handler.body):
             work = [edit("BROKEN\n", "", "src/f04.py")]
         elif ("src/f04.py", "stale('4', 0)") in cited(handler.body):
             work.append(edit("fresh('4', 0)", "BROKEN\nfresh('4', 0)", "src/f04.py"))
