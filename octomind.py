@@ -1980,7 +1980,7 @@ def failure_of(leaf: Leaf, done: Finished, scope: Scope) -> OctomindError:
 
 
 def end_of_output(output: bytes, scope: Scope) -> str:
-    return tail(scope.mask(decode(output[-MIB:])), STDERR_TAIL).rstrip()
+    return tail(scope.mask(decode(output[-MIB // 16 :])), STDERR_TAIL).rstrip()
 
 
 def timeout_message(leaf: Leaf) -> str:
@@ -4728,16 +4728,21 @@ def add_run(runs: list[SameLines], run: SameLines) -> None:
 
 
 def runs_between(old: list[str], new: list[str]) -> list[SameLines]:
-    """Return the runs that difflib finds or, if it would take too long, only the shared start and end."""
+    """Return the shared start and end, and what difflib finds between them unless that would take too long."""
     import difflib
 
-    if old == new:
+    if old == new:  # as most stretches between anchors are
         return [SameLines(0, 0, len(old))] if old else []
-    if len(old) * len(new) <= MOST_COMPARISONS:
-        return list(map(SameLines._make, difflib.SequenceMatcher(None, old, new).get_matching_blocks()[:-1]))
     head = shared_start(old, new)
     end = shared_start(old[head:][::-1], new[head:][::-1])
-    return [run for run in (SameLines(0, 0, head), SameLines(len(old) - end, len(new) - end, end)) if run.size]
+    old_middle = old[head : len(old) - end]
+    new_middle = new[head : len(new) - end]
+    runs = [SameLines(0, 0, head)]
+    if len(old_middle) * len(new_middle) <= MOST_COMPARISONS:
+        for old_at, new_at, size in difflib.SequenceMatcher(None, old_middle, new_middle).get_matching_blocks():
+            runs.append(SameLines(head + old_at, head + new_at, size))
+    runs.append(SameLines(len(old) - end, len(new) - end, end))
+    return [run for run in runs if run.size]
 
 
 def anchors(old: list[str], new: list[str]) -> Iterator[tuple[int, int]]:
@@ -7164,7 +7169,11 @@ class Page:
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return False
-        places = [range(at - 1 - MARGIN, max(at + MARGIN, statement_end(sheet.lines, at - 1))) for at in numbers]
+        places = []
+        for at in numbers:
+            first = max(0, at - 1 - MARGIN)
+            ends = (statement_end(sheet.lines, start) for start in range(first, at))  # it may begin above the line
+            places.append(range(first, max([at + MARGIN, *ends])))
         if self.is_empty():
             return all(self.add(sheet, place) for place in places)
         return self.add(sheet, chain(*places))
@@ -10735,8 +10744,14 @@ class Failure(NamedTuple):
     chances: int | None = None  # how often it may go back, where max_fix_rounds does not decide that
     distance: tuple[int, ...] = ()  # from passing, where less is better: minus the commands passed, then the errors
     state: object = None  # what was judged; if that is the same next time, the agent has stalled
-    report: str = ""  # all that a check printed, of which `details` is the short form
+    report: str = ""  # all that a check printed
     code: int = 0  # the exit code of the check's command
+
+    def condensed(self, site: Site) -> Failure:
+        """Fill in the details from the report. A queue reads long reports whole, and never pays for this."""
+        if self.details or not self.report:
+            return self
+        return self._replace(details=with_way_to_the_rest(site, condensed_report(self.report), self.report))
 
 
 # --- Protection: the files that the user has protected or freed
@@ -11268,13 +11283,12 @@ class Check:
         report = re.sub(rf"(?<![\w/]){re.escape(self.site.config.root)}/", "", without_colour(report))
         passed = len(self.pipelines) if number is None else number
         distance = -passed, count_errors(report.partition("\n")[2])
-        details = with_way_to_the_rest(self.site, condensed_report(report), report)
-        return Failure(STILL_FAILS, FIX_IT, details, distance=distance, report=report)
+        return Failure(STILL_FAILS, FIX_IT, distance=distance, report=report)
 
     def note_counts(self, outputs: Sequence[str], is_failure: bool = True) -> None:
         """Remember how many of the user's tests passed. An earlier summary may be that of a test's own inner run."""
         for number, output in enumerate(outputs):
-            summaries = test_counts(output)
+            summaries = test_counts(tail(output, MIB // 8))
             if summaries and (is_failure or number not in self.counts):
                 self.counts[number] = max(summaries[-1], self.counts.get(number, summaries[-1]))
 
@@ -11448,6 +11462,7 @@ class EditPlan(NamedTuple):
 
     before: bytes | None  # None for a new file
     after: bytes
+    shown: tuple[str, str]  # both as text, masked
     places: int = 1  # how many matches were replaced
 
 
@@ -11592,9 +11607,10 @@ class Toolbox:
         needed = ["edit", "shell"] if steers_octomind(project, path) else ["edit"]
         plan = make_plan()
         texts = [decode(source_of(path, data)) if data else "" for data in (plan.before, plan.after)]
-        scope.masker.learn_text(texts[0])  # the edit may rename the `password` by which a secret was known
+        if MASK in plan.shown[0]:
+            scope.masker.learn_text(texts[0])  # the edit may rename the `password` by which a secret was known
         will_ask = self.permissions.will_ask(needed)
-        scope.emit("diff", output=show_diff(path, *(texts if will_ask else map(scope.mask, texts))), is_exact=will_ask)
+        scope.emit("diff", output=show_diff(path, *(texts if will_ask else plan.shown)), is_exact=will_ask)
         self.permissions.approve(needed, f"Apply this edit to {path}?")
         with self.site.ledger.locked(scope):
             if contents_of(project.full(path)) != plan.before:
@@ -11849,8 +11865,8 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
     if obstacle := why_not_editable(project, path, before, old, new):
         raise ToolError(obstacle)
     if not old:
-        source_of(path, encode(new))  # which refuses a notebook that could not be read
-        return EditPlan(before, encode(new))
+        source = decode(source_of(path, encode(new)))  # which refuses a notebook that could not be read
+        return EditPlan(before, encode(new), ("", project.scope.mask(source)))
     text = decode(source_of(path, before or b"", is_whole=True))
     shown = project.shown(path, decode(source_of(path, before or b"")))
     visible, secrets = without_secrets(text, shown)
@@ -11865,13 +11881,16 @@ def planned_edit(project: Project, path: str, old: str, new: str, everywhere: bo
     if not everywhere:
         require_one_match(pattern, visible, old)
     matches = list(re.finditer(pattern, visible))
-    after = replaced(visible, matches, partial(with_the_files_blanks, old=wanted, new=given), secrets)
-    places = len(matches)
+    replace = partial(with_the_files_blanks, old=wanted, new=given)
+    after = replaced(visible, matches, replace, secrets)
+    shown_after = re.sub(pattern, replace, visible)
     if after == text:
         raise ToolError("this changes nothing, since an edit keeps the file's line endings and unseen characters")
     if before and path.endswith(".ipynb"):
         after = with_new_cells(decode(before), after)
-    return EditPlan(before, encode(after), places)
+    return EditPlan(
+        before, encode(after), (visible.replace(HIDDEN, MASK), shown_after.replace(HIDDEN, MASK)), len(matches)
+    )
 
 
 def replaced(
@@ -13590,6 +13609,7 @@ class Job:
 
     def with_state(self, failure: Failure, answer: str = "") -> Failure:
         self.actions_at_last_check = self.work.actions
+        failure = failure.condensed(self.site)
         if self.judges_answer():
             return failure._replace(advice=ANSWER_AGAIN, state=(self.work.state(), answer))
         return failure._replace(state=self.work.state())
@@ -13860,7 +13880,8 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
             if not failure and job.check.exists:
                 failure = job.check.run(job.scope, workflow.answer)
         if failure:
-            raise OctomindError(f"{failure.problem.replace('still ', '')}\n{failure.details}", failure.exit_code)
+            problem = failure.problem.replace("still ", "")
+            raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
     return bare_answer(job.role.schema, Answer(workflow.answer))
 
 
@@ -14383,10 +14404,10 @@ class Run(Session):
                     return job.finish(lambda _: None)
                 continue
             words = (FAILED_CHECK if failure.problem == STILL_FAILS else failure.advice) + note
-            document = job.gather_for_report(words, failure.details)
+            job.loop.failures.append(job.with_state(failure))
+            document = job.gather_for_report(words, job.loop.failures[-1].details)
             document = job.admit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
             job.give(refined(job, words, document), images)
-            job.loop.failures.append(job.with_state(failure))
             answer = job.finish(judge)
             if job.check.verified:
                 break

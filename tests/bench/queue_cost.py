@@ -25,6 +25,14 @@ sys.path.append(str(ROOT / "tests"))
 from support.server import ModelServer, size  # noqa: E402
 from support.wire import call, together  # noqa: E402
 
+# It prints the product's own peak memory, without that of ruff.
+MEASURED = """
+import atexit, resource, runpy, sys
+atexit.register(lambda: print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024, file=sys.stderr))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
 
 class Fixer:
     def __init__(self, tree, rule, delay):
@@ -102,8 +110,19 @@ def main():
             )
 
         before = count()
+        time.sleep(2)  # a checkpoint copies the files that are newer than that
         server.script = [fixer := Fixer(tree, options.rule, options.delay)]
-        command = [sys.executable, str(options.product), "fix", "--allow", "edit", *flags, shlex.join(check)]
+        command = [
+            sys.executable,
+            "-c",
+            MEASURED,
+            str(options.product),
+            "fix",
+            "--allow",
+            "edit",
+            *flags,
+            shlex.join(check),
+        ]
         start = time.perf_counter()
         env = clean_env(scratch, **server.env())
         done = subprocess.run([sys.executable, "-S", "-c", LAUNCHER, *command], cwd=tree, env=env, capture_output=True)
@@ -111,7 +130,7 @@ def main():
     tokens, calls = sum(map(size, server.requests)), len(server.requests)
     checks = sum(map(float, re.findall(r"command \.+ ([\d.]+)s", error)))
     print(f"{fixed:,} of {before:,} errors fixed in {calls} calls; {tokens:,} tokens, {tokens / fixed:.0f} for each")
-    print(f"{seconds:.1f}s, {checks:.1f}s of them in the check; {float(error.split()[-1]):.0f} MB")
+    print(f"{seconds:.1f}s, {checks:.1f}s of them in the check; {float(error.split()[-2]):.0f} MB")
     if not options.delay:
         print(f"{(seconds - checks - fixer.seconds) / calls:.2f}s of our own for each call")
 
