@@ -32,7 +32,7 @@ def bare_python(folder):
 
 def cached_start(python, home):
     """The words with which the examples for hooks start the product, from cached bytecode."""
-    settings = json.loads((ROOT / "examples/hook-settings.json").read_text())
+    settings = json.loads((ROOT / "examples/agents/hook-settings.json").read_text())
     command = settings["hooks"]["UserPromptSubmit"][0]["hooks"][0]["command"]
     command = command.replace("${XDG_CACHE_HOME:-$HOME/.cache}", str(home)).replace("$CLAUDE_PROJECT_DIR", str(ROOT))
     words = shlex.split(command)

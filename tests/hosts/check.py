@@ -82,7 +82,7 @@ def make_project(project):
     write(project / "src/quokka.py", f"{FOUND}(food):\n    return food\n")
     shutil.copy(ROOT / "octomind.py", project)
     for place, example in SETTINGS.items():
-        write(project / place, (ROOT / "examples" / example).read_text())
+        write(project / place, (ROOT / "examples/agents" / example).read_text())
     subprocess.run(["git", "init", "-q"], cwd=project, check=True)
     subprocess.run(["git", "add", "src"], cwd=project, check=True)
     subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@invalid", "commit", "-qm", "Start"], cwd=project)

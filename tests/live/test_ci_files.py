@@ -14,13 +14,14 @@ from support.sandbox import ROOT
 pytestmark = pytest.mark.skipif((LIVE / "refused").exists(), reason="a download was refused")
 
 
-def test_githubs_workflow():
-    subprocess.run([LIVE / "actionlint/bin/actionlint", ROOT / "examples/github-actions.yml"], check=True)
+@pytest.mark.parametrize("name", ["github-actions.yml", "github-matrix.yml"])
+def test_githubs_workflows(name):
+    subprocess.run([LIVE / "actionlint/bin/actionlint", ROOT / "examples/ci" / name], check=True)
 
 
 def test_gitlabs_pipeline():
     checker = Path(sys.executable).with_name("check-jsonschema")
-    subprocess.run([checker, "--builtin-schema", "vendor.gitlab-ci", ROOT / "examples/gitlab-ci.yml"], check=True)
+    subprocess.run([checker, "--builtin-schema", "vendor.gitlab-ci", ROOT / "examples/ci/gitlab-ci.yml"], check=True)
 
 
 def test_sarif():

@@ -18,7 +18,7 @@ def test_the_example_pipeline_in_a_clone_of_this_project(box):
     box.write("../home/.gitconfig", "[safe]\ndirectory = *\n")  # CI's checkout may have another owner
     box.git("clone", "-q", ROOT, ".")
     # A model this small calls tools at random and may ramble for ever, so the server allows one sentence.
-    config = (ROOT / "examples/context-pipeline.toml").read_text()
+    config = (ROOT / "examples/pipelines/context-pipeline.toml").read_text()
     box.write("octomind.toml", config.replace("[[roles]]", "[[roles]]\ntools = false"))
     task = "the retry wait ignores the deadline"
     with serve(box.home, "--grammar", 'root ::= [A-Z] [a-z ,]{20,200} "."') as url:

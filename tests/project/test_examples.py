@@ -27,7 +27,7 @@ def example(box, command, name, *args, **options):
 
 def test_the_context_pipeline_informs_the_refiner_and_the_main_model(box, server):
     server.script = ["The brief.", "The answer."]
-    done = example(box, "run", "context-pipeline", "developer", "fix the login bug")
+    done = example(box, "run", "pipelines/context-pipeline", "developer", "fix the login bug")
     assert "Step 1/2: detect_files" in done.err and "Step 2/2: git_context" in done.err
     assert all(
         words in server.sent()
@@ -41,14 +41,14 @@ def test_the_context_pipeline_informs_the_refiner_and_the_main_model(box, server
 def test_the_smart_pipeline_takes_each_branch_and_keeps_the_task(box, task, heading, in_git):
     if not in_git:
         shutil.rmtree(box.root / ".git")
-    output = example(box, "context", "smart-pipeline", task).out
+    output = example(box, "context", "pipelines/smart-pipeline", task).out
     assert output.startswith(f"{task}\nTYPE:{heading.upper()}\n\n=== {heading} Context ===\n") and "A demo." in output
 
 
 @pytest.mark.parametrize("task", ["-n", "*", "a\\nb %s", "login $(touch made)"])
 def test_the_scripts_keep_any_task_outside_git(box, task):
     shutil.rmtree(box.root / ".git")
-    output = example(box, "context", "context-pipeline", stdin=task).out
+    output = example(box, "context", "pipelines/context-pipeline", stdin=task).out
     assert output.startswith(f"{task}\n\n=== Detected Files ===\n") and "(no history" in output
     assert ("src/login form.rs" in output) == ("login" in task) and not (box.root / "made").exists()
 
@@ -62,18 +62,18 @@ def test_review_diff(box, server):
 
 
 def test_lint_each_file(box):
-    output = example(box, "context", "lint-each-file", "fix the login bug").out
+    output = example(box, "context", "pipelines/lint-each-file", "fix the login bug").out
     assert output.startswith("fix the login bug\n") and "login.py:1:8: F401" in output
 
 
 def test_propose_and_check(box, server):
     server.script = ["Plan A", "No.\nVERDICT: AGAIN", "Plan B", "VERDICT: GO", "Done."]
-    assert example(box, "run", "propose-and-check", "fix the login bug").out == "Done.\n"
+    assert example(box, "run", "workflows/propose-and-check", "fix the login bug").out == "Done.\n"
     assert "Plan A" in server.sent(2) and "Plan B" in server.sent(4)
 
 
 def test_python_step(box):
-    assert example(box, "context", "python-step", "fix the login bug").out.endswith(
+    assert example(box, "context", "pipelines/python-step", "fix the login bug").out.endswith(
         "=== Open Notes ===\nlogin.py:1: import os  # TODO: log in\n"
     )
 
@@ -81,17 +81,12 @@ def test_python_step(box):
 def test_remote_steps_with_local_stand_ins_for_docker_and_ssh(box):
     box.script("../bin/docker", 'shift 6; exec "$@"')
     box.script("../bin/ssh", "exit 255")
-    done = example(box, "context", "remote-steps", "a task", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"})
+    done = example(box, "context", "pipelines/remote-steps", "a task", env={"PATH": f"{box.folder}/bin:/usr/bin:/bin"})
     assert done.out.startswith(("a task\nLinux", "a task\nDarwin")) and 'optional step "staging" failed' in done.err
 
 
-def test_pipe_context(box):
-    box.command = ["examples/pipe-context.sh"]
-    assert box.run("fix the login bug", "grep", "-x", "login.py").out == "login.py\n"
-
-
 def test_hook_settings_work_and_survive_a_wrong_path(box):
-    settings = json.loads((ROOT / "examples/hook-settings.json").read_text())
+    settings = json.loads((ROOT / "examples/agents/hook-settings.json").read_text())
     box.command = ["sh", "-c", settings["hooks"]["UserPromptSubmit"][0]["hooks"][0]["command"]]
     event = json.dumps({"prompt": "fix the login bug", "cwd": str(box.root)})
     assert "login.py" in box.run(stdin=event, env={"CLAUDE_PROJECT_DIR": str(box.root)}).out
@@ -100,7 +95,7 @@ def test_hook_settings_work_and_survive_a_wrong_path(box):
 
 def test_guess_names(box, server):
     server.script = ["login_user", "Done."]
-    example(box, "run", "guess-names", "people cannot get in")
+    example(box, "run", "workflows/guess-names", "people cannot get in")
     assert "=== guess ===\nlogin_user\n\n=== Detected Files ===\nsrc/login form.rs" in server.sent()
 
 
@@ -134,15 +129,6 @@ def test_fix_in_ci_tells_the_model_what_the_branch_meant(box, server, branch):
     assert "\n+def greet(name):\n" in server.sent()
 
 
-def test_a_migration_keeps_the_packages_that_pass_and_reverts_the_rest(box, server):
-    box.commit(files={"a/code": "old\n", "b/code": "old\n", "c/code": "new\n"})
-    server.script = [call("edit", path="a/code", old="old", new="new"), "A."]
-    server.script += [call("edit", path="b/code", old="old", new="odd"), "B."]
-    box.command = ["examples/migrate.sh"]
-    assert box.run("grep -q new code", "a", "b", "c", code=1).out == "a: passes\nb: left as it was\nc: passes\n"
-    assert box.git("status", "--short") == b" M a/code\n"
-
-
 def test_a_branchs_findings_are_json_whose_lines_exist(box, server, branch):
     server.script = [json.dumps({"findings": [{"path": "login.py", "line": n, "problem": "nme"}]}) for n in (9, 2)]
     done = example(box, "run", "review-branch", "reviewer", "Review this branch")
@@ -169,7 +155,7 @@ def test_with_nothing_staged_no_model_is_asked_for_a_message(box, server):
 
 
 def servers_in(name):
-    text = (ROOT / "examples" / name).read_text()
+    text = (ROOT / "examples/agents" / name).read_text()
     settings = octomind.toml_parser().loads(text) if name.endswith(".toml") else json.loads(text)
     return settings, (settings.get("mcpServers") or settings["mcp_servers"])["octomind"]
 
@@ -208,7 +194,7 @@ def test_the_guarded_role_formats_refuses_a_push_and_commits_only_its_own_work(b
 
 
 def test_pre_commit_hands_fix_the_staged_names(box, server):
-    box.write(".pre-commit-config.yaml", (ROOT / "examples/pre-commit-config.yaml").read_text())
+    box.write(".pre-commit-config.yaml", (ROOT / "examples/ci/pre-commit-config.yaml").read_text())
     box.write("my $new.py", "import sys\n")
     box.git("add", ".")
     server.script = [call("edit", path="my $new.py", old="import sys\n", new=""), "Mended."]

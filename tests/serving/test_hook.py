@@ -129,7 +129,7 @@ def test_the_examples_cache_bytecode_outside_a_project_whose_path_has_a_space(bo
     shutil.copy(PRODUCT, box.root)
     box.commit()
     box.root = box.root.rename(box.folder / "my project")
-    [command] = set(commands_in(json.loads((ROOT / "examples" / name).read_text())["hooks"]))
+    [command] = set(commands_in(json.loads((ROOT / "examples/agents" / name).read_text())["hooks"]))
     box.command = ["sh", "-c", command]
     env = dict.fromkeys(("CLAUDE_PROJECT_DIR", "GEMINI_PROJECT_DIR"), str(box.root))
     assert box.run(stdin=json.dumps({"prompt": "fix the login", **event}), env=env).out.startswith(start)

@@ -58,7 +58,7 @@ def test_a_role_without_a_name_takes_the_files_and_gets_the_built_in_pipeline(bo
 )
 def test_a_file_as_people_save_it_gives_the_same_plan(box, change):
     (box.root / "scripts").symlink_to(ROOT / "scripts")
-    clean = box.write("octomind.toml", (ROOT / "examples/smart-pipeline.toml").read_bytes())
+    clean = box.write("octomind.toml", (ROOT / "examples/pipelines/smart-pipeline.toml").read_bytes())
     expected = box.run("check").out
     box.write("octomind.toml", change(clean.read_bytes()))
     assert box.run("check").out == expected

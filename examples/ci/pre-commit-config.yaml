@@ -1,4 +1,5 @@
-# .pre-commit-config.yaml. What ruff finds in the staged files, the model mends. Look at that, stage it, and commit again.
+# .pre-commit-config.yaml. The model fixes what ruff finds in the staged files.
+# Look at its changes, stage them, and commit again.
 exclude: ^octomind\.py$
 repos:
   - repo: local
