@@ -816,7 +816,13 @@ BASE64_PADDING = "=*"
 BARE_VALUE_TEXT = BARE_CHARACTER + "{9,200}?" + LAST_BARE_CHARACTER + BASE64_PADDING
 BARE_VALUE = f"{AFTER_NO_QUOTE}(?!{CODE_AS_VALUE}){BARE_VALUE_TEXT}{BARE_VALUE_END}"
 ANY_VALUE = f"({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
-ASSIGNED = NAME_SUFFIX + NAME_END + ASSIGNS + OPTIONAL_QUOTE + NO_URN_OR_PATH + ANY_VALUE
+# Every language has its own way to give a name a value: `getenv("API_KEY", default="...")`, `#define PASSWORD "..."`,
+# `--token ...`. So whatever signs stand between them on the line, a random value near such a name is a secret.
+PLAIN_WORD = r"[^\w\n]{1,6}[A-Za-z_]{1,12}"
+OPENS_A_STRING = r"[^\w\n]{0,8}[\"'](?![,.;:+)\]}])"
+FURTHER_ON = any_of(f"(?:{PLAIN_WORD}){{0,2}}?{OPENS_A_STRING}", r"[ \t]{1,40}")
+GIVES_A_VALUE = any_of(NAME_END + ASSIGNS + OPTIONAL_QUOTE, FURTHER_ON)
+ASSIGNED = NAME_SUFFIX + GIVES_A_VALUE + NO_URN_OR_PATH + ANY_VALUE
 
 # URL_PASSWORD matches what follows the :// of postgres://app:secret@db
 URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
@@ -866,7 +872,7 @@ class Marked(NamedTuple):
             return looks_random(value)
         if len(value) > LONGEST_PASSWORD:  # a private key, of which some part may look like a template by chance
             return True
-        return not is_placeholder(value)
+        return not is_placeholder(value) and not is_a_label(word_around(match), value, match.string)
 
 
 MARKED_SECRETS = (
@@ -875,7 +881,9 @@ MARKED_SECRETS = (
     Marked("hooks.slack.com/|discord.com/api/webhooks/", r"(?:\w{1,24}/){1,4}([\w-]{20,})", True),
     Marked("jdbc:", r"(?:(?!jdbc:)[^\s\"']){1,300}?[?&;](?i:password)=([^\s&;\"']{4,128})", False),
     Marked(";Password=|;Pwd=|;PWD=", r"([^\s;\"']{4,128})", False),
-    Marked("--token |--password |--secret |--api-key ", r"[\"']?([^\s\"']{10,200})", True),
+    Marked(
+        " -u | --user | -U | --proxy-user ", r"[\"']?(?P<user>[\w.@-]{1,100}):(?!//)([^\s\"']{6,200})", True
+    ),  # curl
     Marked(":AA", r"(?<=\d{6}:AA)([\w-]{33})", True),  # a Telegram bot's token: 123456:AA...
     Marked("AccountKey=|&sig=|Bearer |Basic |.atlasv1.", r"([\w+/=%.-]{20,})", True),
     # Most lack their first letter, so that one plain search finds both "password" and "Password".
@@ -922,6 +930,10 @@ NAME_WITH_DIGITS = any_of(
     r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}",  # pg-auth-v2-eu1
     r"[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+",  # Ed25519KeyPair
 )
+HAS_A_LOGIN = (
+    r"db|database|sql|pg|postgres|mongo|redis|mq|ldap|mail|smtp|imap|ftp|ssh|vpn|wifi|proxy|store"
+    r"|admin|root|user|auth|login|(?<![a-z])(?:api|app|key|default)?$"
+)
 LONGEST_PASSWORD = 128  # characters
 JUDGED_LENGTH = 200  # characters at the start of a value, by which all of it is judged
 UNPRONOUNCEABLE = "(?i)[^aeiouy]{5}|q[^ul]"  # five consonants in a row, or a q that no u follows (SQL apart)
@@ -936,6 +948,24 @@ def is_placeholder(value: str) -> bool:
     spelt_out = spelt_out.replace("%40", "a").replace("@", "a")  # p@ssword, and p%40ssword in a URL
     parts = re.findall(r"[^\W\d_]+|[0-9]+", spelt_out.lower())  # runs of letters, and runs of digits
     return len(parts) <= MOST_PLACEHOLDER_PARTS and all(re.fullmatch(PLACEHOLDER_PART, part) for part in parts)
+
+
+def word_around(match: re.Match[str]) -> str:
+    """Return the whole name in which a match begins."""
+    before = match.string[max(0, match.start() - 60) : match.start()]
+    return re.split(r"\W", before)[-1] + re.split(r"\W", match[0])[0]
+
+
+def is_a_label(name: str, value: str, text: str) -> bool:
+    """Whether a value in a text is no password, though its name sounds like one."""
+    words = set(re.findall(r"[a-z]+|\d+", value.lower()))
+    if words and words <= {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}:
+        return True  # forgotPassword: "forgot"
+    # Compilers and renderers have passes too. A password belongs to a service, or has a user beside it.
+    owner = name.lower().removesuffix("_pass")
+    if owner == name.lower() or not re.fullmatch("[A-Za-z_-]+", value) or not is_wordy(value):
+        return False
+    return not re.search(HAS_A_LOGIN, owner) and not re.search(rf"(?i){re.escape(owner)}_(?:user|login|host)", text)
 
 
 def is_wordy(value: str) -> bool:
@@ -1182,8 +1212,10 @@ class Masker:
                 if len(value) < (SHORTEST_RANDOM_SECRET if looks_random(value) else LONGEST_PASSWORD):
                     self.made_up.add(value)
         elif re.search(PLAIN_SETTINGS, path):
-            for name, value in re.findall(PASSWORD_SETTING, text):
-                if not re.match(r"[A-Z]\S* |[\W_]", value):  # a label, or YAML's own signs
+            for match in re.finditer(PASSWORD_SETTING, text):
+                name, value = match.groups()
+                is_syntax_or_sentence = re.match(r"[A-Z]\S* |[\W_]", value)
+                if not is_syntax_or_sentence and not is_a_label(word_around(match), value, text):
                     self.remember(name, value)
 
     def learn_text(self, text: str) -> None:
@@ -4219,6 +4251,10 @@ class NotText(Unreadable):
     """A file in which nobody would expect to find text, or no file at all."""
 
 
+class Secret(NotText):
+    """A file that its first bytes show to hold a credential."""
+
+
 class OutOfReach(Unreadable):
     """Text that a whole diff would have to hold, and that cannot be had."""
 
@@ -4467,9 +4503,9 @@ class Project:
         if b"\0" in data[:8000]:  # git's own test
             raise NotText("binary or UTF-16")
         if b"PRIVATE KEY" in data[:80] and re.match(r"\W*-----BEGIN" + KEY_KIND, decode(data[:80])):
-            raise NotText("a private key")
+            raise Secret("a private key")
         if path.endswith((".npmrc", ".yarnrc.yml")) and re.search(HOLDS_A_TOKEN, data):
-            raise NotText("may hold secrets")
+            raise Secret("may hold secrets")
         return data
 
     def source(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
@@ -5172,7 +5208,7 @@ class Kind(NamedTuple):
     names: str  # a pattern for the file's name
 
 
-LOCK_FILE = r"[.-]lock(?:b|\.(?:json|ya?ml|toml|hcl))?$"
+LOCK_FILE = r"(?:\.|\b(?:package|pnpm|conda)-)lock(?:b|\.(?:json|ya?ml|toml|hcl))?$"  # not distributed-lock.yaml
 NO_WORKFLOW = r"(?<!\.yml)(?<!\.yaml)"  # after a name: test.yml
 BUILD_LIST = r"(?:CMakeLists|requirements.*)\.txt$"
 
@@ -5274,11 +5310,8 @@ DATA_DUMP = (
 
 def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
     try:
-        base = project.diff_base(ref)
-        paths = changed_since(project, base, staged)
+        base, paths = changes_to_show(project, ref, staged)
     except Unreadable as error:
-        if ref:
-            raise OctomindError(f'cannot compare with "{ref}"; {how_to_fetch(project)} ({error})') from None
         if project.to_top or room == WHOLE:
             raise OctomindError(f"there is no diff: {error}") from None
         return "(no diff: not a git repository)"
@@ -5286,6 +5319,59 @@ def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
     if not diffs and (staged or ref):
         project.scope.warn("nothing is staged" if staged else f"no text has changed since {ref}")
     return diffs or "(no changes)"
+
+
+def changes_to_show(project: Project, ref: str, staged: bool) -> tuple[str, list[str]]:
+    """Return the commit to compare with, and the files that differ from it. Raises Unreadable."""
+    try:
+        base = project.diff_base(ref)
+        return base, changed_since(project, base, staged)
+    except Unreadable as error:
+        if ref:
+            raise OctomindError(f'cannot compare with "{ref}"; {how_to_fetch(project)} ({error})') from None
+        raise
+
+
+def whole_diff(project: Project, ref: str, staged: bool, skipped: str) -> str:
+    """Return the diff of every changed text file whose path does not match `skipped`, or fail. A gate needs that."""
+    try:
+        base, paths = changes_to_show(project, ref, staged)
+        is_skipped = re.compile(skipped or "(?!)").search
+    except (Unreadable, *BAD_PATTERN) as error:
+        raise OctomindError(f"there is no diff: {error}") from None
+    diffs, hidden = [], []
+    for path, old_path in with_old_paths(project, base, list(filterfalse(is_skipped, paths)), staged).items():
+        try:
+            diffs.append(diff_since(project, base, path, staged, old_path))
+        except Unreadable as error:
+            if hides_text(project, path, error):
+                hidden.append(f"{show_path(path)} ({error})")
+    if hidden:
+        raise OctomindError(f"the diff would lack {listed_names(hidden, 2000)}; review that yourself, and --skip it")
+    if left_out := list(filter(is_skipped, paths)):
+        project.scope.notice(f"Skipped: {listed_names(left_out, 2000)}")
+    return "\n".join(filter(None, diffs)) or "(no changes)"
+
+
+def hides_text(project: Project, path: str, error: Unreadable) -> bool:
+    """Whether a file that cannot be shown holds text. An image, a link and a submodule hold none."""
+    if project.exists(path) and project.size(path) < 0:
+        return False
+    return type(error) is not NotText or is_code(path)
+
+
+def with_old_paths(project: Project, base: str, paths: Sequence[str], staged: bool) -> dict[str, str]:
+    """Give each changed file the path that it had in the base. A file that was renamed is listed once."""
+    old_paths = dict(zip(paths, paths))
+    if all(map(project.exists, paths)):
+        return old_paths
+    options = ["--cached"] * staged + ["-z", "-M", "--name-status", "--diff-filter=R", "--relative"]
+    with suppress(Unreadable):
+        entries = project.git_entries("diff-index", *options, base, "--")
+        for old, new in zip(entries[1::3], entries[2::3]):
+            if old in old_paths and new in old_paths and not is_secret_file(old):
+                old_paths[new] = old_paths.pop(old)
+    return old_paths
 
 
 def changed_since(project: Project, base: str, staged: bool) -> list[str]:
@@ -5313,16 +5399,17 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     """
     uncommitted = project.uncommitted()
     is_for_our_model = must_be_whole = room == WHOLE
-    diffs = dict.fromkeys(paths, "")
+    old_paths = with_old_paths(project, base, paths, staged)
+    diffs = dict.fromkeys(old_paths, "")
     notes = {}
-    for path in sorted(paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
+    for path in sorted(old_paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
         if must_be_whole and kind_of(path) == "generated":
             must_be_whole = False
             room = characters_for(FULL_TOKENS)
         try:
             if room < 100:
                 raise Unreadable("no room")
-            text = diff_since(project, base, path, staged)
+            text = diff_since(project, base, path, staged, old_paths[path])
             if len(text) > room and room < 2000:
                 raise Unreadable("no room")
         except Unreadable as error:
@@ -5347,11 +5434,14 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
 
 
 @lru_cache(1000)  # a review needs each twice: to rank the files, and to show
-def diff_since(project: Project, base: str, path: str, staged: bool) -> str:
+def diff_since(project: Project, base: str, path: str, staged: bool, old_path: str) -> str:
     is_new = path in project.listing.untracked and not staged
     if is_new and is_data_dump(project, path):
-        raise Unreadable("untracked data")
-    return file_diff(project, path, None if is_new else stored_version(project, base, path), staged)
+        raise NotText("untracked data")
+    text = file_diff(project, path, None if is_new else stored_version(project, base, old_path), staged)
+    if old_path != path:
+        return f"Renamed: {show_path(old_path)} to {show_path(path)}\n{text}".rstrip("\n")
+    return text
 
 
 def is_data_dump(project: Project, path: str) -> bool:
@@ -5372,7 +5462,7 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
             return None
         raise OutOfReach("this partial clone lacks a version of it, which `git diff` with that base fetches") from None
     if data.startswith(b"version https://git-lfs."):
-        raise Unreadable("changed, and stored in Git LFS")
+        raise NotText("changed, and stored in Git LFS")
     return data
 
 
@@ -9154,6 +9244,9 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
 
 
 def diff(given: StepInput, flags: Json) -> Document:
+    if flags["--whole"]:
+        text = whole_diff(given.project, flags["--base"], flags["--staged"], flags["--skip"])
+        return given.document.adding(DIFF, Part(text))
     text = diff_text(given.project, flags["--base"], flags["--staged"], given.room_for_diff(flags["--tokens"]))
     return given.document.adding(DIFF, Part(text))
 
@@ -9208,7 +9301,7 @@ BUILTINS = {
     "detect-files": Builtin(detect_files, {"--top": 10, "--explain": False}),
     "excerpts": Builtin(excerpts, {"--brief": False, "--tokens": 0}),
     "git-context": Builtin(git_context, {"--brief": False}),
-    "diff": Builtin(diff, {"--base": "", "--staged": False, "--tokens": 0}),
+    "diff": Builtin(diff, {"--base": "", "--staged": False, "--tokens": 0, "--whole": False, "--skip": ""}),
     "project-context": Builtin(project_context, {}),
     "condense": Builtin(condense_step, {"--tokens": REPORT_SIZE // TOKEN_SIZE}, only_adds=False),
     "new-task": Builtin(new_task, {"--first": False}, only_adds=False),
@@ -15324,16 +15417,61 @@ def trust_record(root: str) -> str:
     return os.path.join(sessions_folder(root), "trusted")
 
 
-def trust(root: str) -> None:
-    write_private(trust_record(root), os.fsencode(root))
+def config_digest(data: bytes | None) -> str:
+    from hashlib import sha256
+
+    return sha256((data or b"").replace(b"\r\n", b"\n")).hexdigest()
+
+
+def present_digest(config: Config) -> str:
+    return config_digest(contents_of(os.path.join(config.root, CONFIG_NAME)))
+
+
+def committed_digest(config: Config, scope: Scope) -> str:
+    """Return the digest of the project's config as HEAD has it. It is that of no text if HEAD has none."""
+    project = Project(config, scope)
+    with suppress(Unreadable):
+        return config_digest(stored_version(project, "HEAD", project.relative(project.full(CONFIG_NAME))))
+    return config_digest(None)
+
+
+def trusted_digests(root: str) -> list[str] | None:
+    """Read the record: the root, the committed version that the user's edits start from, and the trusted versions.
+
+    Version 2.0.0 wrote only the root. Return None if there is no record.
+    """
+    with suppress(OSError):
+        recorded_root, *digests = os.fsdecode(contents_of(trust_record(root)) or b"").split("\0")
+        if recorded_root == root:
+            return digests
+    return None
+
+
+def trust(config: Config, scope: Scope) -> None:
+    earlier = (trusted_digests(config.root) or [])[1:]
+    digests = [committed_digest(config, scope), *earlier[-100:], present_digest(config)]
+    write_private(trust_record(config.root), os.fsencode("\0".join([config.root, *digests])))
+
+
+def is_on_record(config: Config, scope: Scope) -> bool:
+    """Whether the user has trusted this config, or has made it by uncommitted edits of one that they trusted."""
+    digests = trusted_digests(config.root)
+    if digests is None:
+        return False
+    present = present_digest(config)
+    if present in digests[1:]:
+        return True
+    committed = committed_digest(config, scope)
+    if digests and (committed == present or committed not in digests):
+        return False
+    with suppress(OSError):
+        trust(config, scope)  # so that it stays trusted once it is committed
+    return True
 
 
 def is_trusted(config: Config, scope: Scope) -> bool:
-    if not config.is_found or from_environment("OCTOMIND_TRUST") == "1":
+    if not config.is_found or from_environment("OCTOMIND_TRUST") == "1" or is_on_record(config, scope):
         return True
-    with suppress(OSError):
-        if contents_of(trust_record(config.root)) == os.fsencode(config.root):
-            return True
     # Who runs a project's own copy of us runs that project's code already.
     project = Project(config, scope)
     if project.tracks(CONFIG_NAME):
@@ -15343,7 +15481,8 @@ def is_trusted(config: Config, scope: Scope) -> bool:
 
 def refuse_untrusted(config: Config) -> NoReturn:
     remedies = "run `octomind.py trust` or set OCTOMIND_TRUST=1; --no-config leaves it out"
-    usage_error(f"{config.files[-1]} is not trusted, and can run commands. If `check` shows it to be safe, {remedies}")
+    state = "has changed since you trusted it" if trusted_digests(config.root) else "is not trusted"
+    usage_error(f"{config.files[-1]} {state}, and can run commands. If `check` shows it to be safe, {remedies}")
 
 
 class Commands:
@@ -15395,7 +15534,7 @@ class Commands:
             self.progress.say("\n".join([f"{config.files[-1]} can run:", *(commands or ["  no command"])]))
             if self.ask("Trust this project's config from now on?").lower() not in ("y", "yes"):
                 refuse_untrusted(config)
-            trust(config.root)
+            trust(config, self.scope)
         return config
 
     def role_and_task(self, config: Config) -> tuple[str, str | None]:
@@ -15641,14 +15780,17 @@ class Commands:
         self.scope.notice(f"Wrote {path}")
         if os.path.basename(path) == CONFIG_NAME:
             with suppress(OSError):
-                trust(os.path.dirname(os.path.realpath(path)))
+                self.trust_folder(os.path.dirname(os.path.realpath(path)))
 
     def do_trust(self) -> None:
         root, path = find_project(os.getcwd(), discover=True)
         if not path:
             usage_error(f"there is no {CONFIG_NAME} here to trust")
-        trust(root)
+        self.trust_folder(root)
         self.scope.notice(f"{path} is trusted. To take that back, delete {trust_record(root)}")
+
+    def trust_folder(self, root: str) -> None:
+        trust(Loader(root, "", BUILTINS, TOOLS).config, self.scope)
 
     def guest_config(self, cwd: str) -> tuple[Config, Agent]:
         """Load the config for `hook` or `mcp`.

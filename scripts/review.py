@@ -8,6 +8,7 @@ A review that could not be finished is exit 2 or above.
 from __future__ import annotations
 
 import argparse
+import fnmatch
 import json
 import os
 import re
@@ -30,9 +31,8 @@ TASK = """Find the defects that this patch brings in, not matters of style. Say 
 A finding's line counts in the new file, and must lie in the patch. No findings is a fine answer.
 Severity is high for wrong results, lost data or a security hole, medium for a fault in a rare case, and otherwise low.
 """
-GENERATED = r"(?:[.-]lock(?:\.(?:json|ya?ml|toml|hcl))?|[.-]min\.(?:js|css)|\.(?:js|css)\.map|go\.sum)$"
-# In the diff's note on what it leaves out: text that should have been there.
-UNSEEN = r"\((?:no room|shown in part|over \d+ MiB|this partial clone|UTF-16|Permission denied|not a valid notebook)"
+LOCK_FILE = r"(?:\.|\b(?:package|pnpm|conda)-)lock(?:b|\.(?:json|ya?ml|toml|hcl))?$|\bgo\.sum$"
+MINIFIED = r"[.-]min\.(?:js|css)$|\.(?:js|css)\.map$"
 
 
 class Hunk(NamedTuple):
@@ -47,11 +47,6 @@ class Hunk(NamedTuple):
     def text(self) -> str:
         ranges = f"-{self.old_start},{self.count('-')} +{self.new_start},{self.count('+')}"
         return "\n".join([f"--- a/{self.path}", f"+++ b/{self.path}", f"@@ {ranges} @@", *self.lines, ""])
-
-
-def fail(message: str) -> None:
-    print(f"Error: {message}", file=sys.stderr)
-    sys.exit(2)
 
 
 def octomind(*words: str, stdin: str) -> str:
@@ -71,15 +66,11 @@ def base_from_ci() -> str:
     return default.stdout.decode().strip() or "origin/main"
 
 
-def diff_lines(base: str) -> list[str]:
-    """The branch's diff, masked and without secret files."""
-    output = octomind("step", "diff", "--base", base, "--tokens", "4000000", stdin="Review")
-    lines = output.partition("\n=== Diff ===\n")[2].removesuffix("\n").split("\n")
-    for note in (line for line in lines if line.startswith("Left out: ")):
-        print(note, file=sys.stderr)
-        if re.search(UNSEEN, note):
-            fail("the diff cannot be had whole")
-    return lines
+def diff_lines(base: str, skipped: list[str]) -> list[str]:
+    """The branch's diff, masked. The step fails if it would lack any text that is not skipped."""
+    pattern = "|".join([LOCK_FILE, MINIFIED, *("^" + fnmatch.translate(glob) for glob in skipped)])
+    output = octomind("step", "diff", "--base", base, "--whole", "--skip", pattern, stdin="Review")
+    return output.partition("\n=== Diff ===\n")[2].removesuffix("\n").split("\n")
 
 
 def hunks_in(lines: list[str], size: int) -> Iterator[Hunk]:
@@ -106,19 +97,13 @@ def hunks_in(lines: list[str], size: int) -> Iterator[Hunk]:
 
 def parts_of(lines: list[str], size: int) -> list[list[Hunk]]:
     parts: list[list[Hunk]] = []
-    generated = set()
     room = 0
     for hunk in hunks_in(lines, size):
-        if re.search(GENERATED, hunk.path):
-            generated.add(hunk.path)
-            continue
         if len(hunk.text()) > room:
             parts.append([])
             room = size
         parts[-1].append(hunk)
         room -= len(hunk.text())
-    if generated:
-        print("Left out as generated:", ", ".join(sorted(generated)), file=sys.stderr)
     return parts
 
 
@@ -154,12 +139,13 @@ def main() -> None:
     parser.add_argument("--base", default=base_from_ci(), help="by default from GitHub's or GitLab's variables")
     parser.add_argument("--fail-on", choices=[*SEVERITIES, "never"], default="high")
     parser.add_argument("--part-tokens", type=int, default=30_000, help="how much of the diff one request holds")
+    parser.add_argument("--skip", action="append", default=[], metavar="GLOB", help="files that you review yourself")
     parser.add_argument("--check", type=Path, help=argparse.SUPPRESS)
     options, flags = parser.parse_known_args()
     if options.check:
         check_answer(options.check)
         return
-    parts = parts_of(diff_lines(options.base), 4 * max(100, options.part_tokens))
+    parts = parts_of(diff_lines(options.base, options.skip), 4 * max(100, options.part_tokens))
     findings = [finding for part in parts for finding in review(part, flags)]
     print(json.dumps({"findings": findings}, indent=2))
     failing = SEVERITIES[[*SEVERITIES, "never"].index(options.fail_on) :]

@@ -49,6 +49,43 @@ def test_trust_lasts_and_is_for_one_project(box):
     box.run("context", "a task", cwd=other, code=2)
 
 
+def add_to_config(box, line):
+    box.write("octomind.toml", (box.root / "octomind.toml").read_text() + line + "\n")
+
+
+def test_a_branch_that_changes_the_config_needs_trust_again(box):
+    box.commit(files={"a.py": ""})
+    box.run("trust")
+    box.git("checkout", "-qb", "theirs")
+    add_to_config(box, "# theirs")
+    box.commit(files={"b.py": ""})
+    assert "has changed since you trusted it" in box.run("context", "a task", code=2).err
+    add_to_config(box, "# an edit of mine, on top of theirs")
+    box.run("context", "a task", code=2)
+    assert not has_run(box)
+    box.git("checkout", "-qf", "-")
+    box.run("context", "a task")
+
+
+@pytest.mark.parametrize("is_committed", [True, False])
+def test_the_users_own_edits_need_no_trust_and_stay_trusted_once_committed(box, is_committed):
+    box.commit(files={"a.py": ""}) if is_committed else box.git("init", "-q")
+    box.run("trust")
+    for edit in "# one", "# two":
+        add_to_config(box, edit)
+        box.run("context", "a task")
+    box.commit(files={"b.py": ""})
+    box.run("context", "a task")
+
+
+def test_trusting_an_edited_config_does_not_trust_the_committed_one(box):
+    box.commit(files={"a.py": ""})
+    box.pipeline(["cat"])
+    box.run("trust")
+    box.git("checkout", "--", "octomind.toml")
+    box.run("context", "a task", code=2)
+
+
 def test_init_trusts_what_it_writes(box):
     (box.root / "octomind.toml").unlink()
     box.run("init")

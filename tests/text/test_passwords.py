@@ -5,6 +5,7 @@ import pytest
 from support.calc import ALLOW, edit, shell
 
 MASK = "[REDACTED by octomind]"
+RANDOM = "q7Zp2LxV9cKd4WnB8sYt"
 SETTINGS = [
     ("app/db.py", 'DB_PASSWORD = "{}"', "Sunshine2024!"),
     ("app/db.py", "connect(user='app', password='{}')", "bluewhale"),
@@ -29,6 +30,16 @@ SETTINGS = [
     ("app/db.py", 'DB_PASSWORD = "{}"', "Correct horse battery staple"),
     ("redis.conf", "requirepass {}", "Goldfish88"),
     ("init.sql", "CREATE USER app WITH PASSWORD '{}';", "Pinkpanda12"),
+    ("app/db.py", 'DB_PASS = "{}"', "bluewhale"),
+    ("app/db.py", 'ACME_USER = "app"; ACME_PASS = "{}"', "bluewhale"),
+    ("app/api.py", 'key = os.getenv("API_KEY", "{}")', RANDOM),
+    ("app/api.py", 'key = config("SERVICE_TOKEN", default="{}")', RANDOM),
+    ("api.rs", 'let key = env::var("API_KEY").unwrap_or("{}");', RANDOM),
+    ("api.clj", '(def api-token "{}")', RANDOM),
+    ("wifi.h", '#define WIFI_PASSWORD "{}"', RANDOM),
+    ("Dockerfile", "ENV API_TOKEN {}", RANDOM),
+    ("CMakeLists.txt", 'set(CLIENT_SECRET "{}")', RANDOM),
+    ("ping.sh", "curl -u admin:{} localhost", RANDOM),
     ("server.xml", "<password>{}</password>", "bluewhale"),
 ]
 CODE = """self.password = password
@@ -45,6 +56,8 @@ const login = {user:name,password:given}, result = {pass: "partly"}
 POSTGRES_PASSWORD: ${PW:?is needed}
 rules = ['password' => 'required|min:8']
 password: z.string().min(8)
+const routes = { forgotPassword: "forgot", resetPassword: "reset" }
+RENDER_PASS = "shadow"
 password: v.pipe(v.string(), v.minLength(8))
 """
 
@@ -118,6 +131,18 @@ def test_an_edit_matches_only_what_the_model_sees(box, use):
         box.root / "api.py"
     ).read_bytes().decode() == f'a, url, b = "{TOKEN}", "/v2/", "{TOKEN}"\r\nversion = "v2"\r\n'
     assert "not found" in use("edit", path="api.py", old="B2c3", new="x")
+
+
+def test_a_hard_coded_password_can_be_moved_to_the_environment(box, use):
+    box.write("db.py", 'DB_PASSWORD = "Sunshine2024!"\n')
+    use("edit", path="db.py", old=f'"{MASK}"', new='os.environ["DB_PASSWORD"]')
+    assert (box.root / "db.py").read_text() == 'DB_PASSWORD = os.environ["DB_PASSWORD"]\n'
+
+
+def test_a_mask_in_the_new_text_keeps_the_value(box, use):
+    box.write("db.py", 'DB_PASSWORD = "Sunshine2024!"\n')
+    use("edit", path="db.py", old=f'DB_PASSWORD = "{MASK}"', new=f'DB_PASSWORD: str = "{MASK}"')
+    assert (box.root / "db.py").read_text() == 'DB_PASSWORD: str = "Sunshine2024!"\n'
 
 
 def test_a_regex_cannot_test_a_guess(box, use):
