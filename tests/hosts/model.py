@@ -1,25 +1,42 @@
-"""A scripted model for other agents, in three protocols. It calls our `find` once, and then answers."""
+"""A scripted model for other agents, in three protocols. It calls one tool, and then answers."""
 
 import json
 import re
 from http.server import BaseHTTPRequestHandler
+from typing import NamedTuple
 
 ARGUMENTS = {"task": "the quokka feeding"}
 FOUND = "def feed_quokka"  # only `find` can have brought this
+ANSWER = "Done."
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: object  # for Codex, whose tools are called from JavaScript, this is the code
+
+
+def call_find(body):
+    """Call our `find`, under the name that the host has given it."""
+    offered = re.search(r'"name": ?"((?:mcp_+)?octomind_+find|exec)"', body)
+    if not offered or ARGUMENTS["task"] in body:
+        return None
+    code = f"text(await tools.mcp__octomind__find({json.dumps(ARGUMENTS)}))"
+    return Call(offered[1], code if offered[1] == "exec" else ARGUMENTS)
 
 
 def chat(tool):
-    call = {"index": 0, "id": "c1", "type": "function", "function": {"name": tool, "arguments": json.dumps(ARGUMENTS)}}
-    delta = {"tool_calls": [call]} if tool else {"content": "Done."}
+    delta = {"content": ANSWER}
+    if tool:
+        function = {"name": tool.name, "arguments": json.dumps(tool.arguments)}
+        delta = {"tool_calls": [{"index": 0, "id": "c1", "type": "function", "function": function}]}
     choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": "tool_calls" if tool else "stop"}
     return [{"id": "r", "choices": [choice]}]
 
 
 def responses(tool):
-    item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Done."}]}
-    if tool:  # Codex's tools are called from JavaScript
-        code = f"text(await tools.mcp__octomind__find({json.dumps(ARGUMENTS)}))"
-        item = {"type": "custom_tool_call", "call_id": "c1", "name": "exec", "input": code}
+    item = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": ANSWER}]}
+    if tool:
+        item = {"type": "custom_tool_call", "call_id": "c1", "name": tool.name, "input": tool.arguments}
     return [
         {"type": "response.created", "response": {"id": "r"}},
         {"type": "response.output_item.done", "item": item},
@@ -28,7 +45,7 @@ def responses(tool):
 
 
 def gemini(tool):
-    part = {"functionCall": {"name": tool, "args": ARGUMENTS}} if tool else {"text": "Done."}
+    part = {"functionCall": {"name": tool.name, "args": tool.arguments}} if tool else {"text": ANSWER}
     return [{"candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}]}]
 
 
@@ -39,8 +56,7 @@ class Model(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"])).decode()
         self.server.requests.append(body)
-        offered = re.search(r'"name": ?"((?:mcp_+)?octomind_+find|exec)"', body)
-        tool = offered[1] if offered and ARGUMENTS["task"] not in body else ""
+        tool = self.server.choose_call(body)
         protocol = responses if "/responses" in self.path else chat if "/chat/" in self.path else gemini
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
