@@ -108,6 +108,18 @@ def test_each_file_is_converted_and_one_that_goes_wrong_is_taken_back(box, serve
         assert (box.root / "tests/test_b.py").read_text() == NEW and len(server.requests) == 1
 
 
+def test_the_converter_may_change_only_tests_and_they_run_once(box, server):
+    box.commit(files={"tests/test_a.py": OLD})
+    server.script = [
+        edit("max", "len"),
+        edit(OLD, NEW, "tests/test_a.py"),
+        call("done", answer="Ok.", as_intended=True),
+    ]
+    error = run_workflow(box, "convert-each-file", "convert", "Use plain asserts.").err
+    assert box.git("status", "--short") == b" M tests/test_a.py\n"
+    assert error.count("[Check: pytest") == 1
+
+
 MATRIX = yaml.safe_load((ROOT / "examples/ci/github-matrix.yml").read_text())
 NUMBERS = MATRIX["jobs"]["share"]["strategy"]["matrix"]["number"]
 
