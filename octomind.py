@@ -60,6 +60,7 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
     del sys.path[0]
 
 # Every run pays for these. What only some runs need (JSON, HTTP, TLS) is imported where used.
+import gc
 import math
 import operator
 import os
@@ -4309,9 +4310,8 @@ class Project:
         self.root = os.fsencode(config.root)
         self.to_top = folders_to_top(config.root)  # empty outside a repository
         self.itself = self.relative(__file__)  # the path of octomind.py, which may lie outside the root
-        self.has_link: Memo = Memo(
-            lambda path: path and (os.path.islink(self.full(path)) or self.has_link[os.path.dirname(path)])
-        )
+        self.links: dict[str, bool] = {"": False}
+        self.diffs: dict[tuple[str, str, bool], str] = {}  # a review needs each twice: to rank the files, and to show
 
     def after_edit(self, path: str) -> Project:
         """Return a new look at the tree. After an edit of a listed file, it need not list the files again."""
@@ -4327,6 +4327,12 @@ class Project:
 
     def exists(self, path: str) -> bool:
         return os.path.lexists(self.full(path))
+
+    def has_link(self, folder: str) -> bool:
+        """Whether a folder, or one above it, is a symbolic link."""
+        if folder not in self.links:
+            self.links[folder] = os.path.islink(self.full(folder)) or self.has_link(os.path.dirname(folder))
+        return self.links[folder]
 
     def relative(self, path: str | bytes) -> str:
         return decode(os.path.relpath(os.path.realpath(os.fsencode(path)), self.root))
@@ -4486,7 +4492,7 @@ class Project:
             raise NotText("no such file")
         # Git lists a file even after a link has replaced its folder.
         is_listed = path in self.files or (re.search(INSTALLED, path) and not is_secret_file(path))
-        if size < 0 or not is_listed or self.has_link[os.path.dirname(path)]:
+        if size < 0 or not is_listed or self.has_link(os.path.dirname(path)):
             raise Unreadable("ignored, secret, or not a regular file")
         if size > limit:
             raise OutOfReach(f"over {limit // MIB} MiB")
@@ -5433,14 +5439,16 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     return "\n".join(parts)
 
 
-@lru_cache(1000)  # a review needs each twice: to rank the files, and to show
 def diff_since(project: Project, base: str, path: str, staged: bool, old_path: str) -> str:
+    if (base, path, staged) in project.diffs:
+        return project.diffs[base, path, staged]
     is_new = path in project.listing.untracked and not staged
     if is_new and is_data_dump(project, path):
         raise NotText("untracked data")
     text = file_diff(project, path, None if is_new else stored_version(project, base, old_path), staged)
     if old_path != path:
-        return f"Renamed: {show_path(old_path)} to {show_path(path)}\n{text}".rstrip("\n")
+        text = f"Renamed: {show_path(old_path)} to {show_path(path)}\n{text}".rstrip("\n")
+    project.diffs[base, path, staged] = text
     return text
 
 
@@ -14087,6 +14095,7 @@ class Queue:
             size = len(self.parts[0].errors)
             run_lanes([partial(self.attempt, part) for part in self.parts], self.jobs, self.scope)
             self.judge()
+            gc.collect()  # finished conversations are cycles, and each holds a look at the tree
             if is_first and self.latest.errors and self.session.spent() > spent:
                 estimate = round((self.session.spent() - spent) / size * len(self.latest.errors), -3)
                 self.scope.notice(f"At that rate, the rest will take about {max(estimate, 1000):,.0f} tokens.")
@@ -15939,8 +15948,6 @@ def prepare(
 
 
 if __name__ == "__main__":
-    import gc
-
     # Little here forms a cycle, and looking for some, during a scan and at exit, costs a tenth of a run.
     gc.set_threshold(100_000)
     exit_code = main()

@@ -66,6 +66,17 @@ def test_new_source_goes_whole_and_new_data_is_only_named(box, server, task):
     assert server.sent().count("+    return new(") == 1200 and "wombat" not in server.sent()
 
 
+@pytest.mark.parametrize("task, sent", [("review this branch", "ab"), ("review my last commit", "b")])
+def test_committed_work_is_sent_if_the_task_asks_for_it(box, server, task, sent):
+    box.commit(files={"base.py": "base = 1\n"})
+    box.git("branch", "-M", "main")
+    box.git("checkout", "-qb", "work")
+    for name in "ab":
+        box.commit(files={f"{name}.py": f"{name} = 1\n"})
+    box.run("run", task)
+    assert "".join(name for name in ("a", "b", "base") if f"\n+{name} = 1" in server.sent()) == sent
+
+
 def test_a_review_outside_a_repository_fails(box, server):
     assert "there is no diff" in box.run("run", REVIEW, code=1).err
 

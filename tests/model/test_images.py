@@ -50,6 +50,23 @@ def test_a_model_that_takes_none_gives_a_clear_error_and_the_session_goes_on(box
     assert "image_url" not in server.sent()
 
 
+def test_a_screenshot_as_macos_names_it_is_sent(box, server, bare):
+    box.write("Shot at 3.04\u202fPM.png", PNG)
+    box.run("run", "why is @Shot\\ at\\ 3.04\u202fPM.png red?")
+    assert "data:image/png" in server.sent()
+
+
+@pytest.mark.parametrize("refusal", [fail(413, "request_too_large"), fail(400, "this model takes no image input")])
+def test_old_images_give_way_before_the_users_words(box, server, bare, refusal):
+    box.write("shot.png", PNG)
+    server.script = ["Red.", refusal, "Fine."]
+    box.run("run", "-n", "s", "look at @shot.png")
+    box.run("run", "-r", "s", "and now?")
+    box.run("run", "-r", "s", "and then?")
+    assert "look at @shot.png" in server.sent() and "data:image" not in server.sent()
+    assert len(server.requests) == 4
+
+
 @pytest.mark.parametrize("mention", ['@"my shot.png"', "(@a.png)", "`@a.png`"])
 def test_a_name_may_stand_in_quotes_or_brackets(box, server, bare, mention):
     box.write("my shot.png", PNG)

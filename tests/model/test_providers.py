@@ -27,7 +27,39 @@ def test_ollama_is_asked_through_its_own_api_for_a_window_that_fits(box, server,
     assert server.requests[1]["think"] is False and server.requests[1]["messages"][2]["thinking"] == "thought 1"
 
 
-def test_so_it_is_where_a_url_names_its_chat_completions(monkeypatch):
+@pytest.mark.parametrize("settings, window", [({"context_tokens": 24000}, 32768), ({"max_tokens": 30000}, 65536)])
+def test_ollamas_window_follows_both_settings_and_never_shrinks(box, server, bare, settings, window):
+    bare(**settings)
+    for n in range(6):
+        box.write(f"{n}.txt", f"words of file {n}\n" * 1100)
+    server.script = [*(call("read", path=f"{n}.txt") for n in range(6)), "Found."]
+    box.run("run", "-m", "ollama:m", "a task", env={"OLLAMA_HOST": server.url})
+    windows = [request["options"]["num_ctx"] for request in server.requests]
+    assert windows == sorted(windows) and windows[-1] >= window and windows[0] > settings.get("max_tokens", 0)
+    assert "max_tokens" in settings or windows[-1] == window
+    assert server.requests[1]["messages"][-1]["tool_name"] == "read"
+
+
+def test_ollama_is_asked_again_if_its_parser_fails_in_the_stream_and_its_cached_tokens_count(box, server):
+    def cached(handler):
+        *events, last = handler.events("Fine.")
+        handler.stream([*events, last | {"prompt_eval_cached_count": 70}])
+
+    server.script = [lambda handler: handler.stream([{"error": "error parsing tool call: invalid character"}]), cached]
+    events = box.events("run", "-m", "ollama:m", "a task", env={"OLLAMA_HOST": server.url})
+    assert events[-1]["text"] == "Fine."
+    assert [event["cached_tokens"] for event in events if event["type"] == "usage"][-1] == 70
+
+
+@pytest.mark.parametrize("is_own_key, cost", [(True, 1.25), (False, 0.25)])
+def test_with_the_users_own_key_openrouters_cost_includes_the_providers(box, server, is_own_key, cost):
+    usage = {"prompt_tokens": 100, "completion_tokens": 1, "cost": 0.25, "is_byok": is_own_key}
+    usage["cost_details"] = {"upstream_inference_cost": 1}
+    server.script = [lambda handler: handler.stream([*handler.events("Fine.")[:-2], {"usage": usage}, "[DONE]"])]
+    assert [event["cost"] for event in box.events("run", "a task") if event["type"] == "usage"] == [cost]
+
+
+def test_ollamas_own_api_is_used_where_a_url_names_its_chat_completions(monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "http://localhost:11434/v1")
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     assert octomind.find_endpoint("openai:m").url == "http://localhost:11434/api/chat"
