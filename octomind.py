@@ -820,10 +820,10 @@ ANY_VALUE = f"({QUOTED_VALUE}|{LONG_BASE64}|{BARE_VALUE})"
 # Every language has its own way to give a name a value: `getenv("API_KEY", default="...")`, `#define PASSWORD "..."`,
 # `--token ...`. So whatever signs stand between them on the line, a random value near such a name is a secret.
 PLAIN_WORD = r"[^\w\n]{1,6}[A-Za-z_]{1,12}"
-OPENS_A_STRING = r"[^\w\n]{0,8}[\"'](?![,.;:+)\]}])"
-FURTHER_ON = any_of(f"(?:{PLAIN_WORD}){{0,2}}?{OPENS_A_STRING}", r"[ \t]{1,40}")
+OPENS_A_STRING = r"[^\w\n]{0,8}[\"'](?![,.;:+)\]}/])"
+FURTHER_ON = any_of(f"(?:{PLAIN_WORD}){{0,2}}?{OPENS_A_STRING}", r"[ \t]{1,40}(?!\w+://)")
 GIVES_A_VALUE = any_of(NAME_END + ASSIGNS + OPTIONAL_QUOTE, FURTHER_ON)
-ASSIGNED = NAME_SUFFIX + GIVES_A_VALUE + NO_URN_OR_PATH + ANY_VALUE
+ASSIGNED = "(?<![^Tt]oken)" + NAME_SUFFIX + GIVES_A_VALUE + NO_URN_OR_PATH + ANY_VALUE
 
 # URL_PASSWORD matches what follows the :// of postgres://app:secret@db
 URL_USER = r"(?P<user>[^\s/:?#\"'\[]{0,100})"
@@ -2029,6 +2029,16 @@ def shell_argv(command: str) -> tuple[str, ...]:
     return shutil.which("bash") or "/bin/sh", "-c", f"exec 2>&1 </dev/null\n{command}", "octomind"
 
 
+def with_long_line_split(argv: Sequence[str]) -> Sequence[str]:
+    """Linux takes at most 128 KiB in one argument, so a longer shell line goes in pieces, which the shell joins."""
+    size = 30_000  # characters, of up to four bytes
+    if tuple(argv[1::2]) != ("-c", "octomind") or len(argv[2]) <= size:
+        return argv
+    line = "set --; " + argv[2]
+    pieces = [line[start : start + size] for start in range(0, len(line), size)]
+    return [argv[0], "-c", 'eval "$(printf %s "$@")"', "octomind", *pieces]
+
+
 def line_printer(scope: Scope) -> Watch:
     """Return a watch that shows the user each whole line as it arrives."""
     shown = 0
@@ -2536,8 +2546,13 @@ class Interpreter:
             for number, item in enumerate(items, 1):
                 item_place = place.at(number, f"Item {number}/{len(items)}", is_lane=True)._replace(item=item)
                 lanes.append(partial(self.item, step.substeps, Document(item, item, (), given.is_masked), item_place))
-            result.output = given.reread("\n\n".join(texts_of(lanes, step.jobs, place.scope)))
+            texts = texts_of(lanes, step.jobs, place.scope)
+            self.after_items(step, place)
+            result.output = given.reread("\n\n".join(texts))
         return result.output
+
+    def after_items(self, step: Step, place: Place) -> None:
+        """A subclass that lets the other items go on when one fails can fail the step here."""
 
     def parallel(self, step: Step, given: Document, place: Place) -> Document:
         with self.reported(place, given, "parallel") as result:
@@ -8865,6 +8880,7 @@ class Site:
         if self.ledger and actor != OTHERS:
             env[NESTING_VARIABLE] = "+" * (nesting() + 1)
         options.setdefault("cwd", self.config.root)
+        argv = with_long_line_split(argv)
         with self.watching(actor, scope):
             # The time runs only from here, since waiting for the lock is not the program's fault.
             return run_process([os.fsencode(argv[0]), *map(encode, argv[1:])], scope.child(seconds), env=env, **options)
@@ -13867,7 +13883,7 @@ class Workflow(Flow):
         with naming(f'step "{place.name}"'):
             job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
             job.check.variables = item_variables(place)
-            answer = perform(job, self.task_for(leaf, given.masked(scope)), name=self.name_of(place.trail))
+            answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
             with self.site.turnstile.held(job.tools, scope):
                 event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.work.changes.files()}
                 if failure := job.tools.run_script("after_run", to_json(event) + "\n", scope):
@@ -13877,7 +13893,7 @@ class Workflow(Flow):
         session.unverified = Changes()
         return answer
 
-    def task_for(self, leaf: Leaf, given: Document) -> Document:
+    def task_for(self, leaf: Leaf, given: Document, place: Place) -> Document:
         """Put the step's task above its input, and the user's too if an earlier step has dropped that."""
         sections = list[Section]()
         for section in given.sections:
@@ -13886,16 +13902,21 @@ class Workflow(Flow):
             if section.heading not in GATHERED:
                 sections.append(section)
         words = "" if self.words.strip() in given.task else self.words
-        task = "\n\n".join(text.strip("\n") for text in (leaf.task, words, given.task) if text.strip())
+        texts = leaf.task, words, given.task, "" if place.item else self.new_files_note()
+        task = "\n\n".join(text.strip("\n") for text in texts if text.strip())
         return task_document(task).with_sections(sections)
 
-    def foreach(self, step: Step, given: Document, place: Place) -> Document:
-        output = super().foreach(step, given, place)
+    def new_files_note(self) -> str:
+        """A task that names a file gets its code, so the fixer sees the tester's new test."""
+        changes = self.session.ledger.checkpoint.changes
+        paths = [path for path in changes.files() if changes[path].before == ABSENT and is_code(path)]
+        return f"Earlier steps have added {listed_names(paths)}" if 0 < len(paths) <= 3 else ""
+
+    def after_items(self, step: Step, place: Place) -> None:
         if failed := self.failed_items.pop(self.name_of(place.trail), None):
             self.session.verdicts.append(False)
             problem = f'{counted(len(failed), "item")} of step "{step.name}" failed, and the changes were taken back'
             raise OctomindError("\n".join([problem + ":", *sorted(failed)]), NOT_VERIFIED)
-        return output
 
     def item(self, steps: Sequence[Step], given: Document, place: Place, scope: Scope) -> Document:
         """An item for a role is all or nothing, and the others go on if it fails."""
@@ -13911,10 +13932,8 @@ class Workflow(Flow):
             self.session.log.record("step", place=self.name_of(place.trail), output=None)
             if stops_all_work(error):
                 raise
-            reason = one_line(str(error).partition("\n")[0], 200)
-            self.failed_items.setdefault(self.name_of(place.trail[:-1]), []).append(
-                f"{one_line(place.item, 200)}: {reason}"
-            )
+            failed = self.failed_items.setdefault(self.name_of(place.trail[:-1]), [])
+            failed.append(f"{one_line(place.item, 200)}: {both_ends(' '.join(str(error).split()), 400)}")
             return given
 
     def exhausted(self, loop: Step, document: Document, place: Place) -> None:
@@ -14449,7 +14468,8 @@ class Run(Session):
     def resume_workflow(self) -> str:
         saved = self.log.workflow
         if saved["digest"] != self.workflow_digest():
-            usage_error(f'the workflow "{saved["name"]}" has changed since this session ran; give the task again')
+            remedy = "pass the --config that it ran with, or give the task again"
+            usage_error(f'the workflow "{saved["name"]}" has changed since this session ran; {remedy}')
         self.require_models()
         job = self.new_job(os.path.join(self.ledger.store.folder, "turns", os.path.basename(saved["turn"])))
         job.work = job.check.work = Work(self.ledger.checkpoint.changes.own())  # for the check at the end
@@ -14552,6 +14572,15 @@ class Run(Session):
         self.log.tell_of_undo(facts.get("reverted", ()))
         return facts
 
+    def resuming_command(self, name: str) -> str:
+        """Repeat the flags that a session does not remember."""
+        words = ["run"]
+        for flag in "--config", "--workflow", "--agent", "--allow", "--pass-env":
+            given = self.options.flags[flag]
+            for value in filter(None, [given] if isinstance(given, str) else given):
+                words += [flag, value]
+        return shlex.join([*words, "-r", name])
+
     def conclude(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
         """Add the facts to an outcome, run `after_run`, and save how it all ended."""
         name = self.log.name if self.log.is_saved() else None
@@ -14573,9 +14602,8 @@ class Run(Session):
         code = outcome.event().get("exit_code", 0)
         if name:
             self.log.record("end", exit_code=code, verified=verified)
-            if code and self.log.workflow:
-                allow = "".join(f" --allow {shlex.quote(word)}" for word in self.options.flags["--allow"])
-                self.scope.emit("closing", message=f"To go on: python octomind.py run{allow} -r {shlex.quote(name)}")
+            if code not in (0, BAD_USAGE) and self.log.workflow:
+                self.scope.emit("closing", message=f"To go on: python octomind.py {self.resuming_command(name)}")
             if code and changed:
                 self.scope.emit("closing", message=f"To take that back: python octomind.py undo -r {shlex.quote(name)}")
         return outcome

@@ -264,3 +264,9 @@ def test_failed_tests_are_no_queue_and_each_line_is_said_once(box, server):
     report = report_in(server.requests[0])
     assert len(server.requests) == 1 and report.count("lib.py:2: KeyError") <= 2 and "[500 times]" in report
     assert "500 failed" in report and len(report) < 4000
+
+
+def test_a_check_takes_more_names_than_fit_in_one_argument(box, server):
+    names = [f"a folder/it's a rather long name of a file {number}.py" for number in range(4000)]
+    box.run("fix", "--allow", "edit", "printf '%s\\n' > ../names", "--", *names)
+    assert (box.folder / "names").read_text().splitlines() == names

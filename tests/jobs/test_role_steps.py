@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 
 import pytest
 
@@ -53,6 +54,22 @@ def test_each_role_starts_afresh_and_the_whole_is_one_run(box, server):
     assert [(one["calls"], one["verified"]) for one in box.events("sessions")] == [(2, True)]
     box.run("undo")
     assert tree(box.root) == before
+
+
+def test_the_next_role_is_shown_a_test_that_the_last_one_added(box, server):
+    workflow(box, {"role": "tester"}, FIXER)
+    server.script = [done("Written.", edit("", "def test_wombat():\n    pass\n", "tests/test_new.py")), FIXES]
+    box.run(*RUN, TASK)
+    assert "def test_wombat" in first_message(server, 1)
+
+
+def test_the_command_that_resumes_has_the_config_that_was_named(box, server):
+    workflow(box, TESTER, FIXER)
+    (box.root / "octomind.toml").rename(box.root / "my flow.toml")
+    server.script = [WRITES_TEST, fail(401, "no"), FIXES]
+    error = box.run(*RUN, "--config", "my flow.toml", TASK, code=3).err
+    box.run(*shlex.split(re.search("To go on: python octomind.py (.*)", error)[1]))
+    assert len(server.requests) == 3
 
 
 def test_check_shows_the_plan(box):
@@ -147,11 +164,8 @@ def test_an_item_that_fails_is_taken_back_and_a_resume_does_only_that(box, serve
     items(box, jobs)
     server.script = [converter("old/b 1.txt")]
     error = box.run(*RUN, "-n", "s", TASK, code=5).err
-    assert (
-        "1 item of step" in error
-        and "\n  old/b 1.txt: " in error.replace("    ", "")
-        and "run --allow edit -r s" in error
-    )
+    assert "1 item of step" in error and "\n  old/b 1.txt: " in error.replace("    ", "")
+    assert re.search(r"Step 2/2: .* ✗", error) and "run --allow edit -r s" in error
     assert contents(box) == ["new", "old", "new"] and TASK in first_message(server, 0)
     server.requests.clear()
     server.script = [converter()]
