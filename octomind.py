@@ -140,7 +140,6 @@ def without_colour(text: str) -> str:
 
 
 def within_limit(text: str, what: str, exit_code: int = STEP_FAILED) -> str:
-    """Return the text, or raise if it is over MAX_TEXT bytes. `what` names it in the error."""
     if len(encode(text)) > MAX_TEXT:
         raise OctomindError(f"{what} is over the limit of 32 MiB", exit_code)
     return text
@@ -170,7 +169,6 @@ def as_several(value: Any) -> list[Any]:
 
 
 def shared_start(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Count the leading items that two sequences have in common."""
     return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
@@ -295,7 +293,7 @@ TALLY = r"(?i)\b(\d+) (?:tests? )?(?:failed|failing|errors?|failures?|problems?|
 TALLY_LINES = 29  # at a report's end, in which the tally is looked for
 ERROR_PLACE = any_of(r"\s*--> \S+:\d+", r"[^\s:]+\.\w+(?::\d+|\(\d+,\d+\))")  # --> a.rs:9, a.py:9, a.ts(9,1)
 # As ESLint lists them, perhaps behind the prefix of a monorepo's runner.
-PLACES_BELOW_A_PATH = r"(?m)^(?:\S+: )?(\S.*\.\w+)\n((?:(?:\S+: )? *\d+:\d+ .*\n)+)"
+PLACES_BELOW_A_PATH = r"(?m)^(?:\S+: )?(\S.*\.\w+)\n((?:(?:\S+: )? *\d+:\d+ .*\n?)+)"
 LOCATED_LINE = rf"^{ERROR_PLACE}(?!.*\bnote: )"
 MANY_ERRORS = 10  # more than this, each with its place, are a list to work through
 # Lines that say nothing about a failure.
@@ -325,7 +323,6 @@ def left_out_note(lines: Sequence[str]) -> str:
 
 
 def output_lines(output: str) -> list[str]:
-    """Split output into lines, without colours and redraws, and with a count in place of repeats."""
     lines = []
     for line, run in groupby(map(last_redraw, without_colour(output).split("\n"))):
         count = len(list(run))
@@ -338,7 +335,6 @@ def output_lines(output: str) -> list[str]:
 
 
 def without_noise(report: str) -> str:
-    """Put a note in place of each run of three or more passing tests, progress lines or the runner's own frames."""
     noise = re.compile(NOISE_LINE)
     lines = []
     for is_noise, run in groupby(map(last_redraw, report.split("\n")), lambda line: bool(noise.search(line))):
@@ -390,11 +386,11 @@ def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterator[int
 
 def count_errors(report: str) -> int:
     """Return the tally near a report's end, as in "3 failed". If it has none, count its lines on errors."""
-    lines = report.split("\n")
-    for line in reversed(lines[-TALLY_LINES:]):
+    for line in reversed(tail(report, MIB // 8).split("\n")[-TALLY_LINES:]):
         tally = max(map(int, re.findall(TALLY, line[:500])), default=0)
         if tally:
             return tally
+    lines = report.split("\n")
     return len(located_lines(lines)) or len(error_lines(lines))
 
 
@@ -441,7 +437,6 @@ def counts_in(text: str, summary: Summary) -> Counts:
 
 
 def test_counts(output: str) -> list[Counts]:
-    """Return what each summary in a test runner's output counts, in their order."""
     text = "\n".join(map(last_redraw, without_colour(output).split("\n"))) + "\n"
     found = {}
     for summary in SUMMARIES:
@@ -479,7 +474,6 @@ MANY_LIKE_LINES = 20
 
 
 def shape_of(line: str) -> str:
-    """Return a line without its names and numbers."""
     return " ".join("#" if re.search(r"[\d_/]", word) else word for word in line[:400].split())
 
 
@@ -547,7 +541,6 @@ def clip(text: str, limit: int) -> str:
 
 
 def whole_lines(text: str, limit: int) -> str:
-    """Keep the first lines that fit, each with its line break."""
     return text[: text.rfind("\n", 0, max(0, limit)) + 1]
 
 
@@ -556,7 +549,6 @@ def tail(text: str, limit: int) -> str:
 
 
 def one_line(text: str, limit: int) -> str:
-    """Keep the start of a text, with one space for each run of blanks and line breaks."""
     limit = max(0, limit)
     words = text.split(maxsplit=limit)  # no more words than that can fit, and splitting all of a huge text is slow
     line = " ".join(words)
@@ -571,7 +563,6 @@ def listed_names(paths: Iterable[str], limit: int = 300) -> str:
 
 
 def both_ends(text: str, limit: int) -> str:
-    """Leave out the middle of a text. Its start gets three quarters of the limit, and its end the rest."""
     gap = " [...] "
     if len(text) <= limit or limit <= len(gap):
         return text[: max(0, limit)]
@@ -609,7 +600,6 @@ def shortened(text: str, limit: int) -> str:
 
 
 def with_long_lines_cut(lines: Sequence[str], limit: int) -> list[str]:
-    """Cut each line to the usual width. If there are only a few lines, each may keep an even share of the limit."""
     usual_width = min(LINE_WIDTH, limit // 4)
     even_share = (limit - 100) // len(lines) - 10  # with some room to spare, for line breaks and notes
     width = max(usual_width, even_share)
@@ -636,7 +626,6 @@ def lines_to_keep(lines: Sequence[str], limit: int, fills_room: bool) -> set[int
 
 
 def most_useful_lines(lines: Sequence[str], fills_room: bool) -> Iterator[tuple[Iterable[int], float]]:
-    """Yield groups of line numbers, the best first, each with the share that it may take of the room that is left."""
     errors = error_lines(lines)
     first_error = min(errors, default=0)
     distinct_errors = first_of_each_kind(lines, errors)
@@ -666,7 +655,6 @@ def most_useful_lines(lines: Sequence[str], fills_room: bool) -> Iterator[tuple[
 
 
 def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]:
-    """Of errors whose lines differ only in their digits, keep the first."""
     first = dict[str, int]()
     for number in errors:
         first.setdefault(re.sub(r"\d+", "", lines[number]), number)
@@ -674,7 +662,6 @@ def first_of_each_kind(lines: Sequence[str], errors: Iterable[int]) -> list[int]
 
 
 def condensed_report(output: str, limit: int = REPORT_SIZE) -> str:
-    """Shorten a report to its errors. If a long list of them does not fit, it ends with each file's count."""
     text = without_noise(with_whole_places(without_colour(output)))
     if len(text) > SHORT_OUTPUT:
         text = without_repeats(text)
@@ -865,7 +852,6 @@ class Marked(NamedTuple):
     must_look_random: bool  # if False, any value is hidden that is not a placeholder
 
     def holds_a_secret(self, match: re.Match[str]) -> bool:
-        """Whether the value in a match of the pattern is a secret, and not a placeholder or a name."""
         value = match.groups()[-1]
         if value == match.groupdict().get("user"):  # postgres:postgres@
             return False
@@ -952,7 +938,6 @@ def is_placeholder(value: str) -> bool:
 
 
 def word_around(match: re.Match[str]) -> str:
-    """Return the whole name in which a match begins."""
     before = match.string[max(0, match.start() - 60) : match.start()]
     return re.split(r"\W", before)[-1] + re.split(r"\W", match[0])[0]
 
@@ -1080,7 +1065,6 @@ def random_pieces(value: str) -> list[str]:
 
 
 def is_made_of_names(value: str) -> bool:
-    """Whether a value is three or more short names and numbers, as gpt-4o-mini-2024-07-18 is."""
     parts = re.split("[-_/]", value)
     return len(parts) > 2 and all(re.fullmatch(PLAIN_PART, part) for part in parts)
 
@@ -1101,7 +1085,6 @@ def readings_of(written: str) -> set[str]:
 
 
 def is_common_text(secret: str) -> bool:
-    """Whether a secret is likely to stand in innocent text too: a word, a number, or anything under 8 characters."""
     is_word = re.fullmatch(r"[A-Za-z_]{1,15}", secret) and is_wordy(secret)
     return bool(is_word or re.fullmatch(r"\d{1,9}|.{1,7}", secret))
 
@@ -1111,7 +1094,6 @@ PACKAGES = r"site-packages$|(?:^|/)\.env[^/]*/(?:lib|lib64|include|share|conda-m
 
 
 def files_to_learn(roots: Sequence[str], most_folders: int) -> Iterator[tuple[str, str]]:
-    """Yield the secret files and settings in the nearest folders, ignored or not, with their paths from a root."""
     pending = deque((root, "") for root in roots)
     is_wanted = Memo(lambda name: is_secret_file(name) or re.search(NAMED_LIKE_SETTINGS, name))
     for _ in range(most_folders):
@@ -1171,7 +1153,6 @@ class Masker:
         self.learn_files(FOLDERS_AT_START)
 
     def learn(self, name: str, value: str) -> None:
-        """Remember the secrets in a variable's value, so that they are hidden from now on."""
         for secret in secrets_in(name, value):
             self.remember(name, secret)
 
@@ -1249,7 +1230,6 @@ class Masker:
         return "".join(parts) + text[done:]
 
     def marked_secrets(self, text: str) -> Iterator[tuple[int, int]]:
-        """Yield the start and end of each secret that a row of MARKED_SECRETS describes."""
         for row in MARKED_SECRETS:
             markers = row.markers.split("|")
             if any(marker in text for marker in markers):  # far quicker than compiling the pattern, or running it
@@ -1312,7 +1292,6 @@ def paths_around(match: re.Match[str]) -> list[str]:
 
 
 def token_patterns_for(text: str) -> Iterator[str]:
-    """Yield a pattern for each prefix of TOKENS that a text holds. Its one group is what follows the prefix."""
     for prefixes, rest in TOKENS:
         for prefix in prefixes.split():
             if prefix in text:  # far quicker than compiling the pattern, or running it
@@ -1320,7 +1299,6 @@ def token_patterns_for(text: str) -> Iterator[str]:
 
 
 def is_credential(match: re.Match[str]) -> bool:
-    """Whether a match of such a pattern is a credential, and not a name or a placeholder that starts like one."""
     token = match[0]
     after_prefix = match[1]
     is_plain_json = token.startswith("eyJ") and "." not in token  # any JSON in base64 starts so; a JWT has dots
@@ -1380,13 +1358,11 @@ class Scope:
         self.cancelled = False
 
     def child(self, seconds: float = math.inf) -> Scope:
-        """Return a scope that ends with this one, or after so many seconds, or when it is closed itself."""
         scope = Scope(self.listener, self)
         scope.deadline = min(self.deadline, time.monotonic() + seconds)
         return scope
 
     def observed_by(self, observe: Callable[[str, Json], None]) -> Scope:
-        """Return a scope whose events first pass an observer, which may add fields to them."""
 
         def listener(kind: str, **fields: Any) -> None:
             observe(kind, fields)
@@ -1465,7 +1441,6 @@ def closest_word(word: str, known: Iterable[str], likeness: float) -> str:
 
 
 def unknown_name(what: str, name: str, known: Collection[str]) -> str:
-    """Word an error for a name that is not among the known ones, with a guess or with the choices."""
     problem = f'unknown {what} "{one_line(name, 60)}"'
     if guess := closest_word(name, known, 0.7):
         return f'{problem}; did you mean "{guess}"?'
@@ -1520,7 +1495,6 @@ def is_flag(word: str, default: object) -> bool:
 
 
 def next_value(words: deque[str], known: Collection[str]) -> str:
-    """Take the next word as a flag's value. If there is none, or it is another flag, take nothing and return ""."""
     if not words:
         return ""
     if words[0].startswith("--") and words[0] in known:
@@ -1598,7 +1572,6 @@ class Step(NamedTuple):
     on_exhausted: str = "warn"
 
     def only_adds(self) -> bool:
-        """Whether the output is sure to be the whole input, with new sections below it."""
         return self.append or self.adds_by_nature()
 
     def adds_by_nature(self) -> bool:
@@ -1673,7 +1646,6 @@ class Config(NamedTuple):
         return self.roles[name]
 
     def roles_reached_by(self, role: Agent) -> list[Agent]:
-        """Return the roles that the steps of a role's workflow run, and those of their workflows."""
         reached = list[Agent]()
         pending = [role]
         for caller in pending:  # which grows as it is read
@@ -1691,7 +1663,6 @@ class Config(NamedTuple):
 
 
 def leaves(*flows: Iterable[Step]) -> Iterator[Leaf]:
-    """Yield every leaf of these steps, however deep it lies."""
     for step in chain(*flows):
         yield from leaves(step.substeps)
         yield from filter(None, (step.leaf, *step.on_match, *step.on_no_match))
@@ -1746,7 +1717,7 @@ class Finished(NamedTuple):
 
 
 class CannotStart(OctomindError):
-    """A program is missing or cannot be run, which no change to the code would mend."""
+    """A program is missing or cannot be run, which no change to the code would fix."""
 
 
 class StepFailed(OctomindError):
@@ -1782,7 +1753,7 @@ def keeping_exit_codes() -> Iterator[None]:
 
 @contextmanager
 def stop_signals_held() -> Iterator[None]:
-    """Put off Ctrl-C and its kin until the block has ended."""
+    """Put off Ctrl-C and other stop signals until the block has ended."""
     held = []
     with signal_handler(STOP_SIGNALS, lambda number, _: held.append(number), replaces=callable):
         yield
@@ -1831,7 +1802,6 @@ class Child:
         os.set_blocking(self.process.stdin.fileno(), False)
 
     def post(self, data: bytes) -> None:
-        """Queue data for the process's stdin. `transfer` sends it."""
         if self.process.stdin not in self.pipes.get_map():
             self.pipes.register(self.process.stdin, selectors.EVENT_WRITE)
         self.unsent = memoryview(bytes(self.unsent) + data)
@@ -1864,7 +1834,6 @@ class Child:
         return ""
 
     def transfer(self) -> None:
-        """Wait one tick at most for a pipe to be ready, then read or write each that is."""
         for key, _ in self.pipes.select(TICK):
             more: object = None
             if key.fileobj is self.process.stdin:
@@ -1913,7 +1882,6 @@ def no_watch(output: bytearray) -> None:
 def run_process(
     argv: Sequence[Any], scope: Scope, stdin: str = "", watch: Watch = no_watch, **options: Any
 ) -> Finished:
-    """Run a command to its end or the scope's deadline, letting `watch` see its output grow. Raises OSError."""
     with ExitStack() as stack:
         child = Child(stack, argv, **options)
         stopped = child.communicate(encode(stdin), scope, watch)
@@ -1978,7 +1946,6 @@ def missing_interpreter(shebang: str) -> str:
 
 
 def accepted_output(leaf: Leaf, done: Finished, scope: Scope) -> str:
-    """Return what a step's program printed, or raise the error for its failure."""
     if is_ok_exit(leaf, done.code):
         done = done._replace(code=0)  # it may still have failed, by a timeout or by printing too much
     elif not done.failure():
@@ -2040,7 +2007,6 @@ def with_long_line_split(argv: Sequence[str]) -> Sequence[str]:
 
 
 def line_printer(scope: Scope) -> Watch:
-    """Return a watch that shows the user each whole line as it arrives."""
     shown = 0
 
     def watch(output: bytearray) -> None:
@@ -2209,7 +2175,6 @@ def in_workers(
 
 
 def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
-    """Read each pipe into the bytearray that it was registered with, until all are closed."""
     while pipes.get_map():
         scope.check()
         for key, _ in pipes.select(TICK):
@@ -2220,7 +2185,6 @@ def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
 
 
 def start_worker(stack: ExitStack, work: Callable[[], Any], scope: Scope) -> int:
-    """Fork a worker, which is ended when the stack closes. Return the pipe on which its result comes."""
     import warnings
 
     reader, writer = os.pipe()
@@ -2235,7 +2199,6 @@ def start_worker(stack: ExitStack, work: Callable[[], Any], scope: Scope) -> int
 
 
 def be_worker(work: Callable[[], Any], pipe: int, deadline: float) -> NoReturn:
-    """Do the work in a forked process, write its result to the pipe, and end that process."""
     import marshal
 
     try:
@@ -2474,7 +2437,6 @@ class Interpreter:
 
     @contextmanager
     def reported(self, place: Place, given: Document, group: str = "") -> Iterator[StepResult]:
-        """Emit an event before the block, and another after it. The block fills in the result."""
         place.scope.check()
         shown = {"name": place.name, "label": place.label(), "depth": len(place.tags)}
         place.scope.emit("begin", group=group, **shown)
@@ -2582,7 +2544,6 @@ class Interpreter:
 def texts_of(
     lanes: Sequence[Callable[[Scope], Document]], width: int, scope: Scope, sections: list[Section] | None = None
 ) -> list[str]:
-    """Run lanes, and return their texts. Their sections are added to `sections`."""
     size = 0
 
     def run(lane: Callable[[Scope], Document], scope: Scope) -> str:
@@ -2599,7 +2560,6 @@ def texts_of(
 
 
 def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
-    """Return the items of a foreach step: for each match of its pattern, the first group or else the whole."""
     assert step.pattern
     items = []
     for match in step.pattern.finditer(text):
@@ -2735,7 +2695,6 @@ def strict_json(text: str | bytes) -> Any:
 
 
 def referred_to(reference: str, root: Json) -> Any:
-    """Return the part of the root schema that a "$ref" points at. Raises ValueError."""
     from urllib.parse import unquote
 
     start, *names = reference.split("/")
@@ -2794,7 +2753,6 @@ class Validator:
         return self.known[key]
 
     def parts(self, value: Any, schema: Json, place: str) -> Iterator[tuple[Any, Any, str]]:
-        """Yield all else that must hold, each as a value, a schema and a place."""
         if "$ref" in schema:
             yield value, referred_to(schema["$ref"], self.root), place
         for inner in schema.get("allOf", ()):
@@ -2850,7 +2808,6 @@ def unmet_bounds(value: Any, schema: Json) -> Iterator[str]:
 
 
 def schemas_in(root: Json) -> Iterator[Json]:
-    """Yield a schema and each one within it, once."""
     pending = [root]
     seen = set()
     for schema in pending:  # which grows as it is read
@@ -2905,7 +2862,6 @@ def read_schema(path: str) -> Json:
 
 
 def without_fence(answer: str) -> str:
-    """Return a model's answer without its thoughts, and out of its code fence if it has exactly one."""
     answer = re.sub(LEADING_THOUGHTS, "", answer).strip()
     fenced = re.findall(r"(?ms)^```\w*[ \t\r]*\n(.*?)\s*```[ \t\r]*$", answer)
     return str(fenced[0]).strip() if len(fenced) == 1 else answer
@@ -3011,7 +2967,6 @@ TOOL_NAME = "[A-Za-z0-9_-]{1,64}"  # what every provider takes
 
 
 def expect(valid: object, wanted: str, value: Any) -> Any:
-    """Return the value if it is valid, and otherwise raise ValueError with what was wanted."""
     if not valid:
         raise ValueError(f"must be {wanted}, not {one_line(repr(value), 60)}")
     return value
@@ -3064,7 +3019,6 @@ def as_choice(choices: Sequence[str], value: Any) -> Any:
 
 
 def as_list(item: Callable[[Any], Any], value: Any) -> Any:
-    """Convert each item. A single value counts as a list of one."""
     return tuple(map(item, as_several(value)))
 
 
@@ -3091,7 +3045,7 @@ def as_model(value: Any) -> Any:
 
 
 def as_effort(value: Any) -> Any:
-    """Refuse a slip, but let a new word pass, since providers keep adding levels."""
+    """Refuse a typo, but let a new word pass, since providers keep adding levels."""
     return as_choice(EFFORTS, value) if closest_word(as_text(value), EFFORTS, 0.7) else value.lower()
 
 
@@ -3207,7 +3161,6 @@ ROLE_STEP_KEYS = {"role": as_name, "task": as_text, "verify": as_names}
 
 
 def as_workflow_branch(value: Any) -> Any:
-    """Accept the name of a layer or a role, or a table for a role with its task and its check."""
     if not isinstance(value, dict):
         return as_name(value)
     expect(
@@ -3315,7 +3268,7 @@ def stray_key_problem(key: str, value: object, keys: Json) -> str:
     """Say what is wrong with a key that its table lacks. Return "" if it may be one of the Rust Octomind's."""
     if belongs_to_a_role(key, value, keys):
         return f"{key}: move it directly below a [[roles]] heading"
-    if closest_word(key, keys, max(0.85, 1 - 2 / (len(key) + 1))):  # a slip is a letter or two, however long the key
+    if closest_word(key, keys, max(0.85, 1 - 2 / (len(key) + 1))):  # a typo is a letter or two, however long the key
         return unknown_name("key", key, keys)
     if keys is PROFILE_KEYS or (keys is ROLE_KEYS and key in RUST_ROLE_KEYS):
         return ""
@@ -3378,7 +3331,6 @@ class Loader:
     # Keys
 
     def values(self, table: Json, keys: Json, where: str) -> Json:
-        """Return a table's valid values, converted by the `as_` functions in `keys`, and report the others."""
         valid = {}
         for key, value in table.items():
             if key in keys:
@@ -3395,7 +3347,6 @@ class Loader:
     # Entries
 
     def entries(self, top: Json, kind: str) -> Iterator[tuple[str, Json, str]]:
-        """Yield each role, layer, pipeline or workflow of a file: its name, its table, and its place for errors."""
         default_name = os.path.splitext(os.path.basename(self.path))[0] if kind == "role" else ""
         seen = set()
         for number, table in enumerate(top.get(kind + "s", ()), 1):
@@ -3497,7 +3448,6 @@ class Loader:
         return Leaf(os.path.basename(program), (program, *map(self.beside, arguments)), folder=self.folder)
 
     def with_schema(self, values: Json, where: str) -> Json:
-        """Replace `schema`, which is a path or a table, with the checked schema."""
         schema = values.pop("schema", None)
         try:
             if isinstance(schema, str):
@@ -3663,7 +3613,6 @@ class Trace:
         self.count: int | None = None  # the last number used; None until the folder is opened, for the first file
 
     def open(self) -> int:
-        """Return the last number that an earlier run has used in the folder."""
         try:
             if not os.path.exists(self.folder) or not os.listdir(self.folder):
                 self.write(".gitignore", "*\n")  # in a project, its files must not be ranked, or pass for changes
@@ -3834,7 +3783,6 @@ class Console:
                 self.ticker.start()
 
     def stop(self, label: str = "") -> None:
-        """Take one label, or all of them, off the live line."""
         with self.lock:
             if self.running:
                 self.write("\r\x1b[K")
@@ -4080,7 +4028,6 @@ class Progress:
         self.console.end_answer()
 
     def close(self) -> None:
-        """End a run, or a turn, with what it came to and what it cost."""
         self.console.stop()
         self.console.end_answer()
         if self.costs:
@@ -4154,7 +4101,6 @@ class IgnoreRule(NamedTuple):
 
 
 def ignore_rules(path: str | bytes, base: Sequence[str]) -> list[IgnoreRule]:
-    """Read the rules of one ignore file. `base` names the folders from git's top level down to that file's."""
     if not os.path.isfile(path):
         return []
     with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -4163,7 +4109,6 @@ def ignore_rules(path: str | bytes, base: Sequence[str]) -> list[IgnoreRule]:
 
 
 def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule]:
-    """Parse lines of .gitignore syntax that apply below the folder `base`."""
     for line in lines:
         glob = line.removeprefix("!").removesuffix("/")
         if not glob or line.startswith("#"):
@@ -4181,7 +4126,6 @@ def glob_rules(lines: Iterable[str], base: Sequence[str]) -> Iterator[IgnoreRule
 
 
 def glob_segment(glob: str) -> Any:
-    """Turn the part of a glob between two slashes into one of `IgnoreRule.segments`."""
     import fnmatch
 
     def unescape(escape: re.Match[str]) -> str:
@@ -4344,7 +4288,6 @@ class Project:
         return os.path.lexists(self.full(path))
 
     def has_link(self, folder: str) -> bool:
-        """Whether a folder, or one above it, is a symbolic link."""
         if folder not in self.links:
             self.links[folder] = os.path.islink(self.full(folder)) or self.has_link(os.path.dirname(folder))
         return self.links[folder]
@@ -4378,7 +4321,6 @@ class Project:
         return decode(done.stdout)
 
     def ask_git(self, *args: str) -> str:
-        """Return git's answer without its last line break, or "" if it has none."""
         with suppress(Unreadable):
             return self.git(*args).rstrip("\n")
         return ""
@@ -4544,7 +4486,6 @@ class Project:
     # What has changed
 
     def diff_base(self, ref: str) -> str:
-        """Return what a diff starts from: the commit at which HEAD left `ref` or, without one, HEAD."""
         if ref:
             return self.git("merge-base", "--end-of-options", ref, "HEAD").strip()
         if head := self.ask_git("rev-parse", "--verify", "HEAD"):
@@ -4557,7 +4498,6 @@ class Project:
         return read_status(self)
 
     def uncommitted(self) -> dict[str, str]:
-        """Return git's two status letters for each file that has changed or is new, except the secret ones."""
         new = {path: "??" for path in sorted(self.listing.untracked) if path in self.files}
         changed = {path: state for path, state in self.status.states.items() if not is_secret_file(path)}
         return changed | new
@@ -4613,7 +4553,6 @@ def list_with_git(project: Project, folder: str, listing: Listing) -> list[str]:
 
 
 def without_installed(paths: list[str]) -> list[str]:
-    """Leave out the untracked folders of packages and caches that nobody ignored."""
     patterns = [rf"(?:.*/)?{re.escape(name)}/" for name in NEVER_WALKED]
     for mark in INSTALLED_MARKS:
         patterns += [re.escape(path.removesuffix(mark) + "/") for path in paths if path.endswith(mark)]
@@ -4634,7 +4573,6 @@ def outer_rules(project: Project) -> tuple[list[str], list[IgnoreRule]]:
 
 
 def walk(project: Project, start: str) -> Iterator[str]:
-    """Yield the files below a folder that no rule ignores, without asking git to list them."""
     base, inherited = outer_rules(project)
     pending = [(start, inherited)]
     while pending:
@@ -4659,7 +4597,6 @@ def walk(project: Project, start: str) -> Iterator[str]:
 
 
 def rules_ignore(project: Project, path: str) -> bool:
-    """Whether a rule covers a path, which does not exist yet."""
     if NEVER_WALKED.intersection(path.split("/")):
         return True
     names, rules = outer_rules(project)
@@ -4775,7 +4712,6 @@ def same_runs(old: list[str], new: list[str]) -> list[SameLines]:
 
 
 def add_run(runs: list[SameLines], run: SameLines) -> None:
-    """Add a run, or lengthen the last one if this follows it directly in both texts."""
     if runs:
         last = runs[-1]
         if last.old_start + last.size == run.old_start and last.new_start + last.size == run.new_start:
@@ -4900,7 +4836,7 @@ FORMS = (
     Forms("", any_of(KEYWORD_FORMS, VALUE_FORM, CALL_FORM), KEYWORD_FORMS),
 )
 
-# C and its kin have no keyword: after a name come its parameters, then a body.
+# C-like languages have no keyword: after a name come its parameters, then a body.
 PARAMETERS = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"  # with brackets three deep
 SIGNATURE = PARAMETERS + r"\s*(?:\{|=>|[\w:-][^;{]{0,400}(?:\{|=>))"
 # Lines that start like this go on with a definition, even though they have its own indent: `)`, `} else {`, `end`.
@@ -4975,8 +4911,6 @@ class Block(NamedTuple):
 
 
 class LineCursor:
-    """Turns offsets in a text into line numbers. Offsets must come in order, so each line is counted once."""
-
     def __init__(self, text: str, offset: int = 0, line: int = 0) -> None:
         self.text = text
         self.offset = offset
@@ -5034,7 +4968,6 @@ def is_docstring(text: str, start: int) -> bool:
 
 
 def docstring_middles(path: str, text: str) -> set[int]:
-    """Return the lines to leave out of a file: the middle of each long docstring or comment."""
     middles = [comment[DOCSTRING_LINES:-1] for comment in doc_comments(path, text)]
     return {line for middle in middles if len(middle) >= FOLDED_LINES for line in middle}
 
@@ -5119,7 +5052,6 @@ def end_of(head: re.Match[str], stop: int) -> int:
 
 
 def headings(text: str, pattern: str) -> Iterator[Definition]:
-    """Yield each section of a page, up to the next heading of any level."""
     cursor = LineCursor(text)
     starts = [(cursor.line_at(match.start()), match[1].strip()) for match in re.finditer(pattern, text) if match[1]]
     starts.append((text.count("\n") + 1, ""))
@@ -5200,7 +5132,6 @@ def is_short(definition: Definition, folds: set[int]) -> bool:
 
 
 def split_blocks(path: str, text: str, found: Iterable[Definition]) -> list[Block]:
-    """Cut a file where its lines' owner changes, and cut a long stretch into even blocks."""
     lines = text.removesuffix("\n").split("\n")
     blocks = list[Block]()
     last = 0
@@ -5312,7 +5243,6 @@ def kind_of(path: str) -> str:
 
 
 def looks_generated(data: bytes) -> bool:
-    """Whether a file says that it is generated, or is minified."""
     head = data[:400].lower()
     if b"generated" in head and re.search(b"do not edit|@generated|auto-generated", head):
         return True
@@ -5343,7 +5273,6 @@ def diff_text(project: Project, ref: str, staged: bool, room: int) -> str:
 
 
 def changes_to_show(project: Project, ref: str, staged: bool) -> tuple[str, list[str]]:
-    """Return the commit to compare with, and the files that differ from it. Raises Unreadable."""
     try:
         base = project.diff_base(ref)
         return base, changed_since(project, base, staged)
@@ -5396,7 +5325,6 @@ def with_old_paths(project: Project, base: str, paths: Sequence[str], staged: bo
 
 
 def changed_since(project: Project, base: str, staged: bool) -> list[str]:
-    """Return the files that differ from a commit, in the tree or, with `staged`, in the index."""
     against = ["--cached"] if staged else ["--ignore-submodules=dirty"]
     paths = set(project.git_entries("diff-index", *against, "-z", "--name-only", "--relative", base, "--"))
     if not staged:
@@ -5468,7 +5396,6 @@ def diff_since(project: Project, base: str, path: str, staged: bool, old_path: s
 
 
 def is_data_dump(project: Project, path: str) -> bool:
-    """Whether an untracked file holds someone's data, by its name or as a list of records in JSON."""
     with suppress(Unreadable):
         if path.endswith(".json") and re.match(rb"\s*\[\s*\{", project.read(path, MAX_TEXT)):
             return True
@@ -5490,7 +5417,6 @@ def stored_version(project: Project, commit: str, path: str) -> bytes | None:
 
 
 def file_diff(project: Project, path: str, before: bytes | None, staged: bool = False) -> str:
-    """Return the diff from some earlier contents of a file to its present or its staged ones."""
     if is_secret_file(path):
         raise Unreadable("may hold secrets")
     is_there = project.exists(path)
@@ -5568,7 +5494,6 @@ def languages(project: Project) -> str:
 
 
 def rules_for(project: Project, paths: Iterable[str]) -> dict[str, str]:
-    """Return the text of each file of rules, such as AGENTS.md, that applies to these paths, from the root down."""
     rules = {}
     for folder in sorted(set(chain.from_iterable(map(folders_of, paths)))):
         if text := first_text(project, [folder + "AGENTS.md"]):
@@ -5593,7 +5518,6 @@ def rules_within(rules: Mapping[str, str], most: int, scope: Scope) -> dict[str,
 
 
 def test_commands(project: Project, path: str) -> list[str]:
-    """Return the commands that run the tests of the nearest folder, at or above a path, that has any."""
     for folder in folders_of(path)[::-1]:
         commands = dict.fromkeys(commands_in(project, folder))
         if path.endswith((".py", ".go", ".rs", ".rb", ".php")):  # then a package.json is only for the web assets
@@ -5624,7 +5548,6 @@ def as_typed(project: Project, folder: str, command: str) -> str:
 
 
 def runner_for(project: Project, folder: str, program: str) -> str:
-    """Return what the project uses in a program's place, such as pnpm for npm, if that is installed."""
     for steps_up, above in enumerate(folders_of(folder)[::-1]):
         for plain, marker, runner in RUNNERS:
             if plain != program or not os.path.exists(project.full(above + marker)):
@@ -5763,7 +5686,6 @@ def asks_for_diff(task: str) -> bool:
 
 
 def base_asked_for(project: Project, task: str) -> str:
-    """Return the commit from which a task wants a diff, or "" for the uncommitted work."""
     if last := re.search(LAST_COMMITS, task[:200], re.IGNORECASE):
         return f"HEAD~{last[1] or 1}"
     if not re.search(THIS_BRANCH, task[:200], re.IGNORECASE):
@@ -5862,7 +5784,6 @@ class Query:
         return weights
 
     def word_terms(self, word: bytes) -> tuple[str, ...]:
-        """Return the terms of a file's word that are also the task's."""
         if self.may_match(fold_case(word)) or not word.isascii():
             return tuple(term for term in self.split(word) if term in self.weights)
         return ()
@@ -5880,7 +5801,6 @@ class Query:
         return list(chain.from_iterable(filter(None, terms_by_word)))
 
     def shared_pairs(self, text: str) -> set[tuple[bytes, bytes]]:
-        """Return the pairs of words that stand side by side both in the task and in this text."""
         return self.word_pairs.intersection(pairs(words_in(text.lower())))
 
     def pair_worth(self, rare: Worth, pair: Iterable[bytes]) -> float:
@@ -5919,7 +5839,6 @@ def rarity(documents: Collection[Collection[str]], total: int = 0) -> dict[str, 
 
 
 def weighted(terms: Worth, rare: Worth) -> dict[str, float]:
-    """Multiply each term's weight by its rarity. A term that no document holds is dropped."""
     return {term: weight * rare[term] for term, weight in terms.items() if term in rare}
 
 
@@ -5930,7 +5849,6 @@ def bm25(counts: Worth, worth: Worth, length: float = 1, slope: float = 0.75) ->
 
 
 def scaled(values: Mapping[Any, float]) -> dict[Any, float]:
-    """Divide the values by the largest, so the best is 1. Zeros are dropped."""
     top = max(values.values(), default=0)
     return {key: value / top for key, value in values.items() if value}
 
@@ -6009,7 +5927,6 @@ def module_fits(project: Project, mention: str) -> tuple[str, ...]:
 
 
 def best_fits(folders: list[str], paths: list[str], least_agreeing: int = 0) -> tuple[str, ...]:
-    """Return the paths whose last folders agree best with these."""
     fits = dict[str, float]()
     for path in paths:
         upwards = path.split("/")[-2::-1]
@@ -6066,7 +5983,6 @@ def file_at_end(project: Project, text: str) -> str:
 
 
 def cited_lines(project: Project, report: str) -> dict[str, list[int]]:
-    """Return the lines, from 1, that a report cites in each of the project's files."""
     path_of = Memo(partial(file_at_end, project))
     cited = defaultdict[str, list[int]](list)
     for place in re.finditer(CITED_LINE, report):
@@ -6095,32 +6011,36 @@ MOST_DETAILS = 500  # characters of one error's message
 
 def cited_errors(project: Project, report: str) -> list[CitedError]:
     """Return each place that a report lists, with what it says there. Warnings count only if there is nothing else."""
+    errors = []
+    for path, place, message in list(cited_places(project, report)):  # a message grows after it is yielded
+        position = ":".join(filter(None, (path, place[3], place[4])))
+        errors.append(CitedError(path, int(place[3]), position, clip("\n".join(message), MOST_DETAILS)))
+    return [error for error in errors if not error.message.lower().startswith("warning")] or errors
+
+
+def cited_places(project: Project, report: str) -> Iterator[tuple[str, re.Match[str], list[str]]]:
     path_of = Memo(lambda text: the_file(project, text) or file_at_end(project, text))
     starts = re.compile(STARTS_WITH_A_PLACE).match
-    lines = [*with_whole_places(report + "\n").split("\n"), ""]
-    found: list[tuple[str, int, str, list[str]]] = []
     message = list[str]()  # the lines of the latest error, while more may follow
-    for number, line in enumerate(lines[:-1]):
+    line = ""
+    for found in re.finditer("(?m)^.*", with_whole_places(report)):  # a list of all lines would be large
+        above, line = line, found[0]
         place = starts(line)
         if place and path_of[place[2]]:
-            text = lines[number - 1].strip() if place[1] else place[5].strip()
+            text = above.strip() if place[1] else place[5].strip()
             if text.startswith(("note:", "help:")):
                 message.append(text)
             else:
                 message = [text]
-                found.append((path_of[place[2]], int(place[3]), f":{place[4]}" if place[4] else "", message))
+                yield path_of[place[2]], place, message
         elif not line.strip() or re.match(r"(?!help:|\d+ +\|)\S", line):
-            message = message if line.startswith("note:") else []
+            if not line.startswith("note:"):
+                message = []
         elif not re.match(QUOTES_THE_SOURCE, line) and (detail := line.lstrip(" \t|^~_/=-")):
             message.append("  " + detail)
-    errors = []
-    for path, number, column, message in found:
-        errors.append(CitedError(path, number, f"{path}:{number}{column}", clip("\n".join(message), MOST_DETAILS)))
-    return [error for error in errors if not error.message.lower().startswith("warning")] or errors
 
 
 def failing_tests(project: Project, report: str) -> list[Passage]:
-    """Return the first three tests that a report cites, each from its first line to the one that failed."""
     passages = list[Passage]()
     for path, lines in cited_lines(project, report).items():
         for line in lines[: 3 - len(passages)] if kind_of(path) == "test" else ():
@@ -6155,7 +6075,6 @@ def query_for(project: Project, task: str, report: str, diff: str) -> Query:
 
 
 def tests_named_after(project: Project, path: str) -> list[str]:
-    """Return the tests that are named after a file or, if none is, after its folder. The nearest comes first."""
     folders = path.split("/")[:-1]
     for name in base_name(path), *folders[-1:]:
         name = name.strip("_")
@@ -6170,7 +6089,6 @@ def tests_named_after(project: Project, path: str) -> list[str]:
 
 
 def under_test(project: Project, report: str, kinds: Mapping[str, str]) -> Iterator[str]:
-    """Yield the source files that a report cites, or that its tests are named after."""
     cited = cited_lines(project, report).keys() & kinds
     tests = [base_name(path) for path in cited if kinds[path] == "test"]
     subjects = {re.sub(r"(?i)^(?:test|spec)[_-]|[_-]?(?:tests?|spec)$", "", name) for name in tests}
@@ -6278,7 +6196,6 @@ def uses_of(project: Project, word: str, pattern: str) -> Iterator[Use]:
 
 
 def idle_lines(path: str, text: str) -> set[int]:
-    """Return the lines, from 0, that do nothing: blank ones, comments, docstrings and imports."""
     lines = import_lines(text).union(*doc_comments(path, text))
     is_idle = re.compile(r"\s*(?:$|//|#(?![\[\w])|/\*.*\*/$)").match
     return lines | {number for number, line in enumerate(text.split("\n")) if is_idle(line)}
@@ -6413,7 +6330,6 @@ def declared_names(lines: Sequence[str], line: int) -> list[str]:
 
 
 def functions_using(project: Project, name: str) -> list[Use]:
-    """Return one use of a name for each function in a source file, or none if too many use it."""
     uses = {}
     for use in mentions_of(project, name):
         if kind_of(use.path) != "source":  # source files come first, so there are no more
@@ -6426,7 +6342,6 @@ def functions_using(project: Project, name: str) -> list[Use]:
 
 
 def changed_places(project: Project, diff: str) -> dict[str, list[Use]]:
-    """For each file of a diff that still exists, return one changed line in each definition."""
     places = {}
     for name, body in re.findall(r"(?ms)^--- a/[^\n]*\n\+\+\+ b/([^\n]*)(.*?)(?=^--- a/|\Z)", diff):
         for path, data in sources(project, [name]):
@@ -6455,7 +6370,6 @@ def touched_lines(hunks: str) -> Iterator[int]:
 
 
 def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
-    """For each changed function, return a few of its callers in source, and one in a test."""
     known = {(use.path, use.holder) for use in changed}
     callers = []
     names = [holder.name for path, _, holder in changed if holder and holder.is_function and is_code(path)]
@@ -6520,7 +6434,6 @@ Signals = dict[str, Worth]  # for each name in WEIGHTS, each file's value from 0
 
 
 def totals(signals: Signals, weights: Worth) -> dict[str, float]:
-    """Return each file's score, which is the weighted sum of its signals, best first."""
     scores = defaultdict[str, float](float)
     for name, values in signals.items():
         for path, value in values.items():
@@ -6597,7 +6510,6 @@ def text_scores(counts: Mapping[str, Worth], sizes: Mapping[str, int], worth: Wo
 
 
 def count_terms(project: Project, query: Query, terms: Iterable[str], paths: Sequence[str]) -> Json:
-    """Read some files, perhaps in a worker. Return each one's term counts, and its kind if its text shows that."""
     needles = list(map(encode, terms))
     found = dict[str, Any]()
     for path in paths:
@@ -6655,7 +6567,7 @@ def in_ascii(data: bytes) -> bytes:
 
 
 def corrected_spelling(project: Project, query: Query, paths: Sequence[str], known: Collection[str]) -> str:
-    """Return the task with its typos mended: a long word of its title that no file holds becomes the closest one."""
+    """Return the task with its typos corrected: a long word of its title that no file holds becomes the closest one."""
     strangers = []
     for word in re.findall(r"\b[A-Za-z][A-Za-z_]{5,38}[A-Za-z]\b", query.headline):
         if query.split(encode(word))[-1] not in known and word.lower() not in FILLER:
@@ -6717,7 +6629,6 @@ class Ranking(NamedTuple):
     readings: Readings = {}  # of the files in the shortlist, best first
 
     def reasons(self, path: str) -> str:
-        """Explain a file's score, as in "4.5 = defines a name +2.8, task in a block +1.7"."""
         parts = {name: WEIGHTS[name] * values.get(path, 0) for name, values in self.signals.items()}
         by_size = sorted(parts, key=lambda name: -abs(parts[name]))
         telling = [f"{name} {parts[name]:+.1f}" for name in by_size if abs(parts[name]) >= 0.05]
@@ -6844,7 +6755,6 @@ def said_outright(project: Project, query: Query, counts: Mapping[str, Worth]) -
 
 
 def files_defining_the_task(project: Project, query: Query, counts: Mapping[str, Worth]) -> Iterator[str]:
-    """If the task is nothing but a name, such as Cart.add_up, yield the files that define it."""
     name = encode(last_name(query.name))
     name_terms = query.terms_of[name]
     if not name_terms:
@@ -6882,7 +6792,6 @@ def kind_signals(project: Project, query: Query, scanned: Scan, kinds: Mapping[s
 
 
 def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> dict[str, Outline]:
-    """Outline the files of the shortlist, on every core, as far as CLOSE_BUDGET goes."""
     texts = {}
     room = CLOSE_BUDGET
     for path, data in sources(project, shortlist):
@@ -6912,7 +6821,6 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
 
 
 def block_scores(query: Query, readings: Readings, scanned: Scan) -> Worth:
-    """Score each file by its best block, where the task's terms stand close together."""
     holders = Counter(chain.from_iterable(scanned.counts.values()))
     uses = Counter[str]()
     for counts in scanned.counts.values():
@@ -6930,7 +6838,6 @@ def block_scores(query: Query, readings: Readings, scanned: Scan) -> Worth:
 
 
 def name_signals(query: Query, readings: Readings, rare: Worth) -> Signals:
-    """Score each file by the names that it defines: by their terms, and by those that the task has exactly."""
     worth = weighted(query.weights, rare)
     words = set(re.findall(r"\w+", query.text))
     # The task may name a method as Cart.add, or by any two words of its title: "add of Cart is wrong".
@@ -6967,7 +6874,6 @@ def name_worth(query: Query, worth: Worth, name: str) -> float:
 
 
 def terms_together(query: Query, readings: Readings) -> Worth:
-    """Look for two terms that follow each other in the task, and in a file with no other of its terms between."""
     wanted = {(first, second) for first, second in pairs(query.terms(encode(query.text))) if first != second}
     counts = {}
     for path, reading in readings.items():
@@ -6990,7 +6896,6 @@ def word_pair_scores(query: Query, readings: Readings, rare: Worth) -> Worth:
 
 
 def history_signals(query: Query, shortlist: Sequence[str], history: Sequence[Commit]) -> Signals:
-    """Score each file by the commits that changed it: by how like the task their subjects are, and by their age."""
     history = [commit for commit in history if 0 < len(commit.paths) <= SWEEPING_COMMIT]
     likeness = subject_likeness(query, history)
     alike = dict.fromkeys(shortlist, 0.0)
@@ -7074,7 +6979,6 @@ def numbered(
 
 
 def hit_line(path: str, number: int, text: str, holder: Definition | None) -> str:
-    """Write one line of a file as "PATH:NUMBER: TEXT", with the definition that it lies in."""
     hit = f"{show_path(path)}:{number}: {text.strip()}"
     if holder and holder.end - holder.start > 1:
         return f"{hit}  [in {describe_definition(holder)}]"
@@ -7125,7 +7029,6 @@ class Sheet:
         self.shown = set[int]()
 
     def size(self, start: int, end: int) -> int:
-        """Estimate the characters that some lines take, with their numbers and the mark above them."""
         shown = set(range(start, end)) - self.folds
         return sum(len(self.lines[at][:MAX_LINE]) + LINE_NUMBER_SIZE for at in shown) + GAP_MARK_SIZE
 
@@ -7164,7 +7067,6 @@ Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, eac
 
 
 def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Features:
-    """Score how well each block matches the task, compared with the others of its file."""
     blocks = outline.blocks
     counts = list(map(Counter, outline.terms))
     name_counts = list(map(Counter, outline.name_terms))
@@ -7185,7 +7087,6 @@ def match_features(outline: Outline, query: Query, rare_in_project: Worth) -> Fe
 
 
 def own_features(sheet: Sheet) -> Features:
-    """Score what each block is by itself: named, cited, or full of code."""
     query = sheet.query
     words = set(re.findall(r"\w+", query.text))
     idle = idle_lines(sheet.path, sheet.text)
@@ -7240,7 +7141,6 @@ class Page:
         self.unreadable: dict[str, str] = {}  # each path with the reason
 
     def sheet(self, path: str, is_asked_for: bool = False) -> Sheet | None:
-        """Return a file's sheet, reading the file on first use. Return None if it cannot be read."""
         if path not in self.sheets:
             try:
                 text = self.project.text(path, MAX_TEXT if is_asked_for else MAX_RANKED_FILE)
@@ -7296,7 +7196,6 @@ class Page:
             self.add_place(sheet, min(lines), max(lines) + 1, IMPORTS_SIZE)
 
     def add_asked(self, passage: Passage) -> None:
-        """Add exactly what the task asks for: a whole file only if it fits, and of a range as much as fits."""
         sheet = self.sheet(passage.path, is_asked_for=True)
         if not sheet:
             return
@@ -7311,7 +7210,6 @@ class Page:
             del self.sheets[sheet.path]  # nothing fitted, so it is read again and excerpted like any ranked file
 
     def add_around(self, use: Use, most_tokens: int) -> None:
-        """Add the outermost function around a line that is short enough or, failing that, the nearby lines."""
         sheet = self.sheet(use.path)
         if not sheet:
             return
@@ -7323,7 +7221,6 @@ class Page:
         self.add(sheet, range(max(start, use.line - 8), min(end, use.line + 5)))
 
     def fill(self, pieces: Sequence[Piece], least_density: float, room: int) -> None:
-        """Spend this much room on the pieces with the most chance for each 1,000 tokens."""
         sizes = {piece: self.sheets[piece.path].size(piece.start, piece.end) for piece in pieces}
         # It is rounded, so that ties do not depend on the last bit.
         density = {piece: round(characters_for(1000) * piece.chance / sizes[piece], 12) for piece in pieces}
@@ -7349,7 +7246,6 @@ class Page:
         return last_name(sure.name)
 
     def add_helpers(self, sheet: Sheet, words: set[str]) -> None:
-        """Add the short definitions and the constants that these words name."""
         helpers = [
             one
             for one in sheet.outline.definitions
@@ -7369,7 +7265,6 @@ class Page:
 
 
 def statement_end(lines: Sequence[str], start: int) -> int:
-    """Return the line after a statement that starts at `start`, by its brackets. Give up after a dozen lines."""
     depth = 0
     for end, line in enumerate(lines[start : start + 12], start + 1):
         depth += len(re.findall(r"[(\[]", line)) - len(re.findall(r"[)\]]", line))
@@ -7403,7 +7298,6 @@ HOLDS_A_TEST = rf"(?m)^(?:{TEST_HEAD}|.*(?:\.(?:test|it)\(|#\[\w+::test|\[(?:Fac
 
 
 def draw_leads(pieces: Sequence[Piece], page: Page, chances: Worth, most: int, least_chance: float) -> str:
-    """Point at the likeliest pieces that are not shown, and at the best piece of each other likely file."""
     leads = dict[str, None]()
     named = set(filter(page.shows, page.sheets))
     for piece in sorted(pieces, key=lambda piece: -round(piece.chance, 12)):
@@ -7416,7 +7310,6 @@ def draw_leads(pieces: Sequence[Piece], page: Page, chances: Worth, most: int, l
 
 
 def lead_to(piece: Piece, sheet: Sheet) -> str:
-    """Point at the function that a piece is part of or, if there is none or it is too long, at the piece."""
     path, start, end, name, _ = piece
     holder = enclosing(sheet.outline.definitions, (start + end) // 2)
     if holder and holder.is_function and holder.end - holder.start <= LEAD_LINES:
@@ -7425,7 +7318,6 @@ def lead_to(piece: Piece, sheet: Sheet) -> str:
 
 
 def draw_rare_uses(page: Page, function: str) -> str:
-    """List the lines of source that use a function, or a literal of the task's title, where they are few."""
     unseen = {}
     for word in filter(None, dict.fromkeys([function, *re.findall(LITERAL_IN_TITLE, page.query.headline[:300])[:2]])):
         in_source = takewhile(lambda use: kind_of(use.path) == "source", mentions_of(page.project, word))
@@ -7533,7 +7425,6 @@ def is_follow_up(ranking: Ranking, may_be_first: bool) -> bool:
 
 
 def back_references(prompt: str) -> int:
-    """Count a prompt's words that point back at the conversation. An opening retort counts as one."""
     prompt, retorts = re.subn(rf"^(?:{RETORT}\b)+\W*", "", prompt.lower())
     first_clause, *others = re.split(r"[,;?!.]\s", re.sub(POLITENESS, "", prompt), maxsplit=1)
     words = re.findall(r"\w+", first_clause)
@@ -7553,7 +7444,6 @@ def distinctive_terms(query: Query) -> set[str]:
 
 
 def confidence(ranking: Ranking) -> int:
-    """Score the best file's best block: the task's telling terms in it or in the path, and a bonus for the path."""
     if not ranking.readings:
         return 0
     path, reading = next(iter(ranking.readings.items()))
@@ -7679,8 +7569,6 @@ class Store:
 
 
 class Change(NamedTuple):
-    """What a run did to one path."""
-
     before: Version
     after: Version
     found: Version | None  # as the model or a step found it; None if it changed only while a check ran
@@ -7779,7 +7667,6 @@ class Checkpoint:
                 file.write(line)
 
     def last_change(self) -> int:
-        """Return the time of its last change that an undo would take back, or 0."""
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
         is_staged = any(before != after for before, after in self.index.values())
         return max(times, default=self.started if is_staged else 0)
@@ -7889,7 +7776,6 @@ def is_sensitive(path: str) -> bool:
 
 
 def entries_of(project: Project, listed: Iterable[str]) -> Iterator[tuple[str, Any]]:
-    """Yield each folder with its `Version`, and each file with its `os.DirEntry`."""
     occupied = set(chain.from_iterable(map(folders_of, {path[: path.rfind("/") + 1] for path in listed}))) | {""}
     ours = project.relative(state_folder()) + "/"
     room = MOST_IGNORED
@@ -7997,7 +7883,6 @@ class Watcher:
         return STAMP(status) == STAMP(earlier) and (is_unread or status.st_ctime_ns < self.recent_since)
 
     def differences(self, after_a_command: bool) -> dict[str, Change]:
-        """Look again, and return what has changed since the last look."""
         earlier = self.tree
         statuses = self.statuses
         recent_since = self.recent_since
@@ -8244,7 +8129,6 @@ class Ledger:
 
     @contextmanager
     def watching(self, actor: str, scope: Scope) -> Iterator[None]:
-        """Attribute all that is written within the block to an actor."""
         with self.locked(scope), self.command.joined(self.between_looks(actor, scope)):
             yield
 
@@ -8502,7 +8386,7 @@ class Ledger:
 
 def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     changes = turn.changes.own()
-    if any(change.after == ABSENT and ledger.store.contents(change.before) is None for change in unread(changes)):
+    if any(is_lost(ledger.store, change) for change in changes.values()):
         # A new file may be the last copy of the one that cannot come back.
         changes = {path: change for path, change in changes.items() if change.before != ABSENT}
         scope.warn("the turn's new files stay, since it deleted something that was too large to keep")
@@ -8518,12 +8402,13 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     return taken
 
 
-def unread(changes: Mapping[str, Change]) -> Iterator[Change]:
-    return (change for change in changes.values() if change.before.digest.startswith("un"))
+def is_lost(store: Store, change: Change) -> bool:
+    """Whether a change has deleted something of which there is no copy."""
+    was_not_read = change.before.digest.startswith(("unread", UNWATCHED.digest))
+    return change.after == ABSENT and was_not_read and store.contents(change.before) is None
 
 
 def restore_index(project: Project, entries: Mapping[str, Sequence[str | None]]) -> None:
-    """Give paths their earlier entries in git's index, unless someone else has staged them since."""
     if not entries:
         return
     present = Project(project.config, project.scope).listing.staged
@@ -8556,7 +8441,6 @@ def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
 
 
 def latest_turn(ledger: Ledger, session: str) -> Checkpoint:
-    """Return the turn that changed files last, in one session or, for "", in any."""
     turns = [turn for turn in ledger.saved_turns() if session in ("", turn.session) and turn.last_change()]
     if not turns:
         usage_error("there is nothing to undo; `sessions` lists this project's sessions")
@@ -8615,12 +8499,10 @@ def permits(words: Collection[str], needed: Iterable[str], line: str) -> bool:
 
 
 def with_lines_joined(line: str) -> str:
-    """Join the lines that end in a backslash, as the shell does."""
     return re.sub(QUOTED, lambda quoted: "" if quoted[0] == "\\\n" else quoted[0], line, flags=re.DOTALL)
 
 
 def commands_like(line: str) -> list[str]:
-    """Return a pattern for each command of a line, with its program and its subcommand."""
     commands = "\n".join(one_line(command, 999) for command in commands_of(with_lines_joined(line)))
     return [f"{start} *" for start in dict.fromkeys(re.findall(f"(?m)^{PROGRAM_AND_SUBCOMMAND}", commands))]
 
@@ -8698,7 +8580,7 @@ DEVICES = "/dev/null /dev/zero /dev/full /dev/tty /dev/ptmx /dev/pts /dev/shm"
 REFUSED_BY_THE_SYSTEM = r"(?i)permission denied|EACCES|no new privileges"
 CONFINED = (
     "commands are confined: they write only to the project, its venv, temporary folders and caches, and read no "
-    "credentials in the home folder. The user can lift that with --no-sandbox"
+    "credentials in the home folder. The user can switch that off with --no-sandbox"
 )
 
 
@@ -8755,7 +8637,6 @@ class Sandbox:
                 os.close(place)
 
     def enter(self) -> None:
-        """Confine this process, which is a child about to run a command."""
         if self.libc.prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) or self.libc.syscall(RESTRICT_SELF, self.ruleset, 0):
             os.write(1, b"the command cannot be confined; the user can pass --no-sandbox")
             os._exit(126)
@@ -8886,7 +8767,6 @@ class Site:
             return run_process([os.fsencode(argv[0]), *map(encode, argv[1:])], scope.child(seconds), env=env, **options)
 
     def withheld_note(self, role: Agent, scope: Scope) -> str:
-        """Tell a model whose command has failed which passwords it lacked."""
         env = self.environment(MODEL, role, scope.masker)
         names = [name for name in env if env[name] != os.environ.get(name) and name not in NEVER_ASK]
         if not names:
@@ -8899,7 +8779,6 @@ class Site:
         return self.confines and permits(self.permissions.allowed, ["shell"], command) and bool(self.sandbox.rights)
 
     def run_for_model(self, command: str, line: str, role: Agent, scope: Scope) -> Finished:
-        """Run the `line` for a command of the model's: without credentials and, if nobody approved it, confined."""
         self.has_model_acted = True
         options: Json = {"env": self.environment(MODEL, role, scope.masker)}
         if self.is_confined(command):
@@ -8948,6 +8827,10 @@ MOST_STATUS_LINES = 15
 NEEDS_NUMBERS = rf"(?m)\A.*(?::\d|#L\d|\blines? \d)|{LOCATED_LINE}|^ +\d+:\d+ |^=== {DIFF} ==="  # in a task
 
 
+def needs_numbers(document: Document) -> bool:
+    return bool(document.body(DIFF) or document.body(REPORT) or re.search(NEEDS_NUMBERS, document.task[:30_000]))
+
+
 class Reader(NamedTuple):
     """Who gets a pipeline's output, and so how much code it should hold."""
 
@@ -8969,8 +8852,7 @@ class Reader(NamedTuple):
 
     def rendered(self, document: Document, has_brief: bool) -> Document:
         """Return a document without what this reader has already, or has no use for."""
-        needs_numbers = document.body(DIFF) or document.body(REPORT) or re.search(NEEDS_NUMBERS, document.task[:30_000])
-        drops_numbers = has_brief and self.is_frugal and not needs_numbers
+        drops_numbers = has_brief and self.is_frugal and not needs_numbers(document)
         sections = []
         for heading, parts in document.sections:
             if has_brief and self.is_main_model:
@@ -9023,7 +8905,6 @@ class StepInput:
         return self.site.rank(self.project, self.query)
 
     def cited(self) -> dict[str, list[int]]:
-        """Return the lines that a part's report cites."""
         cited = defaultdict(list)
         for error in cited_errors(self.project, self.document.body(REPORT) or ""):
             cited[error.path].append(error.line)
@@ -9138,7 +9019,6 @@ def ranked_code(given: StepInput, brief: Brief, budget: int) -> tuple[list[Part]
 
 
 def add_passages(page: Page, passages: list[Passage], best: list[str], brief: Brief) -> None:
-    """Add what the task asks to see. A frugal reader is spared a file that it names only in passing."""
     for passage in passages:
         is_meant = passage.end or passage.path in best or base_name(passage.path) in page.query.headline
         if is_meant or brief is not FRUGAL_BRIEF:
@@ -9146,7 +9026,6 @@ def add_passages(page: Page, passages: list[Passage], best: list[str], brief: Br
 
 
 def add_likely(page: Page, ranking: Ranking, chances: Worth, cited: Json, brief: Brief) -> str:
-    """Fill the page for a task whose place is yet to be found. Return the notes and the leads for below its code."""
     pieces = []
     for sheet in filter(None, map(page.sheet, filterfalse(page.shows, chances))):
         pieces += pieces_of(sheet, ranking.rare, chances[sheet.path], brief is not NO_BRIEF)
@@ -9225,7 +9104,6 @@ def git_status(project: Project) -> list[str]:
 
 
 def git_context(given: StepInput, flags: Json) -> Document:
-    """Tell the branch and the latest commits, and the diff if the task asks for it and no other step gives it."""
     project = given.project
     if given.reader.is_part:  # the changes are mostly those of other parts
         return given.document
@@ -9299,7 +9177,6 @@ def project_facts(given: StepInput) -> Iterator[Part]:
 
 
 def rules_to_send(given: StepInput) -> dict[str, str]:
-    """Return the rules for the user's folder and for the code that is shown, unless the reader has them."""
     project = given.project
     shown = given.top_files()
     for heading, parts in given.document.sections:
@@ -9315,7 +9192,6 @@ def condense_step(given: StepInput, flags: Json) -> Document:
 
 
 def new_task(given: StepInput, flags: Json) -> Document:
-    """Pass a new task on, and give nothing for chatter or a follow-up."""
     if is_chatter(given.document.task) or is_follow_up(given.ranking(), may_be_first=flags["--first"]):
         return task_document("")
     return given.document
@@ -9364,7 +9240,6 @@ def require_task(task: str) -> str:
 
 
 def report_of(error: OctomindError, scope: Scope) -> str:
-    """Return all that a failed pipeline has to say, masked."""
     text = str(error)
     if isinstance(error, StepFailed):
         text = text.partition("\n")[0] + ":\n" + error.finished.report()
@@ -9585,7 +9460,6 @@ class Protocol:
         return "".join(self.texts)
 
     def add_call(self, call_id: str | None, name: str, arguments: str) -> str:
-        """Add a call and return its id. It gets a new id if the server gave none, or the same one twice."""
         if not call_id or any(call.id == call_id for call in self.calls):
             call_id = f"call_{os.urandom(8).hex()}"
         self.calls.append(Call(call_id, name, arguments))
@@ -9598,7 +9472,6 @@ class Protocol:
             self.size += len(encode(well_formed(piece)))
 
     def extend(self, part: object, field: str, piece: str | None) -> None:
-        """Append a piece to one field of one part, such as a call's arguments. `joined` gives the whole."""
         self.add(self.pieces.setdefault((part, field), []), piece)
 
     def joined(self, part: object, field: str) -> str:
@@ -10004,7 +9877,6 @@ def after_change(message: Message) -> Message:
 
 
 def plain_id(call_id: str) -> str:
-    """Replace the characters that Messages refuses in an id. The id may come from another provider."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
 
@@ -10151,7 +10023,6 @@ def find_endpoint(spec: str) -> Endpoint:
 
 
 def endpoint_url(provider: str) -> tuple[str, str]:
-    """Return the variable that sets a provider's URL, for errors, and the URL."""
     full = provider_variable(provider, "API_URL")
     if url := from_environment(full):
         return full, url
@@ -10341,7 +10212,7 @@ DELAY_IN_WORDS = (
     r'(?i)(?:(?:retry|try again) (?:in|after) |"retryDelay": *")((?:\d+(?:\.\d+)? ?(?:ms|[hms]))+)'  # 1m30s
 )
 SECONDS_IN = {"ms": 0.001, "s": 1, "m": 60, "h": 3600}
-# A missing signature is another fault, which dropping the thinking cannot mend.
+# A missing signature is another fault, which dropping the thinking cannot fix.
 NOTHING_IS_MISSING = r"(?!.*missing(?! from this request))"
 
 # The provider no longer accepts the thinking that was sent back to it.
@@ -10378,7 +10249,6 @@ class Overflow(CallError):
 
 
 def retry_after(headers: Mapping[str, str], body: str) -> float:
-    """Return the seconds that a server asks us to wait, in a header or in words, or 0."""
     from email.utils import parsedate_to_datetime
 
     for name, unit in ("retry-after-ms", 0.001), ("retry-after", 1):
@@ -10404,7 +10274,6 @@ def provider_words(body: str) -> str:
 
 
 def refusal(endpoint: Endpoint, status: int, headers: Mapping[str, str], body: str) -> CallError:
-    """Word an error response, or an error inside a 200, and judge whether to try again."""
     words, remedy = words_and_remedy(endpoint, status, headers, body)
     # Ollama's errors inside a stream come from parsing what the model wrote, which differs on another try.
     may_pass = may_pass_by_itself(status, body) or (status == 200 and endpoint.protocol is Ollama)
@@ -10469,7 +10338,6 @@ def connection_failure(endpoint: Endpoint, error: Exception, started: bool) -> O
 
 
 def option_change(error: CallError, body: Json) -> Json:
-    """Return the options to change after a server's complaint, or {}. A value of None takes an option out."""
     said = error.said if error.status in (400, 422) else ""
     for key in DISPENSABLE:
         if key in body and key in said:
@@ -10532,7 +10400,6 @@ class Exchange:
         self.headers: Mapping[str, str] = {}  # of the response
 
     def run(self) -> tuple[Message, str]:
-        """Return the reply, and why it is incomplete or "". Raises CallError."""
         reply = self.reply
         self.scope.emit("request", body=self.body)
         self.scope.warn_of_masks(self.payload)
@@ -10561,7 +10428,6 @@ class Exchange:
             yield item
 
     def batches(self) -> Iterator[list[bytes]]:
-        """Post the request, and yield the data of its events in batches. Raises CallError for an error's body."""
         stream = self.post()
         status, self.headers = next(stream)
         data = bytearray()
@@ -10613,7 +10479,6 @@ class Exchange:
 
     @contextmanager
     def understood(self, data: bytes) -> Iterator[None]:
-        """Turn an error in reading an event, such as a missing field, into a CallError that quotes `data`."""
         try:
             yield
         except StreamError as error:
@@ -10672,7 +10537,6 @@ def price_in(usage: Json) -> float | None:
 
 
 def request_options(endpoint: Endpoint, agent: Agent, settings: Json, cache_key: str) -> Json:
-    """Return all of a request but its conversation and tools. With a `cache_key`, it asks for the cache."""
     traits = endpoint.traits
     protocol = endpoint.protocol
     options: Json = {"model": endpoint.model, "stream": True, **agent.sampling}
@@ -10800,7 +10664,6 @@ class Model:
         return bool(re.search(NO_SCHEMA, error.said))
 
     def without_effort(self, error: CallError, body: Json) -> Json:
-        """If the model refuses the user's reasoning effort, return the change that takes it out."""
         if self.effort and error.status in (400, 422) and re.search(NO_EFFORT, error.said):
             self.effort = ""
             return dict.fromkeys(body.keys() & {"thinking", "think", "reasoning", "reasoning_effort", "output_config"})
@@ -11090,11 +10953,9 @@ class CheckFiles:
         self.scripts = {project.relative(path) for folder in folders for path in scripts_of(lines, folder)}
 
     def expanded(self, line: str) -> str:
-        """Put a script of package.json in place of `npm test` and its kin."""
         return re.sub(PACKAGE_SCRIPT, lambda run: str(self.package_scripts.get(run[1], run[0])), line)
 
     def lints(self, pipe: str) -> bool:
-        """Whether a pipe of commands starts with a known linter, and runs no test."""
         commands = commands_of(self.expanded(pipe))
         return bool(commands and re.match(LINTS, commands[0])) and all(re.match(RUNS_NO_TESTS, one) for one in commands)
 
@@ -11198,7 +11059,7 @@ KEEP_OLD_TESTS = "The check passes only with your changes to {}. It must also pa
 
 
 def refuse_unstarted(done: Finished, command: str) -> None:
-    """Raise a usage error if a check failed because it could not start. No change to the code would mend that."""
+    """Raise a usage error if a check failed because it could not start. No change to the code would fix that."""
     if not done.code:
         return
     complaint = re.search(ONLY_A_MISSING_FILE, done.report())
@@ -11239,7 +11100,6 @@ def without_pipes(line: str, is_left_out: Callable[[str], bool]) -> str:
 
 
 def without_commands(steps: Iterable[Step], is_left_out: Callable[[str], bool]) -> tuple[Step, ...]:
-    """Return a check's steps without some commands, whether each is a step or stands in a shell line."""
     kept = []
     for step in steps:
         leaf = step.leaf
@@ -11257,7 +11117,7 @@ class Trial(NamedTuple):
     """One run of all a check's commands, up to the first that fails."""
 
     failure: Failure | None
-    outputs: list[str]  # of each command
+    outputs: list[str]  # the end of each command's
 
 
 class Check:
@@ -11370,7 +11230,7 @@ class Check:
                 flow = Flow(self.site, self.role, one_line(scope.mask(name), 100), Reader(), steps)
                 flow.variables = self.variables | variables
                 report = self.report_from(flow, changed, scope)
-                outputs.append("\n".join(done.report() for done in flow.finished))
+                outputs.append(tail("\n".join(done.report() for done in flow.finished), MIB))
                 if report:
                     code = flow.finished[-1].code if flow.finished else 1
                     return Trial(self.failure(report, scope, number)._replace(code=code), outputs)
@@ -11486,12 +11346,9 @@ class Check:
             self.trial(scope, is_left_out)
         by_check = {path: Change(ours[path], written[path], None) for path in again if again[path] == written.get(path)}
         self.ledger.restore(by_check)
-        suspects = [path for path in written if path in again]
-        suspects = [path for path in suspects if is_code(path) or not self.only_grew(versions[path], again[path])]
+        suspects = self.rewritten_tests(versions, {path: again[path] for path in written.keys() & again})
         if suspects:
-            without_work = {path: change.before for path, change in self.work.changes.own().items()}
-            with self.ledger.swapping(without_work | versions, scope) as anyway:
-                self.trial(scope, is_left_out)
+            anyway = self.written_without_work(versions, is_left_out, scope)
             self.ledger.restore({path: Change(ours[path], anyway[path], None) for path in by_check if path in anyway})
             self.outputs.update(filterfalse(is_code, anyway))
             suspects = [path for path in suspects if path not in anyway]
@@ -11499,6 +11356,16 @@ class Check:
             return trial
         self.ledger.take_back({path: Change(versions[path], store.present(path), None) for path in suspects}, scope)
         return trial._replace(failure=self.failure(f"The code under test rewrites {listed_names(suspects)}.", scope))
+
+    def written_without_work(self, versions: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope) -> Tree:
+        without_work = {path: change.before for path, change in self.work.changes.own().items()}
+        with self.ledger.swapping(without_work | versions, scope) as written:
+            self.trial(scope, is_left_out)
+        return written
+
+    def rewritten_tests(self, versions: Tree, written: Tree) -> list[str]:
+        """A runner may add a snapshot to a data file. Any other write may be the source tampering with its tests."""
+        return [path for path in sorted(written) if is_code(path) or not self.only_grew(versions[path], written[path])]
 
     def only_grew(self, old: Version, new: Version) -> bool:
         """Whether a file has only got more lines, as by a new test or a new snapshot."""
@@ -11544,7 +11411,6 @@ def as_type(value: object, kind: str) -> object:
 
 
 def tool_arguments(call: Call, tool: Tool) -> Json:
-    """Check a call's arguments against the tool's parameters, and return them converted."""
     given = json_object(call.arguments)
     if given is None:
         raise ToolError("the arguments are not a valid JSON object")
@@ -11652,7 +11518,6 @@ class Toolbox:
             self.failed_commands.clear()
 
     def offers(self, name: str) -> bool:
-        """Whether the model is told of a tool. It is, unless each call would be refused."""
         return self.permissions.may_allow(self.tools[name].needs)
 
     def can_change_files(self) -> bool:
@@ -11673,7 +11538,6 @@ class Toolbox:
         ]
 
     def run(self, call: Call, scope: Scope) -> Message:
-        """Run one call, and return its masked result. A tool's failure is a result too, for the model to read."""
         tool = self.tools.get(call.name) or Tool("", {}, str, is_foreign=True)  # an unknown one is shown whole
         subject = subject_of(call, tool)
         needed = [tool.needs] if tool.needs else []
@@ -11741,7 +11605,6 @@ class Toolbox:
         return plan
 
     def refuse_masks(self) -> None:
-        """Tell the model if its latest command was partly taken back."""
         if self.site.ledger and self.site.ledger.put_back:
             problem = (
                 f"{listed_names(self.site.ledger.put_back)} had {MASK} written over a real value, and was put back"
@@ -11810,7 +11673,6 @@ def read_tool(box: Toolbox, scope: Scope, path: str = "", name: str = "", start:
 
 
 def list_entries(project: Project, folder: str) -> str:
-    """List a folder by paths from the root, as other tools take them."""
     prefix = "" if folder == "." else folder + "/"
     entries = ("".join(path.removeprefix(prefix).partition("/")[:2]) for path in project.under(folder))
     lines = [show_path(prefix + entry) for entry in dict.fromkeys(entries)]
@@ -11889,7 +11751,6 @@ def search(project: Project, query: str, is_regex: bool, place: str, most: int) 
 
 
 def search_files(hits_in: Callable[[str], Iterator[str]], paths: Sequence[str]) -> Json:
-    """Return each file's hits, or why it could not be searched. Stop once there are more than can be shown."""
     found: Json = {}
     room = MAX_SEARCH_HITS + 1
     for path in paths:
@@ -11918,7 +11779,6 @@ def file_hits(project: Project, pattern: re.Pattern[str], is_regex: bool, path: 
 
 
 def matching_lines(pattern: re.Pattern[str], text: str) -> Iterator[tuple[int, str]]:
-    """Yield each matching line: its number, from 0, and its text around the match."""
     cursor = LineCursor(text)
     at = 0
     while at < len(text) and (match := pattern.search(text, at)):
@@ -12294,7 +12154,6 @@ def all_tools(config: Config) -> dict[str, Tool]:
 
 
 def tools_of(config: Config, role: Agent) -> dict[str, Tool]:
-    """Return the tools that a role lists or else all but `find`, which the role's pipeline has done already."""
     tools = all_tools(config)
     if role.tools is None:
         del tools["find"]
@@ -12373,7 +12232,6 @@ def schema_to_offer(given: object) -> Json:
 
 
 def top_branches(root: Json) -> Iterator[Json]:
-    """Yield a schema and each of its choices, with a "$ref" followed."""
     branches = [branch for key in ("anyOf", "oneOf", "allOf") for branch in as_several(root.get(key, []))]
     for branch in root, *branches:
         if isinstance(branch, dict) and "$ref" in branch:
@@ -12427,7 +12285,6 @@ class McpClient:
         return line
 
     def next_reply(self, scope: Scope) -> Json:
-        """Wait for the reply to our latest request. The server's own requests are answered on the way."""
         while True:
             scope.check()
             message = json_object(self.next_line(scope)) or {}  # some servers log to stdout
@@ -12490,7 +12347,6 @@ class McpClient:
         return text
 
     def is_chosen(self, tool: str, role: Agent) -> bool:
-        """Whether a tool passes both the server's `tools` and the role's `allowed_tools`, where those are set."""
         from fnmatch import fnmatchcase
 
         spellings = tool, f"{self.name}:{tool}", f"{self.name}__{tool}"
@@ -12657,7 +12513,6 @@ class Cut(NamedTuple):
     dropped: int = 0  # before this one, only the user's messages remain
 
     def shorten(self, at: int, message: Message, results: list[Message]) -> list[Message]:
-        """Return what is sent of the message at this index and of the results of its calls."""
         if at < self.dropped and message.role != "user":
             return []
         if at >= self.stubbed:
@@ -12668,7 +12523,6 @@ class Cut(NamedTuple):
 
 
 def stub(call: Call, result: Message) -> Message:
-    """Replace a result with one line that names its call, unless it is shorter than that already."""
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
     only_reads = call.name in TOOLS and not TOOLS[call.name].needs  # any other tool may not be safe to repeat
@@ -12678,7 +12532,6 @@ def stub(call: Call, result: Message) -> Message:
 
 
 def checked_record(record: Any, path: str) -> Any:
-    """Return a record from a session's file. Raises ValueError if it is damaged."""
     check_shape(record, RequiredFields(v=int))
     if record["v"] > SESSION_FORMAT:
         usage_error(f"{path} has format {record['v']}; update octomind.py to open it")
@@ -12810,7 +12663,6 @@ class History:
                 yield at, message, results
 
     def window(self, cut: Cut | None = None) -> list[Message]:
-        """Return the messages as the present cut, or another one, leaves them."""
         cut = cut or self.cut
         return [message for exchange in self.exchanges() for message in cut.shorten(*exchange)]
 
@@ -12861,7 +12713,6 @@ class Log(History):
             self.recover(contents_of(self.path) or b"")
 
     def recover(self, data: bytes) -> None:
-        """Load the file's data, and repair a last line that a crash has left unfinished."""
         last = data.rpartition(b"\n")[2]
         if json_object(decode(last)) is not None:  # only its line break is missing
             self.load(data + b"\n", self.path)
@@ -12968,7 +12819,6 @@ def shortened_calls(message: Message, limit: int) -> Message:
 
 
 def capped(message: Message, words: str, cap: int) -> Message:
-    """Shorten a message to a number of characters. If it holds `words`, those stay whole."""
     if not words or words not in message.text:
         return shortened_calls(message, cap)
     before, _, after = message.text.partition(words)
@@ -13049,7 +12899,6 @@ class Fitter:
         return whole if self.measure(whole) <= self.model.context_tokens else self.compact(self.model.context_tokens)
 
     def compact(self, limit: int) -> list[Message]:
-        """Make and save a cut for this limit, and return its window, capped if it is still too large."""
         before = self.measure(self.history.window())
         self.history.record("compact", **cut_for(self.history, limit, self.measure)._asdict())
         whole = self.history.window()
@@ -13060,7 +12909,6 @@ class Fitter:
         return window
 
     def drop_old_images(self) -> bool:
-        """Leave out the images of all but the user's latest message. Return whether there were any."""
         messages = self.history.messages
         latest = max(at for at, message in enumerate(messages) if message.role == "user" and not message.failed)
         if not any(message.images for message in messages[:latest]):
@@ -13253,7 +13101,6 @@ class Conversation(Worker):
         return reply
 
     def ask(self, scope: Scope, shown: list[str]) -> tuple[Message, str]:
-        """Ask the model, and ask again if it takes less than we thought, no images, or not its old thinking."""
         system, schemas = self.offer()
         while True:
             window = self.fitter.window()
@@ -13330,7 +13177,6 @@ class Conversation(Worker):
         return result
 
     def with_verdict(self, result: Message, scope: Scope) -> Message:
-        """Add to a result what is wrong with the changed files, and what `after_edit` has made of them."""
         failures, rewritten = self.tools.after_edits(scope)
         if failures:
             self.has_failed_edit |= not failures[-1].startswith("after_edit:")
@@ -13492,7 +13338,6 @@ class Session:
         return role._replace(agent=role.agent or self.role.agent, protect=self.role.protect + role.protect)
 
     def require_models(self) -> None:
-        """Check every model's name and key before any work is done."""
         for role in self.role, *(self.step_role(role.name) for role in self.config.roles_reached_by(self.role)):
             steps = self.config.workflows.get(role.workflow, ())
             if not role.agent and not has_roles(steps):
@@ -13515,7 +13360,6 @@ class Session:
         return fill_placeholders(template, agent, role.name, Project(self.config, self.scope))
 
     def record_start(self, title: str) -> None:
-        """Save what a resumed session goes on with."""
         log = self.log
         if not log.messages:  # the prompt is fixed here: if it changed, providers would void the saved thinking
             system = self.prompt_of(self.role, self.role.system, self.role)
@@ -13637,7 +13481,6 @@ class Job:
     # How its answer is judged
 
     def finish(self, judge_by_check: Judge | None = None) -> str:
-        """Run the loop to its end, and return the answer."""
         judges: list[Judge] = [
             self.call_as_text,
             self.tidy_up,
@@ -14030,7 +13873,10 @@ class Findings:
         self.stage = -self.failure.distance[0] if failure else math.inf  # how many of the check's commands passed
         # The places in a failed test's trace are no list of work.
         self.has_failed_tests = has_failed_tests(self.failure.report)
-        self.errors = [] if self.has_failed_tests else cited_errors(project, self.failure.report.partition("\n")[2])
+        self.headline, _, report = self.failure.report.partition("\n")
+        self.errors = [] if self.has_failed_tests else cited_errors(project, report)
+        if len(self.errors) > MOST_PART_ERRORS:  # the whole report may have many megabytes
+            self.failure = self.failure._replace(report=f"{self.headline}\n{error_list(self.errors)}")
         self.by_file = defaultdict[str, list[CitedError]](list)
         self.kinds_by_file = defaultdict[str, set[str]](set)
         for error in self.errors:
@@ -14144,7 +13990,6 @@ class Queue:
     # Giving out work
 
     def fill(self) -> bool:
-        """Start new parts beside those that go on. Return whether any is at work."""
         if self.latest is self.trusted:
             waiting = len(self.latest.errors) // PART_ERRORS
             size = self.jobs * max(1, waiting // ROUNDS_FOR_THE_REST // self.jobs) if self.started else 1
@@ -14211,7 +14056,7 @@ class Queue:
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
         words = FIX_THESE + self.words
-        report = f"{self.latest.failure.report.partition(chr(10))[0]}\n{error_list(part.errors)}"
+        report = f"{self.latest.headline}\n{error_list(part.errors)}"
         document = job.gather_for_report(words, report + (self.overview() if part.number == 1 else ""))
         document = document.with_sections(sorted(document.sections, key=lambda section: section.heading != PROJECT))
         job.give(job.admit(words, document))
@@ -14228,33 +14073,39 @@ class Queue:
     # Judging it
 
     def judge(self) -> None:
-        """Run the check once for all parts. If something has gone wrong, run it for each alone, to tell which."""
+        """Run the check once for all parts, and send each its errors or end it."""
         parts = [part for part in self.parts if part.job]
+        self.at_start = {}
         for part in parts:
             assert part.job
             part.job.tidy_up(Answer(""))
             self.touched.update(part.at_start, part.changes())
-        self.at_start = {path: count for part in parts for path, count in part.at_start.items()}
+            self.at_start.update(part.at_start)
         self.latest = self.findings(self.job.check.run(self.scope))
+        failures = self.failures_of(parts)
+        self.parts = [part for part in parts if self.goes_on(part, failures[part])]
+        self.take_back([part for part in parts if part.is_worse and part not in self.parts])
+        if not self.parts or not self.is_cut_short(self.latest):
+            self.trust(self.latest)
+
+    def failures_of(self, parts: Sequence[QueuePart]) -> dict[QueuePart, Failure | None]:
+        """If something has gone wrong, the check runs for each part alone, to tell which part did it."""
         needs_blame = self.is_cut_short(self.latest) or any(self.has_spread(self.latest, part) for part in parts)
         failures = {}
         for part in parts:
             findings = self.latest
             if needs_blame and len(parts) > 1:
-                others = {
-                    path: change for other in parts if other is not part for path, change in other.changes().items()
-                }
+                others = dict(chain.from_iterable(other.changes().items() for other in parts if other is not part))
                 findings = self.findings(self.job.check.without(others, self.scope).failure)
             failures[part] = self.failure_of(part, findings, needs_blame)
-        self.parts = [part for part in parts if self.goes_on(part, failures[part])]
-        dropped = [part for part in reversed(parts) if part.is_worse and part not in self.parts]
-        for part in dropped:
+        return failures
+
+    def take_back(self, parts: Sequence[QueuePart]) -> None:
+        for part in reversed(parts):
             self.scope.warn(f"part {part.number} has made things worse, so its changes are taken back")
             self.session.ledger.take_back(part.changes(), self.scope)
-        if dropped:
+        if parts:
             self.latest = self.findings(self.job.check.run(self.scope))
-        if not self.parts or not self.is_cut_short(self.latest):
-            self.trust(self.latest)
 
     def is_cut_short(self, findings: Findings) -> bool:
         """Whether a report has fewer errors only because the tool has stopped early, as it does at a syntax error."""
@@ -14281,7 +14132,6 @@ class Queue:
         return {path: count for path, count in had.items() if findings.count([path]) > count}
 
     def has_spread(self, findings: Findings, part: QueuePart) -> bool:
-        """Whether other files have gained more errors than a part has fixed."""
         spread = self.spread(findings, part)
         fixed = sum(part.at_start.values()) - findings.count(part.at_start)
         return findings.count(spread) - sum(spread.values()) > max(0, fixed)
@@ -14308,7 +14158,6 @@ class Queue:
         return Failure(STILL_FAILS, FIX_IT, report, distance=(0, len(errors)), report=report)
 
     def goes_on(self, part: QueuePart, failure: Failure | None) -> bool:
-        """Send a failure back to its part. If that gets no more rounds, set its files aside."""
         assert part.job
         if not failure or self.stop:
             return False
@@ -14477,7 +14326,6 @@ class Run(Session):
         return self.said(perform(job, task_document(saved["task"])))
 
     def shown(self, answer: str) -> str:
-        """Show an answer that the main model has not streamed."""
         self.scope.emit("reply_end")
         self.scope.emit("text", text=answer)
         return answer
@@ -14496,15 +14344,15 @@ class Run(Session):
         images = list(images_in(note, self.config))
         note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
         with job.ending():
-            failure = job.check.run(self.scope)
-            if not failure:
-                return ""
-            self.require_models()
-            self.record_start(f"fix {self.options.commands[0]}")
-            return self.fix_all(job, failure, note, images)
+            return self.fix_all(job, note, images)
         return self.shown("The check passes with the changes to the tests, which you have accepted.")
 
-    def fix_all(self, job: Job, failure: Failure | None, note: str, images: Sequence[str]) -> str:
+    def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
+        failure = job.check.run(self.scope)
+        if not failure:
+            return ""
+        self.require_models()
+        self.record_start(f"fix {self.options.commands[0]}")
         queue = Queue(job, note)
 
         def judge(answer: Answer) -> Failure | None:
@@ -14517,6 +14365,7 @@ class Run(Session):
             if queue.takes(failure):
                 if not self.log.messages:
                     self.log.add(Message("user", FAILED_CHECK + note))
+                failure = None  # which frees its long report
                 failure = queue.run()
                 if not failure:
                     summary = f"The check passes, after {counted(queue.started, 'part')}."
@@ -14546,7 +14395,6 @@ class Run(Session):
         return outcome
 
     def wrap_up(self, outcome: Outcome) -> Outcome:
-        """Stop the servers, write --patch, and revert a failed run if that was asked for."""
         flags = self.options.flags
         self.servers.close()
         try:
@@ -14582,7 +14430,6 @@ class Run(Session):
         return shlex.join([*words, "-r", name])
 
     def conclude(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
-        """Add the facts to an outcome, run `after_run`, and save how it all ended."""
         name = self.log.name if self.log.is_saved() else None
         changed = self.ledger.checkpoint.changes.files()
         verified = all(self.verdicts) if self.verdicts else None
@@ -15088,7 +14935,6 @@ def stdin_may_have_a_writer() -> bool:
 
 
 def read_message() -> str:
-    """One message from the terminal: a line, lines that end in a backslash, or a paste."""
     lines = [prompt("> ")]
     # Where a terminal does not bracket a paste, its next line is already waiting.
     while lines[-1].endswith("\\") or (not lines[0].startswith(("/", "!")) and stdin_is_ready(TICK)):
@@ -15211,7 +15057,6 @@ def session_line(path: str, history: History) -> str:
 
 
 def show_outcome(outcome: Outcome, progress: Progress) -> None:
-    """Print an outcome's answer, or raise its error. Either way the closing lines tell its facts."""
     progress.facts = outcome.facts
     if outcome.error:
         raise outcome.error
@@ -15269,7 +15114,6 @@ class Terminal:
         return decode(contents_of(self.history_file) or b"").split("\0")[-HISTORY_LENGTH:-1]
 
     def complete(self, word: str, number: int) -> str | None:
-        """Return one completion of a word, as readline asks for them."""
         import glob
 
         if number == 0:
@@ -15465,7 +15309,6 @@ def present_digest(config: Config) -> str:
 
 
 def committed_digest(config: Config, scope: Scope) -> str:
-    """Return the digest of the project's config as HEAD has it. It is that of no text if HEAD has none."""
     project = Project(config, scope)
     with suppress(Unreadable):
         return config_digest(stored_version(project, "HEAD", project.relative(project.full(CONFIG_NAME))))
@@ -15556,7 +15399,6 @@ class Commands:
         return read_config(os.getcwd(), os.fsdecode(encode(self.flags["--config"])), not self.flags["--no-config"])
 
     def loaded(self, loader: Loader) -> Config:
-        """Return a loader's config, and from now on mask that project's secrets too."""
         self.scope.masker = loader.config.masker()
         return loader.finish(self.scope)
 
@@ -15575,7 +15417,6 @@ class Commands:
         return config
 
     def role_and_task(self, config: Config) -> tuple[str, str | None]:
-        """Return the role that the arguments name or "", and their task or None."""
         if not self.arguments:
             return "", None
         if len(self.arguments) == 2:
@@ -15685,7 +15526,6 @@ class Commands:
             settings["max_fix_rounds"] = int(rounds)
 
     def options_for(self, config: Config, role: Agent, log: Log, commands: Sequence[str]) -> Options:
-        """Take the check and the globs that are given or, where none are, those that the session has had."""
         model = self.flags["--model"] or configured_model(config, role) or log.model
         options = Options(self.flags, model, commands, config.here, self.flags["--protect"], config.here)
         if not commands:
