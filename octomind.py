@@ -7182,11 +7182,13 @@ class Page:
         sheet = self.sheet(path, is_asked_for=True)
         if not sheet:
             return False
+        # An error on a function's first line, such as a missing annotation, is about all of that function.
+        function_ends = {one.start + 1: one.end for one in sheet.outline.definitions if one.is_function}
         places = []
         for at in numbers:
             first = max(0, at - 1 - MARGIN)
             ends = (statement_end(sheet.lines, start) for start in range(first, at))  # it may begin above the line
-            places.append(range(first, max([at + MARGIN, *ends])))
+            places.append(range(first, max([at + MARGIN, min(function_ends.get(at, 0), at + 60), *ends])))
         if self.is_empty():
             return all(self.add(sheet, place) for place in places)
         return self.add(sheet, chain(*places))
@@ -7540,10 +7542,9 @@ class Store:
 
     def fetch(self, versions: Iterable[Version]) -> None:
         """Get the versions that only git holds in a few calls, since a process for each would be slow."""
-        digests = sorted(
-            {one.digest for one in versions if len(one.digest) == 40 and not os.path.exists(self.place_of(one))}
-        )
-        self.fetched = {}
+        wanted = {one.digest: one for one in versions if len(one.digest) == 40}
+        self.fetched = {digest: data for digest, data in self.fetched.items() if digest in wanted}
+        digests = [one for one in wanted.keys() - self.fetched.keys() if not os.path.exists(self.place_of(wanted[one]))]
         for start in range(0, len(digests), 500):
             with suppress(Unreadable):  # as when they are too large together; `contents` then asks for each
                 data = encode(self.project.git("cat-file", "--batch", stdin="\n".join(digests[start : start + 500])))
@@ -7931,10 +7932,13 @@ def move_time_past(path: bytes, old_mtime: int) -> None:
 
 
 def overwrite(path: bytes, data: bytes) -> None:
-    """Write a file in place, which keeps its owner, links and attributes. If that fails, it stays as it was."""
+    """Write a file in place, which keeps its owner, links and attributes. If that fails, it stays as it was.
+
+    The caller holds stop signals back.
+    """
     os.makedirs(os.path.dirname(path), exist_ok=True)
     is_new = not os.path.lexists(path)
-    with stop_signals_held(), open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
+    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "r+b") as file:
         size = os.fstat(file.fileno()).st_size
         try:  # the part that needs new space goes first
             if len(data) > size and os.pwrite(file.fileno(), data[size:], size) < len(data) - size:
@@ -8206,7 +8210,7 @@ class Ledger:
         )
         self.checkpoint.record(changes={path: planned})
         try:
-            with self.moving_time(path):
+            with self.moving_time(path), stop_signals_held():
                 overwrite(self.full(path), data)
         finally:
             after = watcher.refresh(path)
@@ -8253,7 +8257,8 @@ class Ledger:
             put_version(self.store, path, change.before)
         if change.is_ignored and change.old_mtime:
             os.utime(self.full(path), ns=(change.old_mtime, change.old_mtime), follow_symlinks=False)
-        self.watcher.refresh(path)
+        if self.watcher.tree:
+            self.watcher.refresh(path)
 
     def save_patch(self, changes: Mapping[str, Change], path: str = "") -> str:
         self.store.fetch(change.before for change in changes.values())
@@ -8431,7 +8436,7 @@ def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     if not taken.paths and not had_staged:
         raise OctomindError(f"no file could be put back; to pass over this turn, delete {turn.path}", INCOMPLETE)
     # A file that another run has changed since gets its chance again, once that run is undone.
-    others = [other.changes for other in ledger.saved_turns() if other.path != turn.path]
+    others = [Checkpoint(path).changes for path in checkpoint_paths(ledger.config.root) if path != turn.path]
     dropped = []
     for path, change in turn.changes.items():
         if not any(path in changes and changes[path].time > change.time for changes in others):
@@ -9390,6 +9395,11 @@ USAGE_SHAPE = {
 }
 
 
+@lru_cache(10_000)  # each request has them all again
+def arguments_to_send(call: Call) -> str:
+    return to_json(call.valid_arguments())
+
+
 class Message(NamedTuple):
     role: str  # user, assistant or tool
     text: str
@@ -9533,7 +9543,7 @@ class ChatCompletions(Protocol):
         replay = dict(message.replay or {})
         extras = replay.pop("extra_content", None) or {}  # Gemini's signatures, by call
         for call in message.calls:
-            function = {"name": call.name, "arguments": to_json(call.valid_arguments())}
+            function = {"name": call.name, "arguments": arguments_to_send(call)}
             written = {"id": call.id, "type": "function", "function": function}
             if call.id in extras:
                 written["extra_content"] = extras[call.id]
@@ -9876,6 +9886,7 @@ def after_change(message: Message) -> Message:
     return message._replace(replay=None) if re.search(r"(?i)claude|anthropic|/messages$", message.origin) else message
 
 
+@lru_cache(10_000)
 def plain_id(call_id: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)
 
@@ -9887,18 +9898,22 @@ def with_unique_ids(messages: Iterable[Message], origin: str) -> Iterator[Messag
     that is about to be asked, keep their ids, since its replayed thinking refers to them.
     """
     used = set[str]()
-    renamed = dict[str, str]()  # each id of the latest reply, and what it has become
+    renamed = dict[str, str]()  # the ids of the latest reply that had to change
     for message in messages:
         if message.role == "tool":
-            yield message._replace(call_id=renamed.get(message.call_id, message.call_id))
+            yield message._replace(call_id=renamed[message.call_id]) if message.call_id in renamed else message
             continue
         renamed = {}
         for call in message.calls:
-            renamed[call.id] = call.id
-            while message.origin != origin and plain_id(renamed[call.id]) in used:
-                renamed[call.id] += f"_{len(used)}"
-            used.add(plain_id(renamed[call.id]))
-        yield message._replace(calls=tuple(call._replace(id=renamed[call.id]) for call in message.calls))
+            new_id = call.id
+            while message.origin != origin and plain_id(new_id) in used:
+                new_id += f"_{len(used)}"
+                renamed[call.id] = new_id
+            used.add(plain_id(new_id))
+        if renamed:
+            calls = tuple(call._replace(id=renamed.get(call.id, call.id)) for call in message.calls)
+            message = message._replace(calls=calls)
+        yield message
 
 
 # --- Endpoints: the providers, and what the environment says about them
@@ -10386,8 +10401,7 @@ class Exchange:
     """One request, and its reply as it streams in."""
 
     def __init__(self, endpoint: Endpoint, body: Json, text: str, scope: Scope, show: bool) -> None:
-        # A count far below this shows that the server has cut the request. Indents and some alphabets are cheap.
-        self.least_tokens = min(tokens_in(text), 2 * len(re.findall(r"\w{1,12}", text)))
+        self.text = text  # of all its messages
         self.endpoint = endpoint
         self.body = body
         self.payload = to_json(body)
@@ -10497,8 +10511,17 @@ class Exchange:
             written = math.ceil(reply.size / TOKEN_SIZE)
         counts = {"input_tokens": sent, "output_tokens": written, "cached_tokens": cached}
         self.scope.emit("usage", model=self.endpoint.name, estimated=estimated, cost=price_in(reply.usage), **counts)
-        if not estimated and sent > 0 and self.least_tokens > max(4000, 1.5 * sent):
-            raise Overflow(f"{self.endpoint.name} read only {sent:,} tokens of about {self.least_tokens:,}; {SHRINK}")
+        if not estimated and sent > 0:
+            self.require_all_read(sent)
+
+    def require_all_read(self, tokens_read: int) -> None:
+        """A count far below ours shows that the server has cut the request."""
+        most = max(4000, 1.5 * tokens_read)
+        least = tokens_in(self.text)
+        if least > most:  # indents and some alphabets take few tokens, so the words are counted too
+            least = min(least, 2 * len(re.findall(r"\w{1,12}", self.text)))
+        if least > most:
+            raise Overflow(f"{self.endpoint.name} read only {tokens_read:,} tokens of about {least:,}; {SHRINK}")
 
     def stop_reason(self) -> str:
         if self.reply.refused:
@@ -10610,7 +10633,7 @@ class Model:
         field = self.endpoint.traits.needs_thought
         if field and message.role == "assistant" and self.endpoint.protocol is ChatCompletions:
             replay = {field: " "} | without_blanks(replay or {})
-        return message._replace(replay=replay)
+        return message if replay is message.replay else message._replace(replay=replay)
 
     def ask(
         self, system: str, messages: Sequence[Message], tools: Sequence[Any], scope: Scope, show: bool
@@ -12522,6 +12545,7 @@ class Cut(NamedTuple):
         return [message, *map(stub, message.calls, results)]
 
 
+@lru_cache(10_000)  # each request has them all again
 def stub(call: Call, result: Message) -> Message:
     lines = result.text.count("\n") + 1
     what = f"{call.name} {one_line(call.arguments, 100)}: {lines:,} lines"
@@ -13037,6 +13061,8 @@ class Conversation(Worker):
             advice = CANNOT_EDIT if "edit" in self.tools.tools else ""
         else:
             advice = HOW_TO_FINISH if self.tools.ends_turn("done") else ""
+            if not any(tool.is_command and self.tools.offers(name) for name, tool in self.tools.tools.items()):
+                advice = advice.replace(", the test command", "")
             advice += TESTS_RUN_TWICE if self.is_checked else ""
         if system == MAIN_PROMPT or not schemas:
             system += advice

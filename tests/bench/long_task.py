@@ -1,4 +1,4 @@
-"""A scripted task of 200 calls with large results: the size of its requests, and the time that each takes.
+"""A scripted task of 600 calls with large results: the size of its requests, and the time that each takes.
 
 usage: long_task.py [OTHER_OCTOMIND_PY]    (such as an earlier release, to compare with)
 """
@@ -16,7 +16,7 @@ sys.path.append(str(ROOT / "tests"))
 from support.server import ModelServer  # noqa: E402
 from support.wire import call  # noqa: E402
 
-CALLS = 200
+CALLS = 600
 
 
 def measure(command):

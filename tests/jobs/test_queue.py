@@ -270,3 +270,11 @@ def test_a_check_takes_more_names_than_fit_in_one_argument(box, server):
     names = [f"a folder/it's a rather long name of a file {number}.py" for number in range(4000)]
     box.run("fix", "--allow", "edit", "printf '%s\\n' > ../names", "--", *names)
     assert (box.folder / "names").read_text().splitlines() == names
+
+
+def test_an_error_on_a_functions_first_line_shows_all_of_it(box, server):
+    body = "".join(f"    step_{number}()\n" for number in range(20))
+    box.commit(files={"a.py": "".join(f"def untyped_{number}():\n{body}    return {number}\n" for number in range(50))})
+    server.script = ["I cannot."]
+    box.run("fix", "--allow", "edit", "! git grep -n untyped_", code=5)
+    assert ":     return 7\n" in server.sent(0) and "the test command" not in server.sent(0)
