@@ -84,7 +84,7 @@ from typing import Any, NamedTuple, NoReturn
 
 # --- Basics: errors, text and JSON
 
-__version__ = "2.0.0"
+__version__ = "3.0.0"
 __all__ = ["OctomindError", "__version__", "main", "prepare"]
 
 # Exit codes.
@@ -11525,7 +11525,8 @@ class Toolbox:
         self.protection = protection
         self.starting_servers: list[Callable[[], dict[str, Tool]]] = []  # each waits for one server's tools
         self.actions = 0  # edits and commands
-        self.has_changed_a_file = False
+        self.started = time.time_ns()
+        self.written: Tree = {}  # each file that it has changed, as it left it
         self.edited: dict[str, Version] = {}  # the files that have yet to pass `after_edits`
         self.sound = set[str]()  # the files that could be parsed before an edit
         self.failed_edits: dict[str, str] = {}  # by path, until that file changes
@@ -11535,7 +11536,7 @@ class Toolbox:
         if kind == "acted":
             self.actions += 1
         elif kind == "changed" and fields["actor"] == MODEL and not fields["change"].is_ignored:
-            self.has_changed_a_file = True
+            self.written[fields["path"]] = fields["change"].after
             self.edited[fields["path"]] = fields["change"].after
             self.failed_edits.pop(fields["path"], None)
             self.failed_commands.clear()
@@ -11596,7 +11597,7 @@ class Toolbox:
         if has_run:
             command = subject.strip() if tool == "shell" else tool
             self.failed_commands.pop(command, None)
-            if error and self.has_changed_a_file:
+            if error and self.written:
                 self.failed_commands[command] = error
 
     def write(self, name: str, make_plan: Callable[[], EditPlan], scope: Scope) -> EditPlan:
@@ -11850,7 +11851,13 @@ HIDDEN = "\ud800"  # stands for a secret during an edit; neither a file nor a mo
 def edit_tool(box: Toolbox, scope: Scope, path: str, old: str, new: str, all: bool = False) -> str:
     project = box.site.project(scope)
     resolved = project.resolve(path)
-    plan = box.write(path, partial(planned_edit, project, resolved, old, new, all), scope)
+    try:
+        plan = box.write(path, partial(planned_edit, project, resolved, old, new, all), scope)
+    except ToolError as error:
+        change = box.site.ledger.checkpoint.changes.get(resolved) if box.site.ledger else None
+        if change and change.time > box.started and change.after != box.written.get(resolved):
+            raise ToolError(f"{error}\nAnother conversation or a script has changed this file meanwhile.") from None
+        raise
     if plan.before is None:
         return f"Created {resolved}"
     if all:

@@ -111,3 +111,13 @@ def test_an_edit_keeps_hard_links_and_attributes(box, use):
 def test_a_path_for_a_shell_makes_no_folder(box, use, path):
     assert "from the project's root" in use("edit", path=path, old="", new="text")
     assert os.listdir(box.root) == ["octomind.toml"]
+
+
+@pytest.mark.parametrize("script, is_told", [("sed -i s/one/two/ a.py", True), ("true", False)])
+def test_a_failed_edit_says_if_something_else_has_changed_the_file(box, server, stands_by, script, is_told):
+    box.commit(files={"a.py": "zero = 0\n"})
+    steps = [{"command": ["sh", "-c", script]}]
+    box.config(roles=[{"name": "developer", "after_edit": "p"}], pipelines=[{"name": "p", "steps": steps}])
+    server.script = [call("edit", path="a.py", old=old, new="one") for old in ("zero", "gone")] + ["Done."]
+    box.run("run", "--allow", "edit", "a task")
+    assert ("has changed this file meanwhile" in server.sent(2)) == is_told

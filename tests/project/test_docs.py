@@ -25,7 +25,7 @@ def project(box):
 
 # Blocks marked `console` install, benchmark or run this suite, so they are left to their own tests.
 @pytest.mark.parametrize("commands", blocks("sh"))
-def test_commands(box, server, project, commands):
+def test_commands(box, server, stands_by, project, commands):
     env = {"ANTHROPIC_API_URL": f"{server.url}/v1/messages", "ANTHROPIC_API_KEY": "stand-in"}
     box.command = ["bash", "-euo", "pipefail", "-c", commands]
     assert box.run(env=env).out.strip()
