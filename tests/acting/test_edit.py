@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import octomind
+from support.wire import call
 
 
 def test_all_replaces_every_match_and_says_how_many(box, use):
