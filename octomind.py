@@ -386,7 +386,7 @@ def lines_around(numbers: Iterable[int], offsets: Sequence[int]) -> Iterator[int
 
 def count_errors(report: str) -> int:
     """Return the tally near a report's end, as in "3 failed". If it has none, count its lines on errors."""
-    for line in reversed(tail(report, MIB // 8).split("\n")[-TALLY_LINES:]):
+    for line in reversed(report[-MIB // 8 :].split("\n")[-TALLY_LINES:]):
         tally = max(map(int, re.findall(TALLY, line[:500])), default=0)
         if tally:
             return tally
@@ -2028,6 +2028,7 @@ def drop_the_middle(output: bytearray) -> None:
 # --- Shell lines: the commands in a line that a user or a model has typed
 
 QUOTED = r"""\\.|"(?:\\.|[^"\\])*"|'[^']*'"""
+QUOTED_OR_NESTED = any_of(QUOTED, r"\$\([^()]*\)")
 HERE_DOCUMENT = r"""((?<!<)<<-? *["'\\]?([A-Za-z_]\w*).*)(?:\n.*)*?(?:\n\t*\2(?!.)|\Z)"""
 
 VIEWER = (
@@ -2054,12 +2055,41 @@ def commands_of(line: str) -> list[str]:
     return list(filter(None, commands))
 
 
-def with_true_pipes(argv: tuple[str, ...]) -> tuple[str, ...]:
-    """Rewrite `sh -c "pytest | tail"` so that it fails when pytest does. A pipe into a judge, such as grep, stays."""
-    if len(argv) < 3 or os.path.basename(argv[0]) not in ("sh", "bash") or argv[1] != "-c":
+SEARCH_FAILED = "the search itself has failed"
+NEGATED = r"\s*! +(?!(?:if|for|while|until|case) )([\w./][^|]*)"
+
+
+def with_true_negations(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Rewrite `! grep ...` so that it does not pass if grep fails, and `! pytest` so that it needs pytest."""
+    if not is_shell_line(argv):
         return argv
     line = argv[2]
-    bare = without_quoted(line, any_of(QUOTED, r"\$\([^()]*\)"))
+    bare = without_quoted(line, QUOTED_OR_NESTED)
+    if re.search(r"<<|`|\[\[", bare):  # we could not tell where a command ends
+        return argv
+    for pipe in reversed(list(re.finditer(ONE_PIPE, bare))):
+        negated = re.compile(NEGATED).fullmatch(bare, *pipe.span())
+        if negated and not bare.startswith("(", pipe.end()):
+            cases = "127) exit 127;; *) false;;"
+            if re.match(r"(?:git (?:-c \S+ )*)?[ef]?grep |rg ", negated[1]):
+                cases = f"1) false;; 127) exit 127;; *) echo {SEARCH_FAILED};;"
+            command = line[negated.start(1) : pipe.end()]
+            line = (
+                f"{line[: negated.start(1)]}if {command}\nthen :; else case $? in {cases} esac; fi {line[pipe.end() :]}"
+            )
+    return *argv[:2], line, *argv[3:]
+
+
+def is_shell_line(argv: Sequence[str]) -> bool:
+    return len(argv) > 2 and os.path.basename(argv[0]) in ("sh", "bash") and argv[1] == "-c"
+
+
+def with_true_pipes(argv: tuple[str, ...]) -> tuple[str, ...]:
+    """Rewrite `sh -c "pytest | tail"` so that it fails when pytest does. A pipe into a judge, such as grep, stays."""
+    if not is_shell_line(argv):
+        return argv
+    line = argv[2]
+    bare = without_quoted(line, QUOTED_OR_NESTED)
     ends = [pipe.end() for pipe in re.finditer(ONE_PIPE, bare) if re.fullmatch(ENDS_IN_A_VIEWER, pipe[0])]
     if not ends:
         return argv
@@ -3361,7 +3391,7 @@ class Loader:
             seen.add(name)
             if self.config.files and (kind, name) in (("layer", "task_refiner"), ("workflow", "refine")):
                 self.refines = True
-            yield name, table, where
+            yield name or f"{kind} {number}", table, where
 
     def server(self, table: Json) -> None:
         where = f'{self.path}: MCP server "{table.get("name", "")}"'
@@ -7641,7 +7671,10 @@ class Checkpoint:
             change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
             change = change._replace(time=change.time or self.started)
             self.changes.add(path, change)
+            was_accepted = path not in self.unverified
             self.unverified.add(path, change)
+            if record.get("is_reversal") and (was_accepted or path not in self.changes):
+                self.unverified.pop(path, None)  # taking work back is no new work
         for path, (before, after) in record.get("index", {}).items():
             self.index[path] = [self.index.get(path, [before])[0], after]
         for path in record.get("accepted", ()):
@@ -7892,14 +7925,16 @@ class Watcher:
         for path in sorted({path for path, _ in earlier.items() ^ self.tree.items()}) if earlier else ():
             old = version_in(earlier, path)
             new = version_in(self.tree, path)
-            is_written = (
-                path in self.listed and path in self.statuses and self.statuses[path].st_ctime_ns >= recent_since
-            )
-            came_into_sight = old == UNWATCHED and not is_written
+            came_into_sight = old == UNWATCHED and not self.is_written_since(path, recent_since)
             if old != new and new not in (UNWATCHED, CROWDED) and not came_into_sight:
                 mtime = statuses[path].st_mtime_ns if path in statuses else 0
                 changes[path] = Change(old, new, old, False, time.time_ns(), path in self.ignored, mtime)
         return changes
+
+    def is_written_since(self, path: str, moment: int) -> bool:
+        """Caches do not count, even if a command has added them to git."""
+        is_projects = path in self.listed and path in self.statuses and NEVER_WALKED.isdisjoint(path.split("/"))
+        return is_projects and self.statuses[path].st_ctime_ns >= moment
 
     def refresh(self, path: str) -> Version:
         """Look at one path that we have written ourselves."""
@@ -8162,7 +8197,8 @@ class Ledger:
             if path in self.checkpoint.changes:
                 version = self.checkpoint.changes[path].before
             if version.digest in self.store.unsaved:
-                raise OSError(f"the command was not run, since no checkpoint can hold {path}; {NO_ROOM}")
+                problem = f"the model's command was not run, since no checkpoint can hold {path}"
+                raise OctomindError(f"{problem}; {NO_ROOM}", INCOMPLETE)
 
     def attribute(self, changes: Mapping[str, Change], actor: str, scope: Scope) -> None:
         noted = {}
@@ -8285,7 +8321,7 @@ class Ledger:
                     before=change.after, after=change.before, found=change.after, earlier=None
                 )
                 scope.emit("changed", path=path, change=reverse[path], actor=STEP)
-            (turn or self.checkpoint).record(changes=reverse)
+            (turn or self.checkpoint).record(changes=reverse, is_reversal=bool(reverse))
         for path, why in left.items():
             scope.warn(f"{show_path(path)} is not put back: {why}")
         paths = [path for path in taken if not path.endswith("/")]
@@ -8398,7 +8434,7 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     taken = ledger.take_back(changes, scope, turn)
     if turn.head and turn.head != ledger.head():
         taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
-        scope.warn(f"HEAD is not put back: {taken.left['HEAD']}")
+        scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. To drop a commit too: git reset {turn.head[:10]}")
     else:
         restore_index(ledger.store.project, turn.index)
     turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
@@ -8846,6 +8882,7 @@ class Reader(NamedTuple):
     is_main_model: bool = False
     is_frugal: bool = False  # its calls are cheap, so a brief must earn each token
     is_part: bool = False  # of a queue: it needs the places that its report cites, and nothing is ranked
+    preface: str = ""  # a workflow step's own words, above the user's task
     holds: Callable[[str], bool] = lambda _: False  # whether it has been given this text before
 
     def size(self, step_flags: Json) -> Json:
@@ -8899,6 +8936,9 @@ class StepInput:
     def query(self) -> Query:
         document = self.document
         task = document.task.strip() or document.text.strip()
+        preface = self.reader.preface.strip()
+        if preface and task.startswith(preface) and not asks_for_diff(searchable(preface)):
+            task = f"{task.removeprefix(preface).strip()}\n\n{preface}"  # the first line weighs most
         diff = document.body(DIFF)
         if diff is None:  # the task may bring one, as the output of `step diff` does
             diff = task_document("").reread(task).body(DIFF)
@@ -9240,7 +9280,7 @@ def stage(kind: str, name: str, scope: Scope) -> Iterator[Scope]:
 
 def require_task(task: str) -> str:
     if not task.strip():
-        usage_error('the task is empty; give one, as in: context "fix the login bug"')
+        usage_error('the task is empty; give one, such as "fix the login bug"')
     return within_limit(task, "the task", BAD_USAGE)
 
 
@@ -9324,7 +9364,7 @@ class Flow(Interpreter):
     def program(self, leaf: Leaf, text: str, place: Place) -> str:
         options: Json = {"stdin": text, "variables": self.environment(leaf, place)}
         if self.is_strict:
-            leaf = leaf._replace(argv=with_true_pipes(leaf.argv))
+            leaf = leaf._replace(argv=with_true_pipes(with_true_negations(leaf.argv)))
             options["watch"] = drop_the_middle
         if leaf.line:
             options["cwd"] = leaf.folder
@@ -11113,7 +11153,7 @@ def files_named(texts: Mapping[str, str]) -> Iterator[dict[str, str]]:
 
 def without_pipes(line: str, is_left_out: Callable[[str], bool]) -> str:
     """Replace some of a shell line's pipes with `true`. tsc runs for the files that it writes, but cannot fail."""
-    bare = without_quoted(line, any_of(QUOTED, r"\$\([^()]*\)"))
+    bare = without_quoted(line, QUOTED_OR_NESTED)
     for found in reversed(list(re.finditer(ONE_PIPE, bare))):
         pipe = line[found.start() : found.end()]
         if pipe.strip() and is_left_out(pipe):
@@ -11126,7 +11166,7 @@ def without_commands(steps: Iterable[Step], is_left_out: Callable[[str], bool]) 
     kept = []
     for step in steps:
         leaf = step.leaf
-        if leaf and leaf.argv[1:2] == ("-c",) and os.path.basename(leaf.argv[0]) in ("sh", "bash"):
+        if leaf and is_shell_line(leaf.argv):
             leaf = leaf._replace(argv=(*leaf.argv[:2], without_pipes(leaf.argv[2], is_left_out), *leaf.argv[3:]))
         elif leaf and leaf.argv and step.type == "once":
             line = without_pipes(shlex.join(leaf.argv), is_left_out)
@@ -11268,6 +11308,8 @@ class Check:
         except OctomindError as error:
             if isinstance(error, StepFailed) and not self.ledger.swapped:
                 refuse_unstarted(error.finished, self.files.lines)
+                if not self.site.has_model_acted and error.finished.stdout.endswith(encode(SEARCH_FAILED + "\n")):
+                    usage_error(f"the check cannot start: {end_of_output(error.finished.stdout, scope)}")
             return report_of(error, scope)
         # A pipe that we cannot see, as in a package's script, may have swallowed the exit code.
         output = "\n".join(done.report() for done in flow.finished if not done.code)
@@ -13566,13 +13608,16 @@ class Job:
         )
         return False
 
-    def put_back_protected(self) -> None:
+    def put_back_protected(self) -> list[str]:
+        """Return the protected files that have changed and cannot be put back."""
         changes = {path: change for path, change in self.work.changes.own().items() if self.protection.verdict(path)}
-        if changes:
-            paths = self.session.ledger.take_back(changes, self.scope).paths
-            self.site.forget_project()
-            self.tools.failed_edits.update(dict.fromkeys(paths, "it is protected, and was put back"))
-            self.notes = f"The user has protected {listed_names(changes)}, so your changes there were put back.\n"
+        if not changes:
+            return []
+        taken = self.session.ledger.take_back(changes, self.scope)
+        self.site.forget_project()
+        self.tools.failed_edits.update(dict.fromkeys(taken.paths, "it is protected, and was put back"))
+        self.notes = f"The user has protected {listed_names(changes)}, so your changes there were put back.\n"
+        return [path for path, why in taken.left.items() if why != CHANGED_SINCE]
 
     def call_as_text(self, answer: Answer) -> Failure | None:
         """Small models may write a tool call as text."""
@@ -13587,8 +13632,9 @@ class Job:
         return Failure(problem, CALL_FOR_REAL, exit_code=INCOMPLETE, chances=1)
 
     def tidy_up(self, _: Answer) -> None:
-        """This accepts any answer. It readies the files for the judges that follow."""
-        self.put_back_protected()
+        """This sends nothing back. It readies the files for the judges that follow."""
+        if left := self.put_back_protected():
+            raise OctomindError(f"the protected {listed_names(left)} has changed, and cannot be put back", NOT_VERIFIED)
         self.broken = self.scope.mask("\n".join(self.tools.after_edits(self.scope)[0]))
 
     def broken_files(self, answer: Answer) -> Failure | None:
@@ -13759,6 +13805,7 @@ class Workflow(Flow):
         with naming(f'step "{place.name}"'):
             job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
             job.check.variables = item_variables(place)
+            job.tools.reader = job.tools.reader._replace(preface=leaf.task)
             answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
             with self.site.turnstile.held(job.tools, scope):
                 event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.work.changes.files()}
@@ -14843,6 +14890,8 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     given, plain, error = parse_flags(words, known)
     if first_error and plain[:1] != [name]:  # a flag without its value has put the two readings out of step
         return Invocation(name, [], flags, error or first_error)
+    if name == "fix" and error.startswith("unknown flag"):
+        error += '. If it belongs to your command, put that in quotes: fix "pytest -x"'
     arguments = plain[1:]
     names = words[words.index("--") + 1 :] if name == "fix" and "--" in words else []
     if len(names) >= len(arguments):  # the command itself stands there
@@ -15082,8 +15131,10 @@ def session_line(path: str, history: History) -> str:
         facts.append("verified" if history.ending["verified"] else "not verified")
     if history.ending.get("exit_code"):
         facts.append(f"exit {history.ending['exit_code']}")
+    elif history.workflow and not history.ending:
+        facts.append("unfinished")
     title = f"{one_line(history.task, 60)}  [{', '.join(facts)}]"
-    return "\t".join([session_name(path), when, f"{len(history.messages)} messages", title])
+    return "\t".join([session_name(path), when, counted(len(history.messages), "message"), title])
 
 
 # --- Terminal: the interactive session

@@ -27,7 +27,7 @@ def test_all_replaces_every_match_and_says_how_many(box, use):
         ("a\nb\n", "a \nb", "a \nc", "a\nc\n"),
         ("x = '5\xa0km' + y\n", "x = '5 km' + y", "w = '5 km' + z", "w = '5\xa0km' + z\n"),
         ("if a:  \n    b\xa0= 1\n", "\n    b = 1", "\n    b = 2", "if a:  \n    b\xa0= 2\n"),
-        ("x = 1  \ny\n", "x = 1\ny", "x = 1 + \\\n    3\ny", "x = 1 + \\\n    3\ny\n"),
+        ("x = 1  \ny\n", "x = 1\ny", "x = 1 + \\\ny", "x = 1 + \\\ny\n"),
     ],
     ids=["line ends", "blank line", "CRLF", "the model's own", "no-break", "from a line's end", "backslash"],
 )

@@ -175,3 +175,21 @@ def test_a_loop_that_runs_out_of_rounds_fails_a_check(box, server):
 def test_exit_code_0_is_no_pass_where_the_summary_counts_failures(box, server, check, code):
     box.commit(files={"tests/test_calc.py": THREE})
     box.run(*FIX, check.format(PYTEST), code=code)
+
+
+@pytest.mark.parametrize(
+    "check, code",
+    [
+        ("! git grep -n 'not there' # a comment", 0),
+        ("true && ! grep -rn wombat a.py && ! python -c 'exit(2)'", 0),
+        ("! { false; }; ! grep -q wombat <(echo)", 0),
+        ('! git grep -nE "old_api("', 2),
+        ("! grep -n wombat missing.py", 2),
+        ("! no-such-runner -q", 2),
+        ("! grep -n 'a = 1' a.py", 5),
+    ],
+)
+def test_a_negated_command_must_really_have_run(box, server, check, code):
+    box.commit(files={"a.py": "a = 1\n"})
+    box.run("fix", "--allow", "edit", check, code=code)
+    assert bool(server.requests) == (code == 5)

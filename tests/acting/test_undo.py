@@ -235,8 +235,7 @@ def test_no_command_runs_if_the_checkpoint_cannot_hold_the_users_work(box, serve
     box.env["XDG_STATE_HOME"] = "/dev/null/state"
     turn(box, server, shell("touch ran"))
     box.write("a.py", "a day's work\n")
-    turn(box, server, shell("git checkout -- ."))
-    assert "set XDG_STATE_HOME" in server.sent()
+    assert "set XDG_STATE_HOME" in turn(box, server, shell("git checkout -- ."), code=4).err
     assert (box.root / "ran").exists() and (box.root / "a.py").read_text() == "a day's work\n"
 
 
@@ -244,3 +243,27 @@ def test_a_check_ends_even_if_we_are_killed_as_it_starts(box):
     box.run("fix", *ALLOW, "echo $$ > pid; kill -9 $PPID; sleep 600", code=-signal.SIGKILL)
     [pid] = read_pids(box.root / "pid")
     wait_until(lambda: not is_running(pid), 10)
+
+
+def test_what_was_undone_is_not_taken_for_the_next_runs_work(box, server):
+    box.commit(files={"a.py": "old\n", "b.py": "old\n"})
+    turn(box, server, edit("old", "new", "a.py"), flags=["--verify", "true"], code=0)
+    box.run("undo")
+    turn(box, server, edit("old", "new", "b.py"), flags=["--verify", "true", "--protect", "a.py"], code=0)
+    assert box.git("status", "--short") == b" M b.py\n"
+
+
+def test_an_undone_change_of_a_test_is_judged_when_it_is_made_again(box, server):
+    box.commit(files={"a.py": "value = 1\n", "tests/test_a.py": "import a\nassert a.value == 1\n"})
+    weaken, check = edit("== 1", "> 0", "tests/test_a.py"), ["--verify", "PYTHONPATH=. python tests/test_a.py"]
+    turn(box, server, weaken, flags=check, code=0)
+    box.run("undo")
+    turn(box, server, together(weaken, edit("1", "2", "a.py")), flags=check, code=5)
+
+
+def test_caches_that_a_commit_took_in_do_not_fail_the_undo(box, server):
+    box.commit(files={"a.py": "old\n"})
+    box.write("__pycache__/a.pyc", "cached")
+    turn(box, server, shell(f"echo new | tee a.py __pycache__/a.pyc; git add -A; {COMMIT}"))
+    assert "git reset " in box.run("undo").err
+    assert (box.root / "a.py").read_text() == "old\n"

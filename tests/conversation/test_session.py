@@ -59,7 +59,7 @@ def test_input_and_output_modes(box, server):
     assert [user_text(server, index) for index in range(4)] == [
         "a task",
         "A",
-        "a task\n\n=== Reply of a ===\nA\n\n=== Input ===\nB",
+        "a task\n\n=== Reply of a ===\nA\n\n=== Input ===\nB\n",
         "a task\n\n=== Reply of a ===\nA\n\n=== Refined Task ===\nC\n",
     ]
 

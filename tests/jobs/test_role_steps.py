@@ -72,6 +72,13 @@ def test_the_command_that_resumes_has_the_config_that_was_named(box, server):
     assert len(server.requests) == 3
 
 
+def test_the_users_task_weighs_more_than_the_steps_in_finding_the_code(box, server, stands_by):
+    box.commit(files={"reviewer.py": "def objected_reviewer():\n    return 'whatever a reviewer objected to'\n"})
+    workflow(box, {"role": "developer", "task": "Fix whatever a reviewer has objected to."})
+    box.run(*RUN, "total of items")
+    assert "return max(items)" in first_message(server, 0)
+
+
 def test_check_shows_the_plan(box):
     workflow(box, TESTER, FIXER)
     assert f"1. tester: role tester, verified by `! {CHECK}`: Write one failing test.\n" in box.run("check").out

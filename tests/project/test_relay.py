@@ -20,8 +20,8 @@ class Game:
         self.url = self.processes[0].stdout.readline().decode().strip()
         self.port = str(urlsplit(self.url).port)
 
-    def start(self, task="feed the quokka", program=(PRODUCT,)):
-        flags = ["-m", "relay:player", "--allow", "shell", "--format", "jsonl"]
+    def start(self, task="feed the quokka", program=(PRODUCT,), allow="shell"):
+        flags = ["-m", "relay:player", "--allow", allow, "--format", "jsonl"]
         self.processes.append(self.box.spawn(*program, "run", *flags, task, env={"RELAY_API_URL": self.url}))
         return self.play("next").out
 
@@ -53,7 +53,7 @@ def game(box, bare):
 
 
 def test_a_first_request_is_shown_whole(game):
-    shown = game.start()
+    shown = game.start(allow="edit")
     assert shown.startswith("REQUEST 1: a NEW conversation\n")
     assert '{"name": "edit"' in shown
     assert "######## system\n" in shown
@@ -84,7 +84,7 @@ def test_a_second_conversation_repeats_no_preamble_and_shares_no_cache(game):
 def test_code_needs_no_escaping(game, box):
     code = '    @property\n@cache\n    def food(self): return "caf\u00e9\\n"\n'
     edit = f"@call edit\n@path zoo.py\n@old\n    food = 'old leaves'\n@new\n{code}@@path\n"
-    game.start()
+    game.start(allow="edit")
     game.reply(1, f"Two calls.\n{edit}@call edit\n@path new.txt\n@old\n@new\nline\n\n")
     assert (box.root / "zoo.py").read_text(encoding="utf-8") == f"class Zoo:\n{code}@path\n"
     assert (box.root / "new.txt").read_text() == "line\n"

@@ -72,14 +72,16 @@ def test_as_an_ordinary_user_in_a_read_only_tree(open_box):
         assert "login_locked.py (Permission denied)" in server.sent()
 
 
-def test_a_write_to_a_protected_file_that_cannot_be_read_is_seen(open_box):
+@pytest.mark.parametrize("check", [[], ["--verify", "true"]])
+def test_a_write_to_a_protected_file_that_cannot_be_read_is_seen(open_box, check):
+    open_box.home.chmod(0o777)
     open_box.write("tests/expected", "one\n", 0o222)
     with ModelServer() as server:
         open_box.env |= server.env() | {"PATH": "/usr/bin:/bin"}
         server.script = [call("shell", command="echo two >> tests/expected"), "Done."]
-        flags = "--allow", "shell", "--protect", "tests/", "--verify", "true"
+        flags = "--allow", "shell", "--protect", "tests/", *check
         done = open_box.run("run", *flags, "a task", code=5, **ORDINARY_USER)
-    assert "not verified: tests/expected cannot be run as it was" in done.err
+    assert "tests/expected has changed, and cannot be put back" in done.err
 
 
 @pytest.mark.parametrize("source, extras", [("wheel", ""), ("wheel", "[requests]"), ("git", ""), ("git", "[requests]")])

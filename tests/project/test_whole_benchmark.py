@@ -110,7 +110,7 @@ def test_the_setup_runs_before_the_model(box, server, task):
 
 
 def test_a_run_that_cannot_start_is_an_error(box, task):
-    assert run(box, code=1)[0]["exit"] == "2"
+    assert run(box, code=1, env={"MOCK_API_URL": ""})[0]["exit"] == "2"
 
 
 def test_only_the_named_tasks_run(box, server, task):
