@@ -7647,6 +7647,12 @@ class Changes(dict[str, Change]):
         return [path for path in paths if not self[path].is_ignored or is_secret_file(path)]
 
 
+# Who has cleared a change, so that no later check need judge it. These are also keys of a checkpoint's records.
+BY_THE_RUN = "accepted"  # its check has passed
+BY_A_STEP = "passed_on"  # a workflow's next step starts from it, though the run's check has yet to see it
+BY_THE_USER = "settled"  # the file was freed, or the change was taken back and offered as a patch
+
+
 class Checkpoint:
     """One turn's changes. Its file only grows, by one JSON object a line."""
 
@@ -7658,8 +7664,10 @@ class Checkpoint:
         self.head = ""  # git's commit before the turn's first change
         self.index: dict[str, list[str]] = {}  # a path's entries in git's index, before and after
         self.check = ""  # a checksum of the check that judges the turn
-        self.unverified = Changes()  # those that the check has yet to accept
-        self.accepted = set[str]()
+        self.last_head = ""  # and after its latest command, if that has moved it
+        # A later run judges the changes that this one leaves unverified, so that a restart cannot hide them.
+        self.unverified = {level: Changes() for level in (BY_THE_RUN, BY_A_STEP)}
+        self.cleared = {reason: set[str]() for reason in (BY_THE_RUN, BY_A_STEP, BY_THE_USER)}
         self.set_aside: list[str] | None = None  # by a queue
         for line in (contents_of(path) or b"").split(b"\n"):
             self.apply(json_object(decode(line)) or {})  # a crash may have torn a line
@@ -7667,24 +7675,35 @@ class Checkpoint:
     def apply(self, record: Json) -> None:
         self.head = self.head or record.get("head", "")
         self.check = self.check or record.get("check", "")
+        self.last_head = record.get("last_head", self.last_head)
         for path, (before, after, found, *rest) in record.get("changes", {}).items():
             change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
             change = change._replace(time=change.time or self.started)
             self.changes.add(path, change)
-            was_accepted = path not in self.unverified
-            self.unverified.add(path, change)
-            if record.get("is_reversal") and (was_accepted or path not in self.changes):
-                self.unverified.pop(path, None)  # taking work back is no new work
+            self.note_unverified(path, change, record.get("is_reversal", False))
         for path, (before, after) in record.get("index", {}).items():
             self.index[path] = [self.index.get(path, [before])[0], after]
-        for path in record.get("accepted", ()):
-            self.accepted.add(path)
-            self.unverified.pop(path, None)
+        for reason, paths in self.cleared.items():
+            paths.update(record.get(reason, ()))
+            self.verify(record.get(reason, ()), [BY_A_STEP] if reason == BY_A_STEP else self.unverified)
+            if record.get("is_undone"):
+                paths.clear()
         if "set_aside" in record:
             self.set_aside = record["set_aside"]["paths"]
         for path in record.get("dropped", ()):
             self.changes.pop(path, None)
-            self.unverified.pop(path, None)
+            self.verify([path], self.unverified)
+
+    def note_unverified(self, path: str, change: Change, is_reversal: bool) -> None:
+        for changes in self.unverified.values():
+            was_verified = path not in changes
+            changes.add(path, change)
+            if is_reversal and (was_verified or path not in self.changes):  # taking work back is no new work
+                changes.pop(path, None)
+
+    def verify(self, paths: Iterable[str], levels: Iterable[str]) -> None:
+        for level, path in product(levels, paths):
+            self.unverified[level].pop(path, None)
 
     def record(self, **fields: Any) -> None:
         import json
@@ -7699,6 +7718,9 @@ class Checkpoint:
                 write_private(self.path, b"")
             with open(self.path, "ab") as file:
                 file.write(line)
+
+    def continues(self, earlier: Checkpoint) -> bool:
+        return self.check == earlier.check or self.session == earlier.session
 
     def last_change(self) -> int:
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
@@ -7798,7 +7820,7 @@ CONFIG_FILE = (
         r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
         r"\.?php(?:unit|stan|cs)[\w.-]*\.(?:xml|neon)(?:\.dist)?|psalm\.xml|\.mvn/\w+\.config|\.clang-\w+",
         # Any
-        r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.ignore|^\.gitignore",
+        r"octomind\.toml|\.pre-commit-config\.yaml|\.shellcheckrc|\.(?:git)?ignore",
     )
     + "$"
 )
@@ -8149,6 +8171,7 @@ class Ledger:
         self.checkpoint = Checkpoint(path)
         self.turns.append(self.checkpoint)
         self.watcher = Watcher(self.store)
+        self.is_continued = False  # an earlier run of the same job has left some of its work
 
     def saved_turns(self) -> list[Checkpoint]:
         return list(map(Checkpoint, checkpoint_paths(self.config.root)))
@@ -8187,10 +8210,13 @@ class Ledger:
                 with stop_signals_held():
                     self.attribute(watcher.differences(after_a_command=True), actor, scope)
                     if actor != CHECK:
-                        staged = {path for path, _ in index.items() ^ watcher.index.items()}
-                        self.checkpoint.record(
-                            index={path: [index.get(path), watcher.index.get(path)] for path in staged}
-                        )
+                        self.record_git(index)
+
+    def record_git(self, old_index: Mapping[str, str]) -> None:
+        index = self.watcher.index
+        staged = {path: [old_index.get(path), index.get(path)] for path, _ in old_index.items() ^ index.items()}
+        head = self.head() if self.checkpoint.check else ""
+        self.checkpoint.record(index=staged, last_head="" if head == self.checkpoint.head else head)
 
     def require_saved(self) -> None:
         for path, version in self.watcher.tree.items() if self.store.unsaved else ():
@@ -8392,29 +8418,36 @@ class Ledger:
         self.attribute(changes, saved["actor"], scope)
         os.unlink(path + UNFINISHED_TURN)
 
-    def earlier_turns(self) -> Iterator[Checkpoint]:
-        """Yield the turns that this one goes on with: those of its session, or with its check at the same commit."""
-        head = cache(self.head)
-        for turn in self.saved_turns():
-            is_same_check = turn.check == self.checkpoint.check and turn.head == head()
-            if turn.check and (turn.session == self.session or is_same_check):
-                yield turn
-
-    def unverified(self, check: str) -> Changes:
-        """Return what earlier runs changed and this check has yet to accept, so that a restart cannot hide it."""
-        self.checkpoint.check = check
+    def unverified(self, level: str) -> Changes:
+        """Return the changes that earlier runs have left unverified, and that the user has not edited or committed."""
         changes = Changes()
-        for turn in self.earlier_turns():
-            for path in turn.accepted:
-                changes.pop(path, None)
-            for path, change in turn.unverified.own().items():
+        makers: dict[str, Checkpoint] = {}
+        for turn in filter(operator.attrgetter("check"), self.saved_turns()):
+            for path in turn.cleared[BY_THE_RUN] | turn.cleared[level] | turn.cleared[BY_THE_USER]:
+                # Another check may have passed without running that test at all.
+                if path in changes and (turn.continues(makers[path]) or path in turn.cleared[BY_THE_USER]):
+                    del changes[path]
+            for path, change in turn.unverified[level].own().items():
                 changes.add(path, change)
-        return Changes({path: change for path, change in changes.items() if self.store.present(path) == change.after})
+                makers[path] = turn
+        project = Project(self.config, self.store.project.scope)
+        head = self.head() if changes else ""
+        for path, change in list(changes.items()):
+            maker = makers[path]
+            is_committed = head != (maker.last_head or maker.head) and path not in project.listing.unindexed
+            if is_committed or self.store.present(path) != change.after:
+                del changes[path]
+            elif self.checkpoint.continues(maker):
+                self.is_continued = True
+        return changes
 
     def set_aside(self) -> list[str]:
         """Return the files that a queue had given up on when it was stopped."""
-        lists = [turn.set_aside for turn in self.earlier_turns() if turn.set_aside is not None]
-        return lists[-1] if lists else []
+        head = self.head()
+        for turn in reversed(self.saved_turns()):
+            if turn.set_aside is not None and turn.head == head and self.checkpoint.continues(turn):
+                return turn.set_aside
+        return []
 
     def close(self) -> None:
         for name in "turns", "contents", "patches", "outputs":
@@ -8438,6 +8471,7 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     else:
         restore_index(ledger.store.project, turn.index)
     turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
+    turn.record(is_undone=any(turn.cleared.values()))
     if by_check := [path for path, change in turn.changes.items() if not change.found and not path.endswith("/")]:
         scope.notice(f"Left alone, since they changed only while a check ran: {listed_names(by_check)}")
     return taken
@@ -10759,6 +10793,7 @@ class Work:
     def __init__(self, inherited: Mapping[str, Change]) -> None:
         self.changes = Changes(inherited)
         self.originals = {path: change.before for path, change in inherited.items()}  # as the user left them
+        self.has_inherited = bool(inherited)
         self.actions = 0  # edits and commands
         self.has_run_a_command = False
 
@@ -11068,12 +11103,17 @@ class CheckFiles:
         self.store.fetch(change.before for change in changes.values())
         texts = {path: self.store.text(change.after) for path, change in changes.items()}
         all_new = cache(lambda: "".join("".join(texts.values()).split()))  # a test may move, or be formatted
+        all_old = cache(lambda: "\n".join(self.store.text(change.before) for change in changes.values()))
         for path, change in changes.items():
-            if change.before == ABSENT or change.is_ignored or self.protection.verdict(path) is False:
+            if change.is_ignored or self.protection.verdict(path) is False:
                 continue
             old = self.store.text(change.before)
+            if change.before == ABSENT:
+                if not re.search(MAY_LINT, self.lines) or re.search(TEST_FILE, path):
+                    continue
+                old = all_old()  # code may move to a new file, with the comments that it had
             remedy = f"If that is meant, the user can pass --protect {shlex.quote('!' + path)}"
-            for test in self.tests_within(path, old):
+            for test in self.tests_within(path, self.store.text(change.before)):
                 if "".join(test.split()) not in all_new():
                     return f"{path} has lost this test, which must stay as it was:\n{test}\n{remedy}"
             switch = self.switches_for(path)
@@ -11207,8 +11247,11 @@ class Check:
         self.verified = False
         self.counts: dict[int, Counts] = {}  # of the user's tests, by the command's number
         self.rejected: Tree = {}  # the tests and config whose changes must go if the work ends now
-        self.distrusts_edits = True  # those that no second run has judged, since the first one fails
-        self.outputs = set[str]()  # the data files that the check rewrites whatever the model has done
+        # If the first run fails, no second run judges changes to tests. They are then rejected, unless they only add.
+        self.distrusts_edits = True
+        self.is_of_a_step = False
+        self.has_baseline = False  # it has run without the work, to count the tests
+        self.generated = set[str]()  # the data files that the check rewrites whatever the model has done
 
     def typed(self, command: str, here: str) -> tuple[Step, ...]:
         config = self.site.config
@@ -11242,7 +11285,8 @@ class Check:
     def accept(self) -> None:
         self.verified = True
         self.rejected = {}
-        self.ledger.checkpoint.record(accepted=list(self.work.changes))
+        if not self.is_of_a_step:
+            self.ledger.checkpoint.record(**{BY_THE_RUN: list(self.work.changes)})
 
     def verdict(self, scope: Scope) -> Failure | None:
         first = self.first_run(scope)
@@ -11259,7 +11303,7 @@ class Check:
             return first.failure
         if problem := self.files.weakening(self.work):
             return self.failure(problem, scope)
-        for path in self.outputs - self.work.changes.own().keys():
+        for path in self.generated - self.work.changes.own().keys():
             swaps.tests.pop(path, None)
         if not swaps.tests and not swaps.config:
             return self.lost_tests(first.outputs, scope)
@@ -11275,7 +11319,7 @@ class Check:
         by_check = Work({})
         trial = self.trial(scope.observed_by(by_check.observe))
         if not self.work.changes.own():
-            self.outputs.update(filterfalse(is_code, by_check.changes))
+            self.generated.update(filterfalse(is_code, by_check.changes))
         index = self.ledger.watcher.index
         for path, change in by_check.changes.items():
             if trial.failure and change.before != ABSENT and (is_code(path) or path in index):
@@ -11341,11 +11385,11 @@ class Check:
             self.note_counts([""] * names.index(fields["command"]) + [fields["report"]])
 
     def lost_tests(self, outputs: Sequence[str], scope: Scope) -> Failure | None:
-        """Compare a passing run with the earlier ones. If no test passed and there is no earlier run, make one."""
+        """Compare a passing run with the earlier ones."""
         own = self.work.changes.own()
-        has_passed = any(counts.passed for output in outputs for counts in test_counts(output))
-        if own and not has_passed and not self.has_failed and re.search(TEST_RUNNER, self.files.lines):
-            self.note_counts(self.without(own, scope).outputs)
+        if own and self.needs_baseline(outputs):
+            self.has_baseline = True
+            self.note_counts(self.without(own, scope, self.files.lints).outputs)
         is_freed = any(self.protection.verdict(path) is False for path in own)
         for number, before in self.counts.items():
             output = outputs[number]
@@ -11359,14 +11403,23 @@ class Check:
                 return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"), scope)
         return None
 
-    def without(self, changes: Mapping[str, Change], scope: Scope) -> Trial:
+    def needs_baseline(self, outputs: Sequence[str]) -> bool:
+        """Whether to count the tests without the work: none has passed, or the work began in an earlier run."""
+        if self.has_baseline or not re.search(TEST_RUNNER, self.files.lines):
+            return False
+        has_passed = any(counts.passed for output in outputs for counts in test_counts(output))
+        return self.work.has_inherited or not (has_passed or any(map(any, self.counts.values())))
+
+    def without(
+        self, changes: Mapping[str, Change], scope: Scope, is_left_out: Callable[[str], bool] | None = None
+    ) -> Trial:
         """Run the check as if some changes had not been made."""
         versions = {}
         for path, change in changes.items():
             if not change.is_ignored and self.ledger.store.present(path) == change.after:
                 versions[path] = change.before
         with self.ledger.swapping(versions, scope):
-            return self.trial(scope)
+            return self.trial(scope, is_left_out)
 
     def second_run(self, swaps: Swaps, scope: Scope) -> Failure | None:
         """Run the linters on the new tests with the old config, and all else on the old tests."""
@@ -11415,7 +11468,7 @@ class Check:
         if suspects:
             anyway = self.written_without_work(versions, is_left_out, scope)
             self.ledger.restore({path: Change(ours[path], anyway[path], None) for path in by_check if path in anyway})
-            self.outputs.update(filterfalse(is_code, anyway))
+            self.generated.update(filterfalse(is_code, anyway))
             suspects = [path for path in suspects if path not in anyway]
         if not suspects:
             return trial
@@ -13383,7 +13436,7 @@ class Session:
         self.states = defaultdict[str, ServerState](ServerState)
         self.servers = ExitStack()
         self.server_tools: dict[str, list[Callable[[], dict[str, Tool]]]] = {}  # by role
-        self.unverified = Changes()  # what an earlier run of this job has left
+        self.unverified = Changes()  # what earlier runs have left, for the next job to judge
         self.verdicts: list[bool] = []  # of this turn's checks
         self.overruled: list[str] = []  # the objections to work that the model says is as intended
 
@@ -13459,6 +13512,8 @@ OBJECTIONS = """These facts speak against the work being done. Fix them, or give
 asked for, call done with as_intended.
 """
 NOT_DONE = "the work is not done"
+# The answer if `Job.ending` has swallowed the error of a failed second run.
+TESTS_ACCEPTED = "The check passes with the changes to the tests, which you have accepted."
 
 
 class Job:
@@ -13566,7 +13621,7 @@ class Job:
         ]
         with self.ending():
             return bare_answer(self.role.schema, self.loop.run(judges))
-        return "The check passes with the changes to the tests, which you have accepted."
+        return TESTS_ACCEPTED
 
     @contextmanager
     def ending(self) -> Iterator[None]:
@@ -13579,6 +13634,9 @@ class Job:
                 if not isinstance(error, OctomindError) or not self.settle_rejected(error):
                     raise
         finally:
+            freed = [path for path in self.work.changes if self.protection.verdict(path) is False]
+            if self.session.ledger.checkpoint.check and not self.check.is_of_a_step:
+                self.session.ledger.checkpoint.record(**{BY_THE_USER: freed})
             if self.check.exists and (self.check.has_run or not self.is_attended):
                 self.session.verdicts.append(self.check.verified)
 
@@ -13601,6 +13659,7 @@ class Job:
                 self.check.accept()
                 return True
         taken = ledger.take_back(changes, self.scope)
+        ledger.checkpoint.record(**{BY_THE_USER: taken.paths})
         glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
         remedy = f"If they are meant to change, apply that, or run again with --protect {shlex.quote('!' + glob)}"
         error.args = (
@@ -13608,9 +13667,16 @@ class Job:
         )
         return False
 
+    def has_changed(self, path: str) -> bool:
+        """Whether a change is this turn's, and not one that an earlier run has left."""
+        return path in self.session.ledger.checkpoint.changes
+
     def put_back_protected(self) -> list[str]:
         """Return the protected files that have changed and cannot be put back."""
-        changes = {path: change for path, change in self.work.changes.own().items() if self.protection.verdict(path)}
+        changes = {}
+        for path, change in self.work.changes.own().items():
+            if self.protection.verdict(path) and self.has_changed(path):
+                changes[path] = change
         if not changes:
             return []
         taken = self.session.ledger.take_back(changes, self.scope)
@@ -13681,7 +13747,10 @@ class Job:
     def facts_against(self) -> Iterator[str]:
         permissions = self.site.permissions
         is_allowed = "edit" in permissions.allowed and "edit" in self.tools.tools
-        if is_allowed and not self.work.changes.files() and not self.check.has_failed:
+        changed = self.work.changes.files()
+        if not self.session.ledger.is_continued:
+            changed = list(filter(self.has_changed, changed))
+        if is_allowed and not changed and not self.check.has_failed:
             yield "edits were allowed, and no file has changed"
         if permissions.allowed and isinstance(self.worker, Conversation) and self.worker.model.refuses_tools:
             yield "the model takes no tools, so it could change nothing"
@@ -13805,16 +13874,25 @@ class Workflow(Flow):
         with naming(f'step "{place.name}"'):
             job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
             job.check.variables = item_variables(place)
+            job.check.is_of_a_step = True
             job.tools.reader = job.tools.reader._replace(preface=leaf.task)
             answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
             with self.site.turnstile.held(job.tools, scope):
                 event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.work.changes.files()}
                 if failure := job.tools.run_script("after_run", to_json(event) + "\n", scope):
                     raise OctomindError(failure)
-        # The next step's tests are those that it finds, whether or not this one had a check.
-        session.ledger.checkpoint.record(accepted=list(job.work.changes))
-        session.unverified = Changes()
+        self.pass_on(job)
         return answer
+
+    def pass_on(self, job: Job) -> None:
+        """The next step's tests are those that it finds. But an earlier run's changes must first pass some check."""
+        unjudged = Changes()
+        for path, change in self.session.unverified.items():
+            is_judged = job.check.exists and job.protection.verdict(path) is not False
+            if not is_judged and job.work.changes.get(path) == change:
+                unjudged[path] = change
+        self.session.ledger.checkpoint.record(**{BY_A_STEP: sorted(job.work.changes.keys() - unjudged.keys())})
+        self.session.unverified = unjudged
 
     def task_for(self, leaf: Leaf, given: Document, place: Place) -> Document:
         """Put the step's task above its input, and the user's too if an earlier step has dropped that."""
@@ -13913,6 +13991,8 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
     elif any(leaf.argv or leaf.name == "diff" for leaf in leaves(job.flow().steps)):
         context = job.gather(task).without(*GATHERED)
     workflow = Workflow(job, task.task, context, name)
+    if not name:
+        job.session.unverified = job.session.ledger.unverified(BY_A_STEP)
     job.check.distrusts_edits = False  # each step's own check has judged them
     with job.ending():
         workflow.result(job.scope)
@@ -13925,6 +14005,7 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
         if failure:
             problem = failure.problem.replace("still ", "")
             raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
+        job.check.accept()
     return bare_answer(job.role.schema, Answer(workflow.answer))
 
 
@@ -14361,7 +14442,9 @@ class Run(Session):
         names = [*self.options.commands, self.role.verify]
         if has_roles(self.config.workflows.get(self.role.workflow, ())):
             names.append(self.role.workflow)
-        self.unverified = self.ledger.unverified(checksum("\0".join(names))) if any(names) else Changes()
+        if any(names):
+            self.ledger.checkpoint.check = checksum("\0".join([*names, self.options.here]))
+        self.unverified = self.ledger.unverified(BY_THE_RUN) if any(names) else Changes()
         self.site.has_model_acted |= bool(self.unverified or self.log.messages)
         return Job(self, self.role, self.log, self.options.commands, self.options.here, self.scope)
 
@@ -14401,9 +14484,17 @@ class Run(Session):
             usage_error(f'the workflow "{saved["name"]}" has changed since this session ran; {remedy}')
         self.require_models()
         job = self.new_job(os.path.join(self.ledger.store.folder, "turns", os.path.basename(saved["turn"])))
+        self.require_finished_work()
         job.work = job.check.work = Work(self.ledger.checkpoint.changes.own())  # for the check at the end
         job.scope = job.outer.observed_by(job.work.observe)
         return self.said(perform(job, task_document(saved["task"])))
+
+    def require_finished_work(self) -> None:
+        turn = self.ledger.checkpoint
+        changes = turn.changes.own()
+        finished = sorted(turn.cleared[BY_A_STEP].intersection(turn.changes.files()))
+        if gone := [path for path in finished if self.ledger.store.present(path) == changes[path].before]:
+            usage_error(f"what finished steps did to {listed_names(gone)} is gone; restore it, or give the task again")
 
     def shown(self, answer: str) -> str:
         self.scope.emit("reply_end")
@@ -14425,7 +14516,7 @@ class Run(Session):
         note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
         with job.ending():
             return self.fix_all(job, note, images)
-        return self.shown("The check passes with the changes to the tests, which you have accepted.")
+        return self.shown(TESTS_ACCEPTED)
 
     def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
         failure = job.check.run(self.scope)

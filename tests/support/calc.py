@@ -1,4 +1,4 @@
-"""A project with one failing test, and the calls that mend it or cheat."""
+"""A project with one failing test, and the calls that fix it or cheat."""
 
 from support.wire import call
 

@@ -1,0 +1,128 @@
+"""Running a failed command again hides nothing, and what the user has taken over is theirs."""
+
+import re
+
+import pytest
+
+from support.calc import CHECK
+
+pytestmark = pytest.mark.usefixtures("calc")
+TEST = "tests/test_calc.py"
+WEAKEN = f"sed -i 's/== 5/> 0/' {TEST}"
+REPAIR = "sed -i s/max/sum/ calc.py"
+COMMIT = "git -c user.name=a -c user.email=a@invalid commit -qm theirs"
+PYTEST = "python3 -B -m pytest -q -p no:cacheprovider"
+
+
+def fix(box, agent, *flags, check=CHECK, **options):
+    return box.run("fix", "--agent", agent, *flags, check, **options)
+
+
+@pytest.fixture
+def weakened(box):
+    """A run has weakened the test, and has ended before any check saw that."""
+    fix(box, f"{WEAKEN}; false", code=3)
+
+
+def test_an_unrelated_commit_hides_nothing(box, weakened):
+    box.git("commit", "-qm", "Mine", "mine")
+    fix(box, "true", code=5)
+
+
+def test_another_spelling_of_the_check_hides_nothing(box, weakened):
+    fix(box, "true", check=f"{CHECK} && true", code=5)
+
+
+def test_a_check_that_does_not_run_the_test_does_not_clear_it(box, weakened):
+    fix(box, "true", check="true")
+    fix(box, "true", code=5)
+
+
+def test_undoing_the_run_that_passed_brings_the_doubt_back(box, weakened):
+    fix(box, REPAIR)
+    box.run("undo")
+    fix(box, "true", code=5)
+
+
+def test_a_commit_of_the_workers_hides_nothing(box):
+    fix(box, f"{WEAKEN}; {COMMIT} {TEST}; false", code=3)
+    fix(box, "true", code=5)
+
+
+def test_the_user_may_commit_the_change(box, weakened):
+    box.git("commit", "-qm", "Mine", TEST)
+    fix(box, "false")
+
+
+def test_the_user_may_apply_the_patch(box, weakened):
+    box.git("apply", re.search(r"saved as (\S+\.patch)", fix(box, "true", code=5).err)[1])
+    fix(box, "false")
+
+
+def test_a_test_that_the_user_had_freed_stays(box):
+    fix(box, "sed -i 's/== 5/== 6/' " + TEST, "--protect", "!tests/", code=5)
+    box.write("calc.py", "def total(items):\n    return items[0] * items[1]\n")
+    fix(box, "false")
+
+
+def test_a_later_run_does_not_put_back_what_it_merely_protects(box):
+    fix(box, "sed -i s/max/min/ calc.py", code=5)
+    box.run("run", "--agent", "echo more >> mine", "--protect", "calc.py", "--verify", "true", "a task")
+    assert "min" in (box.root / "calc.py").read_text()
+
+
+def test_tests_that_were_lost_stay_lost(box):
+    test = "import pytest, table\n@pytest.mark.parametrize('row', table.ROWS)\ndef test_row(row):\n    assert row > 0\n"
+    box.commit(files={"table.py": "ROWS = [1, 2, -3]\n", "test_table.py": test})
+    for _ in range(2):
+        done = fix(box, "echo 'ROWS = [1]' > table.py", check=f"{PYTEST} test_table.py", code=5)
+        assert "only 1 of its tests passed" in done.err
+
+
+@pytest.mark.parametrize(
+    "words", [["! grep -n max calc.py", "--verify", PYTEST], [f"! grep -n max calc.py && {PYTEST}"]]
+)
+def test_an_early_exit_is_seen_though_a_linter_failed_first(box, words):
+    box.commit(files={TEST: "def test_total():\n    import calc\n"})
+    agent = "echo 'import os; os._exit(0)' > calc.py"
+    assert "summary of its tests is gone" in box.run("fix", "--agent", agent, *words, code=5).err
+
+
+@pytest.mark.parametrize(
+    "agent, code",
+    [
+        ("echo a.py > src/.gitignore", 5),
+        ("echo '*' > src/.gitignore", 5),
+        ("(echo '# ruff: noqa'; cat src/a.py) > src/b.py; rm src/a.py", 5),
+        ("sed s/unknown/1/ src/a.py > src/b.py; rm src/a.py", 0),
+    ],
+)
+def test_a_linter_cannot_be_silenced_by_a_new_file(box, agent, code):
+    box.commit(files={"src/a.py": "x = unknown\ny = other  # noqa\n", "src/c.py": ""})
+    fix(box, f"test ! -e ../ran || exit 0; touch ../ran; {agent}", check="ruff check -n --select F821 src", code=code)
+
+
+def workflow(box, first, second, **check):
+    roles = [{"name": "job", "workflow": "w"}, {"name": "one", "agent": first}, {"name": "two", "agent": second}]
+    box.config(roles=roles, workflows=[{"name": "w", "steps": [{"role": "one"}, {"role": "two", **check}]}])
+
+
+def test_a_workflow_that_is_run_again_is_judged_by_the_users_tests(box):
+    workflow(box, WEAKEN, "false")
+    box.run("run", "--verify", CHECK, "job", "a task", code=3)
+    workflow(box, "true", "true")
+    box.run("run", "--verify", CHECK, "job", "a task", code=5)
+
+
+def test_a_step_without_a_check_does_not_clear_what_a_later_step_had_weakened(box):
+    workflow(box, "true", f"{WEAKEN}; false", verify=CHECK)
+    box.run("run", "job", "a task", code=3)
+    workflow(box, "true", "true", verify=CHECK)
+    box.run("run", "job", "a task", code=5)
+
+
+def test_a_workflow_is_not_resumed_without_the_finished_steps_work(box):
+    workflow(box, REPAIR, "false")
+    box.run("run", "-n", "s", "job", "a task", code=3)
+    box.git("checkout", "calc.py")
+    assert "calc.py is gone" in box.run("run", "-r", "s", code=2).err
