@@ -47,7 +47,7 @@ def test_a_run_that_passes_keeps_its_changes(box, server, project):
 
 def test_if_the_patch_cannot_be_saved_nothing_is_reverted(box, server, project):
     server.script = [WORK, "Done."]
-    done = box.run(*REVERT, "false", env={"XDG_STATE_HOME": "/dev/null/state"}, code=5)
+    done = box.run(*REVERT, "false", env={"XDG_STATE_HOME": "/dev/null/state"}, code=4)
     assert "nothing was put back" in done.err
     assert "a = 2" in (box.root / "calc.py").read_text()
 

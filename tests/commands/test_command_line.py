@@ -55,7 +55,7 @@ def test_a_task_over_the_limit_or_in_utf_16_is_named(box):
 
 def test_help_and_version(box):
     assert "context [ROLE] [TASK]" in box.run("--help").out
-    assert box.run("--version").out.startswith("octomind.py 2.")
+    assert box.run("--version").out.startswith("octomind.py 3.")
 
 
 def test_a_first_try_without_a_model_prints_the_context(box):
