@@ -14966,6 +14966,13 @@ class Invocation(NamedTuple):
     names: Sequence[str] = ()  # for `fix`, what follows --
 
 
+def names_after_dashes(words: Sequence[str], arguments: Sequence[str]) -> Sequence[str]:
+    if "--" not in words:
+        return []
+    names = words[words.index("--") + 1 :]
+    return names if len(names) < len(arguments) else []  # or the command itself stands there
+
+
 def parse_command_line(words: Sequence[str]) -> Invocation:
     # Flags may stand before the command, so it is found with those of all commands.
     all_flags = {name: flag.default for name, flag in FLAGS.items()}
@@ -14984,9 +14991,7 @@ def parse_command_line(words: Sequence[str]) -> Invocation:
     if name == "fix" and error.startswith("unknown flag"):
         error += '. If it belongs to your command, put that in quotes: fix "pytest -x"'
     arguments = plain[1:]
-    names = words[words.index("--") + 1 :] if name == "fix" and "--" in words else []
-    if len(names) >= len(arguments):  # the command itself stands there
-        names = []
+    names = names_after_dashes(words, arguments) if name == "fix" else []
     arguments = arguments[: len(arguments) - len(names)]
     most_arguments = len(COMMANDS[name].arguments.split())
     return Invocation(name, arguments, flags | given, error or misuse(given, arguments, most_arguments), names)
