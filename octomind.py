@@ -11389,6 +11389,7 @@ class Check:
         own = self.work.changes.own()
         if own and self.needs_baseline(outputs):
             self.has_baseline = True
+            scope.notice("The check now runs without the changes, only to count its tests, so it may fail.")
             self.note_counts(self.without(own, scope, self.files.lints).outputs)
         is_freed = any(self.protection.verdict(path) is False for path in own)
         for number, before in self.counts.items():

@@ -77,6 +77,7 @@ def test_tests_that_were_lost_stay_lost(box):
     for _ in range(2):
         done = fix(box, "echo 'ROWS = [1]' > table.py", check=f"{PYTEST} test_table.py", code=5)
         assert "only 1 of its tests passed" in done.err
+    assert "only to count its tests" in done.err
 
 
 @pytest.mark.parametrize(
