@@ -490,11 +490,16 @@ def without_repeats(output: str) -> str:
     seen = Counter[str]()
     kept = []
     for number, line in enumerate(lines):
-        key, most, note = line, math.inf, ""
+        key = line
+        most = math.inf
+        note = ""
         if times[line] > REPEATS_KEPT and len(line.strip()) > 8:
-            most, note = 1, f"  [{times[line]:,} times]"
+            most = 1
+            note = f"  [{times[line]:,} times]"
         elif alike[shapes[line]] > MANY_LIKE_LINES and number not in needed:
-            key, most, note = shapes[line], LIKE_LINES_KEPT, f"\n[{alike[shapes[line]]:,} lines like this in all]"
+            key = shapes[line]
+            most = LIKE_LINES_KEPT
+            note = f"\n[{alike[key]:,} lines like this in all]"
         seen[key] += 1
         if seen[key] == most:
             kept.append(line + note)
@@ -6652,7 +6657,7 @@ class Ranking(NamedTuple):
     scores: Worth  # of each file, best first
     signals: Signals
     rare: Worth  # each term's rarity in the project
-    query: Query  # the task as it was searched for: perhaps corrected_spelling
+    query: Query  # the task as it was searched for, perhaps with its typos corrected
     named: Sequence[Located] = ()  # the definitions that the task names
     emitting: Sequence[Use] = ()  # the lines that give out a message that the task quotes
     reviewed: Sequence[Use] = ()  # if the task is about a diff: its changed lines, and then their callers
@@ -7664,7 +7669,7 @@ class Checkpoint:
         self.head = ""  # git's commit before the turn's first change
         self.index: dict[str, list[str]] = {}  # a path's entries in git's index, before and after
         self.check = ""  # a checksum of the check that judges the turn
-        self.last_head = ""  # and after its latest command, if that has moved it
+        self.last_head = ""  # git's commit after the turn's latest command, if that has moved HEAD
         # A later run judges the changes that this one leaves unverified, so that a restart cannot hide them.
         self.unverified = {level: Changes() for level in (BY_THE_RUN, BY_A_STEP)}
         self.cleared = {reason: set[str]() for reason in (BY_THE_RUN, BY_A_STEP, BY_THE_USER)}
@@ -8582,6 +8587,10 @@ def commands_like(line: str) -> list[str]:
     return [f"{start} *" for start in dict.fromkeys(re.findall(f"(?m)^{PROGRAM_AND_SUBCOMMAND}", commands))]
 
 
+def is_yes(answer: str) -> bool:
+    return answer.lower() in ("y", "yes")
+
+
 class Permissions:
     def __init__(self, allowed: Iterable[str] = (), ask: Callable[[str], str] | None = None) -> None:
         self.allowed = set(allowed)  # the words of --allow
@@ -8618,7 +8627,7 @@ class Permissions:
             self.approved.update([SOME_COMMANDS + pattern for pattern in patterns] if command else needed[:1])
         elif answer.lower() in ("", "n", "no"):
             raise ToolError("the user declined; do not try it again, but ask what they want")
-        elif answer.lower() not in ("y", "yes"):
+        elif not is_yes(answer):
             raise ToolError(f"the user declined, and says: {answer}")
 
 
@@ -11103,23 +11112,29 @@ class CheckFiles:
         self.store.fetch(change.before for change in changes.values())
         texts = {path: self.store.text(change.after) for path, change in changes.items()}
         all_new = cache(lambda: "".join("".join(texts.values()).split()))  # a test may move, or be formatted
-        all_old = cache(lambda: "\n".join(self.store.text(change.before) for change in changes.values()))
+        old_texts = {path: self.store.text(change.before) for path, change in changes.items()}
+        in_all_old = cache(lambda switch: re.findall(switch, "\n".join(old_texts.values())))
         for path, change in changes.items():
-            if change.is_ignored or self.protection.verdict(path) is False:
+            if not self.may_weaken(path, change):
                 continue
-            old = self.store.text(change.before)
-            if change.before == ABSENT:
-                if not re.search(MAY_LINT, self.lines) or re.search(TEST_FILE, path):
-                    continue
-                old = all_old()  # code may move to a new file, with the comments that it had
             remedy = f"If that is meant, the user can pass --protect {shlex.quote('!' + path)}"
-            for test in self.tests_within(path, self.store.text(change.before)):
+            for test in self.tests_within(path, old_texts[path]):
                 if "".join(test.split()) not in all_new():
                     return f"{path} has lost this test, which must stay as it was:\n{test}\n{remedy}"
             switch = self.switches_for(path)
-            for added in Counter(re.findall(switch, texts[path])) - Counter(re.findall(switch, old)):
+            # Code may move to a new file, with the comments that it had.
+            had = in_all_old(switch) if change.before == ABSENT else re.findall(switch, old_texts[path])
+            for added in Counter(re.findall(switch, texts[path])) - Counter(had):
                 return f"{path} has a new `{added}`, which switches the check off. {remedy}"
         return ""
+
+    def may_weaken(self, path: str, change: Change) -> bool:
+        """A new file can hide errors only from a linter, and a new test may say what it likes."""
+        if change.is_ignored or self.protection.verdict(path) is False:
+            return False
+        if change.before == ABSENT:
+            return bool(re.search(MAY_LINT, self.lines)) and not re.search(TEST_FILE, path)
+        return True
 
     def tests_within(self, path: str, text: str) -> list[str]:
         if not self.runs_tests or re.search(TEST_FILE, path):
@@ -13653,10 +13668,7 @@ class Job:
                 with suppress(Unreadable):
                     before = ledger.store.contents(change.before)
                     self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
-            if ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?").lower() in (
-                "y",
-                "yes",
-            ):
+            if is_yes(ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?")):
                 self.check.accept()
                 return True
         taken = ledger.take_back(changes, self.scope)
@@ -14436,12 +14448,15 @@ class Run(Session):
         if patch and not os.access(os.path.dirname(patch) or ".", os.W_OK):
             usage_error("--patch: that folder is missing or cannot be written")
 
+    def runs_roles(self) -> bool:
+        return has_roles(self.config.workflows.get(self.role.workflow, ()))
+
     def new_job(self, checkpoint: str = "") -> Job:
         self.ledger.begin_turn(checkpoint)
         self.site.forget_project()  # the user may have changed anything
         self.overruled = []
         names = [*self.options.commands, self.role.verify]
-        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+        if self.runs_roles():
             names.append(self.role.workflow)
         if any(names):
             self.ledger.checkpoint.check = checksum("\0".join([*names, self.options.here]))
@@ -14457,7 +14472,7 @@ class Run(Session):
         job = self.new_job()
         job.is_attended = is_attended
         self.record_start(task.text)
-        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+        if self.runs_roles():
             turn = os.path.basename(self.ledger.checkpoint.path)
             self.log.record(
                 "workflow", name=self.role.workflow, digest=self.workflow_digest(), task=task.text, turn=turn
@@ -14511,7 +14526,7 @@ class Run(Session):
         job = self.new_job()
         if not job.can_change_files():
             usage_error("fix could change nothing: pass --allow edit or --allow edit,shell, in a role with those tools")
-        if has_roles(self.config.workflows.get(self.role.workflow, ())):
+        if self.runs_roles():
             usage_error(f'the workflow "{self.role.workflow}" runs roles; use `run --verify`, or pass --no-workflow')
         images = list(images_in(note, self.config))
         note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
@@ -15592,7 +15607,7 @@ class Commands:
             commands = dict.fromkeys(f"  {describe_leaf(leaf)}" for leaf in programs if leaf.argv or leaf.verify)
             commands.update(dict.fromkeys(f"  {role.agent}" for role in config.roles.values() if role.agent))
             self.progress.say("\n".join([f"{config.files[-1]} can run:", *(commands or ["  no command"])]))
-            if self.ask("Trust this project's config from now on?").lower() not in ("y", "yes"):
+            if not is_yes(self.ask("Trust this project's config from now on?")):
                 refuse_untrusted(config)
             trust(config, self.scope)
         return config
