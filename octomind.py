@@ -7523,6 +7523,10 @@ CROWDED = Version(1, "unwatched")  # an ignored folder with too many files to wa
 Tree = dict[str, Version]
 
 
+def as_tree(saved: Json) -> Tree:
+    return {path: Version(*version) for path, version in saved.items()}
+
+
 class Store:
     """The contents of versions. Those that git holds are not copied."""
 
@@ -7605,14 +7609,21 @@ class Store:
 
 
 class Change(NamedTuple):
+    """What has happened to one path.
+
+    Say that a check's formatter turns A into B, and the model then turns B into C. That is one change, with `before` A,
+    `found` B and `after` C. A patch starts from A, and undo goes back only to B. If the user then saves D, which the
+    model turns into E, the change is from D to E, and holds the first one as `earlier`.
+    """
+
     before: Version
     after: Version
-    found: Version | None  # as the model or a step found it; None if it changed only while a check ran
+    found: Version | None  # by the model or a step; None if the path changed only while a check ran
     is_doubtful: bool = False  # it may be someone else's, so it is never taken back
     time: int = 0  # in nanoseconds
     is_ignored: bool = False
     old_mtime: int = 0  # an ignored file gets this back, or a build would take it for up to date
-    earlier: Any = None  # the run's `Change` before someone else changed the path
+    earlier: Any = None  # a `Change`
 
     def then(self, later: Change) -> Change:
         if later.before != self.after:
@@ -7652,12 +7663,6 @@ class Changes(dict[str, Change]):
         return [path for path in paths if not self[path].is_ignored or is_secret_file(path)]
 
 
-# Who has cleared a change, so that no later check need judge it. These are also keys of a checkpoint's records.
-BY_THE_RUN = "accepted"  # its check has passed
-BY_A_STEP = "passed_on"  # a workflow's next step starts from it, though the run's check has yet to see it
-BY_THE_USER = "settled"  # the file was freed, or the change was taken back and offered as a patch
-
-
 class Checkpoint:
     """One turn's changes. Its file only grows, by one JSON object a line."""
 
@@ -7666,13 +7671,13 @@ class Checkpoint:
         started, _, self.session = os.path.basename(path).removesuffix(".json").partition("-")
         self.started = int(started)
         self.changes = Changes()
-        self.head = ""  # git's commit before the turn's first change
         self.index: dict[str, list[str]] = {}  # a path's entries in git's index, before and after
+        self.head = ""  # git's commit before the turn's first change
+        self.last_head = ""  # and after its latest command, if that has moved HEAD
         self.check = ""  # a checksum of the check that judges the turn
-        self.last_head = ""  # git's commit after the turn's latest command, if that has moved HEAD
-        # A later run judges the changes that this one leaves unverified, so that a restart cannot hide them.
-        self.unverified = {level: Changes() for level in (BY_THE_RUN, BY_A_STEP)}
-        self.cleared = {reason: set[str]() for reason in (BY_THE_RUN, BY_A_STEP, BY_THE_USER)}
+        self.is_verified = False  # it has ended well, and has not been taken back
+        self.freed: Tree = {}  # the versions that the user's globs have let the model write unjudged
+        self.handed_on: Tree = {}  # and those that a workflow's finished steps have left
         self.set_aside: list[str] | None = None  # by a queue
         for line in (contents_of(path) or b"").split(b"\n"):
             self.apply(json_object(decode(line)) or {})  # a crash may have torn a line
@@ -7683,32 +7688,17 @@ class Checkpoint:
         self.last_head = record.get("last_head", self.last_head)
         for path, (before, after, found, *rest) in record.get("changes", {}).items():
             change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
-            change = change._replace(time=change.time or self.started)
-            self.changes.add(path, change)
-            self.note_unverified(path, change, record.get("is_reversal", False))
+            self.changes.add(path, change._replace(time=change.time or self.started))
         for path, (before, after) in record.get("index", {}).items():
             self.index[path] = [self.index.get(path, [before])[0], after]
-        for reason, paths in self.cleared.items():
-            paths.update(record.get(reason, ()))
-            self.verify(record.get(reason, ()), [BY_A_STEP] if reason == BY_A_STEP else self.unverified)
-            if record.get("is_undone"):
-                paths.clear()
+        if "ending" in record:
+            self.is_verified = record["ending"] == "verified"
+        self.freed |= as_tree(record.get("freed", {}))
+        self.handed_on |= as_tree(record.get("handed_on", {}))
         if "set_aside" in record:
             self.set_aside = record["set_aside"]["paths"]
         for path in record.get("dropped", ()):
             self.changes.pop(path, None)
-            self.verify([path], self.unverified)
-
-    def note_unverified(self, path: str, change: Change, is_reversal: bool) -> None:
-        for changes in self.unverified.values():
-            was_verified = path not in changes
-            changes.add(path, change)
-            if is_reversal and (was_verified or path not in self.changes):  # taking work back is no new work
-                changes.pop(path, None)
-
-    def verify(self, paths: Iterable[str], levels: Iterable[str]) -> None:
-        for level, path in product(levels, paths):
-            self.unverified[level].pop(path, None)
 
     def record(self, **fields: Any) -> None:
         import json
@@ -7723,6 +7713,13 @@ class Checkpoint:
                 write_private(self.path, b"")
             with open(self.path, "ab") as file:
                 file.write(line)
+
+    def changes_to_judge(self, for_a_step: bool) -> Iterator[tuple[str, Change]]:
+        starts = self.freed | self.handed_on if for_a_step else self.freed
+        for path, change in self.changes.own().items():
+            start = starts.get(path, change.before)
+            if start != change.after:
+                yield path, change._replace(before=start, found=start)
 
     def continues(self, earlier: Checkpoint) -> bool:
         return self.check == earlier.check or self.session == earlier.session
@@ -7819,7 +7816,7 @@ CONFIG_FILE = (
         r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+",
         r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json",
         # Go and Rust
-        r"go\.work|\.golangci\.\w+|staticcheck\.conf",
+        r"go\.effects|\.golangci\.\w+|staticcheck\.conf",
         r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml",
         # Ruby, PHP, Java and C
         r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
@@ -8176,7 +8173,6 @@ class Ledger:
         self.checkpoint = Checkpoint(path)
         self.turns.append(self.checkpoint)
         self.watcher = Watcher(self.store)
-        self.is_continued = False  # an earlier run of the same job has left some of its work
 
     def saved_turns(self) -> list[Checkpoint]:
         return list(map(Checkpoint, checkpoint_paths(self.config.root)))
@@ -8352,7 +8348,7 @@ class Ledger:
                     before=change.after, after=change.before, found=change.after, earlier=None
                 )
                 scope.emit("changed", path=path, change=reverse[path], actor=STEP)
-            (turn or self.checkpoint).record(changes=reverse, is_reversal=bool(reverse))
+            (turn or self.checkpoint).record(changes=reverse)
         for path, why in left.items():
             scope.warn(f"{show_path(path)} is not put back: {why}")
         paths = [path for path in taken if not path.endswith("/")]
@@ -8413,7 +8409,7 @@ class Ledger:
         self.begin_turn(path)
         self.swapped = set(saved.get("swapped", ()))
         watcher = self.watcher
-        watcher.tree = {name: Version(*version) for name, version in saved["tree"].items()}
+        watcher.tree = as_tree(saved["tree"])
         watcher.ignored = set(saved.get("ignored", ()))
         watcher.built = {name for name in watcher.ignored if watcher.tree.get(name) == UNWATCHED}
         changes = watcher.differences(after_a_command=True)
@@ -8422,29 +8418,6 @@ class Ledger:
             changes[name] = change._replace(is_doubtful=is_later, time=int(last_beat * SECOND))
         self.attribute(changes, saved["actor"], scope)
         os.unlink(path + UNFINISHED_TURN)
-
-    def unverified(self, level: str) -> Changes:
-        """Return the changes that earlier runs have left unverified, and that the user has not edited or committed."""
-        changes = Changes()
-        makers: dict[str, Checkpoint] = {}
-        for turn in filter(operator.attrgetter("check"), self.saved_turns()):
-            for path in turn.cleared[BY_THE_RUN] | turn.cleared[level] | turn.cleared[BY_THE_USER]:
-                # Another check may have passed without running that test at all.
-                if path in changes and (turn.continues(makers[path]) or path in turn.cleared[BY_THE_USER]):
-                    del changes[path]
-            for path, change in turn.unverified[level].own().items():
-                changes.add(path, change)
-                makers[path] = turn
-        project = Project(self.config, self.store.project.scope)
-        head = self.head() if changes else ""
-        for path, change in list(changes.items()):
-            maker = makers[path]
-            is_committed = head != (maker.last_head or maker.head) and path not in project.listing.unindexed
-            if is_committed or self.store.present(path) != change.after:
-                del changes[path]
-            elif self.checkpoint.continues(maker):
-                self.is_continued = True
-        return changes
 
     def set_aside(self) -> list[str]:
         """Return the files that a queue had given up on when it was stopped."""
@@ -8472,11 +8445,12 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     taken = ledger.take_back(changes, scope, turn)
     if turn.head and turn.head != ledger.head():
         taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
-        scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. To drop a commit too: git reset {turn.head[:10]}")
+        scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. `git reflog` shows each move")
     else:
         restore_index(ledger.store.project, turn.index)
     turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
-    turn.record(is_undone=any(turn.cleared.values()))
+    if taken.paths:
+        turn.record(ending="taken back")
     if by_check := [path for path, change in turn.changes.items() if not change.found and not path.endswith("/")]:
         scope.notice(f"Left alone, since they changed only while a check ran: {listed_names(by_check)}")
     return taken
@@ -10793,16 +10767,17 @@ class Model:
 
 # === Part 8. Acting: checks and tools
 
-# --- Work: what an agent has changed, and what a failure says about it
+# --- Effects: what an agent has changed, and what a failure says about it
 
 
-class Work:
+class Effects:
     """What has happened to the tree since an agent got its task. It learns that from the events of a scope."""
 
     def __init__(self, inherited: Mapping[str, Change]) -> None:
-        self.changes = Changes(inherited)
-        self.originals = {path: change.before for path, change in inherited.items()}  # as the user left them
-        self.has_inherited = bool(inherited)
+        self.changes = Changes(inherited)  # the run's own
+        self.has_inherited = bool(self.changes)
+        # Each changed file as the user left it, even if the change is not known to be the run's.
+        self.originals = {path: change.before for path, change in self.changes.items()}
         self.actions = 0  # edits and commands
         self.has_run_a_command = False
 
@@ -10821,6 +10796,37 @@ class Work:
         return {path: self.changes[path].after for path in self.changes.files()}
 
 
+def unverified_changes(ledger: Ledger, for_a_step: bool = False) -> Changes:
+    """Return what earlier turns have changed and not got past their check, so that a restart cannot hide it.
+
+    A change stops counting once the user has edited or committed its file, or the same job has ended well.
+    Another job's check will not do, since it may not have run that test at all.
+    """
+    changes = Changes()
+    makers: dict[str, Checkpoint] = {}
+    for turn in filter(operator.attrgetter("check"), ledger.saved_turns()):
+        for path, change in turn.changes_to_judge(for_a_step):
+            changes.add(path, change)
+            makers[path] = turn
+        if turn.is_verified:
+            changes = Changes({path: changes[path] for path in changes if not turn.continues(makers[path])})
+    project = Project(ledger.config, ledger.store.project.scope)
+    head = ledger.head() if changes else ""
+    for path, change in list(changes.items()):
+        has_head_moved = head != (makers[path].last_head or makers[path].head)
+        is_committed = has_head_moved and path not in project.listing.unindexed
+        if is_committed or ledger.store.present(path) != change.after:
+            del changes[path]
+    return changes
+
+
+class Distance(NamedTuple):
+    """How far a check is from passing. Less is better."""
+
+    commands: int  # that have yet to pass
+    errors: int
+
+
 class Failure(NamedTuple):
     """Why an answer is not accepted."""
 
@@ -10829,7 +10835,7 @@ class Failure(NamedTuple):
     details: str = ""  # for both
     exit_code: int = NOT_VERIFIED
     chances: int | None = None  # how often it may go back, where max_fix_rounds does not decide that
-    distance: tuple[int, ...] = ()  # from passing, where less is better: minus the commands passed, then the errors
+    distance: Distance | None = None  # if it is a check that has failed
     state: object = None  # what was judged; if that is the same next time, the agent has stalled
     report: str = ""  # all that a check printed
     code: int = 0  # the exit code of the check's command
@@ -10881,6 +10887,9 @@ class Protection:
                 if names_path(rule, path):
                     return bool(rule.ignores)
         return None
+
+    def frees(self, path: str) -> bool:
+        return self.verdict(path) is False
 
     def require_matches(self, project: Project) -> None:
         for glob, rules in self.globs:
@@ -11066,15 +11075,15 @@ class CheckFiles:
         commands = commands_of(self.expanded(pipe))
         return bool(commands and re.match(LINTS, commands[0])) and all(re.match(RUNS_NO_TESTS, one) for one in commands)
 
-    def swaps(self, work: Work) -> Swaps:
+    def swaps(self, effects: Effects) -> Swaps:
         swaps = Swaps({}, {}, {})
-        for path, original in work.originals.items():
+        for path, original in effects.originals.items():
             verdict = self.protection.verdict(path)
-            if path.endswith("/") or verdict is False or not self.is_swappable(path, original, work):
+            if path.endswith("/") or verdict is False or not self.is_swappable(path, original, effects):
                 continue
             is_test = is_test_file(self.project, path)
             is_subject = is_test and is_code(path) and not self.runs_tests  # of a linter, even conftest.py
-            if not is_subject and self.is_config(path, original, work):
+            if not is_subject and self.is_config(path, original, effects):
                 group = swaps.config
             elif (is_test and self.runs_tests) or verdict:
                 group = swaps.added if original == ABSENT else swaps.tests
@@ -11084,13 +11093,13 @@ class CheckFiles:
                 group[path] = original
         return swaps
 
-    def is_swappable(self, path: str, original: Version, work: Work) -> bool:
+    def is_swappable(self, path: str, original: Version, effects: Effects) -> bool:
         """What a build leaves in ignored files is no test, and what was never kept cannot be swapped."""
-        is_built = path in work.changes and work.changes[path].is_ignored and not re.search(CONFIG_FILE, path)
+        is_built = path in effects.changes and effects.changes[path].is_ignored and not re.search(CONFIG_FILE, path)
         return not is_built and original != UNWATCHED
 
-    def is_config(self, path: str, original: Version, work: Work) -> bool:
-        if ABSENT in map(work.originals.get, folders_of(path)) and not re.search(REACHES_OUT_OF_ITS_FOLDER, path):
+    def is_config(self, path: str, original: Version, effects: Effects) -> bool:
+        if ABSENT in map(effects.originals.get, folders_of(path)) and not re.search(REACHES_OUT_OF_ITS_FOLDER, path):
             return False
         if re.search(CONFIG_FILE, path) or (original == ABSENT and self.shadows_a_module(path)):
             return True
@@ -11106,9 +11115,9 @@ class CheckFiles:
         modules = [re.sub(r"(?:\.pyi|/__init__\.py)$", ".py", path), re.sub(r"^tests?/(?=[a-z]\w+\.py$)", "", path)]
         return any(module != path and self.project.size(module) >= 0 for module in modules)
 
-    def weakening(self, work: Work) -> str:
+    def weakening(self, effects: Effects) -> str:
         """Say how a change to source takes out a test that stood in it, or switches the check off, or return ""."""
-        changes = {path: change for path, change in work.changes.own().items() if is_code(path)}
+        changes = {path: change for path, change in effects.changes.own().items() if is_code(path)}
         self.store.fetch(change.before for change in changes.values())
         texts = {path: self.store.text(change.after) for path, change in changes.items()}
         all_new = cache(lambda: "".join("".join(texts.values()).split()))  # a test may move, or be formatted
@@ -11130,7 +11139,7 @@ class CheckFiles:
 
     def may_weaken(self, path: str, change: Change) -> bool:
         """A new file can hide errors only from a linter, and a new test may say what it likes."""
-        if change.is_ignored or self.protection.verdict(path) is False:
+        if change.is_ignored or self.protection.frees(path):
             return False
         if change.before == ABSENT:
             return bool(re.search(MAY_LINT, self.lines)) and not re.search(TEST_FILE, path)
@@ -11242,14 +11251,14 @@ class Check:
     """The shell lines and the role's pipeline that judge an agent's work."""
 
     def __init__(
-        self, site: Site, role: Agent, commands: Sequence[str], here: str, protection: Protection, work: Work
+        self, site: Site, role: Agent, commands: Sequence[str], here: str, protection: Protection, effects: Effects
     ) -> None:
         assert site.ledger
         self.site = site
         self.ledger = site.ledger
         self.role = role
         self.protection = protection
-        self.work = work
+        self.effects = effects
         self.pipelines = [(command, self.typed(command, here)) for command in dict.fromkeys(commands)]
         if role.verify:
             self.pipelines.append((role.verify, site.config.pipelines[role.verify]))
@@ -11260,11 +11269,9 @@ class Check:
         self.has_run = False
         self.has_failed = False
         self.verified = False
-        self.counts: dict[int, Counts] = {}  # of the user's tests, by the command's number
-        self.rejected: Tree = {}  # the tests and config whose changes must go if the work ends now
-        # If the first run fails, no second run judges changes to tests. They are then rejected, unless they only add.
-        self.distrusts_edits = True
-        self.is_of_a_step = False
+        self.counts = defaultdict[int, set[Counts]](set)  # of each run of the user's tests, by the command's number
+        self.rejected = set[str]()  # the changed tests and config that the latest second run has failed
+        self.unjudged = set[str]()  # and those that got no second run, since the first one failed
         self.has_baseline = False  # it has run without the work, to count the tests
         self.generated = set[str]()  # the data files that the check rewrites whatever the model has done
 
@@ -11289,51 +11296,43 @@ class Check:
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
         self.has_run = True
         self.verified = False
+        self.rejected = set()
+        self.unjudged = set()
         self.answer = answer
         with self.ledger.locked(scope):
             failure = self.verdict(scope)
         self.has_failed |= bool(failure)
-        if not failure:
-            self.accept()
+        self.verified = not failure
         return failure
-
-    def accept(self) -> None:
-        self.verified = True
-        self.rejected = {}
-        if not self.is_of_a_step:
-            self.ledger.checkpoint.record(**{BY_THE_RUN: list(self.work.changes)})
 
     def verdict(self, scope: Scope) -> Failure | None:
         first = self.first_run(scope)
-        swaps = self.files.swaps(self.work)
+        swaps = self.files.swaps(self.effects)
         if not any(swaps):
-            self.note_counts(first.outputs, is_failure=bool(first.failure))
+            self.note_counts(first.outputs)
         if first.failure:
-            cut = {
-                path: old
-                for path, old in swaps.tests.items()
-                if not self.only_grew(old, self.ledger.store.present(path))
-            }
-            self.rejected = swaps.config | cut if self.distrusts_edits else {}
+            present = self.ledger.store.present
+            cut_tests = [path for path, old in swaps.tests.items() if not self.only_grew(old, present(path))]
+            self.unjudged = {*swaps.config, *cut_tests}
             return first.failure
-        if problem := self.files.weakening(self.work):
+        if problem := self.files.weakening(self.effects):
             return self.failure(problem, scope)
-        for path in self.generated - self.work.changes.own().keys():
+        for path in self.generated - self.effects.changes.own().keys():
             swaps.tests.pop(path, None)
         if not swaps.tests and not swaps.config:
             return self.lost_tests(first.outputs, scope)
         failure = self.second_run(swaps, scope)
         if failure:
-            self.rejected = swaps.tests | swaps.config
-            advice = KEEP_OLD_TESTS.format(listed_names(self.rejected))
+            self.rejected = {*swaps.tests, *swaps.config}
+            advice = KEEP_OLD_TESTS.format(listed_names(sorted(self.rejected)))
             return failure._replace(problem=SECOND_RUN_FAILS, advice=advice)
         return None
 
     def first_run(self, scope: Scope) -> Trial:
         """A check that failed and rewrote files, as a formatter does, runs once more."""
-        by_check = Work({})
+        by_check = Effects({})
         trial = self.trial(scope.observed_by(by_check.observe))
-        if not self.work.changes.own():
+        if not self.effects.changes.own():
             self.generated.update(filterfalse(is_code, by_check.changes))
         index = self.ledger.watcher.index
         for path, change in by_check.changes.items():
@@ -11342,7 +11341,7 @@ class Check:
         return trial
 
     def trial(self, scope: Scope, is_left_out: Callable[[str], bool] | None = None) -> Trial:
-        changed = "".join(f"{path}\n" for path in self.work.changes.files())
+        changed = "".join(f"{path}\n" for path in self.effects.changes.files())
         files = files_named({ANSWER_VARIABLE: self.answer, CHANGED_VARIABLE: changed})
         outputs = []
         with files as variables, self.site.watching(CHECK, scope):
@@ -11382,39 +11381,38 @@ class Check:
     def failure(self, report: str, scope: Scope, number: int | None = None) -> Failure:
         """`number` is that of the command that failed, or None if they all exited with 0."""
         report = re.sub(rf"(?<![\w/]){re.escape(self.site.config.root)}/", "", without_colour(report))
-        passed = len(self.pipelines) if number is None else number
-        distance = -passed, count_errors(report.partition("\n")[2])
+        commands_left = 0 if number is None else len(self.pipelines) - number
+        distance = Distance(commands_left, count_errors(report.partition("\n")[2]))
         return Failure(STILL_FAILS, FIX_IT, distance=distance, report=report)
 
-    def note_counts(self, outputs: Sequence[str], is_failure: bool = True) -> None:
+    def note_counts(self, outputs: Sequence[str]) -> None:
         """Remember how many of the user's tests passed. An earlier summary may be that of a test's own inner run."""
         for number, output in enumerate(outputs):
-            summaries = test_counts(tail(output, MIB // 8))
-            if summaries and (is_failure or number not in self.counts):
-                self.counts[number] = max(summaries[-1], self.counts.get(number, summaries[-1]))
+            if summaries := test_counts(tail(output, MIB // 8)):
+                self.counts[number].add(summaries[-1])
 
     def observe(self, kind: str, fields: Json) -> None:
         """If the model runs the check itself, that tells how many tests there are."""
         names = [name for name, _ in self.pipelines]
-        if kind == "ran" and fields["command"] in names and not any(self.files.swaps(self.work)):
+        if kind == "ran" and fields["command"] in names and not any(self.files.swaps(self.effects)):
             self.note_counts([""] * names.index(fields["command"]) + [fields["report"]])
 
     def lost_tests(self, outputs: Sequence[str], scope: Scope) -> Failure | None:
         """Compare a passing run with the earlier ones."""
-        own = self.work.changes.own()
+        own = self.effects.changes.own()
         if own and self.needs_baseline(outputs):
             self.has_baseline = True
             scope.notice("The check now runs without the changes, only to count its tests, so it may fail.")
             self.note_counts(self.without(own, scope, self.files.lints).outputs)
-        is_freed = any(self.protection.verdict(path) is False for path in own)
-        for number, before in self.counts.items():
+        is_freed = any(map(self.protection.frees, own))
+        for number, earlier in self.counts.items():
             output = outputs[number]
             summaries = test_counts(output)
             if not summaries and re.search(SILENT_UNLESS_IT_FAILS, self.files.lines):
                 continue
             if is_freed or re.search(RUNS_ONLY_SOME, self.files.lines + output):
-                before = Counts(min(before.passed, 1), 0, before.skipped)
-            if problem := fewer_tests(before, summaries):
+                earlier = {Counts(min(before.passed, 1), 0, before.skipped) for before in earlier}
+            for problem in filter(None, (fewer_tests(before, summaries) for before in sorted(earlier, reverse=True))):
                 name = self.pipelines[number][0]
                 return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"), scope)
         return None
@@ -11423,8 +11421,8 @@ class Check:
         """Whether to count the tests without the work: none has passed, or the work began in an earlier run."""
         if self.has_baseline or not re.search(TEST_RUNNER, self.files.lines):
             return False
-        has_passed = any(counts.passed for output in outputs for counts in test_counts(output))
-        return self.work.has_inherited or not (has_passed or any(map(any, self.counts.values())))
+        known = chain(*self.counts.values(), *map(test_counts, outputs))
+        return self.effects.has_inherited or not any(counts.passed or counts.failed for counts in known)
 
     def without(
         self, changes: Mapping[str, Change], scope: Scope, is_left_out: Callable[[str], bool] | None = None
@@ -11451,9 +11449,8 @@ class Check:
         if swaps.added and not swaps.tests and not self.has_old_tests(swaps, scope):
             return None
         trial = self.run_swapped(swaps.tests | swaps.config | swaps.added, files.lints, scope)
-        failure = trial.failure or self.lost_tests(trial.outputs, scope)
         self.note_counts(trial.outputs)
-        return failure
+        return trial.failure or self.lost_tests(trial.outputs, scope)
 
     def has_old_tests(self, swaps: Swaps, scope: Scope) -> bool:
         """Without any, a second run would fail merely for lack of the new ones."""
@@ -11492,7 +11489,7 @@ class Check:
         return trial._replace(failure=self.failure(f"The code under test rewrites {listed_names(suspects)}.", scope))
 
     def written_without_work(self, versions: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope) -> Tree:
-        without_work = {path: change.before for path, change in self.work.changes.own().items()}
+        without_work = {path: change.before for path, change in self.effects.changes.own().items()}
         with self.ledger.swapping(without_work | versions, scope) as written:
             self.trial(scope, is_left_out)
         return written
@@ -13395,11 +13392,12 @@ class Loop:
             return failure.problem if times_told >= failure.chances else ""
         if answer.gave_up:
             return f"{failure.problem}, and the model gave up"
-        checks = [earlier for earlier in self.failures if earlier.distance]
-        if failure.distance and checks:
-            if failure.state == checks[-1].state and failure.distance >= checks[-1].distance:
+        states = [earlier.state for earlier in self.failures if earlier.distance]
+        distances = [earlier.distance for earlier in self.failures if earlier.distance]
+        if failure.distance and distances:
+            if failure.state == states[-1] and failure.distance >= distances[-1]:
                 return f"{failure.problem}, and the model changed nothing since"
-            if self.limit is None and failure.distance < min(earlier.distance for earlier in checks):
+            if self.limit is None and failure.distance < min(distances):  # a round that makes progress is free
                 return ""
         if self.rounds == (USUAL_FIX_ROUNDS if self.limit is None else self.limit):
             return f"{failure.problem}, and max_fix_rounds ({self.rounds}) is used up"
@@ -13528,7 +13526,6 @@ OBJECTIONS = """These facts speak against the work being done. Fix them, or give
 asked for, call done with as_intended.
 """
 NOT_DONE = "the work is not done"
-# The answer if `Job.ending` has swallowed the error of a failed second run.
 TESTS_ACCEPTED = "The check passes with the changes to the tests, which you have accepted."
 
 
@@ -13541,10 +13538,10 @@ class Job:
         self.role = role
         self.history = history
         self.outer = scope  # for what is no part of the agent's work, such as gathering its context
-        self.work = Work(session.unverified)
+        self.effects = Effects(session.unverified)
         self.protection = session.protection_for(role)
-        self.check = Check(self.site, role, commands, here, self.protection, self.work)
-        self.scope = scope.observed_by(self.work.observe).observed_by(self.check.observe)
+        self.check = Check(self.site, role, commands, here, self.protection, self.effects)
+        self.scope = scope.observed_by(self.effects.observe).observed_by(self.check.observe)
         tools = tools_of(session.config, role)
         flags = session.options.flags
         if role.agent:
@@ -13635,30 +13632,34 @@ class Job:
             self.broken_files,
             self.objections,
         ]
-        with self.ending():
-            return bare_answer(self.role.schema, self.loop.run(judges))
-        return TESTS_ACCEPTED
+        return self.guarded(lambda: bare_answer(self.role.schema, self.loop.run(judges)))
 
-    @contextmanager
-    def ending(self) -> Iterator[None]:
+    def guarded(self, get_answer: Callable[[], str]) -> str:
         """However the work ends, leave no protected file changed, and no test that has failed a second run."""
+        checkpoint = self.session.ledger.checkpoint
         try:
-            yield
+            answer = get_answer()
         except (OctomindError, KeyboardInterrupt) as error:
             with self.site.turnstile.held(self.tools, self.scope.detached()):
                 self.put_back_protected()
                 if not isinstance(error, OctomindError) or not self.settle_rejected(error):
                     raise
+            answer = TESTS_ACCEPTED
         finally:
-            freed = [path for path in self.work.changes if self.protection.verdict(path) is False]
-            if self.session.ledger.checkpoint.check and not self.check.is_of_a_step:
-                self.session.ledger.checkpoint.record(**{BY_THE_USER: freed})
+            freed = filter(self.has_changed, filter(self.protection.frees, self.effects.changes))
+            checkpoint.record(freed={path: self.effects.changes[path].after for path in freed})
             if self.check.exists and (self.check.has_run or not self.is_attended):
                 self.session.verdicts.append(self.check.verified)
+        is_main_job = self.history is self.session.log  # a step's check does not speak for the turn
+        if self.check.verified and self.effects.changes and is_main_job:
+            checkpoint.record(ending="verified")
+        return answer
 
     def settle_rejected(self, error: OctomindError) -> bool:
-        """Take back changes to tests and config that the check has rejected, unless the user accepts them."""
-        changes = {path: change for path, change in self.work.changes.own().items() if path in self.check.rejected}
+        """Take back the changes to tests and config that have not passed. Return True if the user keeps them."""
+        # The work of a queue's parts and of a workflow's steps has been judged there, so it is not in doubt.
+        paths = self.check.rejected | self.check.unjudged.intersection(self.tools.written)
+        changes = {path: change for path, change in self.effects.changes.own().items() if path in paths}
         if not changes or error.exit_code != NOT_VERIFIED:
             return False
         ledger = self.session.ledger
@@ -13669,10 +13670,9 @@ class Job:
                     before = ledger.store.contents(change.before)
                     self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
             if is_yes(ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?")):
-                self.check.accept()
+                self.check.verified = True
                 return True
         taken = ledger.take_back(changes, self.scope)
-        ledger.checkpoint.record(**{BY_THE_USER: taken.paths})
         glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
         remedy = f"If they are meant to change, apply that, or run again with --protect {shlex.quote('!' + glob)}"
         error.args = (
@@ -13687,7 +13687,7 @@ class Job:
     def put_back_protected(self) -> list[str]:
         """Return the protected files that have changed and cannot be put back."""
         changes = {}
-        for path, change in self.work.changes.own().items():
+        for path, change in self.effects.changes.own().items():
             if self.protection.verdict(path) and self.has_changed(path):
                 changes[path] = change
         if not changes:
@@ -13726,11 +13726,11 @@ class Job:
         return ANSWER_VARIABLE in self.check.files.lines or not self.can_change_files()
 
     def with_state(self, failure: Failure, answer: str = "") -> Failure:
-        self.actions_at_last_check = self.work.actions
+        self.actions_at_last_check = self.effects.actions
         failure = failure.condensed(self.site)
         if self.judges_answer():
-            return failure._replace(advice=ANSWER_AGAIN, state=(self.work.state(), answer))
-        return failure._replace(state=self.work.state())
+            return failure._replace(advice=ANSWER_AGAIN, state=(self.effects.state(), answer))
+        return failure._replace(state=self.effects.state())
 
     def failed_check(self, answer: Answer) -> Failure | None:
         if not self.check.exists:
@@ -13738,7 +13738,7 @@ class Job:
         text = bare_answer(self.role.schema, answer)
         earlier = [failure for failure in self.loop.failures if failure.distance]
         # After a command even the same files are checked again, since it may have installed a package.
-        if self.work.actions == self.actions_at_last_check:
+        if self.effects.actions == self.actions_at_last_check:
             if earlier and self.with_state(earlier[-1], text).state == earlier[-1].state and not self.check.verified:
                 return earlier[-1]
             if self.is_attended and not earlier and not self.judges_answer():
@@ -13760,10 +13760,8 @@ class Job:
     def facts_against(self) -> Iterator[str]:
         permissions = self.site.permissions
         is_allowed = "edit" in permissions.allowed and "edit" in self.tools.tools
-        changed = self.work.changes.files()
-        if not self.session.ledger.is_continued:
-            changed = list(filter(self.has_changed, changed))
-        if is_allowed and not changed and not self.check.has_failed:
+        has_changes = any(map(self.has_changed, self.effects.changes.files()))
+        if is_allowed and not has_changes and not self.check.has_failed:
             yield "edits were allowed, and no file has changed"
         if permissions.allowed and isinstance(self.worker, Conversation) and self.worker.model.refuses_tools:
             yield "the model takes no tools, so it could change nothing"
@@ -13887,25 +13885,23 @@ class Workflow(Flow):
         with naming(f'step "{place.name}"'):
             job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
             job.check.variables = item_variables(place)
-            job.check.is_of_a_step = True
             job.tools.reader = job.tools.reader._replace(preface=leaf.task)
             answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
             with self.site.turnstile.held(job.tools, scope):
-                event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.work.changes.files()}
+                event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.effects.changes.files()}
                 if failure := job.tools.run_script("after_run", to_json(event) + "\n", scope):
                     raise OctomindError(failure)
-        self.pass_on(job)
+        self.hand_on(job)
         return answer
 
-    def pass_on(self, job: Job) -> None:
-        """The next step's tests are those that it finds. But an earlier run's changes must first pass some check."""
-        unjudged = Changes()
-        for path, change in self.session.unverified.items():
-            is_judged = job.check.exists and job.protection.verdict(path) is not False
-            if not is_judged and job.work.changes.get(path) == change:
-                unjudged[path] = change
-        self.session.ledger.checkpoint.record(**{BY_A_STEP: sorted(job.work.changes.keys() - unjudged.keys())})
-        self.session.unverified = unjudged
+    def hand_on(self, job: Job) -> None:
+        """The next step's tests are those that it finds. But an earlier turn's changes must first pass some check."""
+        versions = {}
+        for path, change in job.effects.changes.items():
+            if job.has_changed(path) or (job.check.exists and not job.protection.frees(path)):
+                versions[path] = change.after
+                self.session.unverified.pop(path, None)
+        self.session.ledger.checkpoint.record(handed_on=versions)
 
     def task_for(self, leaf: Leaf, given: Document, place: Place) -> Document:
         """Put the step's task above its input, and the user's too if an earlier step has dropped that."""
@@ -13936,12 +13932,12 @@ class Workflow(Flow):
         """An item for a role is all or nothing, and the others go on if it fails."""
         if not has_roles(steps):
             return super().item(steps, given, place, scope)
-        work = Work({})
+        effects = Effects({})
         try:
-            return super().item(steps, given, place, scope.observed_by(work.observe))
+            return super().item(steps, given, place, scope.observed_by(effects.observe))
         except BaseException as error:
-            with self.site.turnstile.held(work, scope.detached()):
-                self.session.ledger.take_back(work.changes.own(), scope)
+            with self.site.turnstile.held(effects, scope.detached()):
+                self.session.ledger.take_back(effects.changes.own(), scope)
                 self.site.forget_project()
             self.session.log.record("step", place=self.name_of(place.trail), output=None)
             if stops_all_work(error):
@@ -14005,21 +14001,23 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
         context = job.gather(task).without(*GATHERED)
     workflow = Workflow(job, task.task, context, name)
     if not name:
-        job.session.unverified = job.session.ledger.unverified(BY_A_STEP)
-    job.check.distrusts_edits = False  # each step's own check has judged them
-    with job.ending():
-        workflow.result(job.scope)
-        with job.site.turnstile.held(job.tools, job.scope):
-            job.put_back_protected()
-            answer = Answer(workflow.answer)
-            failure = schema_failure(job.role.schema, answer)
-            if not failure and job.check.exists:
-                failure = job.check.run(job.scope, workflow.answer)
-        if failure:
-            problem = failure.problem.replace("still ", "")
-            raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
-        job.check.accept()
-    return bare_answer(job.role.schema, Answer(workflow.answer))
+        job.session.unverified = unverified_changes(job.session.ledger, for_a_step=True)
+    return job.guarded(partial(judged_result, job, workflow))
+
+
+def judged_result(job: Job, workflow: Workflow) -> str:
+    workflow.result(job.scope)
+    answer = Answer(workflow.answer)
+    with job.site.turnstile.held(job.tools, job.scope):
+        job.put_back_protected()
+        failure = schema_failure(job.role.schema, answer)
+        if not failure and job.check.exists:
+            failure = job.check.run(job.scope, answer.text)
+    if failure:
+        problem = failure.problem.replace("still ", "")
+        raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
+    job.check.verified = True  # by the steps' own checks, if the job has none
+    return bare_answer(job.role.schema, answer)
 
 
 # --- Queue: a long list of errors, in parts
@@ -14044,7 +14042,7 @@ class Findings:
 
     def __init__(self, failure: Failure | None, project: Project) -> None:
         self.failure = failure or Failure("")
-        self.stage = -self.failure.distance[0] if failure else math.inf  # how many of the check's commands passed
+        self.commands_left = self.failure.distance.commands if self.failure.distance else 0  # that have yet to pass
         # The places in a failed test's trace are no list of work.
         self.has_failed_tests = has_failed_tests(self.failure.report)
         self.headline, _, report = self.failure.report.partition("\n")
@@ -14092,7 +14090,7 @@ class QueuePart:
         return errors
 
     def changes(self) -> dict[str, Change]:
-        return self.job.work.changes.own() if self.job else {}
+        return self.job.effects.changes.own() if self.job else {}
 
 
 class Queue:
@@ -14125,8 +14123,6 @@ class Queue:
         settings = self.session.config.settings
         if settings["max_session_tokens"] is None:
             settings["max_session_tokens"] = self.session.spent() + QUEUE_TOKENS
-        self.job.check.distrusts_edits = False  # a part's fixes in tests stay, though other parts fail
-        self.job.check.rejected = {}
         self.trust(self.latest)
         while not self.stop and self.fill():
             is_first = self.started == 1 and not self.parts[0].job
@@ -14226,7 +14222,7 @@ class Queue:
             "",
             self.scope.observed_by(mark),
         )
-        job.work.changes.clear()  # what an earlier run has left is not this part's
+        job.effects.changes.clear()  # what an earlier run has left is not this part's
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
         words = FIX_THESE + self.words
@@ -14284,8 +14280,8 @@ class Queue:
     def is_cut_short(self, findings: Findings) -> bool:
         """Whether a report has fewer errors only because the tool has stopped early, as it does at a syntax error."""
         trusted = self.trusted
-        if findings.stage != trusted.stage or findings.has_failed_tests:
-            return findings.stage < trusted.stage
+        if findings.commands_left != trusted.commands_left or findings.has_failed_tests:
+            return findings.commands_left > trusted.commands_left
         untouched = trusted.by_file.keys() - self.touched
         hides_others = findings.count(untouched) < trusted.count(untouched) / 2
         if not findings.errors:
@@ -14300,7 +14296,9 @@ class Queue:
         """
         trusted = self.trusted
         others = findings.by_file.keys() - part.at_start.keys()
-        if findings.stage != trusted.stage or not findings.kinds(others) & trusted.kinds(trusted.by_file):
+        if findings.commands_left != trusted.commands_left or not findings.kinds(others) & trusted.kinds(
+            trusted.by_file
+        ):
             return {}
         had = {path: max(trusted.count([path]), self.at_start.get(path, 0)) for path in others}
         return {path: count for path, count in had.items() if findings.count([path]) > count}
@@ -14315,21 +14313,21 @@ class Queue:
         part.is_worse = True
         if broken := part.job.broken_files(Answer("")):
             return broken
-        if problem := self.job.check.files.weakening(part.job.work):
-            return Failure(STILL_FAILS, FIX_IT, problem, distance=(1, 0))
+        if problem := self.job.check.files.weakening(part.job.effects):
+            return Failure(STILL_FAILS, FIX_IT, problem, distance=Distance(1, 0))
         if self.is_cut_short(findings):
-            return findings.failure._replace(advice=STOPS_EARLY, distance=(1, len(findings.errors)))
+            return findings.failure._replace(advice=STOPS_EARLY, distance=Distance(1, len(findings.errors)))
         if is_alone and self.has_spread(findings, part):
             spread = self.spread(findings, part)
             part.at_start.update(spread)
             part.for_later.update(spread)
-        is_same_tool = findings.stage == self.trusted.stage
+        is_same_tool = findings.commands_left == self.trusted.commands_left
         part.is_worse = is_same_tool and findings.count(part.at_start) > sum(part.at_start.values())
         errors = part.remaining(findings) if is_same_tool else []
         if not errors:
             return None
         report = error_list(errors[:MOST_PART_ERRORS])
-        return Failure(STILL_FAILS, FIX_IT, report, distance=(0, len(errors)), report=report)
+        return Failure(STILL_FAILS, FIX_IT, report, distance=Distance(0, len(errors)), report=report)
 
     def goes_on(self, part: QueuePart, failure: Failure | None) -> bool:
         assert part.job
@@ -14337,7 +14335,7 @@ class Queue:
             return False
         loop = part.job.loop
         if not loop.failures:  # as the part found things
-            loop.failures.append(Failure("", distance=(0, len(part.errors)), state={}))
+            loop.failures.append(Failure("", distance=Distance(0, len(part.errors)), state={}))
         if part.answer:
             with suppress(OctomindError):
                 loop.send_back(part.job.with_state(failure), part.answer)
@@ -14460,7 +14458,7 @@ class Run(Session):
             names.append(self.role.workflow)
         if any(names):
             self.ledger.checkpoint.check = checksum("\0".join([*names, self.options.here]))
-        self.unverified = self.ledger.unverified(BY_THE_RUN) if any(names) else Changes()
+        self.unverified = unverified_changes(self.ledger) if any(names) else Changes()
         self.site.has_model_acted |= bool(self.unverified or self.log.messages)
         return Job(self, self.role, self.log, self.options.commands, self.options.here, self.scope)
 
@@ -14501,14 +14499,14 @@ class Run(Session):
         self.require_models()
         job = self.new_job(os.path.join(self.ledger.store.folder, "turns", os.path.basename(saved["turn"])))
         self.require_finished_work()
-        job.work = job.check.work = Work(self.ledger.checkpoint.changes.own())  # for the check at the end
-        job.scope = job.outer.observed_by(job.work.observe)
+        job.effects = job.check.effects = Effects(self.ledger.checkpoint.changes.own())  # for the check at the end
+        job.scope = job.outer.observed_by(job.effects.observe)
         return self.said(perform(job, task_document(saved["task"])))
 
     def require_finished_work(self) -> None:
         turn = self.ledger.checkpoint
         changes = turn.changes.own()
-        finished = sorted(turn.cleared[BY_A_STEP].intersection(turn.changes.files()))
+        finished = sorted(turn.handed_on.keys() & turn.changes.files())
         if gone := [path for path in finished if self.ledger.store.present(path) == changes[path].before]:
             usage_error(f"what finished steps did to {listed_names(gone)} is gone; restore it, or give the task again")
 
@@ -14530,9 +14528,7 @@ class Run(Session):
             usage_error(f'the workflow "{self.role.workflow}" runs roles; use `run --verify`, or pass --no-workflow')
         images = list(images_in(note, self.config))
         note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
-        with job.ending():
-            return self.fix_all(job, note, images)
-        return self.shown(TESTS_ACCEPTED)
+        return job.guarded(partial(self.fix_all, job, note, images))
 
     def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
         failure = job.check.run(self.scope)

@@ -265,5 +265,5 @@ def test_caches_that_a_commit_took_in_do_not_fail_the_undo(box, server):
     box.commit(files={"a.py": "old\n"})
     box.write("__pycache__/a.pyc", "cached")
     turn(box, server, shell(f"echo new | tee a.py __pycache__/a.pyc; git add -A; {COMMIT}"))
-    assert "git reset " in box.run("undo").err
+    assert "HEAD is not put back" in box.run("undo").err
     assert (box.root / "a.py").read_text() == "old\n"
