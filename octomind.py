@@ -6366,7 +6366,7 @@ def declared_names(lines: Sequence[str], line: int) -> list[str]:
 
 def functions_using(project: Project, name: str) -> list[Use]:
     uses = {}
-    for use in mentions_of(project, name):
+    for use in uses_of(project, name, rf"(?<![\w-]){re.escape(name)}(?![\w-])"):
         if kind_of(use.path) != "source":  # source files come first, so there are no more
             break
         if use.holder and use.holder.is_function and name not in use.holder.name.split("."):
@@ -6418,10 +6418,6 @@ def callers_of(project: Project, changed: Sequence[Use]) -> list[Use]:
         if len(by_kind["source"]) <= 2 * MOST_USERS:  # or else the name is too common to tell
             callers += by_kind["source"][:MOST_POINTED] + by_kind["test"][:1]
     return callers
-
-
-def mentions_of(project: Project, word: str) -> Iterator[Use]:
-    return uses_of(project, word, rf"(?:(?<![\w-])|(?=\.)){re.escape(word)}(?![\w-])")
 
 
 # --- Scanning: count a task's terms in as much of the tree as can pay
@@ -6963,7 +6959,7 @@ def subject_likeness(query: Query, history: Sequence[Commit]) -> list[float]:
 
 # A `Page` is the code that will be shown, with a `Sheet` for each file. Each file has a chance of holding the fix,
 # which its blocks share by how well they match. That makes them `Piece`s, and the page takes those with the most chance
-# for their size until its room is used. The step `excerpts`, in Context, decides what goes on the page.
+# for their size until its room is used. The step `excerpts`, in Part 6, decides what goes on the page.
 
 # What makes a block the likeliest in its file. tests/bench/fit_blocks.py fits these.
 BLOCK_WEIGHTS = {
@@ -7266,8 +7262,8 @@ class Page:
             if density[piece] >= least_density and sizes[piece] // 2 < self.room - reserve:
                 self.add_place(self.sheets[piece.path], piece.start, piece.end, self.room - reserve)
 
-    def add_needs(self, sheet: Sheet, pieces: Sequence[Piece], named: Sequence[Located]) -> str:
-        """Add what an edit of a likely file takes. Return the name of a function that is sure to hold the fix."""
+    def add_needs(self, sheet: Sheet, pieces: Sequence[Piece], named: Sequence[Located]) -> None:
+        """Add what an edit of a likely file takes: its imports and, if one function is sure, that and its helpers."""
         pieces = [piece for piece in pieces if piece.path == sheet.path and piece.chance > NEGLIGIBLE]
         sure = None
         for found in sheet.outline.definitions:  # so the innermost wins
@@ -7277,10 +7273,8 @@ class Page:
                     sure = found
         if sure or sum(piece.chance for piece in pieces if piece.start in sheet.shown) > LIKELY:
             self.add_imports(sheet)
-        if not sure:
-            return ""
-        self.add_helpers(sheet, set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end]))))
-        return last_name(sure.name)
+        if sure:
+            self.add_helpers(sheet, set(re.findall(r"\w+", "\n".join(sheet.lines[sure.start : sure.end]))))
 
     def add_helpers(self, sheet: Sheet, words: set[str]) -> None:
         helpers = [
@@ -7327,8 +7321,6 @@ def runs_of(numbers: Iterable[int]) -> list[tuple[int, int]]:
 # read that range in one call, where it would otherwise have to search.
 
 LEAD_LINES = 120  # the most that one spans
-FEW_USES = 4  # lines; a name or a literal that more hold is not worth listing unasked
-LITERAL_IN_TITLE = any_of(r"(?<=`)[^`\s]{3,}(?=`)", r"(?<![\w./])\.[a-z]\w+", COMPOUND_NAME)  # `a-b`, .tsx, runHistory
 TEST_BONUS = 3  # added to the score of a test that uses the best file, and twice for one that is named after it
 SHOWN_NAME = r"(?m)^\.\.\. in (?:\S*\.)?(\w{6,})$"
 HOLDS_A_TEST = rf"(?m)^(?:{TEST_HEAD}|.*(?:\.(?:test|it)\(|#\[\w+::test|\[(?:Fact|Theory|Test)|TestCase\)))"
@@ -7352,20 +7344,6 @@ def lead_to(piece: Piece, sheet: Sheet) -> str:
     if holder and holder.is_function and holder.end - holder.start <= LEAD_LINES:
         start, end, name, _, _ = holder
     return f"{show_path(path)}:{start + 1}-{end}  {tail(name, 60) or 'top level'}\n"
-
-
-def draw_rare_uses(page: Page, function: str) -> str:
-    unseen = {}
-    for word in filter(None, dict.fromkeys([function, *re.findall(LITERAL_IN_TITLE, page.query.headline[:300])[:2]])):
-        in_source = takewhile(lambda use: kind_of(use.path) == "source", mentions_of(page.project, word))
-        uses = (use for use in in_source if not (page.shows(use.path) and use.line in page.sheets[use.path].shown))
-        if len(few := list(islice(uses, FEW_USES + 1))) <= FEW_USES:
-            unseen.update(dict.fromkeys(few))
-    hits = []
-    for path, line, holder in unseen:
-        text = page.project.text(path).split("\n")[line]
-        hits.append(hit_line(path, line + 1, one_line(text, MAX_LINE // 2), holder) + "\n")
-    return "".join(titled("Other uses:\n", hits))
 
 
 def nearest_test(project: Project, ranking: Ranking, path: str, code: str) -> str:
@@ -9098,8 +9076,8 @@ def add_likely(page: Page, ranking: Ranking, chances: Worth, cited: Json, brief:
         page.fill([max(pieces, key=operator.attrgetter("chance"))], 0, room)
     notes = add_cited(page, cited)
     if brief is FRUGAL_BRIEF and pieces:
-        sure = [page.add_needs(sheet, pieces, ranking.named) for sheet in page.sheets.values()]
-        notes += whole_lines(draw_rare_uses(page, max(sure)), page.room)
+        for sheet in page.sheets.values():
+            page.add_needs(sheet, pieces, ranking.named)
     return notes + draw_leads(pieces, page, chances, brief.most_leads, brief.least_lead)
 
 

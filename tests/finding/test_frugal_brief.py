@@ -32,19 +32,16 @@ def shop(box):
         files={
             "shop/offers.py": COUPON,
             "shop/cart.py": OTHERS + "def checkout(cart):\n    if expire_coupon(cart.coupon):\n        pass\n" + OTHERS,
-            "shop/views.py": OTHERS + "KINDS = ['.tsx']\n",
             "tests/coupon_data.py": "EXPIRE_COUPON = 'expire the coupon early'\n",
             "tests/test_sales.py": "from shop.offers import expire_coupon\n\ndef test_it():\n    expire_coupon(1)\n",
         }
     )
 
 
-def test_a_sure_place_comes_with_its_imports_helpers_callers_and_test(box, server, shop):
-    message = sent(box, server, "expire_coupon is a day early, also for .tsx")
+def test_a_sure_place_comes_with_its_imports_helpers_and_test(box, server, shop):
+    message = sent(box, server, "expire_coupon is a day early")
     for needed in "\nimport datetime\n", "\nGRACE_DAYS = 3\n", "\ndef today():\n", "> GRACE_DAYS\n":
         assert needed in message
-    assert "if expire_coupon(cart.coupon):" in message
-    assert "KINDS = ['.tsx']" in message
     assert "Nearest test: tests/test_sales.py" in message
     assert len(message) < 2000
 
