@@ -864,7 +864,7 @@ class Marked(NamedTuple):
             return looks_random(value)
         if len(value) > LONGEST_PASSWORD:  # a private key, of which some part may look like a template by chance
             return True
-        return not is_placeholder(value) and not is_a_label(word_around(match), value, match.string)
+        return not is_placeholder(value) and not is_a_label(word_around(match), value)
 
 
 MARKED_SECRETS = (
@@ -922,9 +922,11 @@ NAME_WITH_DIGITS = any_of(
     r"[a-z]{1,12}\d?(?:[-_][a-z]{1,12}\d?){2,}",  # pg-auth-v2-eu1
     r"[A-Z][a-z]*\d+(?:[A-Z][a-z]{2,})+",  # Ed25519KeyPair
 )
-HAS_A_LOGIN = (
-    r"db|database|sql|pg|postgres|mongo|redis|mq|ldap|mail|smtp|imap|ftp|ssh|vpn|wifi|proxy|store"
-    r"|admin|root|user|auth|login|(?<![a-z])(?:api|app|key|default)?$"
+# Renderers and compilers have passes too. Any other X_PASS is taken for a password, so a gap here only hides a word.
+NAMES_A_PHASE = (
+    r"(?i)(?:render|shad(?:ow|er|ing)|light(?:ing)?|depth|draw|geometry|compute|blur|bloom|compil(?:er?|ation)"
+    r"|opt|optimi[sz]\w+|lint|pars\w+|analysis|transform|codegen|llvm|first|second|last|final|next|forward|backward"
+    r"|(?:pre|post)(?:_?process\w*)?|multi|single|status|result|verdict)_pass$"
 )
 LONGEST_PASSWORD = 128  # characters
 JUDGED_LENGTH = 200  # characters at the start of a value, by which all of it is judged
@@ -947,16 +949,12 @@ def word_around(match: re.Match[str]) -> str:
     return re.split(r"\W", before)[-1] + re.split(r"\W", match[0])[0]
 
 
-def is_a_label(name: str, value: str, text: str) -> bool:
-    """Whether a value in a text is no password, though its name sounds like one."""
+def is_a_label(name: str, value: str) -> bool:
+    """Whether a value is no password, though its name sounds like one."""
     words = set(re.findall(r"[a-z]+|\d+", value.lower()))
     if words and words <= {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+", name)}:
         return True  # forgotPassword: "forgot"
-    # Compilers and renderers have passes too. A password belongs to a service, or has a user beside it.
-    owner = name.lower().removesuffix("_pass")
-    if owner == name.lower() or not re.fullmatch("[A-Za-z_-]+", value) or not is_wordy(value):
-        return False
-    return not re.search(HAS_A_LOGIN, owner) and not re.search(rf"(?i){re.escape(owner)}_(?:user|login|host)", text)
+    return bool(re.search(NAMES_A_PHASE, name) and re.fullmatch("[A-Za-z_-]+", value) and is_wordy(value))
 
 
 def is_wordy(value: str) -> bool:
@@ -1202,7 +1200,7 @@ class Masker:
             for match in re.finditer(PASSWORD_SETTING, text):
                 name, value = match.groups()
                 is_syntax_or_sentence = re.match(r"[A-Z]\S* |[\W_]", value)
-                if not is_syntax_or_sentence and not is_a_label(word_around(match), value, text):
+                if not is_syntax_or_sentence and not is_a_label(word_around(match), value):
                     self.remember(name, value)
 
     def learn_text(self, text: str) -> None:

@@ -31,7 +31,7 @@ SETTINGS = [
     ("redis.conf", "requirepass {}", "Goldfish88"),
     ("init.sql", "CREATE USER app WITH PASSWORD '{}';", "Pinkpanda12"),
     ("app/db.py", 'DB_PASS = "{}"', "bluewhale"),
-    ("app/db.py", 'ACME_USER = "app"; ACME_PASS = "{}"', "bluewhale"),
+    ("app/db.py", 'ACME_PASS = "{}"', "bluewhale"),
     ("app/api.py", 'key = os.getenv("API_KEY", "{}")', RANDOM),
     ("app/api.py", 'key = config("SERVICE_TOKEN", default="{}")', RANDOM),
     ("api.rs", 'let key = env::var("API_KEY").unwrap_or("{}");', RANDOM),
