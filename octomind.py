@@ -2273,7 +2273,7 @@ def with_section(text: str, heading: str, body: str) -> str:
     return f"{text}{gap}=== {heading} ===\n{body}\n"
 
 
-class Part(NamedTuple):
+class Chunk(NamedTuple):
     """A piece of a section, such as one file's excerpt, in the form that each reader gets."""
 
     text: str
@@ -2285,25 +2285,25 @@ class Part(NamedTuple):
 
 class Section(NamedTuple):
     heading: str
-    parts: tuple[Part, ...]
+    chunks: tuple[Chunk, ...]
 
     @property
     def body(self) -> str:
-        return "\n".join(part.text for part in self.parts)
+        return "\n".join(chunk.text for chunk in self.chunks)
 
 
-def always_sent(text: str) -> Part:
-    return Part(text, pointer=text)
+def always_sent(text: str) -> Chunk:
+    return Chunk(text, pointer=text)
 
 
 def parsed_section(heading: str, body: str) -> Section:
     if len(body) < 200 and heading != CODE or heading == REPORT:  # a short status may go back and forth
         return Section(heading, (always_sent(body),))
-    parts = []
+    chunks = []
     for text in re.split(r"\n(?=--- .* ---(?:\n|$))", body):
         excerpt = re.match(EXCERPT_HEADING, text)
-        parts.append(Part(text, excerpt[1] if excerpt else ""))
-    return Section(heading, tuple(parts))
+        chunks.append(Chunk(text, excerpt[1] if excerpt else ""))
+    return Section(heading, tuple(chunks))
 
 
 class Document(NamedTuple):
@@ -2317,17 +2317,17 @@ class Document(NamedTuple):
     def body(self, heading: str) -> str | None:
         return next((section.body for section in reversed(self.sections) if section.heading == heading), None)
 
-    def adding(self, heading: str, *parts: Part) -> Document:
+    def adding(self, heading: str, *chunks: Chunk) -> Document:
         # Indented, a line of a file or a report cannot pass for a heading.
         section = Section(
-            heading, tuple(part._replace(text=re.sub(ANY_HEADING, r" \g<0>", part.text)) for part in parts)
+            heading, tuple(chunk._replace(text=re.sub(ANY_HEADING, r" \g<0>", chunk.text)) for chunk in chunks)
         )
         return self._replace(text=with_section(self.text, heading, section.body), sections=(*self.sections, section))
 
     def with_sections(self, sections: Iterable[Section]) -> Document:
         document = self._replace(text=self.task, sections=())
-        for heading, parts in sections:
-            document = document.adding(heading, *parts)
+        for heading, chunks in sections:
+            document = document.adding(heading, *chunks)
         return document
 
     def without(self, *headings: str) -> Document:
@@ -7081,7 +7081,7 @@ class Sheet:
         lines = f"{start + 1}-{end}" if end - start > 1 else end
         return f"[lines {lines}{owner}]\n{code}"
 
-    def part(self) -> Part:
+    def chunk(self) -> Chunk:
         path = show_path(self.path)
         runs = runs_of(self.shown)
         missing = len(self.lines) - len(self.shown - self.folds)
@@ -7089,7 +7089,7 @@ class Sheet:
         text = f"--- {path} ({extent}) ---\n{self.drawn(self.shown)}"
         unnumbered = f"--- {path} ---\n" + "".join(self.drawn_without_numbers(*run) for run in runs)
         pointer = "\n".join(f"{path}:{start + 1}-{end}" for start, end in runs)
-        return Part(text.rstrip("\n"), path, pointer, unnumbered.removesuffix("\n"))
+        return Chunk(text.rstrip("\n"), path, pointer, unnumbered.removesuffix("\n"))
 
 
 Features = dict[str, Mapping[int, float]]  # for each name in BLOCK_WEIGHTS, each block's value by its index
@@ -7289,8 +7289,8 @@ class Page:
     def is_empty(self) -> bool:
         return not any(map(self.shows, self.sheets))
 
-    def parts(self, first: Iterable[str]) -> list[Part]:
-        return [self.sheets[path].part() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path)]
+    def chunks(self, first: Iterable[str]) -> list[Chunk]:
+        return [self.sheets[path].chunk() for path in dict.fromkeys([*first, *self.sheets]) if self.shows(path)]
 
 
 def statement_end(lines: Sequence[str], start: int) -> int:
@@ -8889,18 +8889,18 @@ class Reader(NamedTuple):
         """Return a document without what this reader has already, or has no use for."""
         drops_numbers = has_brief and self.is_frugal and not needs_numbers(document)
         sections = []
-        for heading, parts in document.sections:
+        for heading, chunks in document.sections:
             if has_brief and self.is_main_model:
-                parts = tuple(part for part in parts if not part.is_background)
-            texts = filter(None, (self.text_of(part, drops_numbers) for part in parts))
-            if new_parts := tuple(map(Part, texts)):
-                sections.append(Section(heading, new_parts))
+                chunks = tuple(chunk for chunk in chunks if not chunk.is_background)
+            texts = filter(None, (self.text_of(chunk, drops_numbers) for chunk in chunks))
+            if new_chunks := tuple(map(Chunk, texts)):
+                sections.append(Section(heading, new_chunks))
         return document.with_sections(sections) if document.sections else document
 
-    def text_of(self, part: Part, drops_numbers: bool) -> str:
-        if self.holds(part.text) or (part.unnumbered and self.holds(part.unnumbered)):
-            return part.pointer
-        return part.unnumbered if drops_numbers and part.unnumbered else part.text
+    def text_of(self, chunk: Chunk, drops_numbers: bool) -> str:
+        if self.holds(chunk.text) or (chunk.unnumbered and self.holds(chunk.unnumbered)):
+            return chunk.pointer
+        return chunk.unnumbered if drops_numbers and chunk.unnumbered else chunk.text
 
 
 def paths_in(project: Project, listed: list[str]) -> list[str]:
@@ -8969,7 +8969,7 @@ class StepInput:
 def detect_files(given: StepInput, flags: Json) -> Document:
     project = given.project
     if given.reader.is_part:
-        return given.document.adding(FILES, Part("\n".join(map(show_path, given.cited())), is_background=True))
+        return given.document.adding(FILES, Chunk("\n".join(map(show_path, given.cited())), is_background=True))
     ranking = given.ranking()
     paths = list(ranking.scores)[: flags["--top"]]
     if not paths:
@@ -8980,7 +8980,7 @@ def detect_files(given: StepInput, flags: Json) -> Document:
     if flags["--explain"]:
         for path in paths:
             project.scope.notice(f"{show_path(path)}: {ranking.reasons(path)}")
-    return given.document.adding(FILES, Part("\n".join(map(show_path, paths)), is_background=True))
+    return given.document.adding(FILES, Chunk("\n".join(map(show_path, paths)), is_background=True))
 
 
 NAMED_TOKENS = 3000  # the most for a definition that the task names
@@ -9006,20 +9006,20 @@ def excerpts(given: StepInput, flags: Json) -> Document:
     if given.reader.is_part:
         page = Page(given.project, Query(""), budget, is_lean=True, margin=0)
         notes = add_cited(page, given.cited(), with_imports=True)
-        return with_code(given.document, page.parts([]), notes)
+        return with_code(given.document, page.chunks([]), notes)
     brief = NO_BRIEF
     if flags["--brief"]:
         brief = FRUGAL_BRIEF if given.reader.is_frugal else AMPLE_BRIEF
     return with_code(given.document, *ranked_code(given, brief, budget))
 
 
-def with_code(document: Document, parts: list[Part], notes: str) -> Document:
-    if notes or not parts:
-        parts.append(always_sent(notes.rstrip("\n") or "(no files to show)"))
-    return document.adding(CODE, *parts)
+def with_code(document: Document, chunks: list[Chunk], notes: str) -> Document:
+    if notes or not chunks:
+        chunks.append(always_sent(notes.rstrip("\n") or "(no files to show)"))
+    return document.adding(CODE, *chunks)
 
 
-def ranked_code(given: StepInput, brief: Brief, budget: int) -> tuple[list[Part], str]:
+def ranked_code(given: StepInput, brief: Brief, budget: int) -> tuple[list[Chunk], str]:
     """Return the excerpts, and the notes and leads for below them."""
     project = given.project
     ranking = given.ranking()
@@ -9049,11 +9049,11 @@ def ranked_code(given: StepInput, brief: Brief, budget: int) -> tuple[list[Part]
         names_unshown = not is_brief
 
     warn_of_missing(project, page.unreadable)
-    parts = page.parts([*chances, *cited])
+    chunks = page.chunks([*chances, *cited])
     if left := ", ".join(left_out(page, chances, len(given.listed()), names_unshown)):
-        used = sum(len(part.text) + 1 for part in parts) + len(notes)
+        used = sum(len(chunk.text) + 1 for chunk in chunks) + len(notes)
         notes += one_line("Left out: " + left, max(40, budget - used))
-    return parts, notes
+    return chunks, notes
 
 
 def add_passages(page: Page, passages: list[Passage], best: list[str], brief: Brief) -> None:
@@ -9146,12 +9146,12 @@ def git_context(given: StepInput, flags: Json) -> Document:
     if given.reader.is_part:  # the changes are mostly those of other parts
         return given.document
     try:
-        parts = [Part("\n".join(git_status(project)), is_background=not project.uncommitted())]
+        chunks = [Chunk("\n".join(git_status(project)), is_background=not project.uncommitted())]
         if commits := commit_lines(given, flags):
-            parts.append(Part("\n".join(commits), is_background=True))
+            chunks.append(Chunk("\n".join(commits), is_background=True))
     except Unreadable as error:
-        parts = [Part(f"(no history: {error if project.to_top else 'not a git repository'})")]
-    document = given.document.adding(CHANGES, *parts)
+        chunks = [Chunk(f"(no history: {error if project.to_top else 'not a git repository'})")]
+    document = given.document.adding(CHANGES, *chunks)
     if given.query.wants_diff and "diff" not in given.plan and document.body(DIFF) is None:
         base = base_asked_for(project, given.query.text)
         return document.adding(DIFF, always_sent(diff_text(project, base, False, given.room_for_diff(0))))
@@ -9186,9 +9186,9 @@ def commits_by_file(project: Project, paths: Iterable[str]) -> list[str]:
 def diff(given: StepInput, flags: Json) -> Document:
     if flags["--whole"]:
         text = whole_diff(given.project, flags["--base"], flags["--staged"], flags["--skip"])
-        return given.document.adding(DIFF, Part(text))
+        return given.document.adding(DIFF, Chunk(text))
     text = diff_text(given.project, flags["--base"], flags["--staged"], given.room_for_diff(flags["--tokens"]))
-    return given.document.adding(DIFF, Part(text))
+    return given.document.adding(DIFF, Chunk(text))
 
 
 # --- Other steps: the project, condensing and follow-ups; and the table of all
@@ -9196,30 +9196,30 @@ def diff(given: StepInput, flags: Json) -> Document:
 
 def project_context(given: StepInput, _: Json) -> Document:
     project = given.project
-    parts = [] if given.reader.is_part else list(project_facts(given))
+    chunks = [] if given.reader.is_part else list(project_facts(given))
     rules = rules_to_send(given)
-    room = given.room - sum(len(text) + 10 for text in (*(part.text for part in parts), *rules))
+    room = given.room - sum(len(text) + 10 for text in (*(chunk.text for chunk in chunks), *rules))
     for path, text in rules_within(rules, min(MAX_RULES, max(0, room)), project.scope).items():
-        parts.append(Part(f"--- {show_path(path)} ---\n{text}", pointer=show_path(path)))
-    return given.document.adding(PROJECT, *parts) if parts else given.document
+        chunks.append(Chunk(f"--- {show_path(path)} ---\n{text}", pointer=show_path(path)))
+    return given.document.adding(PROJECT, *chunks) if chunks else given.document
 
 
-def project_facts(given: StepInput) -> Iterator[Part]:
+def project_facts(given: StepInput) -> Iterator[Chunk]:
     project = given.project
     paths = given.top_files()
-    yield Part(f"Languages: {languages(project) or 'none recognised'}", is_background=True)
+    yield Chunk(f"Languages: {languages(project) or 'none recognised'}", is_background=True)
     commands = test_commands(project, paths[0] if paths else project.config.here)
-    yield Part(f"Tests: {'; '.join(commands) or 'no command found'}", is_background=not commands)
+    yield Chunk(f"Tests: {'; '.join(commands) or 'no command found'}", is_background=not commands)
     if paths and (test := nearest_test(project, given.ranking(), paths[0], given.document.body(CODE) or "")):
-        yield Part(f"Nearest test: {show_path(test)}")
+        yield Chunk(f"Nearest test: {show_path(test)}")
 
 
 def rules_to_send(given: StepInput) -> dict[str, str]:
     project = given.project
     shown = given.top_files()
-    for heading, parts in given.document.sections:
+    for heading, chunks in given.document.sections:
         if heading == CODE:
-            shown = paths_in(project, [part.path for part in parts if part.path])
+            shown = paths_in(project, [chunk.path for chunk in chunks if chunk.path])
     known = {first_text(project, [path]) for path in given.reader.has_rules}  # by text: one may be a link to another
     rules = rules_for(project, [project.config.here, *shown])
     return {path: text for path, text in rules.items() if text not in known}
@@ -14090,12 +14090,15 @@ class Queue:
     def findings(self, failure: Failure | None) -> Findings:
         return Findings(failure, self.job.site.project(self.scope))
 
-    def takes(self, failure: Failure) -> bool:
+    def read(self, failure: Failure | None) -> None:
         self.latest = self.findings(failure)
+
+    def is_needed(self) -> bool:
+        """Whether the latest report is too long for one conversation, or is that of a queue that was stopped."""
         return len(self.latest.errors) > MOST_PART_ERRORS or bool(self.set_aside & self.latest.by_file.keys())
 
-    def run(self) -> Failure | None:
-        """Work until the check cites no more errors. Return how it fails then, if it does."""
+    def run(self) -> None:
+        """Work until the check cites no more errors. It may still fail then, as by a test."""
         settings = self.session.config.settings
         if settings["max_session_tokens"] is None:
             settings["max_session_tokens"] = self.session.spent() + QUEUE_TOKENS
@@ -14117,7 +14120,6 @@ class Queue:
         self.session.ledger.checkpoint.record(set_aside={"paths": []})  # a new run tries those files again
         if self.latest.errors:
             raise OctomindError(f"{STILL_FAILS}: {self.what_is_left()}", NOT_VERIFIED)
-        return self.latest.failure if self.latest.failure.problem else None
 
     def what_is_left(self) -> str:
         files = [f"{path} ({len(errors)})" for path, errors in self.latest.by_file.items()]
@@ -14227,7 +14229,7 @@ class Queue:
             part.job.tidy_up(Answer(""))
             self.touched.update(part.at_start, part.changes())
             self.at_start.update(part.at_start)
-        self.latest = self.findings(self.job.check.run(self.scope))
+        self.read(self.job.check.run(self.scope))
         failures = self.failures_of(parts)
         self.parts = [part for part in parts if self.goes_on(part, failures[part])]
         self.take_back([part for part in parts if part.is_worse and part not in self.parts])
@@ -14251,7 +14253,7 @@ class Queue:
             self.scope.warn(f"part {part.number} has made things worse, so its changes are taken back")
             self.session.ledger.take_back(part.changes(), self.scope)
         if parts:
-            self.latest = self.findings(self.job.check.run(self.scope))
+            self.read(self.job.check.run(self.scope))
 
     def is_cut_short(self, findings: Findings) -> bool:
         """Whether a report has fewer errors only because the tool has stopped early, as it does at a syntax error."""
@@ -14507,41 +14509,48 @@ class Run(Session):
         return job.guarded(partial(self.fix_all, job, note, images))
 
     def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
-        failure = job.check.run(self.scope)
-        if not failure:
+        """Go back and forth between the queue and the conversation, whichever suits the check's latest report."""
+        queue = Queue(job, note)
+        queue.read(job.check.run(self.scope))
+        if job.check.verified:
             return ""
         self.require_models()
         self.record_start(f"fix {self.options.commands[0]}")
-        queue = Queue(job, note)
+        answer = ""
+        while not job.check.verified:
+            if queue.is_needed():
+                answer = self.fix_in_parts(job, queue)
+            else:
+                answer = self.fix_in_conversation(job, queue, images)
+        return answer
 
+    def fix_in_parts(self, job: Job, queue: Queue) -> str:
+        if not self.log.messages:
+            self.log.add(Message("user", FAILED_CHECK + queue.words))
+        queue.run()
+        if not job.check.verified:  # it now fails in another way, as by a test
+            return ""
+        summary = f"The check passes, after {counted(queue.started, 'part')}."
+        if self.role.schema is None:
+            return self.said(summary)
+        job.give(job.admit(summary, task_document(f"{summary} Give your answer.")))
+        return job.finish(lambda _: None)
+
+    def fix_in_conversation(self, job: Job, queue: Queue, images: Sequence[str]) -> str:
         def judge(answer: Answer) -> Failure | None:
             """A fix may uncover a long list, as that of a syntax error does. Then the conversation ends."""
-            nonlocal failure
             failure = job.failed_check(answer)
-            return None if failure and queue.takes(failure) else failure
+            queue.read(failure)
+            return None if queue.is_needed() else failure
 
-        while failure:
-            if queue.takes(failure):
-                if not self.log.messages:
-                    self.log.add(Message("user", FAILED_CHECK + note))
-                failure = None  # which frees its long report
-                failure = queue.run()
-                if not failure:
-                    summary = f"The check passes, after {counted(queue.started, 'part')}."
-                    if self.role.schema is None:
-                        return self.said(summary)
-                    job.give(job.admit(summary, task_document(f"{summary} Give your answer.")))
-                    return job.finish(lambda _: None)
-                continue
-            words = (FAILED_CHECK if failure.problem == STILL_FAILS else failure.advice) + note
-            job.loop.failures.append(job.with_state(failure))
-            document = job.gather_for_report(words, job.loop.failures[-1].details)
-            document = job.admit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
-            job.give(refined(job, words, document), images)
-            answer = job.finish(judge)
-            if job.check.verified:
-                break
-        return self.shown(answer) if self.role.agent else answer
+        failure = job.with_state(queue.latest.failure)
+        job.loop.failures.append(failure)
+        words = (FAILED_CHECK if failure.problem == STILL_FAILS else queue.latest.failure.advice) + queue.words
+        document = job.gather_for_report(words, failure.details)
+        document = job.admit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
+        job.give(refined(job, words, document), images)
+        answer = job.finish(judge)
+        return self.shown(answer) if self.role.agent and job.check.verified else answer
 
     def attempt(self, work: Callable[[], str]) -> Outcome:
         earlier = self.verdicts  # which stand if this turn runs no check
@@ -14662,7 +14671,7 @@ def hook_context(event: Json, memory: HookMemory, host: Host, config: Config, ro
     added = document.text
     while len(encode(added)) >= host.most:  # a line break follows
         added = clip(added, len(added) * (host.most - 1) // len(encode(added)))
-    memory.keep(part.text for section in document.sections for part in section.parts if part.text in added)
+    memory.keep(chunk.text for section in document.sections for chunk in section.chunks if chunk.text in added)
     return added
 
 
@@ -14676,7 +14685,7 @@ def hook_reply(event: Json, added: str) -> Json | None:
 
 
 class HookMemory:
-    """Hashes of the parts that one session of a host has been given. Without a session's id, it keeps none."""
+    """Hashes of the chunks that one session of a host has been given. Without a session's id, it keeps none."""
 
     def __init__(self, root: str, session: object) -> None:
         self.session = session
@@ -14687,13 +14696,13 @@ class HookMemory:
             if os.path.getmtime(self.path) > time.time() - MEMORY_SECONDS:
                 self.hashes = file.read().split()
 
-    def holds(self, part: str) -> bool:
-        return checksum(part) in self.hashes
+    def holds(self, chunk: str) -> bool:
+        return checksum(chunk) in self.hashes
 
-    def keep(self, parts: Iterable[str]) -> None:
+    def keep(self, chunks: Iterable[str]) -> None:
         if not self.session:
             return
-        self.hashes += map(checksum, parts)
+        self.hashes += map(checksum, chunks)
         with suppress(OSError):
             write_private(self.path, encode("\n".join(self.hashes[-MOST_HASHES:])))
             prune(self.folder, MEMORY_SECONDS, 32 * MIB)
