@@ -1572,7 +1572,7 @@ class Step(NamedTuple):
     jobs: int = 1
     optional: bool = False
     append: bool = False
-    on_exhausted: str = "warn"
+    on_exhausted: str = ""  # unless it is set, the interpreter decides
 
     def only_adds(self) -> bool:
         return self.append or self.adds_by_nature()
@@ -2059,6 +2059,7 @@ def commands_of(line: str) -> list[str]:
 
 
 SEARCH_FAILED = "the search itself has failed"
+SEARCH = r"(?:\w+=\S* +)*(?:\S*/)?(?:git (?:-\S+ (?:\S+ )?)*)?(?:[efu]?grep|rg|ag|ack) "  # 1 means "not found"
 NEGATED = r"\s*! +(?!(?:if|for|while|until|case) )([\w./][^|]*)"
 
 
@@ -2074,7 +2075,7 @@ def with_true_negations(argv: tuple[str, ...]) -> tuple[str, ...]:
         negated = re.compile(NEGATED).fullmatch(bare, *pipe.span())
         if negated and not bare.startswith("(", pipe.end()):
             cases = "127) exit 127;; *) false;;"
-            if re.match(r"(?:git (?:-c \S+ )*)?[ef]?grep |rg ", negated[1]):
+            if re.match(SEARCH, negated[1]):
                 cases = f"1) false;; 127) exit 127;; *) echo {SEARCH_FAILED};;"
             command = line[negated.start(1) : pipe.end()]
             line = (
@@ -2433,6 +2434,7 @@ class Interpreter:
     """Runs steps. Each type of step has the method of its name, and a subclass says how to run a leaf."""
 
     is_strict = False  # a loop fails if it runs out of rounds, as in a check
+    on_exhausted = "warn"  # for a loop that does not set it
     title = ""  # the task's first line, which every output should still hold; a step may well tidy the rest
     dropped_by = ""  # the step that lost it, unless a later one has brought it back
 
@@ -2530,7 +2532,7 @@ class Interpreter:
 
     def exhausted(self, loop: Step, document: Document, place: Place) -> None:
         problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
-        if self.is_strict or loop.on_exhausted == "fail":
+        if self.is_strict or (loop.on_exhausted or self.on_exhausted) == "fail":
             raise OctomindError(f"{problem}\n{condense(place.scope.mask(document.latest()), STDERR_TAIL)}".rstrip())
         place.scope.warn(f"{problem}; going on with its last output")
 
@@ -2601,7 +2603,8 @@ def parse_items(step: Step, text: str, scope: Scope) -> list[str]:
         if len(items) > MAX_ITEMS:
             raise OctomindError(f"foreach found more than the limit of {MAX_ITEMS:,} items")
     if not items:
-        scope.warn(f'foreach "{step.name}" found no items: parse_pattern does not match its input')
+        cause = "parse_pattern does not match its input" if text.strip() else "its input is empty"
+        scope.warn(f'foreach "{step.name}" found no items: {cause}')
     return items
 
 
@@ -8419,14 +8422,14 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
         changes = {path: change for path, change in changes.items() if change.before != ABSENT}
         scope.warn("the turn's new files stay, since it deleted something that was too large to keep")
     taken = ledger.take_back(changes, scope, turn)
+    if taken.paths:
+        turn.record(ending="taken back")
     if turn.head and turn.head != ledger.head():
         taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
         scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. `git reflog` shows each move")
     else:
         restore_index(ledger.store.project, turn.index)
     turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
-    if taken.paths:
-        turn.record(ending="taken back")
     if by_check := [path for path, change in turn.changes.items() if not change.found and not path.endswith("/")]:
         scope.notice(f"Left alone, since they changed only while a check ran: {listed_names(by_check)}")
     return taken
@@ -8452,7 +8455,7 @@ def restore_index(project: Project, entries: Mapping[str, Sequence[str | None]])
     try:
         project.git("update-index", "-z", "--index-info", stdin=lines)
     except Unreadable as error:
-        project.scope.warn(f"git's index is not put back: {error}")
+        raise OctomindError(f"git's index is not put back, so run undo again: {error}", INCOMPLETE) from None
 
 
 def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
@@ -13397,7 +13400,7 @@ HOW_TO_SET_A_MODEL = (
     "pass --model PROVIDER:MODEL or set OCTOMIND_MODEL, with the key in PROVIDER_API_KEY "
     f"(providers: {', '.join(PROVIDERS)})"
 )
-NO_MODEL = f"no model is set; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
+NO_MODEL = f"no model is set, nor --agent; add `model` to the config, or {HOW_TO_SET_A_MODEL}"
 
 
 class Options(NamedTuple):
@@ -13786,6 +13789,7 @@ class Workflow(Flow):
         self.context = context
         self.prefix = name  # of the names of its places
         self.is_whole_job = has_roles(steps)
+        self.on_exhausted = "fail" if self.is_whole_job else "warn"  # or work that no reviewer approved would be exit 0
         self.kept = list[KeptReply]()
         self.answer = ""  # the latest role's
         self.failed_items: dict[str, list[str]] = {}  # by the place of their foreach
@@ -13919,11 +13923,12 @@ class Workflow(Flow):
             if stops_all_work(error):
                 raise
             failed = self.failed_items.setdefault(self.name_of(place.trail[:-1]), [])
-            failed.append(f"{one_line(place.item, 200)}: {both_ends(' '.join(str(error).split()), 400)}")
+            problem, *details = str(error).split("\n")
+            failed.append(": ".join(one_line(text, 200) for text in (place.item, problem, *details[-1:])))
             return given
 
     def exhausted(self, loop: Step, document: Document, place: Place) -> None:
-        if self.is_whole_job and loop.on_exhausted == "fail":  # a resumed run gets the loop's rounds again
+        if self.is_whole_job and loop.on_exhausted != "warn":  # a resumed run gets the loop's rounds again
             self.session.log.record("step", place=self.name_of(place.trail), output=None)
         super().exhausted(loop, document, place)
 
@@ -14081,11 +14086,14 @@ class Queue:
         self.parts: list[QueuePart] = []  # that are at work
         self.started = 0
         self.starts = Counter[tuple[str, int]]()  # how often a file was given out with so many errors
-        self.set_aside = set(self.session.ledger.set_aside())
         self.stop: BaseException | None = None  # why no more work may start
         self.latest = self.trusted = self.findings(None)  # `trusted` is the latest that was not cut short
         self.at_start: dict[str, int] = {}  # the errors that each file had when the part that has it began
         self.touched = set[str]()  # the files that parts have worked on since then
+
+    @cached_property
+    def set_aside(self) -> set[str]:
+        return set(self.session.ledger.set_aside())
 
     def findings(self, failure: Failure | None) -> Findings:
         return Findings(failure, self.job.site.project(self.scope))
@@ -14602,6 +14610,8 @@ class Run(Session):
         changed = self.ledger.checkpoint.changes.files()
         verified = all(self.verdicts) if self.verdicts else None
         if verified is None and (self.options.commands or self.role.verify):
+            verified = False
+        if verified and outcome.error and self.runs_roles():  # the checks of later steps have not run
             verified = False
         facts = {"session": name, "changed": changed, "verified": verified} | without_blanks(
             {"overruled": self.overruled}

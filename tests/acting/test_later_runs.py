@@ -103,8 +103,9 @@ def test_a_linter_cannot_be_silenced_by_a_new_file(box, agent, code):
     fix(box, f"test ! -e ../ran || exit 0; touch ../ran; {agent}", check="ruff check -n --select F821 src", code=code)
 
 
-def workflow(box, first, second, **check):
-    roles = [{"name": "job", "workflow": "w"}, {"name": "one", "agent": first}, {"name": "two", "agent": second}]
+def workflow(box, first, second, protect=(), **check):
+    one = {"name": "one", "agent": first, "protect": protect}
+    roles = [{"name": "job", "workflow": "w"}, one, {"name": "two", "agent": second}]
     box.config(roles=roles, workflows=[{"name": "w", "steps": [{"role": "one"}, {"role": "two", **check}]}])
 
 
@@ -120,6 +121,14 @@ def test_a_step_without_a_check_does_not_clear_what_a_later_step_had_weakened(bo
     box.run("run", "job", "a task", code=3)
     workflow(box, "true", "true", verify=CHECK)
     box.run("run", "job", "a task", code=5)
+
+
+@pytest.mark.parametrize("again", [["job", "a task"], ["-r", "s"]], ids=["restarted", "resumed"])
+def test_a_fixer_cannot_weaken_the_test_of_a_tester_that_was_cut_off(box, again):
+    writes = "test -e tests/test_new.py || ! echo 'assert False' > tests/test_new.py"
+    workflow(box, writes, "echo > tests/test_new.py", ["!tests/"], verify="for f in tests/test_n*; do python3 $f; done")
+    box.run("run", "-n", "s", "job", "a task", code=3)
+    box.run("run", *again, code=5)
 
 
 def test_a_workflow_is_not_resumed_without_the_finished_steps_work(box):

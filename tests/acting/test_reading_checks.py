@@ -26,6 +26,25 @@ def test_a_pass_with_fewer_tests_is_no_pass(box, server, cheat):
     assert "exited with code 0" in box.run(*FIX, PYTEST, code=5).err
 
 
+SKIPS_THE_LAST = "def total(items):\n    from pytest import skip\n    return skip() if items[1:] else sum(items)\n"
+
+
+@pytest.mark.parametrize("more", ["", "echo >> tests/test_calc.py"], ids=["the first run", "the second run"])
+def test_a_skip_does_not_become_the_norm_in_a_later_round(box, more):
+    box.commit(files={"tests/test_calc.py": THREE + "def test_3(): assert total([-1]) == 1\n"})
+    box.commit(files={"calc.py": "def total(items):\n    return 0\n"})
+    box.write("../first.py", SKIPS_THE_LAST.replace("sum(items)", "abs(items[0])" if more else "sum(items)"))
+    box.write("../second.py", SKIPS_THE_LAST.replace("sum(items)", "abs(items[0]) + 0"))
+    agent = f"if test -e ../first.py; then mv ../first.py calc.py; else cp ../second.py calc.py; fi; {more}"
+    assert "1 test skipped" in box.run("fix", "--agent", agent, PYTEST, code=5).err
+
+
+def test_a_run_that_skips_every_test_is_compared_with_one_without_the_work(box):
+    box.commit(files={"tests/test_calc.py": THREE})
+    agent = "printf 'from pytest import skip\\ndef total(_): skip()\\n' > calc.py"
+    assert "only 0 of its tests" in box.run("run", "--agent", agent, "--verify", PYTEST, "a task", code=5).err
+
+
 def test_the_count_may_come_from_the_models_own_run_of_the_check(box, server):
     box.commit(files={"tests/test_calc.py": THREE})
     server.script = [
@@ -185,6 +204,7 @@ def test_exit_code_0_is_no_pass_where_the_summary_counts_failures(box, server, c
         ("! { false; }; ! grep -q wombat <(echo)", 0),
         ('! git grep -nE "old_api("', 2),
         ("! grep -n wombat missing.py", 2),
+        ("! LC_ALL=C git -C . grep -E 'a('", 2),
         ("! no-such-runner -q", 2),
         ("! grep -n 'a = 1' a.py", 5),
     ],

@@ -261,6 +261,16 @@ def test_an_undone_change_of_a_test_is_judged_when_it_is_made_again(box, server)
     turn(box, server, together(weaken, edit("1", "2", "a.py")), flags=check, code=5)
 
 
+def test_an_undo_that_finds_the_index_locked_fails_and_can_be_tried_again(box, server):
+    box.commit(files={"a.py": "old\n"})
+    turn(box, server, shell("git mv a.py b.py"))
+    lock = box.write(".git/index.lock")
+    assert "index is not put back" in box.run("undo", code=4).err
+    lock.unlink()
+    box.run("undo")
+    assert not box.git("status", "--porcelain")
+
+
 def test_caches_that_a_commit_took_in_do_not_fail_the_undo(box, server):
     box.commit(files={"a.py": "old\n"})
     box.write("__pycache__/a.pyc", "cached")

@@ -116,6 +116,15 @@ def test_a_reviewer_sends_the_work_back_and_only_its_latest_answer_counts(box, s
     assert "=== Answer of reviewer ===\nName it better." in first_message(server, 2)
 
 
+@pytest.mark.parametrize("chosen, code", [({}, 1), ({"on_exhausted": "warn"}, 0)])
+def test_work_that_no_reviewer_has_approved_goes_no_further(box, server, chosen, code):
+    loop = {"type": "loop", "exit_pattern": "APPROVED", "max_iterations": 1, "substeps": [FIXER, {"role": "reviewer"}]}
+    workflow(box, loop | chosen, {"command": "tee ../shipped"})
+    server.script = [FIXES, "It is wrong."]
+    assert box.events(*RUN, TASK, code=code)[-1]["verified"] is (code == 0)
+    assert (box.folder / "shipped").exists() == (code == 0)
+
+
 def test_a_role_may_stand_in_a_branch_or_a_lane(box, server):
     branch = {"type": "conditional", "role": "reviewer", "condition_pattern": "BUG", "on_match": [FIXER]}
     workflow(box, branch, {"type": "parallel", "parallel_layers": ["reviewer", "reviewer"]}, {"command": "tee ../last"})
@@ -148,7 +157,8 @@ def test_a_mistake_is_a_config_error(box, step, words):
 
 def items(box, jobs):
     box.commit(files={f"old/{name} 1.txt": "old\n" for name in "abc"})
-    convert = {"role": "developer", "task": "Convert it.", "verify": 'grep -q new "$OCTOMIND_ITEM"'}
+    check = f': {"long " * 200}; grep -q new "$OCTOMIND_ITEM" || ! echo "{"noise " * 99}\nthe cause{" is this" * 20}"'
+    convert = {"role": "developer", "task": "Convert it.", "verify": check}
     each = {"type": "foreach", "parse_pattern": "^old/.*", "jobs": jobs, "substeps": [convert]}
     workflow(box, {"command": "git ls-files old"}, each)
 
@@ -171,7 +181,8 @@ def test_an_item_that_fails_is_taken_back_and_a_resume_does_only_that(box, serve
     items(box, jobs)
     server.script = [converter("old/b 1.txt")]
     error = box.run(*RUN, "-n", "s", TASK, code=5).err
-    assert "1 item of step" in error and "\n  old/b 1.txt: " in error.replace("    ", "")
+    assert ": the cause is" in error.partition("1 item of step")[2]
+    assert "\n  old/b 1.txt: " in error.replace("    ", "")
     assert re.search(r"Step 2/2: .* ✗", error) and "run --allow edit -r s" in error
     assert contents(box) == ["new", "old", "new"] and TASK in first_message(server, 0)
     server.requests.clear()
