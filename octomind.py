@@ -61,6 +61,7 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
 
 # Every run pays for these. What only some runs need (JSON, HTTP, TLS) is imported where used.
 import gc
+import io
 import math
 import operator
 import os
@@ -298,7 +299,7 @@ LOCATED_LINE = rf"^{ERROR_PLACE}(?!.*\bnote: )"
 MANY_ERRORS = 10  # more than this, each with its place, are a list to work through
 # Lines that say nothing about a failure.
 NOISE_LINE = any_of(
-    r"^\s*[✓✔√↓] |\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
+    r"^\s*[✓✔√↓] |^.*\.\.\. ok$|^\s*ok \d+ ",  # tests that pass
     r"^\s*(?:--- |\[gw\d+\] \[ *\d+%\] )?PASS(?:ED)?(?::? |$)|^\S+::.* PASSED(?: +\[ *\d+%\])?$",  # Go's and pytest's
     # CMake looks for its tools
     r"^-- (?:Performing Test|Detecting|Check(?:ing)? |Looking for|Found |The \w+ compiler|\w+ing done|Build files)",
@@ -337,7 +338,7 @@ def output_lines(output: str) -> list[str]:
 def without_noise(report: str) -> str:
     noise = re.compile(NOISE_LINE)
     lines = []
-    for is_noise, run in groupby(map(last_redraw, report.split("\n")), lambda line: bool(noise.search(line))):
+    for is_noise, run in groupby(map(last_redraw, report.split("\n")), lambda line: bool(noise.match(line))):
         kept = list(run)
         if is_noise and len(kept) > 2:
             kept = [left_out_note(kept)]
@@ -474,7 +475,7 @@ MANY_LIKE_LINES = 20
 
 
 def shape_of(line: str) -> str:
-    return " ".join("#" if re.search(r"[\d_/]", word) else word for word in line[:400].split())
+    return " ".join(re.sub(r"(?<!\S)[^\s\d_/]*[\d_/]\S*", "#", line[:400]).split())
 
 
 def without_repeats(output: str) -> str:
@@ -4201,6 +4202,7 @@ MAX_RANKED_FILE = 2 * MIB
 
 INSTALLED = r"(?:^|/)(?:node_modules|site-packages|vendor)(?:/|$)"  # packages, which are read only by their path
 HISTORY_DEPTH = 1000  # commits
+BLOBS_AT_ONCE = 500
 # Git must give the same answers for every user, write nothing, start nothing and fetch nothing.
 GIT_OPTIONS = "--no-optional-locks -c core.fsmonitor=false -c core.quotePath=false"
 GIT_ENV = {
@@ -4306,6 +4308,7 @@ class Project:
         self.to_top = folders_to_top(config.root)  # empty outside a repository
         self.itself = self.relative(__file__)  # the path of octomind.py, which may lie outside the root
         self.links: dict[str, bool] = {"": False}
+        self.blobs: dict[str, bytes] = {}  # the old versions that a diff is about to need
         self.diffs: dict[tuple[str, str, bool], str] = {}  # a review needs each twice: to rank the files, and to show
 
     def after_edit(self, path: str) -> Project:
@@ -4363,6 +4366,21 @@ class Project:
 
     def git_entries(self, *args: str, folder: str = "") -> list[str]:
         return self.git(*args, folder=folder).split("\0")[:-1]
+
+    def read_blobs(self, names: Sequence[str]) -> dict[str, bytes]:
+        """Get many of git's objects in a few calls. The caller must ask for those that are left out one by one."""
+        blobs = {}
+        names = [name for name in names if name.isprintable()]  # git reads one from each line
+        for start in range(0, len(names), BLOBS_AT_ONCE):
+            batch = names[start : start + BLOBS_AT_ONCE]
+            with suppress(Unreadable):  # as when they are too large together
+                output = io.BytesIO(encode(self.git("cat-file", "--batch", stdin="\n".join(batch))))
+                for name in batch:
+                    if head := re.fullmatch(rb"\w+ (\w+) (\d+)\n", output.readline()):  # or it says "missing"
+                        data = output.read(int(head[2]) + 1)[:-1]
+                        if head[1] == b"blob":
+                            blobs[name] = data
+        return blobs
 
     @cached_property
     def without_filters(self) -> list[str]:
@@ -5326,9 +5344,10 @@ def whole_diff(project: Project, ref: str, staged: bool, skipped: str) -> str:
     except (Unreadable, *BAD_PATTERN) as error:
         raise OctomindError(f"there is no diff: {error}") from None
     diffs, hidden = [], []
-    for path, old_path in with_old_paths(project, base, list(filterfalse(is_skipped, paths)), staged).items():
+    old_paths = with_old_paths(project, base, list(filterfalse(is_skipped, paths)), staged)
+    for path in fetched_ahead(project, base, list(old_paths), staged):
         try:
-            diffs.append(diff_since(project, base, path, staged, old_path))
+            diffs.append(diff_since(project, base, path, staged, old_paths[path]))
         except Unreadable as error:
             if hides_text(project, path, error):
                 hidden.append(f"{show_path(path)} ({error})")
@@ -5387,7 +5406,8 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     old_paths = with_old_paths(project, base, paths, staged)
     diffs = dict.fromkeys(old_paths, "")
     notes = {}
-    for path in sorted(old_paths, key=lambda path: (kind_of(path) == "generated", project.size(path))):
+    in_order = sorted(old_paths, key=lambda path: (kind_of(path) == "generated", project.size(path)))
+    for path in fetched_ahead(project, base, in_order, staged):
         if must_be_whole and kind_of(path) == "generated":
             must_be_whole = False
             room = characters_for(FULL_TOKENS)
@@ -5418,6 +5438,16 @@ def diffs_within(project: Project, base: str, paths: Sequence[str], room: int, s
     return "\n".join(parts)
 
 
+def fetched_ahead(project: Project, base: str, paths: Sequence[str], staged: bool) -> Iterator[str]:
+    """Yield each path once its versions are at hand, since a git process for each would be slow."""
+    commits = [base, ""] if staged else [base]
+    for start in range(0, len(paths), BLOBS_AT_ONCE):
+        batch = paths[start : start + BLOBS_AT_ONCE]
+        wanted = [path for path in batch if (base, path, staged) not in project.diffs]
+        project.blobs = project.read_blobs([f"{commit}:./{path}" for commit, path in product(commits, wanted)])
+        yield from batch
+
+
 def diff_since(project: Project, base: str, path: str, staged: bool, old_path: str) -> str:
     if (base, path, staged) in project.diffs:
         return project.diffs[base, path, staged]
@@ -5440,8 +5470,9 @@ def is_data_dump(project: Project, path: str) -> bool:
 
 def stored_version(project: Project, commit: str, path: str) -> bytes | None:
     """Return a file's contents at a commit or, for "", in the index. Return None if it is not there."""
+    name = f"{commit}:./{path}"
     try:
-        data = encode(project.git("cat-file", "blob", f"{commit}:./{path}"))
+        data = project.blobs.get(name) or encode(project.git("cat-file", "blob", name))
     except Unreadable:
         listing = ("ls-tree", commit) if commit else ("ls-files", "--stage")
         if not project.git(*listing, "--", f":(literal){path}").startswith("100"):  # the mode of a regular file
@@ -7563,13 +7594,7 @@ class Store:
         wanted = {one.digest: one for one in versions if len(one.digest) == 40}
         self.fetched = {digest: data for digest, data in self.fetched.items() if digest in wanted}
         digests = [one for one in wanted.keys() - self.fetched.keys() if not os.path.exists(self.place_of(wanted[one]))]
-        for start in range(0, len(digests), 500):
-            with suppress(Unreadable):  # as when they are too large together; `contents` then asks for each
-                data = encode(self.project.git("cat-file", "--batch", stdin="\n".join(digests[start : start + 500])))
-                at = 0
-                while head := re.compile(rb"(\w+) blob (\d+)\n").search(data, at):
-                    at = head.end() + int(head[2])
-                    self.fetched[decode(head[1])] = data[head.end() : at]
+        self.fetched |= self.project.read_blobs(digests)
 
     def contents(self, version: Version) -> bytes | None:
         """Return a version's bytes, or None if they were not kept."""
