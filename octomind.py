@@ -29,9 +29,12 @@ The file has ten parts, and each uses only what stands above it. Search for "Par
                          answer. A `Workflow` and a `Queue` are made of jobs
     10 Commands          `main` parses the command line, and `Commands` has a method for each
 
-To follow a task, start at `Commands.do_run`. It calls `Run.answer`, which makes a `Job` and hands it to
-`perform`. That runs the pipeline and the workflow, and then `Job.finish` runs the loop. `Run.fix` enters
-the same loop at the check. Either ends in an `Outcome`.
+To follow a task, start at `Commands.do_run`, which calls `Run.answer`. That makes a `Job` and hands it to `perform`,
+which runs the pipeline and the workflow. `Job.work_until_accepted` then runs the `Loop`: the worker answers,
+`Job.judge` runs the check, and a failure goes back. The result is an `Outcome`. A terminal shows the answer as it
+arrives (`Progress.on_text`), and a pipe gets it only at the end (`Progress.on_result`).
+
+`Run.fix` starts with the check. A short report goes to that same loop, and a long one to a `Queue` of jobs.
 """
 
 # Copyright (c) 2026 The octomind.py authors. MIT licence:
@@ -1391,10 +1394,10 @@ class Scope:
         finally:
             self.parent = parent
 
-    def check(self) -> None:
+    def raise_if_stopped(self) -> None:
         """Raise Cancelled or Expired if the work should stop. Every long loop and wait calls this."""
         if self.parent:
-            self.parent.check()
+            self.parent.raise_if_stopped()
         if self.cancelled:
             raise Cancelled
         if time.monotonic() > self.deadline:
@@ -1404,7 +1407,7 @@ class Scope:
         until = time.monotonic() + seconds
         while time.monotonic() < until:
             time.sleep(TICK)
-            self.check()
+            self.raise_if_stopped()
 
     def close(self) -> None:
         """Stop whatever still runs under this scope, in any thread."""
@@ -1823,7 +1826,7 @@ class Child:
             if time.monotonic() > stragglers_deadline:
                 return "straggler"
             try:
-                scope.check()
+                scope.raise_if_stopped()
             except Expired:
                 if not has_exited:
                     return "timeout"
@@ -2200,7 +2203,7 @@ def in_workers(
                 pipes.register(start_worker(stack, partial(work, share), scope), selectors.EVENT_READ, output)
         results = work(own_share)
         read_to_end(pipes, scope)
-    scope.check()
+    scope.raise_if_stopped()
     for share, output in zip(shares, outputs):
         try:
             results |= marshal.loads(output)
@@ -2211,7 +2214,7 @@ def in_workers(
 
 def read_to_end(pipes: selectors.BaseSelector, scope: Scope) -> None:
     while pipes.get_map():
-        scope.check()
+        scope.raise_if_stopped()
         for key, _ in pipes.select(TICK):
             data = os.read(key.fd, MIB)
             key.data.extend(data)
@@ -2473,7 +2476,7 @@ class Interpreter:
 
     @contextmanager
     def reported(self, place: Place, given: Document, group: str = "") -> Iterator[StepResult]:
-        place.scope.check()
+        place.scope.raise_if_stopped()
         shown = {"name": place.name, "label": place.label(), "depth": len(place.tags)}
         place.scope.emit("begin", group=group, **shown)
         start = time.monotonic()
@@ -4350,7 +4353,7 @@ class Project:
             done = run_process(argv, self.scope, stdin, cwd=self.full(folder), env=env, is_watched=False)
         except OSError as error:
             raise Unreadable(f"git cannot run ({error.strerror})") from None
-        self.scope.check()
+        self.scope.raise_if_stopped()
         if b"safe.directory" in done.stderr:
             remedy = f"git config --global --add safe.directory {shlex.quote((self.to_top or ['.'])[-1])}"
             raise Unreadable(f"git refuses a folder of another owner (if you trust it, run: {remedy})")
@@ -4497,7 +4500,7 @@ class Project:
 
     def read(self, path: str, limit: int = MAX_RANKED_FILE) -> bytes:
         """Return a file's bytes. Raises Unreadable unless it may be read, and is within the limit."""
-        self.scope.check()
+        self.scope.raise_if_stopped()
         size = self.size(path)
         if size < 0 and not self.exists(path):
             raise NotText("no such file")
@@ -4630,7 +4633,7 @@ def walk(project: Project, start: str) -> Iterator[str]:
     base, inherited = outer_rules(project)
     pending = [(start, inherited)]
     while pending:
-        project.scope.check()
+        project.scope.raise_if_stopped()
         folder, rules = pending.pop()
         names = base + folder.split("/")[:-1]
         try:
@@ -6865,7 +6868,7 @@ def read_closely(project: Project, query: Query, shortlist: Iterable[str]) -> di
     def work(paths: Sequence[str]) -> Json:
         found = {}
         for path in paths:
-            project.scope.check()
+            project.scope.raise_if_stopped()
             defined, blocks, *rest, _ = query.outline((path, texts[path]))
             found[path] = list(map(tuple, defined)), list(map(tuple, blocks)), *rest  # marshal takes no named tuples
         return found
@@ -7678,7 +7681,7 @@ class Checkpoint:
         self.index: dict[str, list[str]] = {}  # a path's entries in git's index, before and after
         self.head = ""  # git's commit before the turn's first change
         self.last_head = ""  # and after its latest command, if that has moved HEAD
-        self.check = ""  # a checksum of the check that judges the turn
+        self.check_id = ""  # a checksum of the check that judges the turn
         self.is_verified = False  # it has ended well, and has not been taken back
         self.freed: Tree = {}  # the versions that the user's globs have let the model write unjudged
         self.handed_on: Tree = {}  # and those that a workflow's finished steps have left
@@ -7688,7 +7691,7 @@ class Checkpoint:
 
     def apply(self, record: Json) -> None:
         self.head = self.head or record.get("head", "")
-        self.check = self.check or record.get("check", "")
+        self.check_id = self.check_id or record.get("check", "")
         self.last_head = record.get("last_head", self.last_head)
         for path, (before, after, found, *rest) in record.get("changes", {}).items():
             change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
@@ -7709,7 +7712,7 @@ class Checkpoint:
 
         if not any(fields.values()):
             return
-        record = {"v": 1, "head": self.head, "check": self.check, **without_blanks(fields)}
+        record = {"v": 1, "head": self.head, "check": self.check_id, **without_blanks(fields)}
         self.apply(record)
         line = encode("\n" + json.dumps(record))
         with suppress(OSError):  # the session's log tells the user that nothing can be saved
@@ -7726,7 +7729,7 @@ class Checkpoint:
                 yield path, change._replace(before=start, found=start)
 
     def continues(self, earlier: Checkpoint) -> bool:
-        return self.check == earlier.check or self.session == earlier.session
+        return self.check_id == earlier.check_id or self.session == earlier.session
 
     def last_change(self) -> int:
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
@@ -8220,7 +8223,7 @@ class Ledger:
     def record_git(self, old_index: Mapping[str, str]) -> None:
         index = self.watcher.index
         staged = {path: [old_index.get(path), index.get(path)] for path, _ in old_index.items() ^ index.items()}
-        head = self.head() if self.checkpoint.check else ""
+        head = self.head() if self.checkpoint.check_id else ""
         self.checkpoint.record(index=staged, last_head="" if head == self.checkpoint.head else head)
 
     def require_saved(self) -> None:
@@ -8740,7 +8743,7 @@ class Turnstile:
         with self.changed:
             while self.holders and self.holders[0] is not holder:
                 self.changed.wait(TICK)
-                scope.check()
+                scope.raise_if_stopped()
             self.holders.append(holder)
         try:
             yield
@@ -9335,7 +9338,7 @@ class Flow(Interpreter):
                 stack.enter_context(self.site.watching(self.actor, scope))
             return self.run_steps(self.steps, document, inner)
 
-    def judge(self, text: str, actor: str, scope: Scope) -> str:
+    def run_strictly(self, text: str, actor: str, scope: Scope) -> str:
         """Run as a check, a tool or a role's script, whose verdict counts. Raises OctomindError."""
         self.actor = actor
         self.is_strict = True
@@ -10233,7 +10236,7 @@ def watched(source: Iterator[Any], scope: Scope) -> Iterator[Any]:
     threading.Thread(target=pull, daemon=True).start()
     try:
         while True:
-            scope.check()
+            scope.raise_if_stopped()
             with suppress(queue.Empty):
                 item = items.get(timeout=TICK)
                 if isinstance(item, StopIteration):
@@ -10808,7 +10811,7 @@ def unverified_changes(ledger: Ledger, for_a_step: bool = False) -> Changes:
     """
     changes = Changes()
     makers: dict[str, Checkpoint] = {}
-    for turn in filter(operator.attrgetter("check"), ledger.saved_turns()):
+    for turn in filter(operator.attrgetter("check_id"), ledger.saved_turns()):
         for path, change in turn.changes_to_judge(for_a_step):
             changes.add(path, change)
             makers[path] = turn
@@ -10884,8 +10887,8 @@ class Protection:
             return list(glob_rules([sign + os.path.normpath(f"/{folder}{glob}")], []))
         return list(glob_rules([sign + glob], folder.split("/")[:-1]))
 
-    def verdict(self, path: str) -> bool | None:
-        """Return whether the user has protected a file or freed it, or None if they have not said."""
+    def protects(self, path: str) -> bool | None:
+        """Return True if the user has protected a file, False if they have freed it, and otherwise None."""
         for _, rules in reversed(self.globs):
             for rule in rules:
                 if names_path(rule, path):
@@ -10893,7 +10896,7 @@ class Protection:
         return None
 
     def frees(self, path: str) -> bool:
-        return self.verdict(path) is False
+        return self.protects(path) is False
 
     def require_matches(self, project: Project) -> None:
         for glob, rules in self.globs:
@@ -11054,6 +11057,9 @@ class Swaps(NamedTuple):
     config: Tree
     added: Tree  # new tests, which alone need no second run
 
+    def is_empty(self) -> bool:
+        return not (self.tests or self.config or self.added)
+
 
 class CheckFiles:
     """Tells which changed files are a check's tests and config, going by its command lines."""
@@ -11082,14 +11088,14 @@ class CheckFiles:
     def swaps(self, effects: Effects) -> Swaps:
         swaps = Swaps({}, {}, {})
         for path, original in effects.originals.items():
-            verdict = self.protection.verdict(path)
-            if path.endswith("/") or verdict is False or not self.is_swappable(path, original, effects):
+            is_protected = self.protection.protects(path)
+            if path.endswith("/") or is_protected is False or not self.is_swappable(path, original, effects):
                 continue
             is_test = is_test_file(self.project, path)
             is_subject = is_test and is_code(path) and not self.runs_tests  # of a linter, even conftest.py
             if not is_subject and self.is_config(path, original, effects):
                 group = swaps.config
-            elif (is_test and self.runs_tests) or verdict:
+            elif (is_test and self.runs_tests) or is_protected:
                 group = swaps.added if original == ABSENT else swaps.tests
             else:
                 continue
@@ -11263,7 +11269,7 @@ class Check:
         self.role = role
         self.protection = protection
         self.effects = effects
-        self.pipelines = [(command, self.typed(command, here)) for command in dict.fromkeys(commands)]
+        self.pipelines = [(command, self.steps_for(command, here)) for command in dict.fromkeys(commands)]
         if role.verify:
             self.pipelines.append((role.verify, site.config.pipelines[role.verify]))
         self.exists = bool(self.pipelines)
@@ -11279,7 +11285,7 @@ class Check:
         self.has_baseline = False  # it has run without the work, to count the tests
         self.generated = set[str]()  # the data files that the check rewrites whatever the model has done
 
-    def typed(self, command: str, here: str) -> tuple[Step, ...]:
+    def steps_for(self, command: str, here: str) -> tuple[Step, ...]:
         config = self.site.config
         name = f"`{one_line(self.ledger.store.project.scope.mask(command), 200)}`" + (f" in {here}" if here else "")
         folder = config._replace(here=here).user_folder
@@ -11304,15 +11310,18 @@ class Check:
         self.unjudged = set()
         self.answer = answer
         with self.ledger.locked(scope):
-            failure = self.verdict(scope)
+            failure = self.evaluate(scope)
         self.has_failed |= bool(failure)
         self.verified = not failure
         return failure
 
-    def verdict(self, scope: Scope) -> Failure | None:
+    def evaluate(self, scope: Scope) -> Failure | None:
+        """Run on the tree as it is, and refuse weakened source. If tests or config have changed, run again with the
+        user's versions, which is the second run. Whichever run had the user's tests must have lost none.
+        """
         first = self.first_run(scope)
         swaps = self.files.swaps(self.effects)
-        if not any(swaps):
+        if swaps.is_empty():
             self.note_counts(first.outputs)
         if first.failure:
             present = self.ledger.store.present
@@ -11320,7 +11329,7 @@ class Check:
             self.unjudged = {*swaps.config, *cut_tests}
             return first.failure
         if problem := self.files.weakening(self.effects):
-            return self.failure(problem, scope)
+            return self.failure(problem)
         for path in self.generated - self.effects.changes.own().keys():
             swaps.tests.pop(path, None)
         if not swaps.tests and not swaps.config:
@@ -11358,13 +11367,13 @@ class Check:
                 outputs.append(tail("\n".join(done.report() for done in flow.finished), MIB))
                 if report:
                     code = flow.finished[-1].code if flow.finished else 1
-                    return Trial(self.failure(report, scope, number)._replace(code=code), outputs)
+                    return Trial(self.failure(report, number)._replace(code=code), outputs)
         return Trial(None, outputs)
 
     def report_from(self, flow: Flow, changed: str, scope: Scope) -> str:
         """Run one command or pipeline. Return the report of its failure, or ""."""
         try:
-            flow.judge(changed, CHECK, scope)
+            flow.run_strictly(changed, CHECK, scope)
         except CannotStart as error:
             usage_error(f"the check cannot start: {error}")
         except OctomindError as error:
@@ -11382,7 +11391,7 @@ class Check:
             return scope.mask(f"`{flow.name}` exited with code 0 before its tests had run:\n{output}")
         return ""
 
-    def failure(self, report: str, scope: Scope, number: int | None = None) -> Failure:
+    def failure(self, report: str, number: int | None = None) -> Failure:
         """`number` is that of the command that failed, or None if they all exited with 0."""
         report = re.sub(rf"(?<![\w/]){re.escape(self.site.config.root)}/", "", without_colour(report))
         commands_left = 0 if number is None else len(self.pipelines) - number
@@ -11398,7 +11407,7 @@ class Check:
     def observe(self, kind: str, fields: Json) -> None:
         """If the model runs the check itself, that tells how many tests there are."""
         names = [name for name, _ in self.pipelines]
-        if kind == "ran" and fields["command"] in names and not any(self.files.swaps(self.effects)):
+        if kind == "ran" and fields["command"] in names and self.files.swaps(self.effects).is_empty():
             self.note_counts([""] * names.index(fields["command"]) + [fields["report"]])
 
     def lost_tests(self, outputs: Sequence[str], scope: Scope) -> Failure | None:
@@ -11418,7 +11427,7 @@ class Check:
                 earlier = {Counts(min(before.passed, 1), 0, before.skipped) for before in earlier}
             for problem in filter(None, (fewer_tests(before, summaries) for before in sorted(earlier, reverse=True))):
                 name = self.pipelines[number][0]
-                return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"), scope)
+                return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"))
         return None
 
     def needs_baseline(self, outputs: Sequence[str]) -> bool:
@@ -11467,36 +11476,37 @@ class Check:
         return bool(tests)
 
     def run_swapped(self, versions: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope) -> Trial:
-        """Run the check with other versions of some files.
-
-        If one is written meanwhile, a further run tells whether the check did that or the user did, whose save stays.
-        """
+        """Run the check with other versions of some files."""
         store = self.ledger.store
         ours = {path: store.present(path) for path in versions}
         with self.ledger.swapping(versions, scope) as written:
             trial = self.trial(scope, is_left_out)
-        if not written:
-            return trial
+        if written and (paths := self.tampered_with(versions, ours, written, is_left_out, scope)):
+            self.ledger.take_back({path: Change(versions[path], store.present(path), None) for path in paths}, scope)
+            return trial._replace(failure=self.failure(f"The code under test rewrites {listed_names(paths)}."))
+        return trial
+
+    def tampered_with(
+        self, versions: Tree, ours: Tree, written: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope
+    ) -> list[str]:
+        """Of the swapped files that were written during a run, return those that the changed code has written.
+
+        One more run tells the check's writes, which come again, from the user's saves, which stay. A last one without
+        the work tells what the check writes anyway.
+        """
         with self.ledger.swapping(versions, scope) as again:
             self.trial(scope, is_left_out)
         by_check = {path: Change(ours[path], written[path], None) for path in again if again[path] == written.get(path)}
         self.ledger.restore(by_check)
         suspects = self.rewritten_tests(versions, {path: again[path] for path in written.keys() & again})
-        if suspects:
-            anyway = self.written_without_work(versions, is_left_out, scope)
-            self.ledger.restore({path: Change(ours[path], anyway[path], None) for path in by_check if path in anyway})
-            self.generated.update(filterfalse(is_code, anyway))
-            suspects = [path for path in suspects if path not in anyway]
         if not suspects:
-            return trial
-        self.ledger.take_back({path: Change(versions[path], store.present(path), None) for path in suspects}, scope)
-        return trial._replace(failure=self.failure(f"The code under test rewrites {listed_names(suspects)}.", scope))
-
-    def written_without_work(self, versions: Tree, is_left_out: Callable[[str], bool] | None, scope: Scope) -> Tree:
+            return []
         without_work = {path: change.before for path, change in self.effects.changes.own().items()}
-        with self.ledger.swapping(without_work | versions, scope) as written:
+        with self.ledger.swapping(without_work | versions, scope) as anyway:
             self.trial(scope, is_left_out)
-        return written
+        self.ledger.restore({path: Change(ours[path], anyway[path], None) for path in by_check if path in anyway})
+        self.generated.update(filterfalse(is_code, anyway))
+        return [path for path in suspects if path not in anyway]
 
     def rewritten_tests(self, versions: Tree, written: Tree) -> list[str]:
         """A runner may add a snapshot to a data file. Any other write may be the source tampering with its tests."""
@@ -11640,7 +11650,7 @@ class Toolbox:
         self.started = time.time_ns()
         self.written: Tree = {}  # each file that it has changed, as it left it
         self.edited: dict[str, Version] = {}  # the files that have yet to pass `after_edits`
-        self.sound = set[str]()  # the files that could be parsed before an edit
+        self.parsable = set[str]()  # the files that could be parsed before an edit
         self.failed_edits: dict[str, str] = {}  # by path, until that file changes
         self.failed_commands: dict[str, str] = {}  # by command, until it passes or a file changes
 
@@ -11718,7 +11728,7 @@ class Toolbox:
         project = self.site.project(scope)
         path = project.resolve(name)
         # If the name is a link, both it and its target may be protected.
-        if self.protection and any(map(self.protection.verdict, (os.path.normpath(name), path))):
+        if self.protection and any(map(self.protection.protects, (os.path.normpath(name), path))):
             raise ToolError(f"the user has protected {path}; change something else")
         # Rewriting what octomind runs, or what it may read, is as good as having a shell.
         needed = ["edit", "shell"] if steers_octomind(project, path) else ["edit"]
@@ -11735,8 +11745,8 @@ class Toolbox:
                     raise ToolError(f"{path} has changed meanwhile; read it again")
                 plan = make_plan()
             self.site.edit(path, plan.after, scope)
-        if plan.before is not None and path not in self.sound and not syntax_error(path, plan.before):
-            self.sound.add(path)
+        if plan.before is not None and path not in self.parsable and not syntax_error(path, plan.before):
+            self.parsable.add(path)
         scope.emit("edited")
         return plan
 
@@ -11756,7 +11766,7 @@ class Toolbox:
         flow.keeps_input = key == "before_command"  # a guard with no objection prints nothing
         with files_named({CHANGED_VARIABLE: text} if key == "after_edit" else {}) as flow.variables:
             try:
-                flow.judge(text, STEP, scope)
+                flow.run_strictly(text, STEP, scope)
             except OctomindError as error:
                 return f"{key}: {condensed_report(report_of(error, scope))}"
         return ""
@@ -11772,7 +11782,7 @@ class Toolbox:
         diffs = []
         for path in paths:
             with suppress(Unreadable):
-                if path in self.sound:
+                if path in self.parsable:
                     failures.append(syntax_error(path, project.read(path, MAX_TEXT)))
                 if self.role.after_edit and store.present(path) != self.edited[path]:
                     diffs.append(file_diff(project, path, store.contents(self.edited[path])))
@@ -12224,7 +12234,7 @@ def quotes_the_project(project: Project, command: str, output: str) -> bool:
 def pipeline_tool(name: str, box: Toolbox, scope: Scope, /, input: str = "") -> str:
     try:
         with box.site.watching(MODEL, scope):
-            output = Flow(box.site, box.role, name, box.reader).judge(input, MODEL, scope)
+            output = Flow(box.site, box.role, name, box.reader).run_strictly(input, MODEL, scope)
     except OctomindError as error:
         report = report_of(error, scope)
         raise ToolError(with_way_to_the_rest(box.site, condensed_report(report), report)) from None
@@ -12421,14 +12431,14 @@ class McpClient:
                 complaint = one_line(tail(end_of_output(bytes(child.stderr), scope), 600), 300)
                 raise ToolError(f"{self.name} has ended. {complaint}".strip())
             child.transfer()
-            scope.check()
+            scope.raise_if_stopped()
         line = child.stdout[:end].decode("utf-8", "replace")
         del child.stdout[: end + 1]
         return line
 
     def next_reply(self, scope: Scope) -> Json:
         while True:
-            scope.check()
+            scope.raise_if_stopped()
             message = json_object(self.next_line(scope)) or {}  # some servers log to stdout
             if "id" not in message:
                 continue
@@ -13028,7 +13038,7 @@ class Fitter:
         self.scope = scope
         self.words = ""  # the user's latest
 
-    def admit(self, words: str) -> None:
+    def require_fit(self, words: str) -> None:
         tokens = self.measure([Message("user", words)])
         limit = self.model.context_tokens
         if tokens > limit:
@@ -13090,6 +13100,12 @@ class Answer(NamedTuple):
     as_intended: bool = False
 
 
+def show_answer(text: str, scope: Scope) -> None:
+    """A terminal gets it at once. For a pipe, `Progress` holds it back until it is known to be the result."""
+    scope.emit("reply_end")
+    scope.emit("text", text=text)
+
+
 def schema_instruction(schema: Json | None) -> str:
     if schema is None:
         return ""
@@ -13102,12 +13118,13 @@ class Worker:
     def __init__(self, tools: Toolbox, history: History, scope: Scope) -> None:
         self.tools = tools
         self.site = tools.site
-        self.agent = tools.role
+        self.role = tools.role
         self.history = history
         self.scope = scope
         self.is_checked = False
+        self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
 
-    def admit(self, words: str) -> None:
+    def require_fit(self, words: str) -> None:
         """Take note of the user's words, which are never cut, and refuse them if they cannot fit."""
 
     def tell(self, document: Document, message: Message) -> None:
@@ -13133,9 +13150,9 @@ class OtherAgent(Worker):
             self.feedback = ""
 
     def work(self) -> Answer:
-        command = self.agent.agent
-        prompt = "" if self.agent.system == MAIN_PROMPT else self.history.system
-        prompt += (TESTS_RUN_TWICE if self.is_checked else "") + schema_instruction(self.agent.schema)
+        command = self.role.agent
+        prompt = "" if self.role.system == MAIN_PROMPT else self.history.system
+        prompt += (TESTS_RUN_TWICE if self.is_checked else "") + schema_instruction(self.role.schema)
         text = f"{self.task.text.rstrip()}{self.feedback}\n\n{prompt.strip()}".rstrip() + "\n"
         seconds = self.site.config.settings["request_timeout_seconds"]
         seconds = AGENT_SECONDS if seconds is None else seconds or math.inf
@@ -13144,13 +13161,15 @@ class OtherAgent(Worker):
         with self.site.turnstile.held(self.tools, self.scope), stage("agent", name, self.scope) as scope:
             scope.emit("waiting", name=name)
             observed = scope.observed_by(self.tools.observe)
-            done = self.site.run(argv, MODEL, self.agent, observed, seconds, stdin=text, env=dict(os.environ))
+            done = self.site.run(argv, MODEL, self.role, observed, seconds, stdin=text, env=dict(os.environ))
             scope.emit("usage", model=name, **dict.fromkeys(TOTALS) | {"estimated": False})
         if done.failure():
             last_lines = end_of_output(done.stdout + b"\n" + done.stderr, scope).strip()
             raise CallError(f"the agent `{name}` {done.failure()}\n{last_lines}".rstrip())
         answer = scope.mask(done.stdout.decode("utf-8", "replace")).strip()
         self.history.add(Message("assistant", answer or "(no answer)"))
+        if self.streams:
+            show_answer(answer, self.scope)
         return Answer(answer)
 
 
@@ -13164,7 +13183,6 @@ class Conversation(Worker):
         self.model = model
         self.spent = spent  # the tokens of the whole session so far
         self.fitter = Fitter(history, model, self.measure, scope)
-        self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
         self.calls = 0  # since the user's latest message
         self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
         self.has_failed_edit = False  # in the present reply
@@ -13187,14 +13205,14 @@ class Conversation(Worker):
             system += advice
         else:
             schemas[-1]["description"] += advice
-        return system + schema_instruction(self.agent.schema), schemas
+        return system + schema_instruction(self.role.schema), schemas
 
     def measure(self, messages: Sequence[Message]) -> int:
         system, schemas = self.offer()
         return request_tokens(self.model.request(system, messages, schemas))
 
-    def admit(self, words: str) -> None:
-        self.fitter.admit(words)
+    def require_fit(self, words: str) -> None:
+        self.fitter.require_fit(words)
         self.calls = 0
 
     def work(self) -> Answer:
@@ -13257,10 +13275,10 @@ class Conversation(Worker):
                     size = f"it has about {self.measure(window):,} tokens"
                     raise Overflow(f"{error}; {size}, so {CONDENSE_A_LOG}") from None
             except CallError as error:
-                if shown or not self.makes_do(error, window, scope):
+                if shown or not self.drop_refused_content(error, window, scope):
                     raise
 
-    def makes_do(self, error: CallError, window: Sequence[Message], scope: Scope) -> bool:
+    def drop_refused_content(self, error: CallError, window: Sequence[Message], scope: Scope) -> bool:
         """Leave out what a model has refused, if the conversation can do without. Return whether it can."""
         if any(message.images for message in window) and re.search(NO_IMAGES, error.said):
             if self.fitter.drop_old_images():
@@ -13288,9 +13306,8 @@ class Conversation(Worker):
             answer = self.accept_answer(call, all_succeeded)
         if answer:
             self.history.add(Message("assistant", answer.text))
-            scope.emit("reply_end")
             if self.streams:
-                scope.emit("text", text=answer.text)
+                show_answer(answer.text, scope)
         return answer
 
     def accept_answer(self, call: Call, all_succeeded: bool) -> Answer | None:
@@ -13317,11 +13334,11 @@ class Conversation(Worker):
             result = tools.run(call, scope)
         self.has_failed_edit |= call.name == "edit" and result.failed
         if is_last_edit or (call.name != "edit" and tools.edited != edited_before):
-            result = self.with_verdict(result, scope)
+            result = self.with_edit_errors(result, scope)
         self.save_result(call, result, tools.actions > actions_before)
         return result
 
-    def with_verdict(self, result: Message, scope: Scope) -> Message:
+    def with_edit_errors(self, result: Message, scope: Scope) -> Message:
         failures, rewritten = self.tools.after_edits(scope)
         if failures:
             self.has_failed_edit |= not failures[-1].startswith("after_edit:")
@@ -13363,34 +13380,42 @@ Judge = Callable[[Answer], "Failure | None"]
 
 
 class Loop:
-    """The one loop, for `run`, `fix`, a part of a queue, a role's step and a layer. It owns the rounds."""
+    """Has a worker try until its answer is accepted, and decides how many rounds it gets.
+
+    `run`, `fix`, a role's step and a layer call `run`. The parts of a queue are judged together, by one run of the
+    check, so the queue calls `reason_to_stop` and `send_back` for each.
+    """
 
     def __init__(self, worker: Worker, tell: Callable[[Failure], None]) -> None:
         self.worker = worker
-        self.tell = tell
+        self.tell = tell  # gives the worker a failure
         self.limit = worker.site.config.settings["max_fix_rounds"]
         self.rounds = 0
         self.failures: list[Failure] = []
 
-    def run(self, judges: Sequence[Judge]) -> Answer:
+    def start_from(self, failure: Failure) -> None:
+        """Measure the first round's progress against a failure from before the work."""
+        self.failures.append(failure)
+
+    def run(self, judge: Judge) -> Answer:
         while True:
             answer = self.worker.work()
             with self.worker.site.turnstile.held(self.worker.tools, self.worker.scope):
-                failure = next(filter(None, (judge(answer) for judge in judges)), None)
+                failure = judge(answer)
                 if not failure:
                     return answer
-                self.send_back(failure, answer)
+                if reason := self.reason_to_stop(failure, answer):
+                    raise OctomindError(f"{reason}\n{failure.details}".rstrip(), failure.exit_code)
+                self.send_back(failure)
 
-    def send_back(self, failure: Failure, answer: Answer) -> None:
-        """Give the worker another round. Raises OctomindError if that would be wasted, or is one too many."""
-        if reason := self.reason_to_stop(failure, answer):
-            raise OctomindError(f"{reason}\n{failure.details}".rstrip(), failure.exit_code)
+    def send_back(self, failure: Failure) -> None:
         self.failures.append(failure)
         details = f": {one_line(failure.details, 200)}" if failure.details else ""
         self.worker.scope.emit("sent_back", message=failure.problem + details)
         self.tell(failure)
 
     def reason_to_stop(self, failure: Failure, answer: Answer) -> str:
+        """Say why another round would be wasted, or be one too many. Otherwise count it, and return ""."""
         if failure.chances is not None:
             times_told = sum(earlier.advice == failure.advice for earlier in self.failures)
             return failure.problem if times_told >= failure.chances else ""
@@ -13530,10 +13555,15 @@ OBJECTIONS = """These facts speak against the work being done. Fix them, or give
 asked for, call done with as_intended.
 """
 NOT_DONE = "the work is not done"
-TESTS_ACCEPTED = "The check passes with the changes to the tests, which you have accepted."
 
 
 class Job:
+    """One role on one task.
+
+    Each write to the tree is emitted as the event "changed" on `self.scope`. `Effects` collects those, and from them
+    the `Check` learns whether tests have changed.
+    """
+
     def __init__(
         self, session: Session, role: Agent, history: History, commands: Sequence[str], here: str, scope: Scope
     ) -> None:
@@ -13555,7 +13585,6 @@ class Job:
         self.tools = Toolbox(self.site, role, tools, reader, self.protection)
         self.is_attended = False  # the user reads each answer, and objects in person
         self.notes = ""  # for the model's next message
-        self.broken = ""  # what `after_edit` or a parser has against the changed files
         self.actions_at_last_check = 0
         with self.site.turnstile.held(self.tools, scope):
             self.check.prepare(scope)
@@ -13573,7 +13602,7 @@ class Job:
 
     @cached_property
     def loop(self) -> Loop:
-        return Loop(self.worker, self.tell)
+        return Loop(self.worker, self.add_failure)
 
     def can_change_files(self) -> bool:
         return bool(self.role.agent) or self.tools.can_change_files()
@@ -13598,7 +13627,7 @@ class Job:
             return given
         return gathered if gathered.body(REPORT) else gathered.adding(REPORT, always_sent(report))
 
-    def admit(self, words: str, document: Document) -> Document:
+    def require_fit(self, words: str, document: Document) -> Document:
         """Refuse a message that cannot fit. A diff is what its task is about, so it moves up and is never cut."""
         if not self.history.system:
             self.history.system = self.session.prompt_of(self.role, self.role.system, self.role)
@@ -13607,16 +13636,16 @@ class Job:
             diff_first = sorted(document.sections, key=lambda section: section.heading != DIFF)
             document = document.with_sections(diff_first)
             words = with_section(document.task, DIFF, diff).rstrip("\n")
-        self.worker.admit(words)
+        self.worker.require_fit(words)
         return document
 
-    def give(self, document: Document, images: Sequence[str] = ()) -> None:
+    def add_task(self, document: Document, images: Sequence[str] = ()) -> None:
         document = self.flow().rendered(document)
         # All the parts of a queue share what stands above their reports, so a provider can cache that.
         shared = document.text.find(f"=== {REPORT} ===") if self.tools.reader.is_part else 0
         self.worker.tell(document, Message("user", document.text, images=images, shared=max(0, shared)))
 
-    def tell(self, failure: Failure) -> None:
+    def add_failure(self, failure: Failure) -> None:
         advice = self.notes + failure.advice
         self.notes = ""
         if failure.report:
@@ -13627,18 +13656,21 @@ class Job:
 
     # How its answer is judged
 
-    def finish(self, judge_by_check: Judge | None = None) -> str:
-        judges: list[Judge] = [
-            self.call_as_text,
-            self.tidy_up,
-            partial(schema_failure, self.role.schema),
-            judge_by_check or self.failed_check,
-            self.broken_files,
-            self.objections,
-        ]
-        return self.guarded(lambda: bare_answer(self.role.schema, self.loop.run(judges)))
+    def work_until_accepted(self, judge_by_check: Judge | None = None) -> str:
+        answer = self.loop.run(partial(self.judge, judge_by_check or self.failed_check))
+        return bare_answer(self.role.schema, answer)
 
-    def guarded(self, get_answer: Callable[[], str]) -> str:
+    def judge(self, judge_by_check: Judge, answer: Answer) -> Failure | None:
+        """Return the first reason not to accept an answer."""
+        if failure := self.call_as_text(answer):
+            return failure
+        broken_files = self.tidy_up()  # before the check, which must see the files as they will stay
+        failure = schema_failure(self.role.schema, answer) or judge_by_check(answer)
+        if not failure and not answer.gave_up:
+            failure = broken_files
+        return failure or self.objections(answer)
+
+    def with_cleanup(self, get_answer: Callable[[], str]) -> str:
         """However the work ends, leave no protected file changed, and no test that has failed a second run."""
         checkpoint = self.session.ledger.checkpoint
         try:
@@ -13648,7 +13680,7 @@ class Job:
                 self.put_back_protected()
                 if not isinstance(error, OctomindError) or not self.settle_rejected(error):
                     raise
-            answer = TESTS_ACCEPTED
+            answer = self.check.answer  # the user has kept the changed tests
         finally:
             freed = filter(self.has_changed, filter(self.protection.frees, self.effects.changes))
             checkpoint.record(freed={path: self.effects.changes[path].after for path in freed})
@@ -13668,7 +13700,7 @@ class Job:
             return False
         ledger = self.session.ledger
         ask = self.site.permissions.ask
-        if ask and str(error).startswith(SECOND_RUN_FAILS):
+        if ask and self.check.rejected:
             for path, change in changes.items():
                 with suppress(Unreadable):
                     before = ledger.store.contents(change.before)
@@ -13692,7 +13724,7 @@ class Job:
         """Return the protected files that have changed and cannot be put back."""
         changes = {}
         for path, change in self.effects.changes.own().items():
-            if self.protection.verdict(path) and self.has_changed(path):
+            if self.protection.protects(path) and self.has_changed(path):
                 changes[path] = change
         if not changes:
             return []
@@ -13714,22 +13746,19 @@ class Job:
         problem = f"{NOT_DONE}: the answer is a tool call written as text, which did not run"
         return Failure(problem, CALL_FOR_REAL, exit_code=INCOMPLETE, chances=1)
 
-    def tidy_up(self, _: Answer) -> None:
-        """This sends nothing back. It readies the files for the judges that follow."""
+    def tidy_up(self) -> Failure | None:
+        """Put protected files back and run `after_edit`. Return what that or a parser has against the changed files."""
         if left := self.put_back_protected():
             raise OctomindError(f"the protected {listed_names(left)} has changed, and cannot be put back", NOT_VERIFIED)
-        self.broken = self.scope.mask("\n".join(self.tools.after_edits(self.scope)[0]))
-
-    def broken_files(self, answer: Answer) -> Failure | None:
-        if not self.broken or answer.gave_up:
-            return None
-        return Failure(NOT_DONE, "Fix this first:\n", self.broken, INCOMPLETE, chances=1)
+        problems = self.scope.mask("\n".join(self.tools.after_edits(self.scope)[0]))
+        return Failure(NOT_DONE, "Fix this first:\n", problems, INCOMPLETE, chances=1) if problems else None
 
     def judges_answer(self) -> bool:
         """Where no tool can edit, the answer is all the work that there is."""
         return ANSWER_VARIABLE in self.check.files.lines or not self.can_change_files()
 
     def with_state(self, failure: Failure, answer: str = "") -> Failure:
+        """Ready a check's failure for the loop, with a note of what was judged, by which a stall is told."""
         self.actions_at_last_check = self.effects.actions
         failure = failure.condensed(self.site)
         if self.judges_answer():
@@ -13877,7 +13906,7 @@ class Workflow(Flow):
         call.fitter.words = self.words
         loop = Loop(call, lambda failure: history.add(objection(failure.advice + failure.details)))
         with naming(f'layer "{layer.name}"'):
-            return bare_answer(layer.schema, loop.run([partial(schema_failure, layer.schema)]))
+            return bare_answer(layer.schema, loop.run(partial(schema_failure, layer.schema)))
 
     def role_answer(self, leaf: Leaf, given: Document, place: Place) -> str:
         def count_for_step(kind: str, fields: Json) -> None:
@@ -13983,13 +14012,14 @@ def perform(job: Job, task: Document, gathers: bool = True, images: Sequence[str
     steps = job.session.config.workflows.get(job.role.workflow, ())
     if has_roles(steps):
         return perform_workflow(job, task, steps, name)
-    job.tools.starting_servers = job.session.start_servers(job.role)  # they start while the pipeline runs
-    document = job.admit(task.task, job.gather(task) if gathers else task)
-    job.give(refined(job, task.task, document), images)
-    return job.finish()
+    job.session.start_servers(job.role)  # they start while the pipeline runs
+    context = job.gather(task) if gathers else task
+    context = job.require_fit(task.task, context)
+    job.add_task(after_workflow(job, task.task, context), images)
+    return job.with_cleanup(job.work_until_accepted)
 
 
-def refined(job: Job, words: str, context: Document) -> Document:
+def after_workflow(job: Job, words: str, context: Document) -> Document:
     """Run a workflow of layers and commands, which is for the first message only."""
     if job.history.messages or not job.role.workflow:
         return context
@@ -14008,7 +14038,7 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
     workflow = Workflow(job, task.task, context, name)
     if not name:
         job.session.unverified = unverified_changes(job.session.ledger, for_a_step=True)
-    return job.guarded(partial(judged_result, job, workflow))
+    return job.with_cleanup(partial(judged_result, job, workflow))
 
 
 def judged_result(job: Job, workflow: Workflow) -> str:
@@ -14078,6 +14108,8 @@ def error_list(errors: Iterable[CitedError]) -> str:
 
 
 class QueuePart:
+    """Some errors, and the job that fixes them in a conversation of its own."""
+
     def __init__(self, number: int, errors: list[CitedError], findings: Findings) -> None:
         self.number = number
         self.errors = errors
@@ -14087,7 +14119,8 @@ class QueuePart:
         self.for_later = {path: self.at_start[path] - shares[path] for path in shares}  # those of a long file
         self.job: Job | None = None
         self.answer: Answer | None = None  # of its latest round, if that came to an end
-        self.is_worse = False
+        self.broken_files: Failure | None = None
+        self.is_worse = False  # than before its work, which is then taken back
 
     def remaining(self, findings: Findings) -> list[CitedError]:
         errors = []
@@ -14100,19 +14133,22 @@ class QueuePart:
 
 
 class Queue:
-    def __init__(self, job: Job, words: str) -> None:
+    """Works through a long list of errors for the job of a `fix`, whose check it uses."""
+
+    def __init__(self, job: Job, note: str) -> None:
         self.job = job
         self.session = job.session
         self.scope = job.scope
-        self.words = words  # the user's note
+        self.note = note  # the user's
         permissions = job.site.permissions
         self.shows_work = permissions.will_ask(["edit"]) and not job.role.agent
-        self.jobs = self.session.options.flags["--jobs"] or (1 if self.shows_work else USUAL_JOBS)
+        self.concurrency = self.session.options.flags["--jobs"] or (1 if self.shows_work else USUAL_JOBS)
         self.parts: list[QueuePart] = []  # that are at work
         self.started = 0
         self.starts = Counter[tuple[str, int]]()  # how often a file was given out with so many errors
         self.stop: BaseException | None = None  # why no more work may start
-        self.latest = self.trusted = self.findings(None)  # `trusted` is the latest that was not cut short
+        self.latest = self.findings(None)
+        self.complete = self.latest  # the latest findings that were not cut short
         self.at_start: dict[str, int] = {}  # the errors that each file had when the part that has it began
         self.touched = set[str]()  # the files that parts have worked on since then
 
@@ -14135,12 +14171,12 @@ class Queue:
         settings = self.session.config.settings
         if settings["max_session_tokens"] is None:
             settings["max_session_tokens"] = self.session.spent() + QUEUE_TOKENS
-        self.trust(self.latest)
+        self.take_as_complete(self.latest)
         while not self.stop and self.fill():
             is_first = self.started == 1 and not self.parts[0].job
             spent = self.session.spent()
             size = len(self.parts[0].errors)
-            run_lanes([partial(self.attempt, part) for part in self.parts], self.jobs, self.scope)
+            run_lanes([partial(self.attempt, part) for part in self.parts], self.concurrency, self.scope)
             self.judge()
             gc.collect()  # finished conversations are cycles, and each holds a look at the tree
             if is_first and self.latest.errors and self.session.spent() > spent:
@@ -14159,21 +14195,21 @@ class Queue:
         return f"{counted(len(self.latest.errors), 'error')} left, in {listed_names(files, 4000)}"
 
     def show_progress(self) -> None:
-        files = self.trusted.by_file.keys()
+        files = self.complete.by_file.keys()
         tokens = None if self.job.role.agent else int(self.session.spent())
-        counts = {"errors": len(self.trusted.errors), "files": len(files), "set_aside": len(files & self.set_aside)}
+        counts = {"errors": len(self.complete.errors), "files": len(files), "set_aside": len(files & self.set_aside)}
         self.scope.emit("queue", tokens=tokens, **counts)
 
-    def trust(self, findings: Findings) -> None:
-        self.trusted = findings
+    def take_as_complete(self, findings: Findings) -> None:
+        self.complete = findings
         self.touched = set()
 
     # Giving out work
 
     def fill(self) -> bool:
-        if self.latest is self.trusted:
+        if self.latest is self.complete:
             waiting = len(self.latest.errors) // PART_ERRORS
-            size = self.jobs * max(1, waiting // ROUNDS_FOR_THE_REST // self.jobs) if self.started else 1
+            size = self.concurrency * max(1, waiting // ROUNDS_FOR_THE_REST // self.concurrency) if self.started else 1
             for errors in islice(self.groups(), max(0, size - len(self.parts))):
                 self.started += 1
                 self.parts.append(QueuePart(self.started, errors, self.latest))
@@ -14236,11 +14272,12 @@ class Queue:
         job.effects.changes.clear()  # what an earlier run has left is not this part's
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
-        words = FIX_THESE + self.words
+        job.loop.start_from(Failure(STILL_FAILS, distance=Distance(0, len(part.errors)), state={}))
+        words = FIX_THESE + self.note
         report = f"{self.latest.headline}\n{error_list(part.errors)}"
         document = job.gather_for_report(words, report + (self.overview() if part.number == 1 else ""))
         document = document.with_sections(sorted(document.sections, key=lambda section: section.heading != PROJECT))
-        job.give(job.admit(words, document))
+        job.add_task(job.require_fit(words, document))
         return job
 
     def overview(self) -> str:
@@ -14259,7 +14296,7 @@ class Queue:
         self.at_start = {}
         for part in parts:
             assert part.job
-            part.job.tidy_up(Answer(""))
+            part.broken_files = part.job.tidy_up()
             self.touched.update(part.at_start, part.changes())
             self.at_start.update(part.at_start)
         self.read(self.job.check.run(self.scope))
@@ -14267,7 +14304,7 @@ class Queue:
         self.parts = [part for part in parts if self.goes_on(part, failures[part])]
         self.take_back([part for part in parts if part.is_worse and part not in self.parts])
         if not self.parts or not self.is_cut_short(self.latest):
-            self.trust(self.latest)
+            self.take_as_complete(self.latest)
 
     def failures_of(self, parts: Sequence[QueuePart]) -> dict[QueuePart, Failure | None]:
         """If something has gone wrong, the check runs for each part alone, to tell which part did it."""
@@ -14290,28 +14327,28 @@ class Queue:
 
     def is_cut_short(self, findings: Findings) -> bool:
         """Whether a report has fewer errors only because the tool has stopped early, as it does at a syntax error."""
-        trusted = self.trusted
-        if findings.commands_left != trusted.commands_left or findings.has_failed_tests:
-            return findings.commands_left > trusted.commands_left
-        untouched = trusted.by_file.keys() - self.touched
-        hides_others = findings.count(untouched) < trusted.count(untouched) / 2
+        complete = self.complete
+        if findings.commands_left != complete.commands_left or findings.has_failed_tests:
+            return findings.commands_left > complete.commands_left
+        untouched = complete.by_file.keys() - self.touched
+        hides_others = findings.count(untouched) < complete.count(untouched) / 2
         if not findings.errors:
             return hides_others
-        has_new_errors = bool(findings.kinds(self.touched) - trusted.kinds(trusted.by_file))
-        return has_new_errors and (hides_others or findings.failure.code != trusted.failure.code)
+        has_new_errors = bool(findings.kinds(self.touched) - complete.kinds(complete.by_file))
+        return has_new_errors and (hides_others or findings.failure.code != complete.failure.code)
 
     def spread(self, findings: Findings, part: QueuePart) -> dict[str, int]:
         """Return the other files that have gained errors, each with the number that it had.
 
         If all their old errors are gone, the new ones are those of the check's next tool, and nobody's fault.
         """
-        trusted = self.trusted
+        complete = self.complete
         others = findings.by_file.keys() - part.at_start.keys()
-        if findings.commands_left != trusted.commands_left or not findings.kinds(others) & trusted.kinds(
-            trusted.by_file
+        if findings.commands_left != complete.commands_left or not findings.kinds(others) & complete.kinds(
+            complete.by_file
         ):
             return {}
-        had = {path: max(trusted.count([path]), self.at_start.get(path, 0)) for path in others}
+        had = {path: max(complete.count([path]), self.at_start.get(path, 0)) for path in others}
         return {path: count for path, count in had.items() if findings.count([path]) > count}
 
     def has_spread(self, findings: Findings, part: QueuePart) -> bool:
@@ -14322,8 +14359,8 @@ class Queue:
     def failure_of(self, part: QueuePart, findings: Findings, is_alone: bool) -> Failure | None:
         assert part.job
         part.is_worse = True
-        if broken := part.job.broken_files(Answer("")):
-            return broken
+        if part.broken_files:
+            return part.broken_files
         if problem := self.job.check.files.weakening(part.job.effects):
             return Failure(STILL_FAILS, FIX_IT, problem, distance=Distance(1, 0))
         if self.is_cut_short(findings):
@@ -14332,7 +14369,7 @@ class Queue:
             spread = self.spread(findings, part)
             part.at_start.update(spread)
             part.for_later.update(spread)
-        is_same_tool = findings.commands_left == self.trusted.commands_left
+        is_same_tool = findings.commands_left == self.complete.commands_left
         part.is_worse = is_same_tool and findings.count(part.at_start) > sum(part.at_start.values())
         errors = part.remaining(findings) if is_same_tool else []
         if not errors:
@@ -14345,12 +14382,10 @@ class Queue:
         if not failure or self.stop:
             return False
         loop = part.job.loop
-        if not loop.failures:  # as the part found things
-            loop.failures.append(Failure("", distance=Distance(0, len(part.errors)), state={}))
-        if part.answer:
-            with suppress(OctomindError):
-                loop.send_back(part.job.with_state(failure), part.answer)
-                return True
+        failure = part.job.with_state(failure)
+        if part.answer and not loop.reason_to_stop(failure, part.answer):
+            loop.send_back(failure)
+            return True
         self.put_aside(part.files if part.is_worse else {error.path for error in part.remaining(self.latest)})
         return False
 
@@ -14468,7 +14503,7 @@ class Run(Session):
         if self.runs_roles():
             names.append(self.role.workflow)
         if any(names):
-            self.ledger.checkpoint.check = checksum("\0".join([*names, self.options.here]))
+            self.ledger.checkpoint.check_id = checksum("\0".join([*names, self.options.here]))
         self.unverified = unverified_changes(self.ledger) if any(names) else Changes()
         self.site.has_model_acted |= bool(self.unverified or self.log.messages)
         return Job(self, self.role, self.log, self.options.commands, self.options.here, self.scope)
@@ -14487,13 +14522,10 @@ class Run(Session):
                 "workflow", name=self.role.workflow, digest=self.workflow_digest(), task=task.text, turn=turn
             )
             self.log.add(Message("user", task.text))
-            return self.said(perform(job, task))
-        if self.log.messages and not gathers:
-            gathers = bool(job.flow().steps) and job.flow().is_new_task(task, False, self.scope)
-        else:
-            gathers = True
-        answer = perform(job, task, gathers, images)
-        return self.shown(answer) if self.role.agent else answer
+            return self.announce(perform(job, task))
+        flow = job.flow()
+        gathers = gathers or not self.log.messages or bool(flow.steps and flow.is_new_task(task, False, self.scope))
+        return perform(job, task, gathers, images)
 
     def workflow_digest(self) -> str:
         roles = self.role, *self.config.roles_reached_by(self.role)
@@ -14512,7 +14544,7 @@ class Run(Session):
         self.require_finished_work()
         job.effects = job.check.effects = Effects(self.ledger.checkpoint.changes.own())  # for the check at the end
         job.scope = job.outer.observed_by(job.effects.observe)
-        return self.said(perform(job, task_document(saved["task"])))
+        return self.announce(perform(job, task_document(saved["task"])))
 
     def require_finished_work(self) -> None:
         turn = self.ledger.checkpoint
@@ -14521,14 +14553,11 @@ class Run(Session):
         if gone := [path for path in finished if self.ledger.store.present(path) == changes[path].before]:
             usage_error(f"what finished steps did to {listed_names(gone)} is gone; restore it, or give the task again")
 
-    def shown(self, answer: str) -> str:
-        self.scope.emit("reply_end")
-        self.scope.emit("text", text=answer)
-        return answer
-
-    def said(self, answer: str) -> str:
+    def announce(self, answer: str) -> str:
+        """Save and show an answer that is no reply in the main conversation."""
         self.log.add(Message("assistant", answer or "(no answer)"))
-        return self.shown(answer)
+        show_answer(answer, self.scope)
+        return answer
 
     def fix(self, note: str) -> str:
         """Enter the loop at the check. A long list of errors goes to the queue, and all else to one conversation."""
@@ -14539,7 +14568,7 @@ class Run(Session):
             usage_error(f'the workflow "{self.role.workflow}" runs roles; use `run --verify`, or pass --no-workflow')
         images = list(images_in(note, self.config))
         note = self.scope.mask(f"The user adds:\n{without_colour(note).strip()}\n") if note.strip() else ""
-        return job.guarded(partial(self.fix_all, job, note, images))
+        return job.with_cleanup(partial(self.fix_all, job, note, images))
 
     def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
         """Go back and forth between the queue and the conversation, whichever suits the check's latest report."""
@@ -14559,15 +14588,15 @@ class Run(Session):
 
     def fix_in_parts(self, job: Job, queue: Queue) -> str:
         if not self.log.messages:
-            self.log.add(Message("user", FAILED_CHECK + queue.words))
+            self.log.add(Message("user", FAILED_CHECK + queue.note))
         queue.run()
         if not job.check.verified:  # it now fails in another way, as by a test
             return ""
         summary = f"The check passes, after {counted(queue.started, 'part')}."
         if self.role.schema is None:
-            return self.said(summary)
-        job.give(job.admit(summary, task_document(f"{summary} Give your answer.")))
-        return job.finish(lambda _: None)
+            return self.announce(summary)
+        job.add_task(job.require_fit(summary, task_document(f"{summary} Give your answer.")))
+        return job.work_until_accepted()
 
     def fix_in_conversation(self, job: Job, queue: Queue, images: Sequence[str]) -> str:
         def judge(answer: Answer) -> Failure | None:
@@ -14577,15 +14606,14 @@ class Run(Session):
             return None if queue.is_needed() else failure
 
         failure = job.with_state(queue.latest.failure)
-        job.loop.failures.append(failure)
-        words = (FAILED_CHECK if failure.problem == STILL_FAILS else queue.latest.failure.advice) + queue.words
+        job.loop.start_from(failure)
+        words = (queue.latest.failure.advice if job.check.rejected else FAILED_CHECK) + queue.note
         document = job.gather_for_report(words, failure.details)
-        document = job.admit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
-        job.give(refined(job, words, document), images)
-        answer = job.finish(judge)
-        return self.shown(answer) if self.role.agent and job.check.verified else answer
+        document = job.require_fit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
+        job.add_task(after_workflow(job, words, document), images)
+        return job.work_until_accepted(judge)
 
-    def attempt(self, work: Callable[[], str]) -> Outcome:
+    def outcome_of(self, work: Callable[[], str]) -> Outcome:
         earlier = self.verdicts  # which stand if this turn runs no check
         self.verdicts = []
         try:
@@ -14595,7 +14623,7 @@ class Run(Session):
         self.verdicts = self.verdicts or earlier
         return outcome
 
-    def wrap_up(self, outcome: Outcome) -> Outcome:
+    def patch_and_revert(self, outcome: Outcome) -> Outcome:
         flags = self.options.flags
         self.servers.close()
         try:
@@ -14630,7 +14658,7 @@ class Run(Session):
                 words += [flag, value]
         return shlex.join([*words, "-r", name])
 
-    def conclude(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
+    def record_outcome(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
         name = self.log.name if self.log.is_saved() else None
         changed = self.ledger.checkpoint.changes.files()
         verified = all(self.verdicts) if self.verdicts else None
@@ -14845,7 +14873,7 @@ class McpServer:
 
         def work() -> None:
             result = self.run(call, scope)
-            scope.check()
+            scope.raise_if_stopped()
             content = [{"type": "text", "text": well_formed(result.text)}]
             self.write(rpc_line(id=request, result={"content": content, "isError": result.failed, **marks}))
 
@@ -15380,7 +15408,8 @@ class Terminal:
     def send(self, message: str, gathers: bool = False) -> None:
         session = self.session
         before = len(self.log.messages)
-        outcome = session.conclude(session.attempt(partial(session.answer, message + self.outputs, gathers, True)))
+        outcome = session.outcome_of(partial(session.answer, message + self.outputs, gathers, is_attended=True))
+        outcome = session.record_outcome(outcome)
         self.has_failed_its_check = not all(session.verdicts)
         if len(self.log.messages) == before + 1:
             self.log.drop_unanswered(session.scope)
@@ -15670,7 +15699,7 @@ class Commands:
         with self.new_run(config, name, self.flags["--verify"]) as run:
             wants_more = any(self.flags[name] for name in ("--allow", "--verify", "--schema", "--format", "--agent"))
             if not run.model and not config.files and not wants_more:
-                self.first_try(config, run.role, task)
+                self.show_context_and_exit(config, run.role, task)
             if task is None and run.can_resume_workflow():
                 piped = self.full_task("")
                 self.carry_out(run, partial(run.answer, piped) if piped else run.resume_workflow)
@@ -15703,7 +15732,9 @@ class Commands:
             self.carry_out(run, partial(run.fix, note))
 
     def carry_out(self, run: Run, work: Callable[[], str], is_one_task: bool = True) -> None:
-        outcome = run.conclude(run.wrap_up(run.attempt(work)), runs_script=is_one_task)
+        outcome = run.outcome_of(work)
+        outcome = run.patch_and_revert(outcome)
+        outcome = run.record_outcome(outcome, runs_script=is_one_task)
         if is_one_task or outcome.error:
             show_outcome(outcome, self.progress)
 
@@ -15804,7 +15835,7 @@ class Commands:
             usage_error(f"there is no saved session for {config.root}; start one without resuming")
         return str(self.flags["--name"])
 
-    def first_try(self, config: Config, role: Agent, task: str | None) -> None:
+    def show_context_and_exit(self, config: Config, role: Agent, task: str | None) -> NoReturn:
         """Greet a new user, who has no model and no config, with the context alone."""
         if task is None and self.can_prompt():
             self.progress.say("No model is set. Type a task to see the context that one would get.")

@@ -57,6 +57,15 @@ def test_on_a_terminal_the_user_sees_the_diff_and_decides(box, server, answer, c
     assert terminal.wait() == code and ("== 3" in (box.root / TEST).read_text()) == (answer == "y")
 
 
+def test_keeping_the_changed_tests_keeps_the_answer(box, server):
+    box.write("../schema.json", "{}")
+    server.script = [GUT, '{"a": 1}']
+    terminal = box.terminal(*FIX, "--schema", "../schema.json", CHECK)
+    terminal.expect_exact("Keep them?")
+    terminal.sendline("y")
+    terminal.expect_exact('{"a": 1}')
+
+
 @pytest.mark.parametrize(
     "path, code",
     [

@@ -278,3 +278,18 @@ def test_an_error_on_a_functions_first_line_shows_all_of_it(box, server):
     server.script = ["I cannot."]
     box.run("fix", "--allow", "edit", "! git grep -n untyped_", code=5)
     assert ":     return 7\n" in server.sent(0) and "the test command" not in server.sent(0)
+
+
+def test_a_fix_that_uncovers_a_long_list_ends_verified(box, server):
+    def reply(handler):
+        handler.say(together(*(fixes(handler.body) or [edit("", "", "parses")]), DONE))
+
+    server.script = [reply]
+    assert box.events(*FIX, f"test -e parses && {CHECK}")[-1]["verified"] is True
+    assert len(server.requests) == 6
+
+
+def test_an_edit_that_comes_with_the_json_answer_is_checked_too(box, server):
+    box.write("../schema.json", "{}")
+    server.script = [*[worker] * 5, edit("", "stale()", "src/late.py"), "{}"]
+    box.run(*FIX, "--schema", "../schema.json", "! grep -rn stale src", code=5)
