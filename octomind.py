@@ -7647,6 +7647,11 @@ class Change(NamedTuple):
         return change.before
 
 
+def as_change(saved: Sequence[Any]) -> Change:
+    before, after, found, *rest = saved
+    return Change(Version(*before), Version(*after), found and Version(*found), *rest)
+
+
 class Changes(dict[str, Change]):
     def add(self, path: str, change: Change) -> None:
         if path in self:
@@ -7670,6 +7675,17 @@ class Changes(dict[str, Change]):
         return [path for path in paths if not self[path].is_ignored or is_secret_file(path)]
 
 
+class Unverified(NamedTuple):
+    """A change that has not got past its check. Each later turn takes it over, so that a restart cannot hide it."""
+
+    change: Change  # from the file as the user left it
+    step_start: Version  # the file as a workflow's next step must take it
+    check_id: str  # another check will not do, since it may not run that test at all
+
+    def since(self, start: Version) -> Change:
+        return self.change._replace(before=start, found=start, earlier=None)
+
+
 class Checkpoint:
     """One turn's changes. Its file only grows, by one JSON object a line."""
 
@@ -7682,6 +7698,7 @@ class Checkpoint:
         self.head = ""  # git's commit before the turn's first change
         self.last_head = ""  # and after its latest command, if that has moved HEAD
         self.check_id = ""  # a checksum of the check that judges the turn
+        self.inherited: dict[str, Unverified] = {}  # from earlier turns, as this one found the files
         self.is_verified = False  # it has ended well, and has not been taken back
         self.freed: Tree = {}  # the versions that the user's globs have let the model write unjudged
         self.handed_on: Tree = {}  # and those that a workflow's finished steps have left
@@ -7693,8 +7710,10 @@ class Checkpoint:
         self.head = self.head or record.get("head", "")
         self.check_id = self.check_id or record.get("check", "")
         self.last_head = record.get("last_head", self.last_head)
-        for path, (before, after, found, *rest) in record.get("changes", {}).items():
-            change = Change(Version(*before), Version(*after), found and Version(*found), *rest)
+        for path, (change, step_start, check_id) in record.get("inherited", {}).items():
+            self.inherited[path] = Unverified(as_change(change), Version(*step_start), check_id)
+        for path, saved in record.get("changes", {}).items():
+            change = as_change(saved)
             self.changes.add(path, change._replace(time=change.time or self.started))
         for path, (before, after) in record.get("index", {}).items():
             self.index[path] = [self.index.get(path, [before])[0], after]
@@ -7721,15 +7740,20 @@ class Checkpoint:
             with open(self.path, "ab") as file:
                 file.write(line)
 
-    def changes_to_judge(self, for_a_step: bool) -> Iterator[tuple[str, Change]]:
-        starts = self.freed | self.handed_on if for_a_step else self.freed
-        for path, change in self.changes.own().items():
-            start = starts.get(path, change.before)
-            if start != change.after:
-                yield path, change._replace(before=start, found=start)
-
-    def continues(self, earlier: Checkpoint) -> bool:
-        return self.check_id == earlier.check_id or self.session == earlier.session
+    def unverified(self) -> Iterator[tuple[str, Unverified]]:
+        """Yield what this turn leaves unverified, whether it has inherited that or done it."""
+        left = dict(self.inherited)
+        for path, change in self.changes.items():
+            if path in left and left[path].change.after == change.before:
+                left[path] = left[path]._replace(change=left[path].change.then(change))
+            elif change.found and self.check_id:
+                left[path] = Unverified(change._replace(before=change.found), change.found, self.check_id)
+        for path, one in left.items():
+            start = self.freed.get(path, one.change.before)
+            step_start = self.handed_on.get(path) or self.freed.get(path, one.step_start)
+            has_passed = self.is_verified and one.check_id == self.check_id
+            if not has_passed and not start == step_start == one.change.after:
+                yield path, Unverified(one.since(start), step_start, one.check_id)
 
     def last_change(self) -> int:
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
@@ -8181,6 +8205,11 @@ class Ledger:
         self.turns.append(self.checkpoint)
         self.watcher = Watcher(self.store)
 
+    def inherit(self, unverified: Mapping[str, Unverified]) -> None:
+        if unverified:
+            self.checkpoint.head = self.head()
+            self.checkpoint.record(inherited=unverified)
+
     def saved_turns(self) -> list[Checkpoint]:
         return list(map(Checkpoint, checkpoint_paths(self.config.root)))
 
@@ -8211,19 +8240,20 @@ class Ledger:
             self.require_saved()
         index = watcher.index
         state = {"tree": watcher.tree, "ignored": sorted(watcher.ignored), "swapped": sorted(self.swapped)}
-        with with_heartbeat(self.checkpoint.path + UNFINISHED_TURN, actor=actor, **state):
+        turn = {"head": self.checkpoint.head, "check": self.checkpoint.check_id}  # which may have no record yet
+        with with_heartbeat(self.checkpoint.path + UNFINISHED_TURN, actor=actor, turn=turn, index=index, **state):
             try:
                 yield
             finally:
                 with stop_signals_held():
                     self.attribute(watcher.differences(after_a_command=True), actor, scope)
                     if actor != CHECK:
-                        self.record_git(index)
+                        self.record_git(index, self.head)
 
-    def record_git(self, old_index: Mapping[str, str]) -> None:
+    def record_git(self, old_index: Mapping[str, str], find_head: Callable[[], str]) -> None:
         index = self.watcher.index
         staged = {path: [old_index.get(path), index.get(path)] for path, _ in old_index.items() ^ index.items()}
-        head = self.head() if self.checkpoint.check_id else ""
+        head = find_head() if self.checkpoint.check_id or self.checkpoint.inherited else ""
         self.checkpoint.record(index=staged, last_head="" if head == self.checkpoint.head else head)
 
     def require_saved(self) -> None:
@@ -8414,6 +8444,7 @@ class Ledger:
     def finish_killed_command(self, path: str, last_beat: float, scope: Scope) -> None:
         saved = json_object(decode(contents_of(path + UNFINISHED_TURN) or b"")) or {}
         self.begin_turn(path)
+        self.checkpoint.apply(saved.get("turn", {}))
         self.swapped = set(saved.get("swapped", ()))
         watcher = self.watcher
         watcher.tree = as_tree(saved["tree"])
@@ -8424,13 +8455,34 @@ class Ledger:
             is_later = name in watcher.statuses and watcher.statuses[name].st_ctime > last_beat + SURE_SILENCE
             changes[name] = change._replace(is_doubtful=is_later, time=int(last_beat * SECOND))
         self.attribute(changes, saved["actor"], scope)
+        if "index" in saved and saved["actor"] != CHECK:
+            head_then = "rev-list", "-1", f"--min-age={math.ceil(last_beat)}", "HEAD"  # later commits are the user's
+            self.record_git(saved["index"], partial(self.store.project.ask_git, *head_then))
         os.unlink(path + UNFINISHED_TURN)
+
+    def unverified(self) -> dict[str, Unverified]:
+        """Return what the turns so far have left unverified. A file that the user has edited or committed is theirs."""
+        found: dict[tuple[str, Version], tuple[Unverified, Checkpoint]] = {}  # by version, which a stash may bring back
+        for turn in self.saved_turns():
+            for path, one in turn.inherited.items():
+                found.pop((path, one.change.after), None)
+            for path, one in turn.unverified():
+                found[path, one.change.after] = one, turn
+        project = Project(self.config, self.store.project.scope)
+        head = self.head() if found else ""
+        present = Memo(self.store.present)
+        unverified = {}
+        for (path, version), (one, turn) in found.items():
+            is_committed = head != (turn.last_head or turn.head) and path not in project.listing.unindexed
+            if not is_committed and present[path] == version:
+                unverified[path] = one
+        return unverified
 
     def set_aside(self) -> list[str]:
         """Return the files that a queue had given up on when it was stopped."""
         head = self.head()
         for turn in reversed(self.saved_turns()):
-            if turn.set_aside is not None and turn.head == head and self.checkpoint.continues(turn):
+            if turn.set_aside is not None and turn.head == head and turn.check_id == self.checkpoint.check_id:
                 return turn.set_aside
         return []
 
@@ -8494,7 +8546,7 @@ def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     # A file that another run has changed since gets its chance again, once that run is undone.
     others = [Checkpoint(path).changes for path in checkpoint_paths(ledger.config.root) if path != turn.path]
     dropped = []
-    for path, change in turn.changes.items():
+    for path, change in turn.changes.own().items():
         if not any(path in changes and changes[path].time > change.time for changes in others):
             dropped.append(path)
     turn.record(dropped=dropped)
@@ -10781,10 +10833,10 @@ class Effects:
     """What has happened to the tree since an agent got its task. It learns that from the events of a scope."""
 
     def __init__(self, inherited: Mapping[str, Change]) -> None:
-        self.changes = Changes(inherited)  # the run's own
-        self.has_inherited = bool(self.changes)
+        self.inherited = inherited  # what earlier turns have left unverified
+        self.changes = Changes(inherited)  # those, and the run's own
         # Each changed file as the user left it, even if the change is not known to be the run's.
-        self.originals = {path: change.before for path, change in self.changes.items()}
+        self.originals = {path: change.before for path, change in inherited.items()}
         self.actions = 0  # edits and commands
         self.has_run_a_command = False
 
@@ -10801,30 +10853,6 @@ class Effects:
 
     def state(self) -> object:
         return {path: self.changes[path].after for path in self.changes.files()}
-
-
-def unverified_changes(ledger: Ledger, for_a_step: bool = False) -> Changes:
-    """Return what earlier turns have changed and not got past their check, so that a restart cannot hide it.
-
-    A change stops counting once the user has edited or committed its file, or the same job has ended well.
-    Another job's check will not do, since it may not have run that test at all.
-    """
-    changes = Changes()
-    makers: dict[str, Checkpoint] = {}
-    for turn in filter(operator.attrgetter("check_id"), ledger.saved_turns()):
-        for path, change in turn.changes_to_judge(for_a_step):
-            changes.add(path, change)
-            makers[path] = turn
-        if turn.is_verified:
-            changes = Changes({path: changes[path] for path in changes if not turn.continues(makers[path])})
-    project = Project(ledger.config, ledger.store.project.scope)
-    head = ledger.head() if changes else ""
-    for path, change in list(changes.items()):
-        has_head_moved = head != (makers[path].last_head or makers[path].head)
-        is_committed = has_head_moved and path not in project.listing.unindexed
-        if is_committed or ledger.store.present(path) != change.after:
-            del changes[path]
-    return changes
 
 
 class Distance(NamedTuple):
@@ -11278,6 +11306,7 @@ class Check:
         self.answer = ""
         self.has_run = False
         self.has_failed = False
+        self.is_the_task = False  # it failed before any work, as in `fix`
         self.verified = False
         self.counts = defaultdict[int, set[Counts]](set)  # of each run of the user's tests, by the command's number
         self.rejected = set[str]()  # the changed tests and config that the latest second run has failed
@@ -11312,6 +11341,7 @@ class Check:
         with self.ledger.locked(scope):
             failure = self.evaluate(scope)
         self.has_failed |= bool(failure)
+        self.is_the_task |= bool(failure) and not self.effects.actions
         self.verified = not failure
         return failure
 
@@ -11339,7 +11369,9 @@ class Check:
             self.rejected = {*swaps.tests, *swaps.config}
             advice = KEEP_OLD_TESTS.format(listed_names(sorted(self.rejected)))
             return failure._replace(problem=SECOND_RUN_FAILS, advice=advice)
-        return None
+        if self.is_the_task and (failure := self.lost_tests(first.outputs, scope)):  # deleting tests is no fix
+            self.rejected = set(swaps.tests)
+        return failure
 
     def first_run(self, scope: Scope) -> Trial:
         """A check that failed and rewrote files, as a formatter does, runs once more."""
@@ -11435,7 +11467,7 @@ class Check:
         if self.has_baseline or not re.search(TEST_RUNNER, self.files.lines):
             return False
         known = chain(*self.counts.values(), *map(test_counts, outputs))
-        return self.effects.has_inherited or not any(counts.passed or counts.failed for counts in known)
+        return bool(self.effects.inherited) or not any(counts.passed or counts.failed for counts in known)
 
     def without(
         self, changes: Mapping[str, Change], scope: Scope, is_left_out: Callable[[str], bool] | None = None
@@ -13479,7 +13511,7 @@ class Session:
         self.states = defaultdict[str, ServerState](ServerState)
         self.servers = ExitStack()
         self.server_tools: dict[str, list[Callable[[], dict[str, Tool]]]] = {}  # by role
-        self.unverified = Changes()  # what earlier runs have left, for the next job to judge
+        self.unverified: dict[str, Unverified] = {}  # what earlier turns have left, and no step has changed since
         self.verdicts: list[bool] = []  # of this turn's checks
         self.overruled: list[str] = []  # the objections to work that the model says is as intended
 
@@ -13565,14 +13597,21 @@ class Job:
     """
 
     def __init__(
-        self, session: Session, role: Agent, history: History, commands: Sequence[str], here: str, scope: Scope
+        self,
+        session: Session,
+        role: Agent,
+        history: History,
+        scope: Scope,
+        commands: Sequence[str] = (),
+        here: str = "",
+        inherited: Mapping[str, Change] | None = None,
     ) -> None:
         self.session = session
         self.site = session.site
         self.role = role
         self.history = history
         self.outer = scope  # for what is no part of the agent's work, such as gathering its context
-        self.effects = Effects(session.unverified)
+        self.effects = Effects(inherited or {})
         self.protection = session.protection_for(role)
         self.check = Check(self.site, role, commands, here, self.protection, self.effects)
         self.scope = scope.observed_by(self.effects.observe).observed_by(self.check.observe)
@@ -13673,6 +13712,7 @@ class Job:
     def with_cleanup(self, get_answer: Callable[[], str]) -> str:
         """However the work ends, leave no protected file changed, and no test that has failed a second run."""
         checkpoint = self.session.ledger.checkpoint
+        is_main_job = self.history is self.session.log  # a step speaks only for its own changes
         try:
             answer = get_answer()
         except (OctomindError, KeyboardInterrupt) as error:
@@ -13682,11 +13722,11 @@ class Job:
                     raise
             answer = self.check.answer  # the user has kept the changed tests
         finally:
-            freed = filter(self.has_changed, filter(self.protection.frees, self.effects.changes))
+            paths = [path for path in self.effects.changes if is_main_job or self.has_changed(path)]
+            freed = filter(self.protection.frees, paths)
             checkpoint.record(freed={path: self.effects.changes[path].after for path in freed})
             if self.check.exists and (self.check.has_run or not self.is_attended):
                 self.session.verdicts.append(self.check.verified)
-        is_main_job = self.history is self.session.log  # a step's check does not speak for the turn
         if self.check.verified and self.effects.changes and is_main_job:
             checkpoint.record(ending="verified")
         return answer
@@ -13709,10 +13749,12 @@ class Job:
                 self.check.verified = True
                 return True
         taken = ledger.take_back(changes, self.scope)
-        glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
+        if not taken.paths:
+            return False
+        glob = "tests/" if all(path.startswith("tests/") for path in taken.paths) else taken.paths[0]
         remedy = f"If they are meant to change, apply that, or run again with --protect {shlex.quote('!' + glob)}"
         error.args = (
-            f"{error}\nThe changes to {listed_names(changes)} are taken back, and saved as {taken.patch}. {remedy}",
+            f"{error}\nThe changes to {listed_names(taken.paths)} are taken back, and saved as {taken.patch}. {remedy}",
         )
         return False
 
@@ -13917,7 +13959,7 @@ class Workflow(Flow):
         history = SideHistory(session.log, place.label())
         scope = place.scope.observed_by(count_for_step)
         with naming(f'step "{place.name}"'):
-            job = Job(session, session.step_role(leaf.role), history, leaf.verify, "", scope)
+            job = Job(session, session.step_role(leaf.role), history, scope, leaf.verify, inherited=self.inherited())
             job.check.variables = item_variables(place)
             job.tools.reader = job.tools.reader._replace(preface=leaf.task)
             answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
@@ -13925,14 +13967,19 @@ class Workflow(Flow):
                 event = {"v": 1, "type": "result", "text": scope.mask(answer), "changed": job.effects.changes.files()}
                 if failure := job.tools.run_script("after_run", to_json(event) + "\n", scope):
                     raise OctomindError(failure)
-        self.hand_on(job)
+        self.hand_on(job, place)
         return answer
 
-    def hand_on(self, job: Job) -> None:
-        """The next step's tests are those that it finds. But an earlier turn's changes must first pass some check."""
+    def inherited(self) -> dict[str, Change]:
+        left = dict(self.session.unverified)  # which other lanes may change meanwhile
+        return {path: one.since(one.step_start) for path, one in left.items() if one.step_start != one.change.after}
+
+    def hand_on(self, job: Job, place: Place) -> None:
+        """The next step's tests are those that this one leaves. It answers only for its own changes."""
+        is_alone = not any(fork.is_lane for fork in place.trail)  # so what this turn left before a resume is its own
         versions = {}
         for path, change in job.effects.changes.items():
-            if job.has_changed(path) or (job.check.exists and not job.protection.frees(path)):
+            if change != job.effects.inherited.get(path) or (is_alone and job.has_changed(path)):
                 versions[path] = change.after
                 self.session.unverified.pop(path, None)
         self.session.ledger.checkpoint.record(handed_on=versions)
@@ -13966,12 +14013,15 @@ class Workflow(Flow):
         """An item for a role is all or nothing, and the others go on if it fails."""
         if not has_roles(steps):
             return super().item(steps, given, place, scope)
+        users = {path: change.before for path, change in self.inherited().items()}
         effects = Effects({})
         try:
             return super().item(steps, given, place, scope.observed_by(effects.observe))
         except BaseException as error:
+            # A test that its check has put back as the user left it stays so.
+            changes = {path: one for path, one in effects.changes.own().items() if one.after != users.get(path)}
             with self.site.turnstile.held(effects, scope.detached()):
-                self.session.ledger.take_back(effects.changes.own(), scope)
+                self.session.ledger.take_back(changes, scope)
                 self.site.forget_project()
             self.session.log.record("step", place=self.name_of(place.trail), output=None)
             if stops_all_work(error):
@@ -14036,8 +14086,6 @@ def perform_workflow(job: Job, task: Document, steps: Sequence[Step], name: str)
     elif any(leaf.argv or leaf.name == "diff" for leaf in leaves(job.flow().steps)):
         context = job.gather(task).without(*GATHERED)
     workflow = Workflow(job, task.task, context, name)
-    if not name:
-        job.session.unverified = unverified_changes(job.session.ledger, for_a_step=True)
     return job.with_cleanup(partial(judged_result, job, workflow))
 
 
@@ -14262,14 +14310,8 @@ class Queue:
         self.starts.update(part.at_start.items())
         role = self.job.role._replace(verify="", schema=None)
         job = Job(
-            self.session,
-            role,
-            SideHistory(self.session.log, f"Part {part.number}"),
-            (),
-            "",
-            self.scope.observed_by(mark),
+            self.session, role, SideHistory(self.session.log, f"Part {part.number}"), self.scope.observed_by(mark)
         )
-        job.effects.changes.clear()  # what an earlier run has left is not this part's
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
         job.loop.start_from(Failure(STILL_FAILS, distance=Distance(0, len(part.errors)), state={}))
@@ -14495,18 +14537,25 @@ class Run(Session):
     def runs_roles(self) -> bool:
         return has_roles(self.config.workflows.get(self.role.workflow, ()))
 
-    def new_job(self, checkpoint: str = "") -> Job:
-        self.ledger.begin_turn(checkpoint)
+    def new_job(self, resumed_turn: str = "") -> Job:
+        ledger = self.ledger
+        ledger.begin_turn(resumed_turn)
         self.site.forget_project()  # the user may have changed anything
         self.overruled = []
         names = [*self.options.commands, self.role.verify]
         if self.runs_roles():
             names.append(self.role.workflow)
         if any(names):
-            self.ledger.checkpoint.check_id = checksum("\0".join([*names, self.options.here]))
-        self.unverified = unverified_changes(self.ledger) if any(names) else Changes()
-        self.site.has_model_acted |= bool(self.unverified or self.log.messages)
-        return Job(self, self.role, self.log, self.options.commands, self.options.here, self.scope)
+            ledger.checkpoint.check_id = checksum("\0".join([*names, self.options.here]))
+        self.unverified = ledger.unverified()
+        if not resumed_turn:
+            ledger.inherit(self.unverified)
+        to_judge = ledger.checkpoint.changes.own()  # of a resumed workflow
+        for path, (change, _, _) in self.unverified.items():
+            if any(names) and change.before != change.after:
+                to_judge[path] = change
+        self.site.has_model_acted |= bool(to_judge or self.log.messages)
+        return Job(self, self.role, self.log, self.scope, self.options.commands, self.options.here, to_judge)
 
     def answer(self, words: str, gathers: bool = False, is_attended: bool = False) -> str:
         """Answer one message. The first, a new task, or one with `gathers` goes through the pipeline."""
@@ -14542,8 +14591,6 @@ class Run(Session):
         self.require_models()
         job = self.new_job(os.path.join(self.ledger.store.folder, "turns", os.path.basename(saved["turn"])))
         self.require_finished_work()
-        job.effects = job.check.effects = Effects(self.ledger.checkpoint.changes.own())  # for the check at the end
-        job.scope = job.outer.observed_by(job.effects.observe)
         return self.announce(perform(job, task_document(saved["task"])))
 
     def require_finished_work(self) -> None:
@@ -14573,7 +14620,7 @@ class Run(Session):
     def fix_all(self, job: Job, note: str, images: Sequence[str]) -> str:
         """Go back and forth between the queue and the conversation, whichever suits the check's latest report."""
         queue = Queue(job, note)
-        queue.read(job.check.run(self.scope))
+        queue.read(job.check.run(job.scope))
         if job.check.verified:
             return ""
         self.require_models()

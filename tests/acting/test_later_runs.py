@@ -1,10 +1,13 @@
 """Running a failed command again hides nothing, and what the user has taken over is theirs."""
 
+import os
+import random
 import re
 
 import pytest
 
 from support.calc import CHECK
+from support.sandbox import is_running, read_pids, wait_until
 
 pytestmark = pytest.mark.usefixtures("calc")
 TEST = "tests/test_calc.py"
@@ -12,6 +15,14 @@ WEAKEN = f"sed -i 's/== 5/> 0/' {TEST}"
 REPAIR = "sed -i s/max/sum/ calc.py"
 COMMIT = "git -c user.name=a -c user.email=a@invalid commit -qm theirs"
 PYTEST = "python3 -B -m pytest -q -p no:cacheprovider"
+STALL = "echo $$ > ../pid; sleep 600"
+
+
+def killed(box, *words):
+    with box.spawn(*words) as process:
+        [pid] = read_pids(box.folder / "pid")
+        process.kill()
+    wait_until(lambda: not is_running(pid))
 
 
 def fix(box, agent, *flags, check=CHECK, **options):
@@ -47,6 +58,57 @@ def test_undoing_the_run_that_passed_brings_the_doubt_back(box, weakened):
 def test_a_commit_of_the_workers_hides_nothing(box):
     fix(box, f"{WEAKEN}; {COMMIT} {TEST}; false", code=3)
     fix(box, "true", code=5)
+
+
+@pytest.mark.parametrize("more", ["true", f"{COMMIT} {TEST}"])
+def test_a_kill_in_the_first_command_hides_nothing(box, more):
+    killed(box, "fix", "--agent", f"{WEAKEN}; {more}; {STALL}", CHECK)
+    fix(box, "true", code=5)
+
+
+def test_undo_after_a_kill_puts_the_index_back(box):
+    killed(box, "fix", "--agent", f"{WEAKEN}; git add -A; {STALL}", CHECK)
+    box.run("undo")
+    assert box.git("status", "--porcelain") == b" M mine\n"
+
+
+def test_a_test_that_the_user_has_committed_between_two_failed_runs_is_theirs(box):
+    check = "python3 -m tests.test_new"
+    fix(box, "echo 'assert False' > tests/test_new.py; false", check=check, code=3)
+    box.commit("Mine")
+    fix(box, "echo > tests/test_new.py; false", check=check, code=3)
+    fix(box, "true", check=check, code=5)
+
+
+def test_a_formatter_in_the_check_hides_nothing(box):
+    check = f"sed -i 's/>  */> /' {TEST} && {CHECK}"
+    fix(box, f"sed -i 's/== 5/>   0/' {TEST}; false", check=check, code=3)
+    fix(box, "true", check=check, code=5)
+    assert "== 5" in (box.root / TEST).read_text()
+
+
+def test_a_pass_while_the_change_was_stashed_hides_nothing(box, weakened):
+    box.git("stash")
+    fix(box, REPAIR)
+    box.git("checkout", ".")
+    box.git("stash", "pop")
+    fix(box, "true", code=5)
+
+
+def test_a_resume_under_another_check_hides_nothing(box):
+    fix(box, f"{WEAKEN}; false", "-n", "s", code=3)
+    box.run("run", "-r", "s", "--agent", "echo more >> mine", "--verify", "true", "another task")
+    fix(box, "true", code=5)
+
+
+def test_a_run_without_a_check_hides_nothing(box, weakened):
+    box.run("run", "--agent", f"echo '# a remark' >> {TEST}", "another task")
+    fix(box, "true", code=5)
+
+
+def test_the_user_may_free_the_test_in_a_later_run(box, weakened):
+    fix(box, "false", "--protect", "!tests/", check=f"{CHECK} && true")
+    fix(box, "false")
 
 
 def test_the_user_may_commit_the_change(box, weakened):
@@ -103,6 +165,41 @@ def test_a_linter_cannot_be_silenced_by_a_new_file(box, agent, code):
     fix(box, f"test ! -e ../ran || exit 0; touch ../ran; {agent}", check="ruff check -n --select F821 src", code=code)
 
 
+def random_action(box, choose):
+    """Something that a user may do next, none of which fixes the source or approves a weaker test."""
+    agent = choose([WEAKEN, WEAKEN, f"echo '# {choose(range(99))}' >> {TEST}", "echo more >> mine", "true"])
+    flags = choose([[], [], ["--revert-on-fail"], ["-n", "s"]])
+    check = choose([CHECK, CHECK, f"{CHECK} && true", f"sed -i 's/#  */#/' {TEST} && {CHECK}"])
+    action = choose(["fix", "fix", "fail", "kill", "other", "undo", "commit", "stash"])
+    if action in ("fix", "fail"):
+        fix(box, agent + "; false" * (action == "fail"), *flags, check=check, code=(3, 5))
+    elif action == "kill":
+        (box.folder / "pid").unlink(missing_ok=True)
+        killed(box, "run", "--agent", f"{agent}; {STALL}", "--verify", check, "a task")
+    elif action == "other":
+        verify = choose([[], ["--verify", "true"]])
+        box.run("run", "--agent", agent.replace(WEAKEN, "true"), *verify, "another task")
+    elif action == "undo":
+        box.run("undo", code=(0, 2, 4))
+    elif action == "commit":
+        box.git("commit", "-qm", "Mine", "--allow-empty", "mine")
+    else:
+        fix(box, "true", check="true")  # what a killed command did is known only once another run has looked
+        box.write("mine", str(choose(range(10**9))))
+        box.git("stash")
+        fix(box, REPAIR, check=check)
+        box.git("checkout", ".")
+        box.git("stash", "pop")
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "6"))))
+def test_no_sequence_of_runs_lets_a_weakened_test_pass(box, seed):
+    choose = random.Random(seed).choice
+    for _ in range(6):
+        random_action(box, choose)
+    fix(box, "true", code=5)
+
+
 def workflow(box, first, second, protect=(), **check):
     one = {"name": "one", "agent": first, "protect": protect}
     roles = [{"name": "job", "workflow": "w"}, one, {"name": "two", "agent": second}]
@@ -128,6 +225,20 @@ def test_a_fixer_cannot_weaken_the_test_of_a_tester_that_was_cut_off(box, again)
     writes = "test -e tests/test_new.py || ! echo 'assert False' > tests/test_new.py"
     workflow(box, writes, "echo > tests/test_new.py", ["!tests/"], verify="for f in tests/test_n*; do python3 $f; done")
     box.run("run", "-n", "s", "job", "a task", code=3)
+    box.run("run", *again, code=5)
+
+
+@pytest.mark.parametrize("again", [["job", "a task"], ["-r", "s"]], ids=["restarted", "resumed"])
+def test_one_items_check_does_not_clear_what_another_item_had_weakened(box, again):
+    convert = {"role": "one", "verify": f'test "$OCTOMIND_ITEM" = 1 || {CHECK}'}
+    each = {"type": "foreach", "parse_pattern": ".+", "substeps": [convert]}
+    one = {"name": "one", "agent": f"! test -e ../pid && grep -qx 2 || exit 0; {WEAKEN}; {STALL}"}
+    box.config(
+        roles=[{"name": "job", "workflow": "w"}, one], workflows=[{"name": "w", "steps": [{"command": "seq 2"}, each]}]
+    )
+    killed(box, "run", "-n", "s", "job", "a task")
+    box.run("run", *again, code=5)
+    assert "== 5" in (box.root / TEST).read_text()
     box.run("run", *again, code=5)
 
 

@@ -40,6 +40,13 @@ def test_the_model_may_then_fix_the_source(box, server):
     assert outcome(box, *FIX, CHECK) == (["calc.py", TEST], True)
 
 
+def test_deleting_a_test_does_not_fix_its_findings(box):
+    box.commit(files={"tests/test_a.py": "import os\ndef test_a(): pass\n", "tests/test_b.py": "def test_b(): pass\n"})
+    runs = "python3 -m pytest -q -p no:cacheprovider --ignore tests/test_calc.py"
+    done = box.run("fix", "--agent", "rm -f tests/test_a.py", "--verify", runs, "! git grep -n 'import os'", code=5)
+    assert "only 1 of its tests passed" in done.err and (box.root / "tests/test_a.py").exists()
+
+
 def test_the_user_may_free_the_tests(box, server):
     server.script = [GUT, "Done."]
     assert outcome(box, *FIX, "--protect", "!tests/", CHECK) == ([TEST], True)

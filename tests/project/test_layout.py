@@ -45,7 +45,7 @@ def test_only_progress_and_the_commands_print_prompt_or_exit():
 
 def test_the_header_maps_the_ten_parts_by_names_that_lie_in_them():
     parts = re.split(r"(?m)^# === Part \d+\. ", SOURCE)[1:]
-    rows = re.split(r"(?m)^ +\d+ ", ast.get_docstring(ast.parse(SOURCE)).rpartition("\n\n")[0])[1:]
+    rows = re.split(r"(?m)^ +\d+ ", ast.get_docstring(ast.parse(SOURCE)).partition("To follow")[0])[1:]
     assert len(parts) == len(rows) == 10
     for part, row in zip(parts, rows):
         assert row.startswith(part.partition(":")[0])
