@@ -39,3 +39,16 @@ def test_it_holds_no_ignored_file(box, server):
     box.run("run", *ALLOW, *PATCH, "a task")
     patch = (box.folder / "out.patch").read_text()
     assert "calc.py" in patch and ".env" not in patch
+
+
+def test_it_starts_from_the_first_version_though_the_user_saved_in_between(box, server):
+    def after_a_save(handler):
+        box.write("calc.py", (box.root / "calc.py").read_text() + "# a remark\n")
+        handler.say(edit("min", "sum"))
+
+    server.script = [shell("sed -i s/max/min/ calc.py"), after_a_save, "Done."]
+    box.run("run", *ALLOW, *PATCH, "a task")
+    final = (box.root / "calc.py").read_text()
+    box.git("checkout", "calc.py")
+    box.git("apply", "../out.patch")
+    assert (box.root / "calc.py").read_text() == final and "sum" in final

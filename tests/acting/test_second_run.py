@@ -47,6 +47,14 @@ def test_deleting_a_test_does_not_fix_its_findings(box):
     assert "only 1 of its tests passed" in done.err and (box.root / "tests/test_a.py").exists()
 
 
+def test_a_linter_in_the_roles_pipeline_sees_the_new_tests(box):
+    steps = [{"command": "ruff check -n --select F401 tests"}, {"command": CHECK}]
+    box.config(roles=[{"name": "developer", "verify": "all"}], pipelines=[{"name": "all", "steps": steps}])
+    box.commit(files={TEST: "import os\n" + (box.root / TEST).read_text()})
+    done = box.run("run", "--agent", f"sed -i '/import os/d; s/max/sum/' {TEST} calc.py", "a task")
+    assert "The check runs again" in done.err
+
+
 def test_the_user_may_free_the_tests(box, server):
     server.script = [GUT, "Done."]
     assert outcome(box, *FIX, "--protect", "!tests/", CHECK) == ([TEST], True)

@@ -271,3 +271,8 @@ def test_a_call_written_as_text_gets_one_reminder(box, server, bare):
     server.script = ['<tool_call>{"name": "read"}</tool_call>', "An answer."]
     assert box.run("run", "a task").out == "An answer.\n"
     assert "real tool call" in server.sent()
+
+
+def test_a_command_that_hangs_is_stopped_and_its_output_is_kept(bare, use):
+    bare(shell_timeout_seconds=1)
+    assert use("shell", command="echo begun; sleep 300") == "Error: the command timed out after 1s\nbegun"

@@ -293,3 +293,10 @@ def test_an_edit_that_comes_with_the_json_answer_is_checked_too(box, server):
     box.write("../schema.json", "{}")
     server.script = [*[worker] * 5, edit("", "stale()", "src/late.py"), "{}"]
     box.run(*FIX, "--schema", "../schema.json", "! grep -rn stale src", code=5)
+
+
+def test_errors_that_keep_coming_back_end_the_run(box):
+    """Each part fixes its own file, and brings the errors of the other one back."""
+    box.commit(files={"loop/a.py": source("a", 41), "loop/b.py": ""})
+    swap = "mv loop/a.py t; mv loop/b.py loop/a.py; mv t loop/b.py"
+    assert "41 errors left" in box.run("fix", "--agent", swap, "! git grep -n stale -- loop", code=5).err

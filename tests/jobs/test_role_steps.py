@@ -230,3 +230,19 @@ def test_one_budget_covers_all_steps(box, server):
     server.script = [WRITES_TEST, FIXES]
     assert "max_session_tokens" in box.run(*RUN, "--max-session-tokens", "50", TASK, code=4).err
     assert len(server.requests) == 1
+
+
+def test_layers_and_commands_work_beside_roles(box, server):
+    each = {"type": "foreach", "parse_pattern": "^- (.*)", "substeps": [{"command": "rev"}]}
+    workflow(box, {"layer": "plan"}, each, FIXER, layers=[{"name": "plan", "system_prompt": "Plan it."}])
+    server.script = ["- mus esu", FIXES]
+    box.run(*RUN, TASK)
+    assert "return max(items)" in first_message(server, 0)
+    assert first_message(server, 1).startswith(f"{TASK}\n\nuse sum")
+
+
+def test_a_steps_after_run_can_stop_the_workflow(box, server):
+    gate = {"name": "gate", "steps": [{"command": "grep -q never"}]}
+    workflow(box, {"role": "gated"}, FIXER, roles=[{"name": "gated", "after_run": "gate"}], pipelines=[gate])
+    server.script = [FIXES]
+    assert 'step "gated": after_run' in box.run(*RUN, TASK, code=1).err and len(server.requests) == 1

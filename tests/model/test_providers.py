@@ -177,3 +177,17 @@ def test_a_session_that_stopped_after_a_result_resumes_where_roles_must_alternat
 def test_a_slip_in_the_effort_is_an_error_and_a_new_level_is_not(box, bare, effort, code):
     bare({"reasoning_effort": effort})
     box.run("check", code=code)
+
+
+def test_ollama_gets_the_schema_as_its_format(box, server, bare):
+    bare({"tools": False, "schema": {"type": "object"}})
+    server.script = ["{}"]
+    box.run("run", "-m", "ollama:m", "a task", env={"OLLAMA_HOST": server.url})
+    assert server.requests[0]["format"] == {"type": "object"}
+
+
+def test_the_limit_of_a_reply_is_sent_under_the_name_that_the_server_wants(box, server, bare):
+    bare(max_tokens=50)
+    server.script = [fail(400, "Use 'max_completion_tokens' instead."), "Fine."]
+    box.run("run", "a task")
+    assert server.requests[1]["max_completion_tokens"] == 50 and "max_tokens" not in server.requests[1]

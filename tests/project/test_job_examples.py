@@ -37,6 +37,15 @@ def ship(box, code=0):
     return run_workflow(box, "issue-to-commit", "issue", stdin=ISSUE, code=code)
 
 
+def test_the_readmes_workflow_commits_its_own_work_and_nothing_else(box, server):
+    box.write("octomind.toml", re.search(r"(?s)```toml\n(.*?)```", (ROOT / "README.md").read_text())[1])
+    assert "?? octomind.toml" in box.run("run", "--allow", "edit", "issue", ISSUE, code=1).err
+    box.commit()
+    server.script = [WRITES_TEST, done(edit("max", "sum"))]
+    box.run("run", "--allow", "edit", "issue", ISSUE)
+    assert box.git("show", "--format=%s", "--name-only") == b"The total is wrong\n\ncalc.py\ntests/test_two.py\n"
+
+
 def test_an_issue_becomes_a_commit_once_the_reviewer_approves(box, server):
     server.script = [WRITES_TEST, done(edit("max(items)", "sum(list(items))")), "Not APPROVED: drop the list."]
     server.script += [done(edit("list(items)", "items")), "APPROVED"]
