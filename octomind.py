@@ -5276,14 +5276,18 @@ def is_code(path: str) -> bool:
 
 
 @cache
+def folder_patterns() -> re.Pattern[str]:
+    """One pattern with a group for each kind, since a large tree has thousands of folders."""
+    return re.compile("|".join(f"({kind.folders})$" for kind in KINDS.values()))
+
+
+@cache
 def folder_kind(folder: str) -> int:
     """Return the place in KINDS of the first kind that fits a folder, or one above it. Source comes after them all."""
     parent, slash, _ = folder.rpartition("/")
     inherited = folder_kind(parent) if slash else len(KINDS)
-    for place, kind in enumerate(islice(KINDS.values(), inherited)):
-        if re.compile(f"(?:{kind.folders})$").match(folder, len(parent + slash)):
-            return place
-    return inherited
+    fit = folder_patterns().match(folder, len(parent + slash))
+    return min(inherited, fit.lastindex - 1) if fit and fit.lastindex else inherited
 
 
 @cache  # a large tree has far fewer names than files
@@ -5974,7 +5978,7 @@ def quoted_paths(project: Project, task: str, modules_too: bool = False) -> dict
     groups = set()  # for each mention, the files that fit it
     for mention in set(re.findall(r"[\w@./\\+-]+", task)):
         *folders, name = re.split(r"[/\\]", mention.rstrip(".-"))
-        if project.by_name[name] and not re.fullmatch("[a-z]+", mention):  # "build" is a word before it is a file
+        if not re.fullmatch("[a-z]+", mention) and project.by_name[name]:  # "build" is a word before it is a file
             groups.add(best_fits(folders, project.by_name[name]))
         elif name in ("README", "CHANGELOG"):
             groups.add(best_fits(folders, project.by_name[name + ".*"]))
