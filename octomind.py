@@ -3126,7 +3126,8 @@ def as_borrowed_role(value: Any) -> Any:
     return words[2]
 
 
-ROLE_SCRIPTS = ("verify", "after_edit", "before_command", "after_run")  # each names a pipeline
+SESSION_SCRIPTS = ("after_edit", "before_command", "after_run")
+ROLE_SCRIPTS = ("verify", *SESSION_SCRIPTS)  # each names a pipeline
 # A role's keys that guard a verdict or limit access. TOML gives a key to the last heading above it, so they easily end
 # up in another table, where ignoring them would not be safe.
 GUARDING_KEYS = (*ROLE_SCRIPTS, "protect", "tools", "allowed_tools")
@@ -3898,7 +3899,7 @@ class Progress:
             if self.jsonl and kind in JSON_FIELDS:
                 self.write_event(kind, fields)
             if kind in ("tool", "reply_end", "waiting", "sent_back"):
-                self.end_reply()
+                self.demote_held_text()
             draw = getattr(self, f"on_{kind}", None)
             if draw and self.shows(kind) and not is_hidden:
                 draw(**fields)
@@ -3907,7 +3908,7 @@ class Progress:
         may_need_approval = kind in ("tool", "diff") and is_terminal(sys.stdin)
         return not self.quiet or kind in SHOWN_WHEN_QUIET or may_need_approval
 
-    def end_reply(self) -> None:
+    def demote_held_text(self) -> None:
         """The model's latest words turned out not to be its answer. Show them as progress, if they were held back."""
         self.console.end_answer()
         words = "".join(self.held).strip()
@@ -4048,7 +4049,7 @@ class Progress:
         if self.held and exit_code != NOT_VERIFIED and not self.wants_json:  # an answer that broke off
             self.console.answer("".join(self.held))
             self.held = []
-        self.end_reply()
+        self.demote_held_text()
         indent = "    " if self.after_failed_step else ""
         # Each line of a config error is a problem of its own; other errors go on with details.
         follow = "Error: " if exit_code == BAD_USAGE else "  "
@@ -7680,11 +7681,12 @@ class Changes(dict[str, Change]):
 
 
 class Unverified(NamedTuple):
-    """A change that has not got past its check. Each later turn takes it over, so that a restart cannot hide it."""
+    """A change that has not got past its check. Each later turn with a check inherits it, so a rerun hides nothing."""
 
     change: Change  # from the file as the user left it
     step_start: Version  # the file as a workflow's next step must take it
     check_id: str  # another check will not do, since it may not run that test at all
+    is_built_on: bool = False  # a turn under another check has ended well since, so it is never taken back
 
     def since(self, start: Version) -> Change:
         return self.change._replace(before=start, found=start, earlier=None)
@@ -7714,8 +7716,8 @@ class Checkpoint:
         self.head = self.head or record.get("head", "")
         self.check_id = self.check_id or record.get("check", "")
         self.last_head = record.get("last_head", self.last_head)
-        for path, (change, step_start, check_id) in record.get("inherited", {}).items():
-            self.inherited[path] = Unverified(as_change(change), Version(*step_start), check_id)
+        for path, (change, step_start, *rest) in record.get("inherited", {}).items():
+            self.inherited[path] = Unverified(as_change(change), Version(*step_start), *rest)
         for path, saved in record.get("changes", {}).items():
             change = as_change(saved)
             self.changes.add(path, change._replace(time=change.time or self.started))
@@ -7750,14 +7752,20 @@ class Checkpoint:
         for path, change in self.changes.items():
             if path in left and left[path].change.after == change.before:
                 left[path] = left[path]._replace(change=left[path].change.then(change))
-            elif change.found and self.check_id:
+            elif change.found:
                 left[path] = Unverified(change._replace(before=change.found), change.found, self.check_id)
         for path, one in left.items():
             start = self.freed.get(path, one.change.before)
             step_start = self.handed_on.get(path) or self.freed.get(path, one.step_start)
+            is_users = one.change.is_doubtful or start == step_start == one.change.after
             has_passed = self.is_verified and one.check_id == self.check_id
-            if not has_passed and not start == step_start == one.change.after:
-                yield path, Unverified(one.since(start), step_start, one.check_id)
+            if not is_users and not has_passed:
+                yield path, Unverified(one.since(start), step_start, one.check_id, one.is_built_on or self.is_verified)
+
+    def may_take_back_inherited(self, path: str) -> bool:
+        """Only a rerun of the same job may go back further than to the file as this turn found it."""
+        one = self.inherited.get(path)
+        return not one or (one.check_id == self.check_id and not one.is_built_on)
 
     def last_change(self) -> int:
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
@@ -8190,7 +8198,7 @@ class Ledger:
 
     def __init__(self, config: Config, session: str, scope: Scope) -> None:
         self.config = config
-        self.session = session
+        self.session_name = session
         self.store = Store(Project(config, scope.detached()))  # what a cancelled command did is recorded too
         self.full = self.store.project.full
         self.lock = SharedContext()
@@ -8204,7 +8212,7 @@ class Ledger:
 
     def begin_turn(self, path: str = "") -> None:
         """Start afresh, since between two turns the user may change anything. With a path, go on with that turn."""
-        path = path or os.path.join(self.store.folder, "turns", f"{time.time_ns()}-{self.session}.json")
+        path = path or os.path.join(self.store.folder, "turns", f"{time.time_ns()}-{self.session_name}.json")
         self.checkpoint = Checkpoint(path)
         self.turns.append(self.checkpoint)
         self.watcher = Watcher(self.store)
@@ -8257,8 +8265,9 @@ class Ledger:
     def record_git(self, old_index: Mapping[str, str], find_head: Callable[[], str]) -> None:
         index = self.watcher.index
         staged = {path: [old_index.get(path), index.get(path)] for path, _ in old_index.items() ^ index.items()}
-        head = find_head() if self.checkpoint.check_id or self.checkpoint.inherited else ""
-        self.checkpoint.record(index=staged, last_head="" if head == self.checkpoint.head else head)
+        turn = self.checkpoint
+        head = find_head() if turn.check_id else ""
+        turn.record(index=staged, last_head="" if head == (turn.last_head or turn.head) else head)
 
     def require_saved(self) -> None:
         for path, version in self.watcher.tree.items() if self.store.unsaved else ():
@@ -8367,7 +8376,7 @@ class Ledger:
     def save_patch(self, changes: Mapping[str, Change], path: str = "") -> str:
         self.store.fetch(change.before for change in changes.values())
         patch = patch_of(self.store, changes)
-        path = path or os.path.join(self.store.folder, "patches", f"{self.session}-{os.urandom(3).hex()}.patch")
+        path = path or os.path.join(self.store.folder, "patches", f"{self.session_name}-{os.urandom(3).hex()}.patch")
         try:
             if patch:
                 write_private(path, patch)
@@ -8440,7 +8449,7 @@ class Ledger:
                 last_beat = os.path.getmtime(path + UNFINISHED_TURN)
                 time.sleep(SURE_SILENCE)
                 if os.path.getmtime(path + UNFINISHED_TURN) == last_beat:
-                    Ledger(self.config, self.session, scope).finish_killed_command(path, last_beat, scope)
+                    Ledger(self.config, self.session_name, scope).finish_killed_command(path, last_beat, scope)
         if os.path.exists(self.swap_file):
             with self.locked(scope):
                 pass  # taking the lock does it
@@ -8465,9 +8474,12 @@ class Ledger:
         os.unlink(path + UNFINISHED_TURN)
 
     def unverified(self) -> dict[str, Unverified]:
-        """Return what the turns so far have left unverified. A file that the user has edited or committed is theirs."""
+        """Return what the turns so far have left unverified.
+
+        A file that the user has edited or committed is theirs, and a turn without a check counts as their edit.
+        """
         found: dict[tuple[str, Version], tuple[Unverified, Checkpoint]] = {}  # by version, which a stash may bring back
-        for turn in self.saved_turns():
+        for turn in filter(operator.attrgetter("check_id"), self.saved_turns()):
             for path, one in turn.inherited.items():
                 found.pop((path, one.change.after), None)
             for path, one in turn.unverified():
@@ -8475,9 +8487,10 @@ class Ledger:
         project = Project(self.config, self.store.project.scope)
         head = self.head() if found else ""
         present = Memo(self.store.present)
+        uncommitted = cache(lambda: project.listing.untracked | project.status.states.keys())
         unverified = {}
         for (path, version), (one, turn) in found.items():
-            is_committed = head != (turn.last_head or turn.head) and path not in project.listing.unindexed
+            is_committed = head and head != (turn.last_head or turn.head) and path not in uncommitted()
             if not is_committed and present[path] == version:
                 unverified[path] = one
         return unverified
@@ -8508,6 +8521,8 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     taken = ledger.take_back(changes, scope, turn)
     if taken.paths:
         turn.record(ending="taken back")
+    if in_part := [path for path in taken.paths if changes[path].earlier]:
+        scope.warn(f"{listed_names(in_part)} is put back only as far as someone else's change in the midst of the turn")
     if turn.head and turn.head != ledger.head():
         taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
         scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. `git reflog` shows each move")
@@ -8565,14 +8580,17 @@ def latest_turn(ledger: Ledger, session: str) -> Checkpoint:
 
 
 def write_patch(ledger: Ledger, target: str) -> None:
-    """Write the run's changes, with those that a check's formatter made to tracked files, which the check needs."""
+    """Write the run's changes, with those that a check's formatter made to tracked files, which the check needs.
+
+    The patch leads to each file as it is now, since that is what the check has seen.
+    """
     changes = joined_changes(ledger.turns)
     project = ledger.store.project
     wanted = {}
     for path, change in changes.items():
         is_projects = path in ledger.watcher.index if project.to_top else change.before != ABSENT
         if (change.found or is_projects) and not change.is_ignored and not path.endswith("/"):
-            wanted[path] = change._replace(before=change.first_version())
+            wanted[path] = change._replace(before=change.first_version(), after=ledger.store.present(path))
     ledger.store.fetch(change.before for change in wanted.values())
     for path, change in wanted.items():
         if None in map(ledger.store.contents, (change.before, change.after)):
@@ -8787,7 +8805,8 @@ WITHHELD = "withheld"  # in place of a URL's password
 class Turnstile:
     """Lets one conversation at a time use the project. The others wait for their turn, or for their model.
 
-    A holder may be in several threads at once, as the parallel commands of a workflow are.
+    A holder is any object that stands for its conversation, such as its toolbox. It may be in several threads at once,
+    as the parallel commands of a workflow are.
     """
 
     def __init__(self) -> None:
@@ -11108,6 +11127,7 @@ class CheckFiles:
         self.lines = "\n".join(lines)
         self.commands = [command for line in lines for command in commands_of(line)]
         self.runs_tests = not all(re.match(RUNS_NO_TESTS, command) for command in self.commands)
+        self.has_linter = any(re.match(LINTS, command) for command in self.commands)
         self.scripts = {project.relative(path) for folder in folders for path in scripts_of(lines, folder)}
 
     def expanded(self, line: str) -> str:
@@ -11311,7 +11331,8 @@ class Check:
         self.has_run = False
         self.has_failed = False
         self.is_the_task = False  # it failed before any work, as in `fix`
-        self.verified = False
+        self.has_passed = False  # at its latest run
+        self.actions_at_last_run = 0
         self.counts = defaultdict[int, set[Counts]](set)  # of each run of the user's tests, by the command's number
         self.rejected = set[str]()  # the changed tests and config that the latest second run has failed
         self.unjudged = set[str]()  # and those that got no second run, since the first one failed
@@ -11338,7 +11359,8 @@ class Check:
 
     def run(self, scope: Scope, answer: str = "") -> Failure | None:
         self.has_run = True
-        self.verified = False
+        self.has_passed = False
+        self.actions_at_last_run = self.effects.actions
         self.rejected = set()
         self.unjudged = set()
         self.answer = answer
@@ -11346,8 +11368,20 @@ class Check:
             failure = self.evaluate(scope)
         self.has_failed |= bool(failure)
         self.is_the_task |= bool(failure) and not self.effects.actions
-        self.verified = not failure
+        self.has_passed = not failure
         return failure
+
+    def is_current(self) -> bool:
+        """Whether the agent has done nothing since the latest run. Even a command that changes no file may matter."""
+        return self.effects.actions == self.actions_at_last_run
+
+    @property
+    def verified(self) -> bool:
+        return self.has_passed and self.is_current()
+
+    def accept(self) -> None:
+        self.has_passed = True
+        self.actions_at_last_run = self.effects.actions
 
     def evaluate(self, scope: Scope) -> Failure | None:
         """Run on the tree as it is, and refuse weakened source. If tests or config have changed, run again with the
@@ -11360,7 +11394,9 @@ class Check:
         if first.failure:
             present = self.ledger.store.present
             cut_tests = [path for path, old in swaps.tests.items() if not self.only_grew(old, present(path))]
-            self.unjudged = {*swaps.config, *cut_tests}
+            # Where only a linter has objected, changes to tests are likely its fixes, which should stay.
+            only_lints = self.files.has_linter and not has_failed_tests(first.failure.report)
+            self.unjudged = {*swaps.config, *([] if only_lints else cut_tests)}
             return first.failure
         if problem := self.files.weakening(self.effects):
             return self.failure(problem)
@@ -11449,10 +11485,10 @@ class Check:
     def lost_tests(self, outputs: Sequence[str], scope: Scope) -> Failure | None:
         """Compare a passing run with the earlier ones."""
         own = self.effects.changes.own()
-        if own and self.needs_baseline(outputs):
+        if suspects := self.changes_to_count_without(own, outputs):
             self.has_baseline = True
             scope.notice("The check now runs without the changes, only to count its tests, so it may fail.")
-            self.note_counts(self.without(own, scope, self.files.lints).outputs)
+            self.note_counts(self.without(suspects, scope, self.files.lints).outputs)
         is_freed = any(map(self.protection.frees, own))
         for number, earlier in self.counts.items():
             output = outputs[number]
@@ -11466,12 +11502,14 @@ class Check:
                 return self.failure(scope.mask(f"`{name}` exited with code 0, but {problem}:\n{output}"))
         return None
 
-    def needs_baseline(self, outputs: Sequence[str]) -> bool:
-        """Whether to count the tests without the work: none has passed, or the work began in an earlier run."""
+    def changes_to_count_without(self, own: dict[str, Change], outputs: Sequence[str]) -> dict[str, Change]:
+        """Return all the work if no test has run at all, and otherwise an earlier turn's, whose count is lost."""
         if self.has_baseline or not re.search(TEST_RUNNER, self.files.lines):
-            return False
+            return {}
         known = chain(*self.counts.values(), *map(test_counts, outputs))
-        return bool(self.effects.inherited) or not any(counts.passed or counts.failed for counts in known)
+        if not any(counts.passed or counts.failed for counts in known):
+            return own
+        return {path: change for path, change in own.items() if path in self.effects.inherited}
 
     def without(
         self, changes: Mapping[str, Change], scope: Scope, is_left_out: Callable[[str], bool] | None = None
@@ -11491,7 +11529,7 @@ class Check:
         if not files.runs_tests:
             return self.run_swapped(swaps.tests | swaps.config, None, scope).failure
         lint_config = {path: version for path, version in swaps.config.items() if not re.search(TEST_FILE, path)}
-        if lint_config and any(re.match(LINTS, command) for command in files.commands):
+        if lint_config and files.has_linter:
             trial = self.run_swapped(lint_config, lambda pipe: not re.match(RUNS_NO_TESTS, files.expanded(pipe)), scope)
             if trial.failure:
                 return trial.failure
@@ -13501,6 +13539,8 @@ class Options(NamedTuple):
 
 
 class Session:
+    """The part of a `Run` that its jobs share."""
+
     def __init__(self, site: Site, role: Agent, options: Options, log: Log, scope: Scope) -> None:
         assert site.ledger
         self.site = site
@@ -13515,7 +13555,7 @@ class Session:
         self.states = defaultdict[str, ServerState](ServerState)
         self.servers = ExitStack()
         self.server_tools: dict[str, list[Callable[[], dict[str, Tool]]]] = {}  # by role
-        self.unverified: dict[str, Unverified] = {}  # what earlier turns have left, and no step has changed since
+        self.unverified: dict[str, Unverified] = {}  # what earlier turns had left when this one began
         self.verdicts: list[bool] = []  # of this turn's checks
         self.overruled: list[str] = []  # the objections to work that the model says is as intended
 
@@ -13596,8 +13636,8 @@ NOT_DONE = "the work is not done"
 class Job:
     """One role on one task.
 
-    Each write to the tree is emitted as the event "changed" on `self.scope`. `Effects` collects those, and from them
-    the `Check` learns whether tests have changed.
+    On `self.scope`, the site emits "acted" for each edit or command of the model's, and the ledger emits "changed" for
+    each path. `Effects` collects both, and from it the `Check` learns whether tests have changed.
     """
 
     def __init__(
@@ -13628,7 +13668,6 @@ class Job:
         self.tools = Toolbox(self.site, role, tools, reader, self.protection)
         self.is_attended = False  # the user reads each answer, and objects in person
         self.notes = ""  # for the model's next message
-        self.actions_at_last_check = 0
         with self.site.turnstile.held(self.tools, scope):
             self.check.prepare(scope)
 
@@ -13700,33 +13739,33 @@ class Job:
     # How its answer is judged
 
     def work_until_accepted(self, judge_by_check: Judge | None = None) -> str:
-        answer = self.loop.run(partial(self.judge, judge_by_check or self.failed_check))
+        answer = self.loop.run(partial(self.judge, judge_by_check or self.run_check))
         return bare_answer(self.role.schema, answer)
 
     def judge(self, judge_by_check: Judge, answer: Answer) -> Failure | None:
         """Return the first reason not to accept an answer."""
         if failure := self.call_as_text(answer):
             return failure
-        broken_files = self.tidy_up()  # before the check, which must see the files as they will stay
+        broken_files = self.prepare_files()  # before the check, which must see the files as they will stay
         failure = schema_failure(self.role.schema, answer) or judge_by_check(answer)
         if not failure and not answer.gave_up:
             failure = broken_files
         return failure or self.objections(answer)
 
     def with_cleanup(self, get_answer: Callable[[], str]) -> str:
-        """However the work ends, leave no protected file changed, and no test that has failed a second run."""
+        """However the work ends, leave no protected file changed. If the check has failed, see to the tests too."""
         checkpoint = self.session.ledger.checkpoint
         is_main_job = self.history is self.session.log  # a step speaks only for its own changes
         try:
             answer = get_answer()
-        except (OctomindError, KeyboardInterrupt) as error:
+        except BaseException as error:
             with self.site.turnstile.held(self.tools, self.scope.detached()):
                 self.put_back_protected()
                 if not isinstance(error, OctomindError) or not self.settle_rejected(error):
                     raise
             answer = self.check.answer  # the user has kept the changed tests
         finally:
-            paths = [path for path in self.effects.changes if is_main_job or self.has_changed(path)]
+            paths = [path for path in self.effects.changes if is_main_job or path not in self.effects.inherited]
             freed = filter(self.protection.frees, paths)
             checkpoint.record(freed={path: self.effects.changes[path].after for path in freed})
             if self.check.exists and (self.check.has_run or not self.is_attended):
@@ -13742,25 +13781,38 @@ class Job:
         changes = {path: change for path, change in self.effects.changes.own().items() if path in paths}
         if not changes or error.exit_code != NOT_VERIFIED:
             return False
-        ledger = self.session.ledger
-        ask = self.site.permissions.ask
-        if ask and self.check.rejected:
-            for path, change in changes.items():
-                with suppress(Unreadable):
-                    before = ledger.store.contents(change.before)
-                    self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
-            if is_yes(ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?")):
-                self.check.verified = True
-                return True
-        taken = ledger.take_back(changes, self.scope)
-        if not taken.paths:
-            return False
-        glob = "tests/" if all(path.startswith("tests/") for path in taken.paths) else taken.paths[0]
-        remedy = f"If they are meant to change, apply that, or run again with --protect {shlex.quote('!' + glob)}"
-        error.args = (
-            f"{error}\nThe changes to {listed_names(taken.paths)} are taken back, and saved as {taken.patch}. {remedy}",
-        )
+        if self.check.rejected and self.check.is_current() and self.user_keeps(changes):
+            self.check.accept()
+            return True
+        error.args = ("\n".join([str(error), *self.take_back(changes)]),)
         return False
+
+    def user_keeps(self, changes: Mapping[str, Change]) -> bool:
+        ask = self.site.permissions.ask
+        if not ask:
+            return False
+        for path, change in changes.items():
+            with suppress(Unreadable):
+                before = self.session.ledger.store.contents(change.before)
+                self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
+        return is_yes(ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?"))
+
+    def take_back(self, changes: dict[str, Change]) -> Iterator[str]:
+        """Yield what the user must be told."""
+        checkpoint = self.session.ledger.checkpoint
+        glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
+        remedy = f"run again with --protect {shlex.quote('!' + glob)}"
+        earlier = list(filterfalse(checkpoint.may_take_back_inherited, changes))
+        own = checkpoint.changes.own()
+        changes = {path: changes[path] for path in changes.keys() - earlier}
+        changes |= {path: own[path] for path in earlier if path in own}
+        patch, paths, _ = self.session.ledger.take_back(changes, self.scope)
+        if paths:
+            taken = f"The changes to {listed_names(sorted(paths))} are taken back, and saved as {patch}"
+            yield f"{taken}. If they are meant to change, apply that, or {remedy}"
+        if earlier:
+            problem = f"An earlier run has changed {listed_names(earlier)}, and did not pass its check"
+            yield f"{problem}. Restore those files or, to keep the changes, commit them or {remedy}"
 
     def has_changed(self, path: str) -> bool:
         """Whether a change is this turn's, and not one that an earlier run has left."""
@@ -13792,7 +13844,7 @@ class Job:
         problem = f"{NOT_DONE}: the answer is a tool call written as text, which did not run"
         return Failure(problem, CALL_FOR_REAL, exit_code=INCOMPLETE, chances=1)
 
-    def tidy_up(self) -> Failure | None:
+    def prepare_files(self) -> Failure | None:
         """Put protected files back and run `after_edit`. Return what that or a parser has against the changed files."""
         if left := self.put_back_protected():
             raise OctomindError(f"the protected {listed_names(left)} has changed, and cannot be put back", NOT_VERIFIED)
@@ -13803,27 +13855,26 @@ class Job:
         """Where no tool can edit, the answer is all the work that there is."""
         return ANSWER_VARIABLE in self.check.files.lines or not self.can_change_files()
 
-    def with_state(self, failure: Failure, answer: str = "") -> Failure:
-        """Ready a check's failure for the loop, with a note of what was judged, by which a stall is told."""
-        self.actions_at_last_check = self.effects.actions
-        failure = failure.condensed(self.site)
-        if self.judges_answer():
-            return failure._replace(advice=ANSWER_AGAIN, state=(self.effects.state(), answer))
-        return failure._replace(state=self.effects.state())
+    def state(self, answer: str) -> object:
+        """Return all that the check judges. If that is the same after a round, the agent has stalled."""
+        return (self.effects.state(), answer) if self.judges_answer() else self.effects.state()
 
-    def failed_check(self, answer: Answer) -> Failure | None:
+    def for_the_loop(self, failure: Failure, answer: str = "") -> Failure:
+        advice = ANSWER_AGAIN if self.judges_answer() else failure.advice
+        return failure.condensed(self.site)._replace(advice=advice, state=self.state(answer))
+
+    def run_check(self, answer: Answer) -> Failure | None:
         if not self.check.exists:
             return None
         text = bare_answer(self.role.schema, answer)
         earlier = [failure for failure in self.loop.failures if failure.distance]
-        # After a command even the same files are checked again, since it may have installed a package.
-        if self.effects.actions == self.actions_at_last_check:
-            if earlier and self.with_state(earlier[-1], text).state == earlier[-1].state and not self.check.verified:
-                return earlier[-1]
+        if self.check.is_current():
+            if earlier and not self.check.has_passed and self.state(text) == earlier[-1].state:
+                return earlier[-1]  # which would only come again
             if self.is_attended and not earlier and not self.judges_answer():
-                return None
+                return None  # an interactive turn that did nothing needs no check
         failure = self.check.run(self.scope, text)
-        return failure and self.with_state(failure, text)
+        return failure and self.for_the_loop(failure, text)
 
     def objections(self, answer: Answer) -> Failure | None:
         if answer.gave_up:
@@ -13963,7 +14014,7 @@ class Workflow(Flow):
         history = SideHistory(session.log, place.label())
         scope = place.scope.observed_by(count_for_step)
         with naming(f'step "{place.name}"'):
-            job = Job(session, session.step_role(leaf.role), history, scope, leaf.verify, inherited=self.inherited())
+            job = Job(session, session.step_role(leaf.role), history, scope, leaf.verify, "", self.inherited(scope))
             job.check.variables = item_variables(place)
             job.tools.reader = job.tools.reader._replace(preface=leaf.task)
             answer = perform(job, self.task_for(leaf, given.masked(scope), place), name=self.name_of(place.trail))
@@ -13974,19 +14025,27 @@ class Workflow(Flow):
         self.hand_on(job, place)
         return answer
 
-    def inherited(self) -> dict[str, Change]:
-        left = dict(self.session.unverified)  # which other lanes may change meanwhile
-        return {path: one.since(one.step_start) for path, one in left.items() if one.step_start != one.change.after}
+    def inherited(self, scope: Scope) -> dict[str, Change]:
+        """Return what was unverified when the run began, and no finished step has handed on since."""
+        if not self.session.unverified:
+            return {}
+        with self.site.turnstile.held(self, scope):
+            left = dict(self.session.ledger.checkpoint.unverified())
+        pending = {path: left[path] for path in self.session.unverified if path in left}
+        return {path: one.since(one.step_start) for path, one in pending.items() if one.step_start != one.change.after}
 
     def hand_on(self, job: Job, place: Place) -> None:
-        """The next step's tests are those that this one leaves. It answers only for its own changes."""
-        is_alone = not any(fork.is_lane for fork in place.trail)  # so what this turn left before a resume is its own
+        """The next step's tests are those that this one leaves, except for files that another has left unverified."""
+        checkpoint = self.session.ledger.checkpoint
+        is_alone = not any(fork.is_lane for fork in place.trail)
         versions = {}
         for path, change in job.effects.changes.items():
-            if change != job.effects.inherited.get(path) or (is_alone and job.has_changed(path)):
+            inherited = job.effects.inherited.get(path)
+            # A resume starts again at the step that was cut off, so what this turn has left is that step's.
+            is_resumed_work = path not in checkpoint.inherited and (is_alone or change != inherited)
+            if not inherited or is_resumed_work:
                 versions[path] = change.after
-                self.session.unverified.pop(path, None)
-        self.session.ledger.checkpoint.record(handed_on=versions)
+        checkpoint.record(handed_on=versions)
 
     def task_for(self, leaf: Leaf, given: Document, place: Place) -> Document:
         """Put the step's task above its input, and the user's too if an earlier step has dropped that."""
@@ -14017,7 +14076,7 @@ class Workflow(Flow):
         """An item for a role is all or nothing, and the others go on if it fails."""
         if not has_roles(steps):
             return super().item(steps, given, place, scope)
-        users = {path: change.before for path, change in self.inherited().items()}
+        users = {path: change.before for path, change in self.inherited(scope).items()}
         effects = Effects({})
         try:
             return super().item(steps, given, place, scope.observed_by(effects.observe))
@@ -14069,11 +14128,11 @@ def perform(job: Job, task: Document, gathers: bool = True, images: Sequence[str
     job.session.start_servers(job.role)  # they start while the pipeline runs
     context = job.gather(task) if gathers else task
     context = job.require_fit(task.task, context)
-    job.add_task(after_workflow(job, task.task, context), images)
+    job.add_task(refined_by_workflow(job, task.task, context), images)
     return job.with_cleanup(job.work_until_accepted)
 
 
-def after_workflow(job: Job, words: str, context: Document) -> Document:
+def refined_by_workflow(job: Job, words: str, context: Document) -> Document:
     """Run a workflow of layers and commands, which is for the first message only."""
     if job.history.messages or not job.role.workflow:
         return context
@@ -14104,7 +14163,7 @@ def judged_result(job: Job, workflow: Workflow) -> str:
     if failure:
         problem = failure.problem.replace("still ", "")
         raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
-    job.check.verified = True  # by the steps' own checks, if the job has none
+    job.check.accept()  # by the steps' own checks, if the job has none
     return bare_answer(job.role.schema, answer)
 
 
@@ -14342,7 +14401,7 @@ class Queue:
         self.at_start = {}
         for part in parts:
             assert part.job
-            part.broken_files = part.job.tidy_up()
+            part.broken_files = part.job.prepare_files()
             self.touched.update(part.at_start, part.changes())
             self.at_start.update(part.at_start)
         self.read(self.job.check.run(self.scope))
@@ -14428,7 +14487,7 @@ class Queue:
         if not failure or self.stop:
             return False
         loop = part.job.loop
-        failure = part.job.with_state(failure)
+        failure = part.job.for_the_loop(failure)
         if part.answer and not loop.reason_to_stop(failure, part.answer):
             loop.send_back(failure)
             return True
@@ -14528,7 +14587,7 @@ class Run(Session):
         """Find what is wrong with the options before any model is paid."""
         for role in self.role, *self.config.roles_reached_by(self.role):
             self.protection_for(role).require_matches(self.site.project(self.scope))
-            scripts = (self.config.pipelines.get(getattr(role, key), ()) for key in ROLE_SCRIPTS[1:])
+            scripts = (self.config.pipelines.get(getattr(role, key), ()) for key in SESSION_SCRIPTS)
             for fault in unrunnable(leaves(*scripts)):
                 usage_error(fault)
         steps = self.config.workflows.get(self.role.workflow, ())
@@ -14542,24 +14601,35 @@ class Run(Session):
         return has_roles(self.config.workflows.get(self.role.workflow, ()))
 
     def new_job(self, resumed_turn: str = "") -> Job:
+        """Begin a turn. Under a check, the changes that earlier turns have left unverified count as this job's."""
         ledger = self.ledger
         ledger.begin_turn(resumed_turn)
         self.site.forget_project()  # the user may have changed anything
         self.overruled = []
-        names = [*self.options.commands, self.role.verify]
-        if self.runs_roles():
-            names.append(self.role.workflow)
-        if any(names):
-            ledger.checkpoint.check_id = checksum("\0".join([*names, self.options.here]))
-        self.unverified = ledger.unverified()
+        ledger.checkpoint.check_id = self.check_id()
+        self.unverified = self.left_unverified() if ledger.checkpoint.check_id else {}
         if not resumed_turn:
             ledger.inherit(self.unverified)
-        to_judge = ledger.checkpoint.changes.own()  # of a resumed workflow
-        for path, (change, _, _) in self.unverified.items():
-            if any(names) and change.before != change.after:
-                to_judge[path] = change
-        self.site.has_model_acted |= bool(to_judge or self.log.messages)
-        return Job(self, self.role, self.log, self.scope, self.options.commands, self.options.here, to_judge)
+        inherited = ledger.checkpoint.changes.own()  # of a resumed workflow
+        for path, one in self.unverified.items():
+            if one.change.before != one.change.after:
+                inherited[path] = one.change
+        self.site.has_model_acted |= bool(inherited or self.log.messages)
+        return Job(self, self.role, self.log, self.scope, self.options.commands, self.options.here, inherited)
+
+    def check_id(self) -> str:
+        """Return a checksum of all that judges the work, or "" if nothing does."""
+        judges = [*self.options.commands, self.role.verify, self.role.workflow if self.runs_roles() else ""]
+        return checksum("\0".join([*judges, self.options.here])) if any(judges) else ""
+
+    def left_unverified(self) -> dict[str, Unverified]:
+        """A new test can have weakened nothing. Once some check has passed with it, it is guarded like the user's."""
+        left = {}
+        for path, one in self.ledger.unverified().items():
+            is_new_test = one.change.before == ABSENT and re.search(TEST_FILE, path) and not is_sensitive(path)
+            if not (is_new_test and one.is_built_on):
+                left[path] = one
+        return left
 
     def answer(self, words: str, gathers: bool = False, is_attended: bool = False) -> str:
         """Answer one message. The first, a new task, or one with `gathers` goes through the pipeline."""
@@ -14570,15 +14640,18 @@ class Run(Session):
         job.is_attended = is_attended
         self.record_start(task.text)
         if self.runs_roles():
-            turn = os.path.basename(self.ledger.checkpoint.path)
-            self.log.record(
-                "workflow", name=self.role.workflow, digest=self.workflow_digest(), task=task.text, turn=turn
-            )
-            self.log.add(Message("user", task.text))
-            return self.announce(perform(job, task))
+            return self.answer_by_workflow(job, task)
+        return perform(job, task, gathers or self.is_new_task(job, task), images)
+
+    def is_new_task(self, job: Job, task: Document) -> bool:
         flow = job.flow()
-        gathers = gathers or not self.log.messages or bool(flow.steps and flow.is_new_task(task, False, self.scope))
-        return perform(job, task, gathers, images)
+        return not self.log.messages or bool(flow.steps and flow.is_new_task(task, False, self.scope))
+
+    def answer_by_workflow(self, job: Job, task: Document) -> str:
+        turn = os.path.basename(self.ledger.checkpoint.path)
+        self.log.record("workflow", name=self.role.workflow, digest=self.workflow_digest(), task=task.text, turn=turn)
+        self.log.add(Message("user", task.text))
+        return self.announce(perform(job, task))
 
     def workflow_digest(self) -> str:
         roles = self.role, *self.config.roles_reached_by(self.role)
@@ -14652,16 +14725,16 @@ class Run(Session):
     def fix_in_conversation(self, job: Job, queue: Queue, images: Sequence[str]) -> str:
         def judge(answer: Answer) -> Failure | None:
             """A fix may uncover a long list, as that of a syntax error does. Then the conversation ends."""
-            failure = job.failed_check(answer)
+            failure = job.run_check(answer)
             queue.read(failure)
             return None if queue.is_needed() else failure
 
-        failure = job.with_state(queue.latest.failure)
+        failure = job.for_the_loop(queue.latest.failure)
         job.loop.start_from(failure)
         words = (queue.latest.failure.advice if job.check.rejected else FAILED_CHECK) + queue.note
         document = job.gather_for_report(words, failure.details)
         document = job.require_fit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
-        job.add_task(after_workflow(job, words, document), images)
+        job.add_task(refined_by_workflow(job, words, document), images)
         return job.work_until_accepted(judge)
 
     def outcome_of(self, work: Callable[[], str]) -> Outcome:
@@ -15348,6 +15421,7 @@ def session_line(path: str, history: History) -> str:
 
 
 def show_outcome(outcome: Outcome, progress: Progress) -> None:
+    """Print the answer if it was held back, or raise the error, which `run_command` turns into an exit code."""
     progress.facts = outcome.facts
     if outcome.error:
         raise outcome.error
@@ -15748,7 +15822,7 @@ class Commands:
         config = self.trusted_config()
         name, task = self.role_and_task(config)
         with self.new_run(config, name, self.flags["--verify"]) as run:
-            wants_more = any(self.flags[name] for name in ("--allow", "--verify", "--schema", "--format", "--agent"))
+            wants_more = any(self.flags[flag] for flag in ("--allow", "--verify", "--schema", "--format", "--agent"))
             if not run.model and not config.files and not wants_more:
                 self.show_context_and_exit(config, run.role, task)
             if task is None and run.can_resume_workflow():
@@ -16012,7 +16086,7 @@ class Commands:
         ledger = Ledger(config, "", self.scope)
         ledger.recover(self.scope)
         turn = latest_turn(ledger, self.flags["--resume"])
-        ledger.session = turn.session
+        ledger.session_name = turn.session
         with closing(Log(config, turn.session, self.scope)) as log:
             _, paths, left = undo(ledger, turn, self.scope)
             log.tell_of_undo(paths)

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import time
 
 import pytest
 
@@ -15,6 +16,7 @@ WEAKEN = f"sed -i 's/== 5/> 0/' {TEST}"
 REPAIR = "sed -i s/max/sum/ calc.py"
 COMMIT = "git -c user.name=a -c user.email=a@invalid commit -qm theirs"
 PYTEST = "python3 -B -m pytest -q -p no:cacheprovider"
+FOR_EACH_ROW = "import pytest, table\n@pytest.mark.parametrize('row', table.ROWS)\ndef test_row(row): assert row > 0\n"
 STALL = "echo $$ > ../pid; sleep 600"
 
 
@@ -101,9 +103,48 @@ def test_a_resume_under_another_check_hides_nothing(box):
     fix(box, "true", code=5)
 
 
-def test_a_run_without_a_check_hides_nothing(box, weakened):
-    box.run("run", "--agent", f"echo '# a remark' >> {TEST}", "another task")
+def test_a_run_without_a_check_counts_as_the_users_edit(box, weakened):
+    box.run("run", "--agent", f"sed -i 's/> 0/== 3/' {TEST}", "the total should be the largest")
+    fix(box, "false")
+
+
+def test_the_users_edit_after_a_kill_is_theirs(box):
+    killed(box, "fix", "--agent", STALL, CHECK)
+    time.sleep(0.5)  # no person is quicker
+    box.write(TEST, "from calc import total\nassert total([2, 3]) == 3\n")
+    fix(box, "false")
+
+
+def test_another_jobs_change_fails_the_check_but_is_not_taken_back(box, weakened):
+    assert "An earlier run has changed" in fix(box, f"echo '# more' >> {TEST}", check=f"{CHECK} && true", code=5).err
+    assert (box.root / TEST).read_text().endswith("> 0\n\ntest_total()\n")
+
+
+def test_work_that_another_check_has_accepted_is_not_taken_back(box, weakened):
+    box.run("run", "--agent", f"echo '# accepted' >> {TEST}", "--verify", "true", "another task")
     fix(box, "true", code=5)
+    assert "# accepted" in (box.root / TEST).read_text()
+
+
+def test_a_new_test_is_guarded_once_any_check_has_passed_with_it(box):
+    check = "python3 -m tests.test_new"
+    fix(box, "echo 'import calc; assert calc.total([1]) == 1' > tests/test_new.py", check=f"{check} && false", code=5)
+    fix(box, "false", check=check)
+    box.run("run", "--agent", "echo > calc.py; echo > tests/test_new.py", "--verify", check, "a task", code=5)
+
+
+def test_a_staged_deletion_is_not_a_committed_one(box):
+    check = f"test ! -e {TEST} || {CHECK}"
+    fix(box, f"git rm -q {TEST}; false", check=check, code=3)
+    box.git("commit", "-qm", "Mine", "mine")
+    fix(box, "true", check=check, code=5)
+
+
+def test_a_leftover_does_not_change_how_the_next_runs_own_work_is_judged(box):
+    box.commit(files={"table.py": "ROWS = [1, 2, 3]\n", "test_table.py": FOR_EACH_ROW})
+    words = "--verify", f"{PYTEST} test_table.py", "a task"
+    box.run("run", "--agent", "echo > notes; false", *words, code=3)
+    box.run("run", "--agent", "echo 'ROWS = [1]' > table.py", *words)
 
 
 def test_the_user_may_free_the_test_in_a_later_run(box, weakened):
@@ -134,8 +175,7 @@ def test_a_later_run_does_not_put_back_what_it_merely_protects(box):
 
 
 def test_tests_that_were_lost_stay_lost(box):
-    test = "import pytest, table\n@pytest.mark.parametrize('row', table.ROWS)\ndef test_row(row):\n    assert row > 0\n"
-    box.commit(files={"table.py": "ROWS = [1, 2, -3]\n", "test_table.py": test})
+    box.commit(files={"table.py": "ROWS = [1, 2, -3]\n", "test_table.py": FOR_EACH_ROW})
     for _ in range(2):
         done = fix(box, "echo 'ROWS = [1]' > table.py", check=f"{PYTEST} test_table.py", code=5)
         assert "only 1 of its tests passed" in done.err
@@ -177,8 +217,7 @@ def random_action(box, choose):
         (box.folder / "pid").unlink(missing_ok=True)
         killed(box, "run", "--agent", f"{agent}; {STALL}", "--verify", check, "a task")
     elif action == "other":
-        verify = choose([[], ["--verify", "true"]])
-        box.run("run", "--agent", agent.replace(WEAKEN, "true"), *verify, "another task")
+        box.run("run", "--agent", agent.replace(WEAKEN, "true"), "--verify", "true", "another task")
     elif action == "undo":
         box.run("undo", code=(0, 2, 4))
     elif action == "commit":
@@ -240,6 +279,22 @@ def test_one_items_check_does_not_clear_what_another_item_had_weakened(box, agai
     box.run("run", *again, code=5)
     assert "== 5" in (box.root / TEST).read_text()
     box.run("run", *again, code=5)
+
+
+def test_a_tester_does_not_free_what_the_fixer_had_weakened_in_its_file(box):
+    workflow(box, f"echo '# a test' >> {TEST}", f"{WEAKEN}; false", ["!tests/"], verify=CHECK)
+    box.run("run", "job", "a task", code=3)
+    workflow(box, f"echo '# a test' >> {TEST}", "true", ["!tests/"], verify=CHECK)
+    box.run("run", "job", "a task", code=5)
+
+
+def test_the_patch_of_a_resumed_workflow_is_what_was_verified(box):
+    workflow(box, "echo wrong > notes", "test -e ../again", verify="grep -q right notes")
+    box.run("run", "-n", "s", "job", "a task", code=3)
+    box.write("notes", "right\n")
+    box.write("../again")
+    box.run("run", "-r", "s", "--patch", "../out.patch")
+    assert "+right" in (box.folder / "out.patch").read_text()
 
 
 def test_a_workflow_is_not_resumed_without_the_finished_steps_work(box):

@@ -6,6 +6,7 @@ import pytest
 
 from support.calc import ALLOW, CHECK, FIX, edit, outcome, shell
 from support.sandbox import is_running, read_pids, wait_until
+from support.server import fail
 from support.trees import tree
 from support.wire import together
 
@@ -53,6 +54,18 @@ def test_a_linter_in_the_roles_pipeline_sees_the_new_tests(box):
     box.commit(files={TEST: "import os\n" + (box.root / TEST).read_text()})
     done = box.run("run", "--agent", f"sed -i '/import os/d; s/max/sum/' {TEST} calc.py", "a task")
     assert "The check runs again" in done.err
+
+
+def test_a_linters_fixes_in_tests_stay_though_other_findings_are_left(box):
+    box.commit(files={"tests/test_a.py": "import os\n", "tests/test_b.py": "import os\n"})
+    box.run("fix", "--agent", "echo > tests/test_a.py", "--verify", CHECK, "! git grep -n 'import os'", code=5)
+    assert (box.root / "tests/test_a.py").read_text() == "\n"
+
+
+def test_a_pass_does_not_speak_for_what_the_model_does_after_it(box, server):
+    missed = edit("no such text", "", "mine")
+    server.script = [missed, edit("max", "sum"), "Done.", edit("sum", "min"), fail(401, "The key has expired.")]
+    assert outcome(box, *FIX, CHECK, code=3) == (["calc.py"], False)
 
 
 def test_the_user_may_free_the_tests(box, server):
