@@ -2063,7 +2063,8 @@ def commands_of(line: str) -> list[str]:
 
 
 SEARCH_FAILED = "the search itself has failed"
-SEARCH = r"(?:\w+=\S* +)*(?:\S*/)?(?:git (?:-\S+ (?:\S+ )?)*)?(?:[efu]?grep|rg|ag|ack) "  # 1 means "not found"
+# These exit with 1 if they find nothing, and with more if they could not search.
+SEARCH = r"(?:\w+=\S* +)*(?:\S*/)?(?:git (?:-[cC] \S+ |--\S+ )*)?(?:[efu]?grep|rg|ag|ack) "
 NEGATED = r"\s*! +(?!(?:if|for|while|until|case) )([\w./][^|]*)"
 
 
@@ -7767,6 +7768,9 @@ class Checkpoint:
         one = self.inherited.get(path)
         return not one or (one.check_id == self.check_id and not one.is_built_on)
 
+    def index_reversed(self, paths: Iterable[str]) -> dict[str, list[str]]:
+        return {path: self.index[path][::-1] for path in paths}
+
     def last_change(self) -> int:
         times = [change.time for change in self.changes.own().values() if FOLDER not in (change.before, change.after)]
         is_staged = any(before != after for before, after in self.index.values())
@@ -7859,7 +7863,7 @@ CONFIG_FILE = (
         r"[jt]sconfig[\w.-]*\.json|(?:biome|deno)\.jsonc?|karma\.conf\.\w+|\.borp\.ya?ml|setupTests\.\w+",
         r"bunfig\.toml|pnpm-workspace\.yaml|eslint-suppressions\.json",
         # Go and Rust
-        r"go\.effects|\.golangci\.\w+|staticcheck\.conf",
+        r"go\.work|\.golangci\.\w+|staticcheck\.conf",
         r"\.cargo/config(?:\.toml)?|\.config/nextest\.toml|\.?(?:clippy|rustfmt)\.toml",
         # Ruby, PHP, Java and C
         r"\.rspec(?:-local)?|(?:spec|rails|test)_helper\.rb|test/helper\.rb|Rakefile|\.rubocop\w*\.yml",
@@ -8521,17 +8525,21 @@ def take_back_turn(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
     taken = ledger.take_back(changes, scope, turn)
     if taken.paths:
         turn.record(ending="taken back")
-    if in_part := [path for path in taken.paths if changes[path].earlier]:
-        scope.warn(f"{listed_names(in_part)} is put back only as far as someone else's change in the midst of the turn")
     if turn.head and turn.head != ledger.head():
         taken.left["HEAD"] = f"a commit or a checkout has moved it from {turn.head[:10]}"
         scope.warn(f"HEAD is not put back: {taken.left['HEAD']}. `git reflog` shows each move")
+        turn.record(index=turn.index_reversed(turn.index))  # so that no later undo tries it
     else:
-        restore_index(ledger.store.project, turn.index)
-    turn.record(index={path: [after, before] for path, (before, after) in turn.index.items()})
+        restore_index(ledger.store.project, turn, turn.index)
+    tell_what_stays(turn, {path: changes[path] for path in taken.paths}, scope)
+    return taken
+
+
+def tell_what_stays(turn: Checkpoint, taken: Mapping[str, Change], scope: Scope) -> None:
+    if in_part := [path for path in taken if taken[path].earlier]:
+        scope.warn(f"someone else changed {listed_names(in_part)} during the turn, so the changes before theirs stay")
     if by_check := [path for path, change in turn.changes.items() if not change.found and not path.endswith("/")]:
         scope.notice(f"Left alone, since they changed only while a check ran: {listed_names(by_check)}")
-    return taken
 
 
 def is_lost(store: Store, change: Change) -> bool:
@@ -8540,13 +8548,14 @@ def is_lost(store: Store, change: Change) -> bool:
     return change.after == ABSENT and was_not_read and store.contents(change.before) is None
 
 
-def restore_index(project: Project, entries: Mapping[str, Sequence[str | None]]) -> None:
+def restore_index(project: Project, turn: Checkpoint, paths: Iterable[str]) -> None:
+    entries = turn.index_reversed(paths)
     if not entries:
         return
     present = Project(project.config, project.scope).listing.staged
     prefix = root_from_top(project.config.root)
     lines = ""
-    for path, (before, after) in entries.items():
+    for path, (after, before) in entries.items():
         if before != after and present.get(path) == after:
             lines += f"0 {'0' * len((after or before or '').split()[2])}\t{prefix}{path}\0"  # which removes it
             if before:
@@ -8555,6 +8564,7 @@ def restore_index(project: Project, entries: Mapping[str, Sequence[str | None]])
         project.git("update-index", "-z", "--index-info", stdin=lines)
     except Unreadable as error:
         raise OctomindError(f"git's index is not put back, so run undo again: {error}", INCOMPLETE) from None
+    turn.record(index=entries)
 
 
 def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
@@ -13465,11 +13475,16 @@ class Loop:
         self.tell = tell  # gives the worker a failure
         self.limit = worker.site.config.settings["max_fix_rounds"]
         self.rounds = 0
-        self.failures: list[Failure] = []
+        self.times_told = Counter[str]()  # of each advice
+        self.last_of_check: Failure | None = None
+        self.distances: list[Distance] = []  # of all the check's failures
 
-    def start_from(self, failure: Failure) -> None:
-        """Measure the first round's progress against a failure from before the work."""
-        self.failures.append(failure)
+    def remember(self, failure: Failure) -> None:
+        """Later rounds are measured against it. `fix` starts with a failure from before the work."""
+        self.times_told[failure.advice] += 1
+        if failure.distance:
+            self.last_of_check = failure
+            self.distances.append(failure.distance)
 
     def run(self, judge: Judge) -> Answer:
         while True:
@@ -13483,7 +13498,7 @@ class Loop:
                 self.send_back(failure)
 
     def send_back(self, failure: Failure) -> None:
-        self.failures.append(failure)
+        self.remember(failure)
         details = f": {one_line(failure.details, 200)}" if failure.details else ""
         self.worker.scope.emit("sent_back", message=failure.problem + details)
         self.tell(failure)
@@ -13491,16 +13506,13 @@ class Loop:
     def reason_to_stop(self, failure: Failure, answer: Answer) -> str:
         """Say why another round would be wasted, or be one too many. Otherwise count it, and return ""."""
         if failure.chances is not None:
-            times_told = sum(earlier.advice == failure.advice for earlier in self.failures)
-            return failure.problem if times_told >= failure.chances else ""
+            return failure.problem if self.times_told[failure.advice] >= failure.chances else ""
         if answer.gave_up:
             return f"{failure.problem}, and the model gave up"
-        states = [earlier.state for earlier in self.failures if earlier.distance]
-        distances = [earlier.distance for earlier in self.failures if earlier.distance]
-        if failure.distance and distances:
-            if failure.state == states[-1] and failure.distance >= distances[-1]:
+        if failure.distance and self.last_of_check:
+            if failure.state == self.last_of_check.state and failure.distance >= self.distances[-1]:
                 return f"{failure.problem}, and the model changed nothing since"
-            if self.limit is None and failure.distance < min(distances):  # a round that makes progress is free
+            if self.limit is None and failure.distance < min(self.distances):  # a round that makes progress is free
                 return ""
         if self.rounds == (USUAL_FIX_ROUNDS if self.limit is None else self.limit):
             return f"{failure.problem}, and max_fix_rounds ({self.rounds}) is used up"
@@ -13803,10 +13815,14 @@ class Job:
         glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
         remedy = f"run again with --protect {shlex.quote('!' + glob)}"
         earlier = list(filterfalse(checkpoint.may_take_back_inherited, changes))
+        if self.session.options.flags["--revert-on-fail"]:  # which leaves each file as this turn found it
+            earlier = [path for path in changes if path in checkpoint.inherited]
         own = checkpoint.changes.own()
         changes = {path: changes[path] for path in changes.keys() - earlier}
         changes |= {path: own[path] for path in earlier if path in own}
         patch, paths, _ = self.session.ledger.take_back(changes, self.scope)
+        with suppress(OctomindError):  # or the next commit would hold them all the same
+            restore_index(self.session.ledger.store.project, checkpoint, checkpoint.index.keys() & paths)
         if paths:
             taken = f"The changes to {listed_names(sorted(paths))} are taken back, and saved as {patch}"
             yield f"{taken}. If they are meant to change, apply that, or {remedy}"
@@ -13867,10 +13883,10 @@ class Job:
         if not self.check.exists:
             return None
         text = bare_answer(self.role.schema, answer)
-        earlier = [failure for failure in self.loop.failures if failure.distance]
+        earlier = self.loop.last_of_check
         if self.check.is_current():
-            if earlier and not self.check.has_passed and self.state(text) == earlier[-1].state:
-                return earlier[-1]  # which would only come again
+            if earlier and not self.check.has_passed and self.state(text) == earlier.state:
+                return earlier  # which would only come again
             if self.is_attended and not earlier and not self.judges_answer():
                 return None  # an interactive turn that did nothing needs no check
         failure = self.check.run(self.scope, text)
@@ -14250,7 +14266,7 @@ class Queue:
         self.job = job
         self.session = job.session
         self.scope = job.scope
-        self.note = note  # the user's
+        self.note = note
         permissions = job.site.permissions
         self.shows_work = permissions.will_ask(["edit"]) and not job.role.agent
         self.concurrency = self.session.options.flags["--jobs"] or (1 if self.shows_work else USUAL_JOBS)
@@ -14377,7 +14393,7 @@ class Queue:
         )
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
-        job.loop.start_from(Failure(STILL_FAILS, distance=Distance(0, len(part.errors)), state={}))
+        job.loop.remember(Failure(STILL_FAILS, distance=Distance(0, len(part.errors)), state={}))
         words = FIX_THESE + self.note
         report = f"{self.latest.headline}\n{error_list(part.errors)}"
         document = job.gather_for_report(words, report + (self.overview() if part.number == 1 else ""))
@@ -14730,7 +14746,7 @@ class Run(Session):
             return None if queue.is_needed() else failure
 
         failure = job.for_the_loop(queue.latest.failure)
-        job.loop.start_from(failure)
+        job.loop.remember(failure)
         words = (queue.latest.failure.advice if job.check.rejected else FAILED_CHECK) + queue.note
         document = job.gather_for_report(words, failure.details)
         document = job.require_fit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
@@ -14782,25 +14798,24 @@ class Run(Session):
                 words += [flag, value]
         return shlex.join([*words, "-r", name])
 
+    def is_verified(self, outcome: Outcome) -> bool | None:
+        """Return None where there is no check."""
+        if not self.verdicts:
+            return False if self.options.commands or self.role.verify else None
+        if outcome.error and self.runs_roles():  # the checks of later steps have not run
+            return False
+        return all(self.verdicts)
+
     def record_outcome(self, outcome: Outcome, runs_script: bool = True) -> Outcome:
         name = self.log.name if self.log.is_saved() else None
         changed = self.ledger.checkpoint.changes.files()
-        verified = all(self.verdicts) if self.verdicts else None
-        if verified is None and (self.options.commands or self.role.verify):
-            verified = False
-        if verified and outcome.error and self.runs_roles():  # the checks of later steps have not run
-            verified = False
-        facts = {"session": name, "changed": changed, "verified": verified} | without_blanks(
-            {"overruled": self.overruled}
-        )
+        verified = self.is_verified(outcome)
+        facts: Json = {"session": name, "changed": changed, "verified": verified}
+        if self.overruled:
+            facts["overruled"] = self.overruled
         outcome = outcome._replace(facts=outcome.facts | facts)
         if runs_script:
-            event = masked(outcome._replace(facts={}).event(), self.scope.mask) | outcome.facts
-            tools = Toolbox(self.site, self.role, {}, Reader())
-            if failure := tools.run_script("after_run", to_json(event) + "\n", self.scope):
-                if outcome.error:
-                    self.scope.warn(failure)
-                outcome = outcome._replace(error=outcome.error or OctomindError(failure))
+            outcome = self.after_run(outcome)
         code = outcome.event().get("exit_code", 0)
         if name:
             self.log.record("end", exit_code=code, verified=verified)
@@ -14808,6 +14823,16 @@ class Run(Session):
                 self.scope.emit("closing", message=f"To go on: python octomind.py {self.resuming_command(name)}")
             if code and changed:
                 self.scope.emit("closing", message=f"To take that back: python octomind.py undo -r {shlex.quote(name)}")
+        return outcome
+
+    def after_run(self, outcome: Outcome) -> Outcome:
+        event = masked(outcome._replace(facts={}).event(), self.scope.mask) | outcome.facts
+        tools = Toolbox(self.site, self.role, {}, Reader())
+        failure = tools.run_script("after_run", to_json(event) + "\n", self.scope)
+        if failure and not outcome.error:
+            return outcome._replace(error=OctomindError(failure))
+        if failure:
+            self.scope.warn(failure)
         return outcome
 
 

@@ -133,6 +133,16 @@ def test_a_new_test_is_guarded_once_any_check_has_passed_with_it(box):
     box.run("run", "--agent", "echo > calc.py; echo > tests/test_new.py", "--verify", check, "a task", code=5)
 
 
+def test_a_test_that_is_taken_back_is_not_left_staged(box):
+    fix(box, f"{WEAKEN}; git add {TEST}", code=5)
+    assert box.git("status", "--porcelain") == b" M mine\n"
+
+
+def test_a_revert_does_not_claim_to_take_back_what_it_found(box, weakened):
+    error = fix(box, "true", "--revert-on-fail", code=5).err
+    assert "An earlier run has changed" in error and "taken back" not in error
+
+
 def test_a_staged_deletion_is_not_a_committed_one(box):
     check = f"test ! -e {TEST} || {CHECK}"
     fix(box, f"git rm -q {TEST}; false", check=check, code=3)

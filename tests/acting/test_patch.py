@@ -52,3 +52,4 @@ def test_it_starts_from_the_first_version_though_the_user_saved_in_between(box, 
     box.git("checkout", "calc.py")
     box.git("apply", "../out.patch")
     assert (box.root / "calc.py").read_text() == final and "sum" in final
+    assert "the changes before theirs stay" in box.run("undo").err

@@ -124,6 +124,7 @@ SKIP_ALL = "def pytest_collection_modifyitems(items): pass"
         *((path, None, "x") for path in ["tox.toml", "bunfig.toml", "pnpm-workspace.yaml", "ruff.toml", ".rspec"]),
         *((path, None, "x") for path in ["vitest.config.ts", ".cargo/config.toml", "pkg/.ignore", "tests/__init__.py"]),
         *((path, None, "x") for path in ["calc.pyi", "calc/__init__.py", "tests/calc.py", "ignored/conftest.py"]),
+        ("go.work", None, "x"),
         ("pyproject.toml", "[project]\n", "[project]\n[tool.pytest.ini_options]\naddopts = '--co'\n"),
         ("pyproject.toml", "[project]\n", "[tool.mypy]\nignore_errors = true\n[project]\n"),
         ("pyproject.toml", "[tool.tox]\na = [\n ['b']\n]\nc = 1\n", "[tool.tox]\na = [\n ['b']\n]\nc = 2\n"),
