@@ -32,7 +32,8 @@ The file has ten parts, and each uses only what stands above it. Search for "Par
 To follow a task, start at `Commands.do_run`, which calls `Run.answer`. That makes a `Job` and hands it to `perform`,
 which runs the pipeline and the workflow. `Job.work_until_accepted` then runs the `Loop`: the worker answers,
 `Job.judge` runs the check, and a failure goes back. The result is an `Outcome`. A terminal shows the answer as it
-arrives (`Progress.on_text`), and a pipe gets it only at the end (`Progress.on_result`).
+arrives (`Progress.on_text`), and a pipe gets it only at the end (`Progress.on_result`). `Progress.close` then prints
+the changed files, the verdict and the cost.
 
 `Run.fix` starts with the check. A short report goes to that same loop, and a long one to a `Queue` of jobs.
 """
@@ -1600,7 +1601,7 @@ class Agent(NamedTuple):
     pipeline: str = ""
     workflow: str = ""
     welcome: str = ""
-    tools: tuple[str, ...] | None = None  # None for all
+    tools: tuple[str, ...] | None = None  # None for all but `find`
     verify: str = ""
     after_edit: str = ""
     before_command: str = ""
@@ -4047,7 +4048,7 @@ class Progress:
 
     def on_error(self, message: str, exit_code: int) -> None:
         self.console.stop()
-        if self.held and exit_code != NOT_VERIFIED and not self.wants_json:  # an answer that broke off
+        if self.held and exit_code != NOT_VERIFIED and not self.wants_json:  # it broke off, or says why it gave up
             self.console.answer("".join(self.held))
             self.held = []
         self.demote_held_text()
@@ -11251,7 +11252,7 @@ TEST_RUNNER = r"\b(?:pytest|unittest|jest|vitest|mocha|rspec|phpunit|ctest|(?:ca
 RAN_NO_TESTS = r"(?s)= test session starts =(?!.* in [\d.]+ ?s)|No tests were found!!!"
 ANSWER_VARIABLE = "OCTOMIND_ANSWER"  # names a file with the model's answer, which a check may read
 CHANGED_VARIABLE = "OCTOMIND_CHANGED"  # and one with the changed paths
-STILL_FAILS = "the check still fails"
+CHECK_FAILS = "the check fails"
 FIX_IT = "The check failed. Fix the cause, without weakening the check.\n"
 SECOND_RUN_FAILS = "the check fails with the tests and their config as you left them"
 KEEP_OLD_TESTS = "The check passes only with your changes to {}. It must also pass with those files as they were:\n"
@@ -11339,7 +11340,7 @@ class Check:
         self.variables: dict[str, str] = {}
         self.answer = ""
         self.has_run = False
-        self.has_failed = False
+        self.has_ever_failed = False
         self.is_the_task = False  # it failed before any work, as in `fix`
         self.has_passed = False  # at its latest run
         self.actions_at_last_run = 0
@@ -11376,7 +11377,7 @@ class Check:
         self.answer = answer
         with self.ledger.locked(scope):
             failure = self.evaluate(scope)
-        self.has_failed |= bool(failure)
+        self.has_ever_failed |= bool(failure)
         self.is_the_task |= bool(failure) and not self.effects.actions
         self.has_passed = not failure
         return failure
@@ -11478,7 +11479,7 @@ class Check:
         report = re.sub(rf"(?<![\w/]){re.escape(self.site.config.root)}/", "", without_colour(report))
         commands_left = 0 if number is None else len(self.pipelines) - number
         distance = Distance(commands_left, count_errors(report.partition("\n")[2]))
-        return Failure(STILL_FAILS, FIX_IT, distance=distance, report=report)
+        return Failure(CHECK_FAILS, FIX_IT, distance=distance, report=report)
 
     def note_counts(self, outputs: Sequence[str]) -> None:
         """Remember how many of the user's tests passed. An earlier summary may be that of a test's own inner run."""
@@ -13208,7 +13209,7 @@ class Worker:
         self.is_checked = False
         self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
 
-    def require_fit(self, words: str) -> None:
+    def begin_task(self, words: str) -> None:
         """Take note of the user's words, which are never cut, and refuse them if they cannot fit."""
 
     def tell(self, document: Document, message: Message) -> None:
@@ -13267,7 +13268,7 @@ class Conversation(Worker):
         self.model = model
         self.spent = spent  # the tokens of the whole session so far
         self.fitter = Fitter(history, model, self.measure, scope)
-        self.calls = 0  # since the user's latest message
+        self.calls = 0  # for the whole task, all its rounds included; `begin_task` resets it
         self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
         self.has_failed_edit = False  # in the present reply
 
@@ -13295,7 +13296,7 @@ class Conversation(Worker):
         system, schemas = self.offer()
         return request_tokens(self.model.request(system, messages, schemas))
 
-    def require_fit(self, words: str) -> None:
+    def begin_task(self, words: str) -> None:
         self.fitter.require_fit(words)
         self.calls = 0
 
@@ -13470,9 +13471,9 @@ class Loop:
     check, so the queue calls `reason_to_stop` and `send_back` for each.
     """
 
-    def __init__(self, worker: Worker, tell: Callable[[Failure], None]) -> None:
+    def __init__(self, worker: Worker, add_failure: Callable[[Failure], None]) -> None:
         self.worker = worker
-        self.tell = tell  # gives the worker a failure
+        self.add_failure = add_failure  # tells the worker; a job first runs its pipeline on a check's report
         self.limit = worker.site.config.settings["max_fix_rounds"]
         self.rounds = 0
         self.times_told = Counter[str]()  # of each advice
@@ -13501,7 +13502,7 @@ class Loop:
         self.remember(failure)
         details = f": {one_line(failure.details, 200)}" if failure.details else ""
         self.worker.scope.emit("sent_back", message=failure.problem + details)
-        self.tell(failure)
+        self.add_failure(failure)
 
     def reason_to_stop(self, failure: Failure, answer: Answer) -> str:
         """Say why another round would be wasted, or be one too many. Otherwise count it, and return ""."""
@@ -13666,7 +13667,7 @@ class Job:
         self.site = session.site
         self.role = role
         self.history = history
-        self.outer = scope  # for what is no part of the agent's work, such as gathering its context
+        self.outer = scope  # for the steps before the agent's work, whose changes are none of its effects
         self.effects = Effects(inherited or {})
         self.protection = session.protection_for(role)
         self.check = Check(self.site, role, commands, here, self.protection, self.effects)
@@ -13715,14 +13716,14 @@ class Job:
         given = task_document(instruction).adding(REPORT, always_sent(report))
         try:
             with self.site.turnstile.held(self.tools, self.scope):
-                gathered = self.flow().gather(given, self.scope)
+                gathered = self.flow().gather(given, self.scope)  # a step may now run the model's code
         except OctomindError as error:
             self.scope.warn(f"the pipeline failed, so the report goes on without its context: {error}")
             return given
         return gathered if gathered.body(REPORT) else gathered.adding(REPORT, always_sent(report))
 
-    def require_fit(self, words: str, document: Document) -> Document:
-        """Refuse a message that cannot fit. A diff is what its task is about, so it moves up and is never cut."""
+    def begin_task(self, words: str, document: Document) -> Document:
+        """Set the system prompt, and refuse a task that cannot fit. A diff moves up beside it, and is never cut."""
         if not self.history.system:
             self.history.system = self.session.prompt_of(self.role, self.role.system, self.role)
         words = (words if words.rstrip() in document.task else document.task).rstrip()
@@ -13730,7 +13731,7 @@ class Job:
             diff_first = sorted(document.sections, key=lambda section: section.heading != DIFF)
             document = document.with_sections(diff_first)
             words = with_section(document.task, DIFF, diff).rstrip("\n")
-        self.worker.require_fit(words)
+        self.worker.begin_task(words)
         return document
 
     def add_task(self, document: Document, images: Sequence[str] = ()) -> None:
@@ -13907,7 +13908,7 @@ class Job:
         permissions = self.site.permissions
         is_allowed = "edit" in permissions.allowed and "edit" in self.tools.tools
         has_changes = any(map(self.has_changed, self.effects.changes.files()))
-        if is_allowed and not has_changes and not self.check.has_failed:
+        if is_allowed and not has_changes and not self.check.has_ever_failed:
             yield "edits were allowed, and no file has changed"
         if permissions.allowed and isinstance(self.worker, Conversation) and self.worker.model.refuses_tools:
             yield "the model takes no tools, so it could change nothing"
@@ -14143,7 +14144,7 @@ def perform(job: Job, task: Document, gathers: bool = True, images: Sequence[str
         return perform_workflow(job, task, steps, name)
     job.session.start_servers(job.role)  # they start while the pipeline runs
     context = job.gather(task) if gathers else task
-    context = job.require_fit(task.task, context)
+    context = job.begin_task(task.task, context)
     job.add_task(refined_by_workflow(job, task.task, context), images)
     return job.with_cleanup(job.work_until_accepted)
 
@@ -14177,8 +14178,7 @@ def judged_result(job: Job, workflow: Workflow) -> str:
         if not failure and job.check.exists:
             failure = job.check.run(job.scope, answer.text)
     if failure:
-        problem = failure.problem.replace("still ", "")
-        raise OctomindError(f"{problem}\n{failure.condensed(job.site).details}", failure.exit_code)
+        raise OctomindError(f"{failure.problem}\n{failure.condensed(job.site).details}", failure.exit_code)
     job.check.accept()  # by the steps' own checks, if the job has none
     return bare_answer(job.role.schema, answer)
 
@@ -14315,7 +14315,7 @@ class Queue:
             raise self.stop
         self.session.ledger.checkpoint.record(set_aside={"paths": []})  # a new run tries those files again
         if self.latest.errors:
-            raise OctomindError(f"{STILL_FAILS}: {self.what_is_left()}", NOT_VERIFIED)
+            raise OctomindError(f"{CHECK_FAILS}: {self.what_is_left()}", NOT_VERIFIED)
 
     def what_is_left(self) -> str:
         files = [f"{path} ({len(errors)})" for path, errors in self.latest.by_file.items()]
@@ -14393,12 +14393,12 @@ class Queue:
         )
         job.tools.reader = job.tools.reader._replace(is_part=True)
         job.worker.is_checked = True
-        job.loop.remember(Failure(STILL_FAILS, distance=Distance(0, len(part.errors)), state={}))
+        job.loop.remember(Failure(CHECK_FAILS, distance=Distance(0, len(part.errors)), state={}))
         words = FIX_THESE + self.note
         report = f"{self.latest.headline}\n{error_list(part.errors)}"
         document = job.gather_for_report(words, report + (self.overview() if part.number == 1 else ""))
         document = document.with_sections(sorted(document.sections, key=lambda section: section.heading != PROJECT))
-        job.add_task(job.require_fit(words, document))
+        job.add_task(job.begin_task(words, document))
         return job
 
     def overview(self) -> str:
@@ -14483,7 +14483,7 @@ class Queue:
         if part.broken_files:
             return part.broken_files
         if problem := self.job.check.files.weakening(part.job.effects):
-            return Failure(STILL_FAILS, FIX_IT, problem, distance=Distance(1, 0))
+            return Failure(CHECK_FAILS, FIX_IT, problem, distance=Distance(1, 0))
         if self.is_cut_short(findings):
             return findings.failure._replace(advice=STOPS_EARLY, distance=Distance(1, len(findings.errors)))
         if is_alone and self.has_spread(findings, part):
@@ -14496,7 +14496,7 @@ class Queue:
         if not errors:
             return None
         report = error_list(errors[:MOST_PART_ERRORS])
-        return Failure(STILL_FAILS, FIX_IT, report, distance=Distance(0, len(errors)), report=report)
+        return Failure(CHECK_FAILS, FIX_IT, report, distance=Distance(0, len(errors)), report=report)
 
     def goes_on(self, part: QueuePart, failure: Failure | None) -> bool:
         assert part.job
@@ -14735,7 +14735,7 @@ class Run(Session):
         summary = f"The check passes, after {counted(queue.started, 'part')}."
         if self.role.schema is None:
             return self.announce(summary)
-        job.add_task(job.require_fit(summary, task_document(f"{summary} Give your answer.")))
+        job.add_task(job.begin_task(summary, task_document(f"{summary} Give your answer.")))
         return job.work_until_accepted()
 
     def fix_in_conversation(self, job: Job, queue: Queue, images: Sequence[str]) -> str:
@@ -14749,7 +14749,7 @@ class Run(Session):
         job.loop.remember(failure)
         words = (queue.latest.failure.advice if job.check.rejected else FAILED_CHECK) + queue.note
         document = job.gather_for_report(words, failure.details)
-        document = job.require_fit(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
+        document = job.begin_task(words, with_intended_work(document, self.ledger, self.site.project(self.scope)))
         job.add_task(refined_by_workflow(job, words, document), images)
         return job.work_until_accepted(judge)
 
