@@ -2536,9 +2536,12 @@ class Interpreter:
             result.output = document
         return document
 
+    def fails_when_exhausted(self, loop: Step) -> bool:
+        return self.is_strict or (loop.on_exhausted or self.on_exhausted) == "fail"
+
     def exhausted(self, loop: Step, document: Document, place: Place) -> None:
         problem = f'loop "{loop.name}" reached max_iterations ({loop.max_iterations}) without matching exit_pattern'
-        if self.is_strict or (loop.on_exhausted or self.on_exhausted) == "fail":
+        if self.fails_when_exhausted(loop):
             raise OctomindError(f"{problem}\n{condense(place.scope.mask(document.latest()), STDERR_TAIL)}".rstrip())
         place.scope.warn(f"{problem}; going on with its last output")
 
@@ -4556,6 +4559,11 @@ class Project:
     @cached_property
     def status(self) -> Status:
         return read_status(self)
+
+    def is_committed(self, path: str) -> bool:
+        with suppress(Unreadable):  # if git cannot tell, it does not count
+            return path not in self.status.states and path not in self.listing.untracked
+        return False
 
     def uncommitted(self) -> dict[str, str]:
         new = {path: "??" for path in sorted(self.listing.untracked) if path in self.files}
@@ -8255,7 +8263,7 @@ class Ledger:
         self.attribute(watcher.differences(after_a_command=False), OTHERS, scope)
         if actor == MODEL:
             self.require_saved()
-        index = watcher.index
+        index = {} if actor == CHECK else watcher.index  # what a check stages is not recorded
         state = {"tree": watcher.tree, "ignored": sorted(watcher.ignored), "swapped": sorted(self.swapped)}
         turn = {"head": self.checkpoint.head, "check": self.checkpoint.check_id}  # which may have no record yet
         with with_heartbeat(self.checkpoint.path + UNFINISHED_TURN, actor=actor, turn=turn, index=index, **state):
@@ -8492,10 +8500,9 @@ class Ledger:
         project = Project(self.config, self.store.project.scope)
         head = self.head() if found else ""
         present = Memo(self.store.present)
-        uncommitted = cache(lambda: project.listing.untracked | project.status.states.keys())
         unverified = {}
         for (path, version), (one, turn) in found.items():
-            is_committed = head and head != (turn.last_head or turn.head) and path not in uncommitted()
+            is_committed = head and head != (turn.last_head or turn.head) and project.is_committed(path)
             if not is_committed and present[path] == version:
                 unverified[path] = one
         return unverified
@@ -8550,13 +8557,13 @@ def is_lost(store: Store, change: Change) -> bool:
 
 
 def restore_index(project: Project, turn: Checkpoint, paths: Iterable[str]) -> None:
-    entries = turn.index_reversed(paths)
+    entries = {path: turn.index[path] for path in paths}
     if not entries:
         return
     present = Project(project.config, project.scope).listing.staged
     prefix = root_from_top(project.config.root)
     lines = ""
-    for path, (after, before) in entries.items():
+    for path, (before, after) in entries.items():
         if before != after and present.get(path) == after:
             lines += f"0 {'0' * len((after or before or '').split()[2])}\t{prefix}{path}\0"  # which removes it
             if before:
@@ -8565,7 +8572,7 @@ def restore_index(project: Project, turn: Checkpoint, paths: Iterable[str]) -> N
         project.git("update-index", "-z", "--index-info", stdin=lines)
     except Unreadable as error:
         raise OctomindError(f"git's index is not put back, so run undo again: {error}", INCOMPLETE) from None
-    turn.record(index=entries)
+    turn.record(index=turn.index_reversed(entries))
 
 
 def undo(ledger: Ledger, turn: Checkpoint, scope: Scope) -> TakenBack:
@@ -13185,10 +13192,12 @@ class Answer(NamedTuple):
     as_intended: bool = False
 
 
-def show_answer(text: str, scope: Scope) -> None:
-    """A terminal gets it at once. For a pipe, `Progress` holds it back until it is known to be the result."""
-    scope.emit("reply_end")
-    scope.emit("text", text=text)
+def save_answer(history: History, text: str, scope: Scope) -> None:
+    """In the main conversation, show it too. For a pipe, `Progress` holds it back until it is sure to be the result."""
+    history.add(Message("assistant", text or "(no answer)"))
+    if isinstance(history, Log):
+        scope.emit("reply_end")
+        scope.emit("text", text=text)
 
 
 def schema_instruction(schema: Json | None) -> str:
@@ -13207,7 +13216,6 @@ class Worker:
         self.history = history
         self.scope = scope
         self.is_checked = False
-        self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
 
     def begin_task(self, words: str) -> None:
         """Take note of the user's words, which are never cut, and refuse them if they cannot fit."""
@@ -13252,9 +13260,7 @@ class OtherAgent(Worker):
             last_lines = end_of_output(done.stdout + b"\n" + done.stderr, scope).strip()
             raise CallError(f"the agent `{name}` {done.failure()}\n{last_lines}".rstrip())
         answer = scope.mask(done.stdout.decode("utf-8", "replace")).strip()
-        self.history.add(Message("assistant", answer or "(no answer)"))
-        if self.streams:
-            show_answer(answer, self.scope)
+        save_answer(self.history, answer, self.scope)
         return Answer(answer)
 
 
@@ -13268,6 +13274,7 @@ class Conversation(Worker):
         self.model = model
         self.spent = spent  # the tokens of the whole session so far
         self.fitter = Fitter(history, model, self.measure, scope)
+        self.streams = isinstance(history, Log)  # the user reads along only in the main conversation
         self.calls = 0  # for the whole task, all its rounds included; `begin_task` resets it
         self.repeats = Counter[object]()  # of each call with its result, since there was a reason to make it again
         self.has_failed_edit = False  # in the present reply
@@ -13390,9 +13397,7 @@ class Conversation(Worker):
         for call in endings:
             answer = self.accept_answer(call, all_succeeded)
         if answer:
-            self.history.add(Message("assistant", answer.text))
-            if self.streams:
-                show_answer(answer.text, scope)
+            save_answer(self.history, answer.text, scope)
         return answer
 
     def accept_answer(self, call: Call, all_succeeded: bool) -> Answer | None:
@@ -13810,8 +13815,8 @@ class Job:
                 self.scope.emit("diff", output=file_diff(self.site.project(self.scope), path, before))
         return is_yes(ask(f"The check passes only with these changes to {listed_names(changes)}. Keep them?"))
 
-    def take_back(self, changes: dict[str, Change]) -> Iterator[str]:
-        """Yield what the user must be told."""
+    def take_back(self, changes: dict[str, Change]) -> list[str]:
+        """Return what the user must be told."""
         checkpoint = self.session.ledger.checkpoint
         glob = "tests/" if all(path.startswith("tests/") for path in changes) else next(iter(changes))
         remedy = f"run again with --protect {shlex.quote('!' + glob)}"
@@ -13824,12 +13829,14 @@ class Job:
         patch, paths, _ = self.session.ledger.take_back(changes, self.scope)
         with suppress(OctomindError):  # or the next commit would hold them all the same
             restore_index(self.session.ledger.store.project, checkpoint, checkpoint.index.keys() & paths)
+        messages = []
         if paths:
             taken = f"The changes to {listed_names(sorted(paths))} are taken back, and saved as {patch}"
-            yield f"{taken}. If they are meant to change, apply that, or {remedy}"
+            messages.append(f"{taken}. If they are meant to change, apply that, or {remedy}")
         if earlier:
             problem = f"An earlier run has changed {listed_names(earlier)}, and did not pass its check"
-            yield f"{problem}. Restore those files or, to keep the changes, commit them or {remedy}"
+            messages.append(f"{problem}. Restore those files or, to keep the changes, commit them or {remedy}")
+        return messages
 
     def has_changed(self, path: str) -> bool:
         """Whether a change is this turn's, and not one that an earlier run has left."""
@@ -14112,7 +14119,7 @@ class Workflow(Flow):
             return given
 
     def exhausted(self, loop: Step, document: Document, place: Place) -> None:
-        if self.is_whole_job and loop.on_exhausted != "warn":  # a resumed run gets the loop's rounds again
+        if self.is_whole_job and self.fails_when_exhausted(loop):  # a resumed run gets the loop's rounds again
             self.session.log.record("step", place=self.name_of(place.trail), output=None)
         super().exhausted(loop, document, place)
 
@@ -14465,9 +14472,8 @@ class Queue:
         """
         complete = self.complete
         others = findings.by_file.keys() - part.at_start.keys()
-        if findings.commands_left != complete.commands_left or not findings.kinds(others) & complete.kinds(
-            complete.by_file
-        ):
+        is_same_tool = findings.commands_left == complete.commands_left
+        if not is_same_tool or not findings.kinds(others) & complete.kinds(complete.by_file):
             return {}
         had = {path: max(complete.count([path]), self.at_start.get(path, 0)) for path in others}
         return {path: count for path, count in had.items() if findings.count([path]) > count}
@@ -14695,8 +14701,7 @@ class Run(Session):
 
     def announce(self, answer: str) -> str:
         """Save and show an answer that is no reply in the main conversation."""
-        self.log.add(Message("assistant", answer or "(no answer)"))
-        show_answer(answer, self.scope)
+        save_answer(self.log, answer, self.scope)
         return answer
 
     def fix(self, note: str) -> str:

@@ -143,6 +143,12 @@ def test_a_revert_does_not_claim_to_take_back_what_it_found(box, weakened):
     assert "An earlier run has changed" in error and "taken back" not in error
 
 
+def test_a_change_stays_in_doubt_where_git_cannot_tell_whether_it_is_committed(box, weakened):
+    box.git("commit", "-qm", "Mine", "mine")
+    box.git("config", "filter.a=b.clean", "cat")
+    fix(box, "true", code=5)
+
+
 def test_a_staged_deletion_is_not_a_committed_one(box):
     check = f"test ! -e {TEST} || {CHECK}"
     fix(box, f"git rm -q {TEST}; false", check=check, code=3)
