@@ -11412,9 +11412,7 @@ class Check:
         if first.failure:
             present = self.ledger.store.present
             cut_tests = [path for path, old in swaps.tests.items() if not self.only_grew(old, present(path))]
-            # Where only a linter has objected, changes to tests are likely its fixes, which should stay.
-            only_lints = self.files.has_linter and not has_failed_tests(first.failure.report)
-            self.unjudged = {*swaps.config, *([] if only_lints else cut_tests)}
+            self.unjudged = {*swaps.config, *([] if self.is_a_linters(first.failure) else cut_tests)}
             return first.failure
         if problem := self.files.weakening(self.effects):
             return self.failure(problem)
@@ -11430,6 +11428,15 @@ class Check:
         if self.is_the_task and (failure := self.lost_tests(first.outputs, scope)):  # deleting tests is no fix
             self.rejected = set(swaps.tests)
         return failure
+
+    def is_a_linters(self, failure: Failure) -> bool:
+        """Whether only a linter has objected. Changes to tests are then likely its fixes, which should stay."""
+        assert failure.distance
+        command, _ = self.pipelines[-failure.distance.commands]
+        if self.files.lints(command):
+            return True
+        would_have_summed_up = re.search(TEST_RUNNER, self.files.lines)  # a script's failure looks like any other
+        return bool(self.files.has_linter and would_have_summed_up) and not has_failed_tests(failure.report)
 
     def first_run(self, scope: Scope) -> Trial:
         """A check that failed and rewrote files, as a formatter does, runs once more."""

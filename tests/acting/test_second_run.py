@@ -62,6 +62,11 @@ def test_a_linters_fixes_in_tests_stay_though_other_findings_are_left(box):
     assert (box.root / "tests/test_a.py").read_text() == "\n"
 
 
+def test_a_linter_that_passes_does_not_excuse_a_test_that_was_cut(box):
+    box.run("fix", "--agent", f"sed -i 's/== 5/== 4/' {TEST}", f"! git grep -n wombat && {CHECK}", code=5)
+    assert "== 5" in (box.root / TEST).read_text()
+
+
 def test_a_pass_does_not_speak_for_what_the_model_does_after_it(box, server):
     missed = edit("no such text", "", "mine")
     server.script = [missed, edit("max", "sum"), "Done.", edit("sum", "min"), fail(401, "The key has expired.")]
